@@ -1,0 +1,43 @@
+"""Teach an image-conditioned encoder-decoder to write sarcastic comments.
+
+The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
+"""
+
+import os
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# These libraries report usage unless told otherwise before they are imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+_HOMES = {
+    "AuxLoss": "trainers.aux_losses",
+    "DIPConfig": "models.dip",
+    "DIPModel": "models.dip",
+    "DIPProcessor": "models.dip_processor",
+    "DIPTrainer": "trainers.dip",
+    "DIPTrainingConfig": "trainers.dip",
+    "PPOConfig": "trainers.ppo_config",
+    "PPOTrainer": "trainers.ppo",
+    "SFTConfig": "trainers.sft",
+    "SFTTrainer": "trainers.sft",
+    "SarcasmGenerator": "generation.generator",
+    "UserError": "errors",
+    "VispConfig": "models.policy",
+    "VispModel": "models.policy",
+    "VispProcessor": "models.processor",
+    "load_posts": "data.posts",
+    "load_rewards": "scoring.loading",
+    "load_settings": "settings.loading",
+    "train": "pipeline.train",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from visp_trl.cli import main
+
+main()

@@ -1,0 +1,140 @@
+"""The commands' flags."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from visp_trl import __version__
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, presets
+from visp_trl.settings.schema import PARTS, HubSettings, InferenceSettings, Precision, RunSettings
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="visp", description="Train and use a model that writes sarcastic comments on images.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (summary, add_flags) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=summary, description=summary))
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word, flags = unknown[0].partition("=")[0], commands.choices[arguments.command]._option_string_actions
+        raise UserError(f"`visp {arguments.command}` does not take {word}.{did_you_mean(word, flags) or ' See its --help.'}")
+    return arguments
+
+
+def _add_settings(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
+    """A flag that is not given is left out of the result, so that a preset or a saved model can speak."""
+    for name, field in fields.items():
+        annotation = field.annotation
+        options: dict[str, Any] = {}
+        if get_origin(annotation) is list:
+            options = {"nargs": "*", "action": "extend"}
+        elif annotation is bool:
+            options = {"nargs": "?", "const": True}
+        choices = [choice for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal for choice in get_args(kind)]
+        default = f" (default: {field.default})" if defaults and field.default not in (None, []) else ""
+        parser.add_argument(
+            f"--{name}",
+            default=argparse.SUPPRESS,
+            metavar="|".join(choices) or {bool: "BOOL", int: "N", float: "X"}.get(annotation, "VALUE"),  # type: ignore[arg-type]
+            help=f"{field.description}{default}",
+            **options,
+        )
+
+
+def _add_config(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--config",
+        default=default,
+        metavar="PRESET|FILE",
+        help=f"{', '.join(presets())} or a YAML file. It beats the defaults below, and a flag beats it. (default: {default})",
+    )
+
+
+def _add_table(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names.")
+    parser.add_argument("--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used.")
+
+
+def _add_machine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mixed_precision", choices=get_args(Precision), default="auto", help="auto is bf16 where native.")
+    parser.add_argument("--use_cpu", action="store_true", help="Leave the GPU unused.")
+
+
+def _add_extractors(parser: argparse.ArgumentParser) -> None:
+    fields = flat_fields()
+    for part in PARTS:
+        tools = str(fields[f"{part}_extractor"].description).partition(".")[0]
+        parser.add_argument(f"--{part}_extractor", metavar="TOOL[:WEIGHTS]", help=f"{tools}.")
+
+
+def _add_inference(parser: argparse.ArgumentParser) -> None:
+    _add_settings(parser, InferenceSettings.model_fields, defaults=False)
+    parser.add_argument("--reward", nargs="+", action="extend", default=[], metavar="SPEC", help="The model's plug-ins, or another ranker.")
+    _add_extractors(parser)
+    _add_table(parser)
+    _add_machine(parser)
+
+
+def _train(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser, DEFAULT_PRESET)
+    _add_settings(parser, flat_fields())
+
+
+def _train_dip(parser: argparse.ArgumentParser) -> None:
+    _add_config(parser, None)
+    _add_settings(parser, flat_fields(RunSettings) | flat_fields(HubSettings))
+
+
+def _generate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--image", metavar="FILE", help="One picture; give --target too.")
+    source.add_argument("--data", metavar="PATH", help="A table of image and target; give --output too.")
+    parser.add_argument("--target", metavar="TEXT", help="What the comment mocks.")
+    parser.add_argument("--ocr", metavar="TEXT", help="The picture's text, in place of reading it.")
+    parser.add_argument("--caption", metavar="TEXT", help="Its caption, in place of writing one.")
+    parser.add_argument("--objects", nargs="*", metavar="NAME", help="Its objects, in place of detecting them.")
+    parser.add_argument("--split", choices=("train", "validation", "test"), help="Only these rows of --data.")
+    parser.add_argument("--output", metavar="FILE", help="JSON Lines of id and prediction.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
+    parser.add_argument("--json", action="store_true", help="Give every candidate with its scores.")
+    parser.add_argument("--seed", type=int, help="By default each call writes new comments.")
+    _add_inference(parser)
+
+
+def _score(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--reward", nargs="+", action="extend", required=True, metavar="SPEC[=WEIGHT]")
+    parser.add_argument("--data", required=True, metavar="PATH", help="A table with text, and image if a reward needs it.")
+    parser.add_argument("--model", metavar="DIR|HUB_ID", help="Gives `dip`, the prompts and completion_ids their meaning.")
+    parser.add_argument("--output", metavar="FILE", help="JSON Lines of id and score. By default they are printed.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
+    _add_table(parser)
+    _add_machine(parser)
+    parser.set_defaults(mixed_precision="no")  # so that a score does not depend on its batch, even by rounding
+
+
+def _push(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="A run's folder, or one model's.")
+    parser.add_argument("repo", metavar="REPO", help="owner/name")
+    parser.add_argument("--hub_private_repo", "--private", action="store_true", help="Create the repository as private.")
+
+
+_COMMANDS = {
+    "train": ("Train DIP, then SFT, then PPO.", _train),
+    "train-dip": ("Train the sarcasm detector alone.", _train_dip),
+    "generate": ("Write comments with a trained model.", _generate),
+    "score": ("Score a table's comments with rewards.", _score),
+    "push": ("Upload a run or a model to the Hugging Face Hub.", _push),
+}

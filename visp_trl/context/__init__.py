@@ -1,0 +1,1 @@
+"""Text read from an image: OCR, captions and objects."""

@@ -1,0 +1,132 @@
+"""The tools that read an image. Each is built from optional weights, and maps a batch of pictures to results."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import load_weights, loading
+from visp_trl.runtime import autocast, default_device, resolve_precision
+from visp_trl.storage import cache_dir
+
+Extractor = Callable[[Sequence[Image.Image]], list[Any]]
+
+_CAPTION_TOKENS = 40
+_DETR_THRESHOLD = 0.9
+_MAX_ASPECT = 8
+
+
+def easyocr(weights: str | None) -> Extractor:
+    """`weights` is a folder with EasyOCR's two English checkpoints."""
+    from easyocr import Reader
+
+    reader = Reader(
+        ["en"],
+        gpu=default_device().type != "cpu",
+        model_storage_directory=weights,
+        user_network_directory=str(cache_dir("easyocr")),
+        download_enabled=weights is None,
+        verbose=False,
+    )
+    return lambda images: [" ".join(reader.readtext(_for_ocr(image), detail=0, batch_size=16)) for image in images]
+
+
+def rapidocr(weights: str | None) -> Extractor:
+    from rapidocr import RapidOCR
+
+    engine = RapidOCR(params={"Global.log_level": "error"})
+    return lambda images: [" ".join(getattr(engine(_for_ocr(image)), "txts", None) or ()) for image in images]
+
+
+def blip(weights: str | None) -> Extractor:
+    from transformers import BlipForConditionalGeneration
+
+    model, processor = _load(BlipForConditionalGeneration, weights or "Salesforce/blip-image-captioning-base")
+    return lambda images: _generate(model, processor, processor(images=list(images), return_tensors="pt"))
+
+
+def smolvlm(weights: str | None) -> Extractor:
+    from transformers import AutoModelForImageTextToText
+
+    model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct")
+    request = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
+    processor.image_processor.do_image_splitting = False  # tiles cost 17 times as much, for detail a caption omits
+
+    def caption(images: Sequence[Image.Image]) -> list[str]:
+        inputs = processor(text=[prompt] * len(images), images=[[image] for image in images], return_tensors="pt")
+        return _generate(model, processor, inputs, skip=inputs["input_ids"].shape[1])
+
+    return caption
+
+
+def yolo(weights: str | None) -> Extractor:
+    # Unless told otherwise, ultralytics sends analytics, installs packages and replaces PIL's `open`.
+    os.environ.update(YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=str(cache_dir("ultralytics")))
+    open_image, threads = Image.open, torch.get_num_threads()
+    try:
+        import ultralytics
+        from ultralytics.utils.events import events
+    finally:
+        Image.open = open_image
+    ultralytics.settings.update(sync=False)
+    events.enabled = False
+    model = ultralytics.YOLO(weights or Path(cache_dir("ultralytics"), "yolo11n.pt"))
+
+    def detect(images: Sequence[Image.Image]) -> list[list[str]]:
+        # Letterboxing to a square keeps a result independent of the other pictures' shapes.
+        results = model.predict(list(images), verbose=False, rect=False)
+        torch.set_num_threads(threads)
+        return [list(dict.fromkeys(result.names[int(label)] for label in result.boxes.cls)) for result in results]
+
+    return detect
+
+
+def detr(weights: str | None) -> Extractor:
+    from transformers import AutoModelForObjectDetection
+
+    model, processor = _load(AutoModelForObjectDetection, weights or "facebook/detr-resnet-50")
+
+    @torch.no_grad()
+    def detect(image: Image.Image) -> list[str]:
+        outputs = model(**processor(images=image, return_tensors="pt").to(model.device))
+        found = processor.post_process_object_detection(outputs, threshold=_DETR_THRESHOLD)[0]
+        labels = found["labels"][found["scores"].argsort(descending=True)].tolist()
+        return list(dict.fromkeys(model.config.id2label[label] for label in labels))
+
+    # Padding changes DETR's results, and a cached result must not depend on its batch.
+    return lambda images: [detect(_pad_strip(image)) for image in images]
+
+
+def _load(model_class: Any, name: str) -> tuple[Any, Any]:
+    from transformers import AutoProcessor
+
+    with loading(name):
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    if not hasattr(processor, "image_processor") and not hasattr(processor, "post_process_object_detection"):
+        raise UserError(f"`{name}` is not a model that reads images.")
+    return load_weights(model_class, name).to(default_device()).eval(), processor
+
+
+def _generate(model: Any, processor: Any, inputs: Any, skip: int = 0) -> list[str]:
+    with torch.no_grad(), autocast(model.device, resolve_precision("auto", model.device)):
+        ids = model.generate(**inputs.to(model.device), max_new_tokens=_CAPTION_TOKENS, do_sample=False)
+    return [text.strip() for text in processor.batch_decode(ids[:, skip:], skip_special_tokens=True)]
+
+
+def _pad_strip(image: Image.Image) -> Image.Image:
+    """These tools scale by the short side, which a thin strip would make huge or empty."""
+    size = (max(image.width, image.height // _MAX_ASPECT, 32), max(image.height, image.width // _MAX_ASPECT, 32))
+    padded = Image.new("RGB", size, "white")
+    padded.paste(image)
+    return padded
+
+
+def _for_ocr(image: Image.Image) -> np.ndarray:
+    """Both OCR libraries read an array as BGR."""
+    return np.ascontiguousarray(np.asarray(_pad_strip(image))[..., ::-1])

@@ -1,0 +1,69 @@
+"""An extractor is named `TOOL` or `TOOL:WEIGHTS`. Nothing here imports the tools."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from visp_trl.errors import UserError
+from visp_trl.settings.schema import DEFAULT_EXTRACTORS
+
+OWN_WEIGHTS = "<own weights>"
+
+
+class Tool(NamedTuple):
+    part: str
+    modules: tuple[str, ...] = ()
+    extra: str = ""
+    unpickles: bool = False
+
+
+TOOLS = {
+    "easyocr": Tool("ocr", ("easyocr",), "easyocr", unpickles=True),
+    "rapidocr": Tool("ocr", ("rapidocr", "onnxruntime"), "rapidocr"),
+    "blip": Tool("caption"),
+    "smolvlm": Tool("caption", ("num2words", "torchvision"), "vision"),
+    "yolo": Tool("objects", ("ultralytics",), "yolo", unpickles=True),
+    "detr": Tool("objects", ("timm",), "vision"),
+}
+
+
+def check_name(part: str, spec: str) -> None:
+    choices = [name for name, tool in TOOLS.items() if tool.part == part]
+    name, _, weights = spec.partition(":")
+    if name not in choices:
+        raise UserError(f"--{part}_extractor is {spec!r}. Choose {' or '.join(choices)}.")
+    if name == "rapidocr" and weights:
+        raise UserError("rapidocr uses the weights in its own package, and takes no others.")
+
+
+def check_usable(part: str, spec: str) -> None:
+    check_name(part, spec)
+    name, _, weights = spec.partition(":")
+    if weights == OWN_WEIGHTS:
+        raise UserError(
+            f"The prompt's `{part}` was read by {name} with its trainer's own weights. "
+            f"Name them with --{part}_extractor {name}:WEIGHTS, or give the `{part}` yourself."
+        )
+    if not all(find_spec(module) for module in TOOLS[name].modules):
+        raise UserError(
+            f"The prompt needs the image's `{part}`, and {name} is not installed. In the visp-trl checkout, run: "
+            f'pip install ".[{TOOLS[name].extra}]". Or give the `{part}` yourself.'
+        )
+
+
+def shareable(spec: str) -> str:
+    """The spec as a saved model or table may hold it: no local path, and nothing that a reader would unpickle."""
+    name, _, weights = spec.partition(":")
+    is_private = weights and (name not in TOOLS or TOOLS[name].unpickles or Path(weights).exists())
+    return f"{name}:{OWN_WEIGHTS}" if is_private else spec
+
+
+def choose_extractors(parts: Sequence[str], asked: Mapping[str, str | None], rows: Sequence[Any]) -> dict[str, str]:
+    """For each part: the user's choice, else the tool that `visp prepare` noted in the table, else the paper's."""
+    chosen = {}
+    for part in parts:
+        noted = next((row[f"{part}_extractor"] for row in rows if row.get(f"{part}_extractor")), None)
+        chosen[part] = asked.get(part) or shareable(str(noted or DEFAULT_EXTRACTORS[part]))
+        check_name(part, chosen[part])
+    return chosen

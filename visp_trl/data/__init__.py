@@ -1,0 +1,1 @@
+"""Reading tables and images, splits, prompts and the demo set."""

@@ -1,0 +1,1 @@
+"""Metrics, floors and the report."""

@@ -1,0 +1,22 @@
+"""How varied a set of comments is."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from visp_trl.data.text import words
+
+
+def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
+    return [tuple(tokens[start : start + n]) for start in range(len(tokens) - n + 1)]
+
+
+def distinct_n(texts: Sequence[str], n: int) -> float:
+    """Distinct word n-grams over all word n-grams. It falls as the set grows, so compare sets of one size."""
+    grams = [gram for text in texts for gram in ngrams(words(text), n)]
+    return len(set(grams)) / len(grams) if grams else 0.0
+
+
+def commonest_opening(texts: Sequence[str]) -> tuple[str, float]:
+    """The commonest first three words, and the share of comments that start with them."""
+    opening, count = Counter(" ".join(words(text)[:3]) for text in texts).most_common(1)[0]
+    return opening, count / len(texts)

@@ -1,0 +1,1 @@
+"""The rollout sampler and best-of-k selection."""

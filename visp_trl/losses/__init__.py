@@ -1,0 +1,1 @@
+"""Each equation as one pure tensor function."""

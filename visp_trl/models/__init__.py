@@ -1,0 +1,1 @@
+"""The policy, its image-text encoders, and the DIP detector."""

@@ -1,0 +1,102 @@
+"""Run any Transformers encoder-decoder through its public forward, on padded batches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.modeling_outputs import BaseModelOutput
+
+from visp_trl.models.distribution import Targets, token_logprobs
+from visp_trl.models.packing import unpack
+
+
+class Memory(NamedTuple):
+    """The text encoder's output: `states` (prompts, tokens, width) and a boolean `mask` (prompts, tokens)."""
+
+    states: Tensor
+    mask: Tensor
+
+
+class Scored(NamedTuple):
+    """Shaped like the targets, with zeros for padding. A state is the one that predicted its token."""
+
+    logprobs: Tensor
+    states: Tensor
+
+
+class Stepper(Protocol):
+    """Decodes one token at a time. It starts with one row for each prompt."""
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Feed (rows,) tokens; get (rows, vocabulary) logits and (rows, width) states."""
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows, in ascending order. A row may be repeated."""
+
+
+class Seq2Seq:
+    def __init__(self, model: Any, prefix: Sequence[int]) -> None:
+        self.model, self.prefix = model, prefix
+
+    def encode(self, embeddings: Tensor, mask: Tensor) -> Memory:
+        return Memory(self.model.get_encoder()(inputs_embeds=embeddings, attention_mask=mask.long())[0], mask)
+
+    def stepper(self, memory: Memory) -> Stepper:
+        return _Stepper(self.model, memory)
+
+    def score(self, memory: Memory, groups: Sequence[Targets]) -> list[Scored]:
+        """Teacher-force every group of comments in one pass of the decoder."""
+        inputs, _, selections = self.decoder_inputs(groups)
+        comments = inputs.shape[1]
+        outputs = self.model(
+            encoder_outputs=BaseModelOutput(memory.states.repeat_interleave(comments, 0)),
+            attention_mask=memory.mask.long().repeat_interleave(comments, 0),
+            decoder_input_ids=inputs.flatten(0, 1),
+            output_hidden_states=True,
+            use_cache=False,
+        )
+        scored = []
+        for group, selection in zip(groups, selections, strict=True):
+            chosen = selection.flatten(0, 1)
+            logprobs = token_logprobs(outputs.logits[chosen], group.packed())
+            states = outputs.decoder_hidden_states[-1][chosen]
+            scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask)))
+        return scored
+
+    def decoder_inputs(self, groups: Sequence[Targets]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The groups side by side behind the prefix; which inputs are real; and which predict each group's tokens."""
+        width = max(group.ids.shape[-1] for group in groups)
+        ids = torch.cat([F.pad(group.ids * group.mask, (0, width - group.ids.shape[-1])) for group in groups], dim=1)
+        mask = torch.cat([F.pad(group.mask, (0, width - group.mask.shape[-1])) for group in groups], dim=1)
+        inputs = torch.cat([ids.new_tensor(self.prefix).expand(*ids.shape[:2], -1), ids[..., :-1]], dim=-1)
+        forced = len(self.prefix) - 1
+        owners = torch.cat([ids.new_full((group.ids.shape[1], 1), index) for index, group in enumerate(groups)])
+        selections = [F.pad(mask & (owners == index), (forced, 0)) for index in range(len(groups))]
+        return inputs, F.pad(mask, (forced, 0), value=True), selections
+
+
+class _Stepper:
+    def __init__(self, model: Any, memory: Memory) -> None:
+        self.model, self.memory = model, memory
+        self.cache: Any = None
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        was_training = self.model.training
+        self.model.eval()  # in training mode, gradient checkpointing would turn the cache off
+        outputs = self.model(
+            encoder_outputs=BaseModelOutput(self.memory.states),
+            attention_mask=self.memory.mask.long(),
+            decoder_input_ids=tokens[:, None],
+            past_key_values=self.cache,
+            output_hidden_states=True,
+            use_cache=True,
+        )
+        self.model.train(was_training)
+        self.cache = outputs.past_key_values
+        return outputs.logits[:, -1], outputs.decoder_hidden_states[-1][:, -1]
+
+    def select(self, rows: Tensor) -> None:
+        self.memory = Memory(self.memory.states[rows], self.memory.mask[rows])
+        self.cache.reorder_cache(rows)

@@ -1,0 +1,70 @@
+"""Tiny random models, laid out like the real checkpoints, for the `smoke` preset. They need no download."""
+
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from filelock import FileLock
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from visp_trl.data.demo import demo_texts
+from visp_trl.data.text import words
+from visp_trl.errors import UserError
+from visp_trl.storage import atomic, cache_dir, digest, write_json
+
+_SPECIALS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+_IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+_PICTURE = {"image_size": 64, "patch_size": 32}
+_BART = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 64))
+}
+_T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 1}
+_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "bart": ("BartForConditionalGeneration", {"d_model": 32, "max_position_embeddings": 300, **_BART, **_IDS}),
+    "t5": ("T5ForConditionalGeneration", {**_T5, "pad_token_id": 1, "eos_token_id": 2}),
+    "bert": ("BertModel", {**_STACK, "pad_token_id": 1}),
+    "vit": ("ViTModel", {**_STACK, **_PICTURE}),
+    "vilt": ("ViltForMaskedLM", {**_STACK, "image_size": 384, "patch_size": 32, "max_position_embeddings": 40}),
+    "siglip": ("SiglipModel", {"text_config": {**_STACK, **_IDS}, "vision_config": {**_STACK, **_PICTURE}}),
+}
+
+
+def tiny_model(family: str) -> Path:
+    if family not in _FAMILIES:
+        raise UserError(f"There is no tiny:{family}. The tiny models are {', '.join(_FAMILIES)}.")
+    class_name, sizes = _FAMILIES[family]
+    pieces = _word_pieces()
+    folder = cache_dir("tiny", digest(sizes, pieces)) / f"tiny-{family}"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            model_class = getattr(transformers, class_name)
+            config = model_class.config_class(**sizes)
+            if family != "vit":
+                config.get_text_config().vocab_size = len(pieces)
+            with atomic(folder) as scratch, torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                model_class(config).save_pretrained(scratch)
+                _tokenizer(pieces, "$A </s>" if family == "t5" else "<s> $A </s>").save_pretrained(scratch)
+                write_json(scratch / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    return folder
+
+
+def _word_pieces() -> list[str]:
+    letters = string.ascii_lowercase + string.digits
+    known = sorted({word for text in demo_texts() for word in words(text)})
+    singles = [*letters, *string.punctuation, *(f"##{letter}" for letter in letters)]
+    return list(dict.fromkeys([*_SPECIALS.values(), *singles, *known]))
+
+
+def _tokenizer(pieces: list[str], template: str) -> Any:
+    tokenizer = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=[("<s>", 0), ("</s>", 2)])
+    tokenizer.decoder = decoders.WordPiece()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **_SPECIALS)

@@ -1,0 +1,35 @@
+"""This process's place in a launch."""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from visp_trl.runtime import resolve_precision, set_threads, tune_allocator
+from visp_trl.settings.schema import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def start(settings: Settings) -> Settings:
+    """Join the other processes, and resolve the settings that depend on the machine."""
+    use_cpu = settings.use_cpu or not torch.accelerator.is_available()
+    use_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    state = PartialState(cpu=use_cpu)
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    asked = launched if settings.mixed_precision == "auto" and launched != "no" else settings.mixed_precision
+    precision = resolve_precision(asked, state.device)
+    if "ACCELERATE_MIXED_PRECISION" in os.environ:  # TrainingArguments would follow the launcher's
+        os.environ["ACCELERATE_MIXED_PRECISION"] = precision
+    tune_allocator()
+    logger.info(
+        "Running on %s: %d process(es), %d thread(s) each, mixed precision %s.",
+        *(state.device.type, state.num_processes, set_threads(settings.threads), precision),
+    )
+    return settings.model_copy(update={"mixed_precision": precision})
+
+
+def state() -> Any:
+    return PartialState()

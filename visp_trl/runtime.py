@@ -1,0 +1,64 @@
+"""Device, precision, threads and seeds."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import numpy as np
+import torch
+
+from visp_trl.errors import UserError
+
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """`auto` is bf16 where the hardware has it; emulated, it is slower than fp32."""
+    if precision == "fp16" and device.type == "cpu":
+        raise UserError("fp16 needs a GPU. Use --mixed_precision auto, bf16 or no.")
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "no"
+
+
+def autocast(device: torch.device, precision: str) -> Any:
+    enabled = precision != "no"
+    return torch.autocast(device.type, DTYPES[precision] if enabled else None, enabled=enabled)
+
+
+def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type in which a matrix product of `tensor` runs here."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def set_threads(count: int | None) -> int:
+    """Use `count` threads, or this process's share of the cores. `accelerate launch` would leave it at one."""
+    if count is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    torch.set_num_threads(count)
+    return count
+
+
+def derive_seed(*parts: int) -> int:
+    """An independent seed for each tuple, so that a random draw depends on where it is and not on what ran before."""
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+def tune_allocator() -> None:
+    """Have glibc keep freed memory. It would hand each large tensor back, and fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

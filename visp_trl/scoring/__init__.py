@@ -1,0 +1,1 @@
+"""The reward contract, loading, weighted mixes and the built-in rewards."""

@@ -1,0 +1,1 @@
+"""The typed settings, and how presets, files and flags become them. Nothing here imports torch."""

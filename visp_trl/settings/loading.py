@@ -1,0 +1,107 @@
+"""Presets, YAML files and flags, as one flat set of names. A flag beats the file."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.schema import STAGES, Settings
+from visp_trl.storage import FORMAT_VERSION, check_format
+
+PRESET_FOLDER = Path(__file__).parent.parent / "presets"
+DEFAULT_PRESET = "demo"
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in PRESET_FOLDER.glob("*.yaml"))
+
+
+def flat_fields(model: type[BaseModel] = Settings) -> dict[str, FieldInfo]:
+    fields = {name: field for name, field in model.model_fields.items() if name not in STAGES}
+    for stage in STAGES:
+        if stage in model.model_fields:
+            inner = type(model.model_fields[stage].default).model_fields
+            fields |= {f"{stage}_{name}": field for name, field in inner.items()}
+    return fields
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    values = settings.model_dump()
+    for stage in STAGES:
+        values |= {f"{stage}_{name}": value for name, value in values.pop(stage).items()}
+    return values
+
+
+def to_yaml(settings: Settings) -> str:
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **flatten(settings)}, sort_keys=False, allow_unicode=True)
+
+
+def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) -> Settings:
+    """Settings from a preset's name (None is the plain defaults) or a YAML file. `overrides` have the flags' names."""
+    values = ({} if config is None else _read_config(config)) | overrides
+    if values.get("output_dir") is None:
+        values["output_dir"] = str(Path("runs", Path(config or "default").stem))
+    fields = flat_fields()
+    nested: dict[str, Any] = {stage: {} for stage in STAGES}
+    for name, value in values.items():
+        if name not in fields:
+            raise UserError(f"There is no setting `{name}`.{did_you_mean(str(name), fields)}")
+        value = _as_meant(value, fields[name])
+        stage, _, inner = name.partition("_")
+        if stage in STAGES and name not in Settings.model_fields:
+            nested[stage][inner] = value
+        else:
+            nested[name] = value
+    return validated(Settings, nested)
+
+
+def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--") -> Model:
+    try:
+        return model(**values)
+    except ValidationError as error:
+        problems = [
+            f"{prefix}{'_'.join(part for part in found['loc'] if isinstance(part, str))} is {found['input']!r}. {found['msg']}."
+            for found in error.errors()
+        ]
+        raise UserError("\n".join(problems)) from None
+
+
+def column_map(pairs: Iterable[str]) -> dict[str, str]:
+    columns = {}
+    for pair in pairs:
+        ours, _, theirs = pair.partition("=")
+        if not theirs.strip():
+            raise UserError(f"--columns takes OURS=YOURS, such as text=Comment, not {pair!r}.")
+        columns[ours.strip().lower()] = theirs
+    return columns
+
+
+def _as_meant(value: Any, field: FieldInfo) -> Any:
+    if isinstance(value, Path):
+        value = str(value)
+    if get_origin(field.annotation) is list:
+        return [] if value is None else [value] if isinstance(value, str) else value
+    # YAML reads the `no` of `mixed_precision: no` as false.
+    return "no" if value is False and "'no'" in str(field.annotation) else value
+
+
+def _read_config(config: str | Path) -> dict[str, Any]:
+    path = PRESET_FOLDER / f"{config}.yaml" if str(config) in presets() else Path(config)
+    if not path.is_file():
+        raise UserError(
+            f"`{config}` is neither a file nor a preset ({', '.join(presets())}).{did_you_mean(str(config), presets())}"
+        )
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict) or not isinstance(version := values.pop("format_version", FORMAT_VERSION), int):
+        raise UserError(f"{path} must hold lines of the form `name: value`.")
+    check_format(version, path)
+    return values

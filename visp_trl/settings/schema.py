@@ -1,0 +1,159 @@
+"""Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+BERT = "google-bert/bert-base-uncased"
+VIT = "google/vit-base-patch32-224-in21k"
+
+Fusion = Literal["cls", "tokens", "none"]
+Part = Literal["ocr", "caption", "objects"]
+Precision = Literal["auto", "no", "bf16", "fp16"]
+FUSIONS = get_args(Fusion)
+PARTS = get_args(Part)
+DEFAULT_EXTRACTORS = {"ocr": "easyocr", "caption": "blip", "objects": "yolo"}
+STAGES = ("dip", "sft", "ppo")
+
+
+def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    return Field(default, description=meaning, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Stage(Section):
+    """These have the names and meanings of Transformers' `TrainingArguments`."""
+
+    num_train_epochs: float = setting(3, "Passes over the data. 0 skips SFT or PPO.", ge=0)
+    max_steps: int = setting(-1, "Optimizer steps, in place of epochs. 0 skips SFT or PPO.", ge=-1)
+    per_device_train_batch_size: int = setting(16, "Posts in a micro-batch.", ge=1)
+    gradient_accumulation_steps: int = setting(1, "Micro-batches in a step.", ge=1)
+    learning_rate: float = setting(1e-4, "AdamW's peak rate.", ge=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = setting("linear", "Its decay.")
+    warmup_steps: float = setting(0.05, "Steps of warm-up; below 1, a share of the stage.", ge=0)
+    weight_decay: float = setting(0.01, "AdamW's weight decay.", ge=0)
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 is no clipping.", ge=0)
+    logging_steps: int = setting(10, "Steps between lines of metrics.jsonl.", ge=1)
+    save_steps: int = setting(200, "Steps between checkpoints.", ge=1)
+    save_total_limit: int = setting(1, "Checkpoints to keep, beside the best one.", ge=1)
+    eval_steps: int | None = setting(None, "Steps between validations. By default there are none.", ge=1)
+
+    @property
+    def skipped(self) -> bool:
+        return self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs == 0)
+
+
+_BEST = "Validate at each checkpoint and keep the best by this. By default the last is kept."
+
+
+class DIPSettings(Stage):
+    learning_rate: float = setting(2e-5, "AdamW's peak rate for the towers.", ge=0)
+    head_learning_rate: float = setting(5e-5, "The rate for the other layers.", ge=0)
+    metric_for_best_model: Literal["accuracy", "f1"] | None = setting(None, _BEST)
+    text_model: str = setting(BERT, "The text tower.")
+    image_model: str = setting(VIT, "The image tower.")
+    freeze_image_tower: bool = setting(False, "Keep the image tower as it is, and cache its outputs on disk.")
+    borrow_missing_images: bool = setting(False, "Lend a post whose image is missing a random one from the folder.")
+
+
+class SFTSettings(Stage):
+    metric_for_best_model: Literal["loss"] | None = setting(None, _BEST)
+
+
+class PPOAlgorithm(Section):
+    k: int = setting(5, "Candidates for each prompt.", ge=1)
+    temperature: float = setting(1.0, "Temperature of the rollouts.", gt=0)
+    top_k: int = setting(0, "Sample rollouts from this many likeliest tokens; 0 is all.", ge=0)
+    min_new_tokens: int = setting(1, "Tokens before a candidate may end.", ge=0)
+    num_passes: int = setting(2, "Optimizer steps on each rollout.", ge=1)
+    estimator: Literal["leave_one_out", "gae"] = setting("leave_one_out", "The advantage estimator.")
+    best_only: bool = setting(False, "Apply PPO to each prompt's best candidate alone.")
+    whiten_advantages: bool = setting(True, "Give a step's advantages mean 0 and variance 1.")
+    clip_range: float = setting(0.2, "ε: how far a token's ratio may move from 1.", gt=0)
+    kl_coef: float = setting(0.05, "β: the price of each nat of KL from the reference.", ge=0)
+    reference_momentum: float = setting(0.999, "m of the moving-average reference; 1 freezes it.", ge=0, le=1)
+    gamma: float = setting(1.0, "GAE's discount.", ge=0, le=1)
+    gae_lambda: float = setting(0.95, "GAE's λ.", ge=0, le=1)
+    value_coef: float = setting(0.1, "Weight of the value head's loss.", ge=0)
+    value_clip_range: float = setting(0.2, "How far a value may move from the rollout's.", gt=0)
+    weight: float = setting(1.0, "λ_ppo at the end of its ramp.", ge=0)
+    ramp: float = setting(1.0, "The share of the stage over which λ_ppo rises from 0; 0 is no ramp.", ge=0, le=1)
+    ce_weight: float = setting(1.0, "Weight of the references' cross-entropy.", ge=0)
+    contrastive_weight: float = setting(0.5, "λ_cl: weight of the contrastive term.", ge=0)
+    contrastive_temperature: float = setting(0.07, "τ of the contrastive term.", gt=0)
+
+
+class PPOSettings(PPOAlgorithm, Stage):
+    num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
+    learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
+    metric_for_best_model: Literal["reward", "loss"] | None = setting(None, _BEST)
+
+
+class InferenceSettings(Section):
+    k: int = setting(5, "Comments written at inference, of which the best is returned.", ge=1, le=256)
+    decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are written.")
+    temperature: float = setting(1.0, "Temperature of sampling at inference.", gt=0)
+    top_k: int = setting(0, "Sample at inference from this many likeliest tokens; 0 is all.", ge=0)
+
+
+class RunSettings(Section):
+    output_dir: str | None = setting(None, "The run's folder. By default runs/ and the config's name.")
+    overwrite_output_dir: bool = setting(False, "Delete the run that is in the folder, and start again.")
+    seed: int = setting(42, "Seeds splits, weights, batches and samples.", ge=0, lt=2**32)
+    mixed_precision: Precision = setting("auto", "auto is bf16 where the hardware has it.")
+    use_cpu: bool = setting(False, "Leave the GPU unused.")
+    threads: int | None = setting(None, "CPU threads for each process. By default its share of the cores.", ge=1)
+    gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
+    report_to: list[str] = setting([], "Transformers' integrations, such as tensorboard.")
+    report_split: Literal["validation", "test"] = setting("test", "The split that is scored at the end.")
+    skip_bad_rows: bool = setting(False, "Leave out, and list, the rows that cannot be used.")
+    reward_data: str | None = setting(None, "DIP's data: a table of image, text and label, or MMSD2.0's folder.")
+    reward_images: str | None = setting(None, "The folder of that data's images.")
+    data: str | None = setting(None, "Posts: a table, a folder of them or a Hub data set. By default the demo set.")
+    columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
+    dip: DIPSettings = DIPSettings()
+
+
+class PolicySettings(Section):
+    text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
+    image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")
+    vilt_tokenizer: str = setting(BERT, "The tokenizer of a ViLT that starts from a ViT.")
+    freeze_image_encoder: bool = setting(False, "Keep the image encoder as it is, and cache its outputs on disk.")
+    fusion: Fusion = setting("cls", "What the text model gets from the image encoder.")
+    prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
+    ocr_extractor: str | None = setting(None, "easyocr or rapidocr. By default the prepared table's, else easyocr.")
+    caption_extractor: str | None = setting(None, "blip or smolvlm. By default the prepared table's, else blip.")
+    objects_extractor: str | None = setting(None, "yolo or detr. By default the prepared table's, else yolo.")
+    max_prompt_length: int = setting(256, "Tokens of the prompt that the text model reads.", ge=8)
+    max_new_tokens: int = setting(64, "Tokens in the longest comment.", ge=2)
+    ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a comment's tokens; the paper sums.")
+    sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")
+    reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.", min_length=1)
+    ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
+
+
+class LoRASettings(Section):
+    """TRL's flags."""
+
+    use_peft: bool = setting(False, "Train LoRA adapters in the text model.")
+    lora_r: int = setting(16, "LoRA's rank.", ge=1)
+    lora_alpha: int = setting(32, "LoRA's alpha.", ge=1)
+    lora_dropout: float = setting(0.05, "LoRA's dropout, in SFT.", ge=0, lt=1)
+    lora_target_modules: list[str] = setting([], "The linear layers to adapt, such as q_proj. By default all.")
+    use_rslora: bool = setting(False, "Scale by alpha over the rank's square root.")
+    use_dora: bool = setting(False, "Decompose updates into size and direction.")
+    lora_export: Literal["merged", "adapter"] = setting("merged", "What model/ holds.")
+
+
+class HubSettings(Section):
+    push_to_hub: bool = setting(False, "Upload checkpoints as they are saved, and the final model.")
+    hub_model_id: str | None = setting(None, "The repository, as owner/name.")
+    hub_private_repo: bool = setting(False, "Create it as private.")
+
+
+class Settings(HubSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
+    sft: SFTSettings = SFTSettings()
+    ppo: PPOSettings = PPOSettings()

@@ -1,0 +1,80 @@
+"""The cache folder, content hashes, format versions, and writes that a kill cannot leave half done."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from visp_trl.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def check_format(version: int, source: object) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade visp-trl."
+        )
+
+
+def cache_dir(*parts: str) -> Path:
+    folder = Path(os.environ.get("VISP_CACHE") or Path.home() / ".cache" / "visp_trl", *parts).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_digest(path: str | Path) -> str:
+    status = Path(path).stat()
+    return _file_digest(str(path), status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=1 << 18)
+def _file_digest(path: str, modified: int, size: int) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` when the block succeeds. It may be a file or a new folder."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)

@@ -1,0 +1,1 @@
+"""The DIP, SFT and PPO trainers."""

@@ -1,0 +1,74 @@
+"""What the SFT and PPO trainers share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.models.collation import PromptCollator, to_device
+from visp_trl.models.lora import add_lora, base_policy, save_policy
+from visp_trl.models.policy import IGNORED
+from visp_trl.models.processor import VispProcessor
+from visp_trl.runtime import autocast
+from visp_trl.trainers.base import BaseConfig, BaseTrainer
+
+
+@dataclass
+class PolicyConfig(BaseConfig):
+    ce_reduction: str = "mean"
+
+    def __post_init__(self) -> None:
+        if self.ce_reduction not in ("mean", "sum"):
+            raise UserError(f"ce_reduction must be mean or sum, not {self.ce_reduction!r}.")
+        super().__post_init__()
+
+
+class PolicyTrainer(BaseTrainer):
+    """Rows have `image` (a path), `target`, `text` and the prompt's other parts."""
+
+    def __init__(
+        self, model: Any, args: PolicyConfig, *, processing_class: VispProcessor, peft_config: Any = None, **options: Any
+    ) -> None:
+        model.train()
+        if peft_config is not None and not isinstance(model, PeftModel):
+            torch.manual_seed(args.seed)
+            model = add_lora(model, peft_config)
+        super().__init__(model, args, processing_class=processing_class, data_collator=self.collate, **options)
+        self.policy = base_policy(model)
+        self.prompts = PromptCollator(self.policy, processing_class, args.precision)
+        rows = list(self.train_dataset or ())
+        processing_class.check_targets(rows)
+        self.prompts.prepare(rows)
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
+        labels = self.processing_class.encode_comments([row["text"] for row in rows])
+        return {"rows": rows, "prompt": self.prompts(rows), "labels": labels}
+
+    def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Tokens in the step's average micro-batch. Dividing by it weighs all tokens alike, however they are divided."""
+        own = torch.stack([mask.sum() for mask in masks]).sum().float()
+        return self.total(own).clamp(min=1) / (len(masks) * self.args.world_size)
+
+    def validation_metrics(self, dataset: Any) -> dict[str, float]:
+        """`loss` is the cross-entropy of the references, per token."""
+        rows, size, device = list(dataset), self.args.per_device_eval_batch_size, self.args.device
+        self.prompts.prepare(rows)
+        loss = tokens = 0.0
+        for start in range(0, len(rows), size):
+            batch = self.collate(rows[start : start + size])
+            with autocast(device, self.args.precision):
+                outputs = self.policy(labels=batch["labels"].to(device), **to_device(batch["prompt"], device))
+            loss -= outputs.label_logprobs.sum().item()
+            tokens += (batch["labels"] != IGNORED).sum().item()
+        return {"loss": loss / tokens}
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            save_policy(self.model, folder)
+            self.processing_class.save_pretrained(folder)
