@@ -1,6 +1,6 @@
 """The main job: train the DIP reward, fine-tune the policy, then improve it with PPO.
 
-    accelerate launch recipes/sft_then_ppo.py [--config PRESET|FILE] [--data PATH] [--help]
+accelerate launch recipes/sft_then_ppo.py [--config PRESET|FILE] [--data PATH] [--help]
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Train the DIP sarcasm detector alone.
 
-    accelerate launch recipes/train_dip.py --reward_data PATH [--reward_images DIR] --output_dir DIR
+accelerate launch recipes/train_dip.py --reward_data PATH [--reward_images DIR] --output_dir DIR
 """
 
 import sys

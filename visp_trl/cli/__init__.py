@@ -28,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
             raise
-        _stop(f"error: cannot write {error.filename or 'a file'}: {error.strerror}. Mend that and run the command again.", 2)
+        _stop(
+            f"error: cannot write {error.filename or 'a file'}: {error.strerror}. Mend that and run the command again.",
+            2,
+        )
 
 
 def _stop(message: str, status: int) -> None:

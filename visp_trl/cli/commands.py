@@ -3,13 +3,13 @@
 import json
 import math
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError
 from visp_trl.settings.loading import column_map, flat_fields, load_settings, validated
-from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
+from visp_trl.settings.schema import PARTS, InferenceSettings, ReportSettings, Settings
 from visp_trl.storage import json_lines, write_text
 
 
@@ -50,11 +50,14 @@ def generate(arguments: Namespace) -> None:
 
     ranked = _generator(arguments).batch(rows, seed=arguments.seed, **options)
     results = [
-        {"prediction": candidates[0].text} | ({"candidates": [asdict(one) for one in candidates]} if arguments.json else {})
+        {"prediction": candidates[0].text}
+        | ({"candidates": [asdict(one) for one in candidates]} if arguments.json else {})
         for candidates in ranked
     ]
     if arguments.data:
-        write_text(Path(arguments.output), json_lines({"id": row["id"]} | one for row, one in zip(rows, results, strict=True)))
+        write_text(
+            Path(arguments.output), json_lines({"id": row["id"]} | one for row, one in zip(rows, results, strict=True))
+        )
     else:
         print(json.dumps(results[0], ensure_ascii=False, indent=2) if arguments.json else results[0]["prediction"])
 
@@ -72,11 +75,71 @@ def score(arguments: Namespace) -> None:
     for index, row in enumerate(rows):
         own = {name: None if math.isnan(scores[index]) else scores[index] for name, scores in parts.items()}
         applies = any(value is not None for value in own.values())
-        results.append({"id": row["id"], "score": total[index] if applies else None} | ({"rewards": own} if len(own) > 1 else {}))
+        results.append(
+            {"id": row["id"], "score": total[index] if applies else None} | ({"rewards": own} if len(own) > 1 else {})
+        )
     if arguments.output:
         write_text(Path(arguments.output), json_lines(results))
     else:
         print(json_lines(results), end="")
+
+
+def prepare(arguments: Namespace) -> None:
+    from visp_trl.preparation.prepare import Preparation, prepare
+
+    options = {one.name: getattr(arguments, one.name) for one in fields(Preparation) if hasattr(arguments, one.name)}
+    lists = {split: path for split in ("train", "validation", "test") if (path := getattr(arguments, f"{split}_ids"))}
+    options |= _table_options(arguments) | {"extractors": _extractors(arguments), "id_lists": lists}
+    print(prepare(Preparation(**options, image_grouping=not arguments.no_image_grouping)))
+
+
+def evaluate(arguments: Namespace) -> None:
+    from visp_trl.data.posts import read_posts
+    from visp_trl.data.splits import by_split
+
+    settings = validated(ReportSettings, _given(arguments, ReportSettings))
+    folder, seed, decoding = arguments.output_dir, arguments.seed, _decoding(arguments)
+    outputs = ["report.json", "report.html", *(["predictions.jsonl"] if arguments.model else [])]
+    if not arguments.overwrite and (taken := [folder / name for name in outputs if (folder / name).exists()]):
+        raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
+    rows = read_posts(arguments.data, **_table_options(arguments))
+    split = arguments.split or ("test" if arguments.model or "split" in rows[0] else "all")
+    posts = {name: list(part) for name, part in by_split(rows, seed).items()} | {"all": rows}
+    if not posts[split]:
+        raise UserError(f"{arguments.data} has no {split} post. Choose another --split.")
+    _quiet_libraries()
+    from visp_trl.evaluation.report import summary
+    from visp_trl.pipeline import evaluate as steps
+
+    device, precision = _machine(arguments)
+    detector = steps.load_detector(arguments.detector, device, precision) if arguments.detector else None
+    if arguments.model:
+        generator = _generator(arguments)
+        steps.check_judge(settings.judge, [generator.ranker])
+        subject = steps.model_subject(generator, posts[split], seed, **decoding)
+    else:
+        subject = steps.files_subject(arguments.predictions, posts[split])
+    subject.detector = detector or subject.detector
+    log = Path(arguments.model).absolute().parent / "metrics.jsonl" if arguments.model else None
+    report = steps.write_report(
+        subject, posts, split, settings, folder, seed=seed, device=device, precision=precision, metrics_file=log
+    )
+    print(f"{report['posts']} posts ({split}):\n{summary(report)}\nThe full report is {folder / 'report.html'}.")
+
+
+def train_judge(arguments: Namespace) -> None:
+    _quiet_libraries()
+    from visp_trl.pipeline.judge import train_judge
+
+    device, precision = _machine(arguments)
+    options = {"epochs": arguments.num_train_epochs, "learning_rate": arguments.learning_rate, "seed": arguments.seed}
+    test = train_judge(
+        arguments.data, arguments.output_dir, arguments.model, device=device, precision=precision, **options
+    )["test"]
+    print(
+        f"The judge's test accuracy is {test['accuracy']:.1%} (always the commoner label: {test['majority_accuracy']:.1%}). "
+        f"Use it with --judge {arguments.output_dir}"
+    )
 
 
 def push(arguments: Namespace) -> None:
@@ -90,8 +153,12 @@ def _settings(arguments: Namespace) -> Settings:
     return load_settings(arguments.config, **flags)
 
 
+def _given(arguments: Namespace, section: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
+
+
 def _decoding(arguments: Namespace) -> dict[str, Any]:
-    given = {name: value for name, value in vars(arguments).items() if name in InferenceSettings.model_fields}
+    given = _given(arguments, InferenceSettings)
     return validated(InferenceSettings, given).model_dump(include=set(given))
 
 

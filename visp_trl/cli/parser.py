@@ -2,6 +2,8 @@
 
 import argparse
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -9,7 +11,7 @@ from pydantic.fields import FieldInfo
 from visp_trl import __version__
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, presets
-from visp_trl.settings.schema import PARTS, HubSettings, InferenceSettings, Precision, RunSettings
+from visp_trl.settings.schema import PARTS, HubSettings, InferenceSettings, Precision, ReportSettings, RunSettings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +31,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         word, flags = unknown[0].partition("=")[0], commands.choices[arguments.command]._option_string_actions
-        raise UserError(f"`visp {arguments.command}` does not take {word}.{did_you_mean(word, flags) or ' See its --help.'}")
+        raise UserError(
+            f"`visp {arguments.command}` does not take {word}.{did_you_mean(word, flags) or ' See its --help.'}"
+        )
     return arguments
 
 
@@ -42,7 +46,12 @@ def _add_settings(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInf
             options = {"nargs": "*", "action": "extend"}
         elif annotation is bool:
             options = {"nargs": "?", "const": True}
-        choices = [choice for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal for choice in get_args(kind)]
+        choices = [
+            choice
+            for kind in (annotation, *get_args(annotation))
+            if get_origin(kind) is Literal
+            for choice in get_args(kind)
+        ]
         default = f" (default: {field.default})" if defaults and field.default not in (None, []) else ""
         parser.add_argument(
             f"--{name}",
@@ -63,12 +72,18 @@ def _add_config(parser: argparse.ArgumentParser, default: str | None) -> None:
 
 
 def _add_table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names.")
-    parser.add_argument("--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used.")
+    parser.add_argument(
+        "--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names."
+    )
+    parser.add_argument(
+        "--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used."
+    )
 
 
 def _add_machine(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--mixed_precision", choices=get_args(Precision), default="auto", help="auto is bf16 where native.")
+    parser.add_argument(
+        "--mixed_precision", choices=get_args(Precision), default="auto", help="auto is bf16 where native."
+    )
     parser.add_argument("--use_cpu", action="store_true", help="Leave the GPU unused.")
 
 
@@ -81,7 +96,14 @@ def _add_extractors(parser: argparse.ArgumentParser) -> None:
 
 def _add_inference(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser, InferenceSettings.model_fields, defaults=False)
-    parser.add_argument("--reward", nargs="+", action="extend", default=[], metavar="SPEC", help="The model's plug-ins, or another ranker.")
+    parser.add_argument(
+        "--reward",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SPEC",
+        help="The model's plug-ins, or another ranker.",
+    )
     _add_extractors(parser)
     _add_table(parser)
     _add_machine(parser)
@@ -110,14 +132,18 @@ def _generate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", help="JSON Lines of id and prediction.")
     parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
     parser.add_argument("--json", action="store_true", help="Give every candidate with its scores.")
-    parser.add_argument("--seed", type=int, help="By default each call writes new comments.")
+    parser.add_argument("--seed", type=_seed, help="By default each call writes new comments.")
     _add_inference(parser)
 
 
 def _score(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reward", nargs="+", action="extend", required=True, metavar="SPEC[=WEIGHT]")
-    parser.add_argument("--data", required=True, metavar="PATH", help="A table with text, and image if a reward needs it.")
-    parser.add_argument("--model", metavar="DIR|HUB_ID", help="Gives `dip`, the prompts and completion_ids their meaning.")
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="A table with text, and image if a reward needs it."
+    )
+    parser.add_argument(
+        "--model", metavar="DIR|HUB_ID", help="Gives `dip`, the prompts and completion_ids their meaning."
+    )
     parser.add_argument("--output", metavar="FILE", help="JSON Lines of id and score. By default they are printed.")
     parser.add_argument("--overwrite", action="store_true", help="Replace --output if it exists.")
     _add_table(parser)
@@ -125,10 +151,76 @@ def _score(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(mixed_precision="no")  # so that a score does not depend on its batch, even by rounding
 
 
+def _prepare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="PATH", help="Your table of image, target and text, a folder of tables, or a Hub data set.")
+    add("--more_plus", type=Path, metavar="DIR", help="MORE+ as published, to rebuild M2SaG.")
+    add("--msti", type=Path, metavar="DIR", help="MSTI as published, to rebuild M2SaG.")
+    add("--images", type=Path, nargs="+", action="extend", default=[], metavar="DIR", help="Where the images are.")
+    add("--output_dir", type=Path, required=True, metavar="DIR")
+    add("--overwrite", action="store_true", help="Replace another data.jsonl there.")
+    add(
+        "--prompt_parts", nargs="*", choices=PARTS, default=["ocr"], help="What to read from the images. (default: ocr)"
+    )
+    _add_extractors(parser)
+    _add_table(parser)
+    add("--published_spelling", action="store_true", help="Keep the public sources' tokenisation.")
+    add("--no_image_grouping", action="store_true", help="Let near-identical images fall in different splits.")
+    add("--random_split", action="store_true", help="The paper's split: no merging and no grouping, so it leaks.")
+    for split in ("train", "validation", "test"):
+        add(f"--{split}_ids", type=Path, metavar="FILE", help="One id a line. Posts in no list are for training.")
+    add("--dip", metavar="DIR|HUB_ID", help="Drop the posts that this detector scores below --dip_threshold.")
+    add("--dip_threshold", type=float, default=0.5, metavar="X", help="(default: 0.5)")
+    add("--seed", type=_seed, default=42, metavar="N", help="Seeds the split. (default: 42)")
+
+
+def _evaluate(parser: argparse.ArgumentParser) -> None:
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--model", metavar="DIR|HUB_ID")
+    subject.add_argument("--predictions", type=Path, nargs="+", metavar="FILE", help="Each has id and prediction.")
+    parser.add_argument("--data", required=True, metavar="PATH")
+    parser.add_argument(
+        "--split",
+        choices=("train", "validation", "test", "all"),
+        help="By default test; or all, for predictions on a table that has no split column.",
+    )
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
+    parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
+    parser.add_argument("--seed", type=_seed, default=42, help="Seeds the split, samples and intervals. (default: 42)")
+    _add_settings(parser, ReportSettings.model_fields)
+    _add_inference(parser)
+
+
+def _train_judge(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="TweetEval's irony folder.")
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--model", default="FacebookAI/roberta-base", help="(default: %(default)s)")
+    parser.add_argument("--num_train_epochs", type=_positive, default=3, metavar="X", help="(default: %(default)s)")
+    parser.add_argument("--learning_rate", type=_positive, default=3e-5, metavar="X", help="(default: %(default)s)")
+    parser.add_argument("--seed", type=_seed, default=42, metavar="N")
+    _add_machine(parser)
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**32):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 - 1")
+    return int(text)
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
 def _push(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run's folder, or one model's.")
     parser.add_argument("repo", metavar="REPO", help="owner/name")
-    parser.add_argument("--hub_private_repo", "--private", action="store_true", help="Create the repository as private.")
+    parser.add_argument(
+        "--hub_private_repo", "--private", action="store_true", help="Create the repository as private."
+    )
 
 
 _COMMANDS = {
@@ -136,5 +228,8 @@ _COMMANDS = {
     "train-dip": ("Train the sarcasm detector alone.", _train_dip),
     "generate": ("Write comments with a trained model.", _generate),
     "score": ("Score a table's comments with rewards.", _score),
+    "prepare": ("Turn a table of pictures, or the public sources, into training data.", _prepare),
+    "evaluate": ("Score a model or predictions beside floors and a judge.", _evaluate),
+    "train-judge": ("Train the independent judge.", _train_judge),
     "push": ("Upload a run or a model to the Hugging Face Hub.", _push),
 }

@@ -67,7 +67,12 @@ def smolvlm(weights: str | None) -> Extractor:
 
 def yolo(weights: str | None) -> Extractor:
     # Unless told otherwise, ultralytics sends analytics, installs packages and replaces PIL's `open`.
-    os.environ.update(YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=str(cache_dir("ultralytics")))
+    os.environ.update(
+        YOLO_AUTOINSTALL="false",
+        YOLO_VERBOSE="false",
+        YOLO_OFFLINE="true",
+        YOLO_CONFIG_DIR=str(cache_dir("ultralytics")),
+    )
     open_image, threads = Image.open, torch.get_num_threads()
     try:
         import ultralytics

@@ -43,15 +43,25 @@ def _write(folder: Path) -> None:
         for index, (target, sarcastic, plain) in enumerate(scene["posts"]):
             name = f"{scene['icon']}-{index}"
             lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], chance), line) for line in scene["lines"]]
-            draw_picture(scene["title"], scene["icon"], scene["colour"], lines, chance).save(folder / f"images/{name}.png")
-            row = {"id": name, "split": _HELD_OUT.get(index, "train"), "image": f"images/{name}.png", "source": "synthetic"}
+            draw_picture(scene["title"], scene["icon"], scene["colour"], lines, chance).save(
+                folder / f"images/{name}.png"
+            )
+            row = {
+                "id": name,
+                "split": _HELD_OUT.get(index, "train"),
+                "image": f"images/{name}.png",
+                "source": "synthetic",
+            }
             context = {
                 "ocr": " ".join(" ".join([scene["title"], *lines]).split()),
                 "caption": f"a screen titled {scene['title'].lower()}",
                 "objects": [scene["icon"]],
             }
             posts.append(row | {"target": target, "text": sarcastic} | context)
-            labelled += [row | {"text": sarcastic, "label": 1}, row | {"id": f"{name}-plain", "text": plain, "label": 0}]
+            labelled += [
+                row | {"text": sarcastic, "label": 1},
+                row | {"id": f"{name}-plain", "text": plain, "label": 0},
+            ]
     (folder / "posts.jsonl").write_text(json_lines(posts), encoding="utf-8")
     (folder / "labelled.jsonl").write_text(json_lines(labelled), encoding="utf-8")
 

@@ -15,7 +15,11 @@ _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
     "receipt": [("rectangle", (20, 0, 80, 100), False)] + [("line", (30, y, 70, y), True) for y in (25, 50, 75)],
     "gauge": [("ellipse", (0, 0, 100, 100), False), ("line", (50, 50, 14, 76), True)],
     "road": [("rectangle", (25, 0, 75, 100), False)] + [("rectangle", (38, y, 62, y + 24), True) for y in (6, 38, 70)],
-    "battery": [("rectangle", (0, 25, 90, 75), False), ("rectangle", (90, 40, 100, 60), False), ("line", (8, 30, 8, 70), True)],
+    "battery": [
+        ("rectangle", (0, 25, 90, 75), False),
+        ("rectangle", (90, 40, 100, 60), False),
+        ("line", (8, 30, 8, 70), True),
+    ],
     "calendar": [("rectangle", (x, y, x + 28, y + 28), (x + y) % 68 == 0) for x in (0, 34, 68) for y in (0, 34, 68)],
     "parcel": [("rectangle", (5, 20, 95, 90), False), ("line", (50, 20, 50, 90), True)],
     "progress": [("rectangle", (0, 40, 100, 60), False), ("rectangle", (2, 42, 10, 58), True)],

@@ -36,7 +36,9 @@ def load_labelled(
     missing = [record for record in records if not Path(record.cells["image"]).is_file()]
     if missing and borrow_missing_images:
         _borrow(missing, Path(images or Path(missing[0].cells["image"]).parent), seed)
-        logger.warning("%d of the detector's %d posts have no image and borrow a random one.", len(missing), len(records))
+        logger.warning(
+            "%d of the detector's %d posts have no image and borrow a random one.", len(missing), len(records)
+        )
     elif missing and not skip_bad_rows:
         raise UserError(
             f"{len(missing)} of {len(records)} posts in {source} have no image, the first being {missing[0].place} "
@@ -58,7 +60,9 @@ def without_posts(labelled: Any, posts: Iterable[Row]) -> Any:
         [
             index
             for index, row in enumerate(labelled)
-            if row["id"] not in ids and text_key(row["text"]) not in texts and (row["borrowed"] or row["image"] not in files)
+            if row["id"] not in ids
+            and text_key(row["text"]) not in texts
+            and (row["borrowed"] or row["image"] not in files)
         ]
     )
 

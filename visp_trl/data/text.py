@@ -22,3 +22,9 @@ def text_key(text: str) -> str:
             break
         end = tag.start()
     return "".join(words(plain[:end])) or "".join(words(plain)) or text.strip()
+
+
+def judge_spelling(text: str) -> str:
+    """One spelling for the judge's training and its use, without the hashtags that give the label away."""
+    text = re.sub(r"# ?(irony|ironic|sarcasm|sarcastic|not)\b", " ", EMOJI_CODE.sub(" ", text), flags=re.IGNORECASE)
+    return " ".join(text.replace("<user>", "@user").replace("# ", "#").replace(" '", "'").lower().split())

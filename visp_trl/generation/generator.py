@@ -70,6 +70,10 @@ class SarcasmGenerator:
             )
         return generator
 
+    def cache_images(self) -> None:
+        """Keep a frozen encoder's outputs on disk, for images that are given as paths and met again."""
+        self._collator = PromptCollator(self.model, self.processor, self.precision)
+
     def __call__(self, image: ImageLike, target: str, **options: Any) -> str:
         """The best comment. The options are those of `candidates`."""
         return self.candidates(image, target, **options)[0].text
@@ -103,7 +107,9 @@ class SarcasmGenerator:
         given = {"k": k, "decoding": decoding, "temperature": temperature, "top_k": top_k}
         saved = asdict(self.processor.decoding)
         saved["decoding"] = saved.pop("method")
-        chosen = validated(InferenceSettings, saved | {name: value for name, value in given.items() if value is not None})
+        chosen = validated(
+            InferenceSettings, saved | {name: value for name, value in given.items() if value is not None}
+        )
         if self.ranker is None and chosen.k > 1 and chosen.decoding == "sample":
             raise UserError(self._why_unranked)
         if seed is not None and seed < 0:

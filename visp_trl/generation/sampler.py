@@ -33,7 +33,9 @@ class Samples(NamedTuple):
 def sample(policy: VispModel, memory: Memory, k: int, rules: SamplingRules, seeds: Sequence[int]) -> Samples:
     """A prompt's comments depend on its own seed alone. One that reaches the length limit is cut, with no end token."""
     device, prompts, limit = memory.mask.device, len(seeds), rules.max_new_tokens
-    noise = torch.cat([torch.rand(k, limit, 2, generator=torch.Generator().manual_seed(seed)) for seed in seeds]).to(device)
+    noise = torch.cat([torch.rand(k, limit, 2, generator=torch.Generator().manual_seed(seed)) for seed in seeds]).to(
+        device
+    )
     ids = torch.zeros(prompts * k, limit, dtype=torch.long, device=device)
     logprobs, values = torch.zeros(2, *ids.shape, device=device)
     support = ids.new_zeros(*ids.shape, rules.top_k)

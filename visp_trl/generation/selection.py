@@ -28,7 +28,9 @@ def rank(
     if ranker is not None:
         total, parts = ranker.score(rows, prompts, comments.texts, comments.ids, HIDDEN_FROM_RANKER)
         candidates = [
-            Candidate(text, total[at], {name: None if math.isnan(part[at]) else part[at] for name, part in parts.items()})
+            Candidate(
+                text, total[at], {name: None if math.isnan(part[at]) else part[at] for name, part in parts.items()}
+            )
             for at, text in enumerate(comments.texts)
         ]
     return [

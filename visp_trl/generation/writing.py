@@ -30,12 +30,17 @@ class Comments(NamedTuple):
 
 @torch.no_grad()
 def write_comments(
-    collator: PromptCollator, rows: Sequence[Row], decoding: Decoding, seed: int, precision: str
+    collator: PromptCollator,
+    rows: Sequence[Row],
+    decoding: Decoding,
+    seed: int,
+    precision: str,
+    min_new_tokens: int = 1,
 ) -> Comments:
     policy, processor = collator.policy, collator.processor
     greedy = decoding.method == "greedy"
     k = 1 if greedy else decoding.k
-    rules = processor.sampling_rules(decoding.temperature, 1 if greedy else decoding.top_k, min_new_tokens=1)
+    rules = processor.sampling_rules(decoding.temperature, 1 if greedy else decoding.top_k, min_new_tokens)
     size = min(32, max(1, _SEQUENCES_PER_BATCH // k))
     ids: list[list[int]] = []
     for start in tqdm(range(0, len(rows), size), desc="Writing comments", delay=5, leave=False):

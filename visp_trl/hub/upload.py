@@ -10,6 +10,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from transformers import TrainerCallback
 
 from visp_trl.errors import UserError, first_line
+from visp_trl.hub.cards import MODEL_PLACEHOLDER
 from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,9 @@ class Uploader:
         if not repo:
             raise UserError("--push_to_hub needs --hub_model_id, as owner/name.")
         if not get_token():
-            raise UserError("Uploading needs a Hugging Face token with write access. Run `hf auth login`, or set HF_TOKEN.")
+            raise UserError(
+                "Uploading needs a Hugging Face token with write access. Run `hf auth login`, or set HF_TOKEN."
+            )
         self.api = HfApi()
         try:
             self.api.whoami()
@@ -45,7 +48,9 @@ class Uploader:
     def push(self, folder: Path, place: str = "") -> None:
         """One commit that makes `place` in the repository hold this model, and no part of an earlier one."""
         prefix = f"{place}/" if place else ""
-        files = {f"{prefix}{name}": _content(folder / name) for name in listed_files(folder)}
+        files = {
+            f"{prefix}{name}": _content(folder / name, None if place else self.repo) for name in listed_files(folder)
+        }
         try:
             stale = [
                 name
@@ -55,7 +60,9 @@ class Uploader:
             ]
             operations: list[Any] = [CommitOperationDelete(name) for name in stale]
             operations += [CommitOperationAdd(name, content) for name, content in files.items()]
-            self.api.create_commit(self.repo, operations, commit_message=f"Upload {place} {folder.name}".replace("  ", " "))
+            self.api.create_commit(
+                self.repo, operations, commit_message=f"Upload {place} {folder.name}".replace("  ", " ")
+            )
         except Exception as error:
             raise UserError(
                 f"The upload of {folder} failed: {first_line(error)} Nothing is lost: send it later with `visp push`."
@@ -86,12 +93,16 @@ def push(folder: Path, repo: str, private: bool) -> None:
     """A model's folder goes to the root. Of a run's folder, each finished stage goes to its own folder too."""
     models = [path for path in (folder, folder / "model", folder / "reward") if (path / "config.json").is_file()]
     if not models or (models[0].name == "reward" and models[0] != folder and (folder / "sft").exists()):
-        raise UserError(f"{folder} holds no finished model. Give a finished run's folder, or its model, sft, ppo or reward.")
+        raise UserError(
+            f"{folder} holds no finished model. Give a finished run's folder, or its model, sft, ppo or reward."
+        )
     root = models[0]
     if (root / "adapter_base.json").exists():
         bases = read_json(root / "adapter_base.json")["base"].values()
         if local := [name for name in bases if _is_local_path(name)]:
-            raise UserError(f"Nobody could load an adapter of the local model {local[0]}. Export it with --lora_export merged.")
+            raise UserError(
+                f"Nobody could load an adapter of the local model {local[0]}. Export it with --lora_export merged."
+            )
     uploader = Uploader(repo, private)
     if root == folder / "model":
         for stage in ("reward", "sft", "ppo"):
@@ -105,7 +116,9 @@ def listed_files(folder: Path) -> list[str]:
     return sorted(name for name in names if _LISTED.fullmatch(name))
 
 
-def _content(path: Path) -> Path | bytes:
+def _content(path: Path, repo: str | None) -> Path | bytes:
+    if path.name == "README.md" and repo:  # so that the card's example runs as it stands
+        return path.read_bytes().replace(MODEL_PLACEHOLDER.encode(), repo.encode())
     if re.fullmatch(_SETTINGS, path.name):
         return json.dumps(_without_paths(read_json(path)), indent=2).encode()
     return path

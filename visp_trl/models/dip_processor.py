@@ -55,7 +55,10 @@ class DIPProcessor(PushToHubMixin):
         inputs = {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask")}
         if with_polarities:
             inputs["word_polarities"] = torch.tensor(
-                [[_polarity(text, encoded, row, word) for word in encoded.word_ids(row)] for row, text in enumerate(texts)]
+                [
+                    [_polarity(text, encoded, row, word) for word in encoded.word_ids(row)]
+                    for row, text in enumerate(texts)
+                ]
             )
         return inputs
 

@@ -63,7 +63,9 @@ class PackedTargets(NamedTuple):
 
     def log_softmax(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         if self.rules:
-            logits = self.rules.apply(logits, self.positions[rows], None if self.support is None else self.support[rows])
+            logits = self.rules.apply(
+                logits, self.positions[rows], None if self.support is None else self.support[rows]
+            )
         return torch.log_softmax(logits, dim=-1, dtype=torch.float32)
 
 
@@ -75,7 +77,9 @@ def token_logprobs(logits: Tensor, targets: PackedTargets) -> Tensor:
 def projected_logprobs(states: Tensor, weight: Tensor, bias: Tensor, targets: PackedTargets) -> Tensor:
     """`token_logprobs(states @ weight.T + bias)`, holding one table of logits where autograd would hold four."""
     dtype = compute_dtype(weight)
-    return _ProjectedLogprobs.apply(states.to(dtype), weight.to(dtype), bias.to(dtype), targets, torch.is_grad_enabled())
+    return _ProjectedLogprobs.apply(
+        states.to(dtype), weight.to(dtype), bias.to(dtype), targets, torch.is_grad_enabled()
+    )
 
 
 class _ProjectedLogprobs(torch.autograd.Function):

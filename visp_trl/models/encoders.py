@@ -25,7 +25,9 @@ class SiglipEncoder(nn.Module):
         if text is not None:
             getattr(text, "text_model", text).head = nn.Identity()  # it pools, and only the states are used
 
-    def forward(self, pixel_values: Sequence[Tensor], input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+    def forward(
+        self, pixel_values: Sequence[Tensor], input_ids: Tensor | None, attention_mask: Tensor | None
+    ) -> Tensor:
         summary = self.vision(pixel_values=torch.stack(list(pixel_values))).pooler_output[:, None]
         if self.text is None:
             return summary
@@ -54,7 +56,10 @@ def pretrained_towers(name: str, fusion: str, vilt_tokenizer: str) -> list[Any]:
         return [load_weights(ViltModel, name, add_pooling_layer=False)]
     if kind == "vilt_from_vit":
         return [vilt_from_vit(name, load_tokenizer(vilt_tokenizer))]
-    return [load_weights(SiglipVisionModel, name), *([load_weights(SiglipTextModel, name)] if fusion == "tokens" else [])]
+    return [
+        load_weights(SiglipVisionModel, name),
+        *([load_weights(SiglipTextModel, name)] if fusion == "tokens" else []),
+    ]
 
 
 def build_encoder(config: Any, towers: list[Any] | None = None) -> ViltEncoder | SiglipEncoder:

@@ -43,7 +43,9 @@ def lora_targets(text_model: nn.Module, wanted: Any) -> str:
     if names in (set(), {"all-linear"}):
         names = linear
     if unknown := names - linear:
-        raise UserError(f"--lora_target_modules names {min(unknown)}, but the text model has {', '.join(sorted(linear))}.")
+        raise UserError(
+            f"--lora_target_modules names {min(unknown)}, but the text model has {', '.join(sorted(linear))}."
+        )
     return rf"text_model\..*\.({'|'.join(sorted(names))})"
 
 

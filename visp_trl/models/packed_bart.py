@@ -56,7 +56,9 @@ class _Stepper:
     def __init__(self, model: Any, memory: Memory) -> None:
         self.model, self.decoder = model, model.get_decoder()
         prompt = _cast(memory.states[memory.mask])
-        self.prompt = [(layer.encoder_attn.k_proj(prompt), layer.encoder_attn.v_proj(prompt)) for layer in self.decoder.layers]
+        self.prompt = [
+            (layer.encoder_attn.k_proj(prompt), layer.encoder_attn.v_proj(prompt)) for layer in self.decoder.layers
+        ]
         self.prompt_lengths = memory.mask.sum(1).tolist()
         self.weight, self.bias = _cast(model.lm_head.weight), _cast(model.final_logits_bias[0])
         self.position = 0

@@ -37,7 +37,11 @@ class PackedAttention:
             return states.unflatten(-1, (heads, -1)).transpose(0, 1)[None].split(sizes, dim=2)
 
         parts = zip(
-            runs(query, self.query_sizes), runs(key, self.key_sizes), runs(value, self.key_sizes), self.masks, strict=True
+            runs(query, self.query_sizes),
+            runs(key, self.key_sizes),
+            runs(value, self.key_sizes),
+            self.masks,
+            strict=True,
         )
         outputs = [F.scaled_dot_product_attention(q, k, v, mask, dropout) for q, k, v, mask in parts if q.shape[2]]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs]).flatten(1)

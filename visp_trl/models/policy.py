@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig
 from transformers.utils import ModelOutput
 
+from visp_trl.data.prompts import build_prompt
 from visp_trl.errors import UserError
 from visp_trl.models.distribution import Targets
 from visp_trl.models.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_towers
@@ -82,7 +83,9 @@ class VispModel(CompositeModel):
         self.image_encoder = self.image_projection = self.value_head = None
         if config.fusion != "none":
             self.image_encoder = build_encoder(config, towers)
-            self.image_projection = nn.Linear(self.image_encoder.width, self.text_model.get_input_embeddings().embedding_dim)
+            self.image_projection = nn.Linear(
+                self.image_encoder.width, self.text_model.get_input_embeddings().embedding_dim
+            )
         if config.value_head:
             self.add_value_head()
         # What to load again to get these weights, which is all that an adapter saves of them.
@@ -142,16 +145,21 @@ class VispModel(CompositeModel):
         with torch.no_grad():
             embed = self.text_model.get_input_embeddings()
             if self.config.fusion == "tokens":
-                self.image_projection.weight.normal_(std=embed.weight.std().item() / self.image_projection.in_features**0.5)
+                self.image_projection.weight.normal_(
+                    std=embed.weight.std().item() / self.image_projection.in_features**0.5
+                )
                 self.image_projection.bias.zero_()
             else:
-                # The image starts as a token that the pretrained model passes over, and grows from there.
+                # The image starts as a copy of the prompt's first word, which tells the pretrained model nothing new.
+                first_word = tokenizer(build_prompt({"target": ""}, ()), add_special_tokens=False)["input_ids"][0]
                 self.image_projection.weight.zero_()
-                self.image_projection.bias.copy_(embed(torch.tensor(tokenizer.pad_token_id)))
+                self.image_projection.bias.copy_(embed(torch.tensor(first_word)))
 
     def add_value_head(self) -> None:
         if self.value_head is None:
-            self.value_head = nn.Linear(self.text_model.get_output_embeddings().in_features, 1, device=self.text_model.device)
+            self.value_head = nn.Linear(
+                self.text_model.get_output_embeddings().in_features, 1, device=self.text_model.device
+            )
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
         self.config.value_head = True
@@ -197,11 +205,11 @@ class VispModel(CompositeModel):
     def _keep_positions(self, embeddings: Tensor) -> Tensor:
         """Leave the prompt at the positions that BART learnt it at. Moved up by one, its cross-entropy changes by 6%."""
         table = getattr(self.text_model.get_encoder(), "embed_positions", None)
-        if not getattr(table, "offset", 0):
+        if table is None or self.text_model.config.model_type != "bart":
             return embeddings
-        # The encoder will add position i to input i; this turns that into position i - 1.
-        positions = table.weight[table.offset - 1 : table.offset + embeddings.shape[1]]  # type: ignore[union-attr]
-        return embeddings - positions.diff(dim=0)
+        # The encoder will add position i to input i. The image shares position 1 with the prompt's first word.
+        added = table.weight[table.offset : table.offset + embeddings.shape[1]]
+        return embeddings + (torch.cat([added[1:2], added[:-1]]) - added)
 
     def encode(self, **prompt: Any) -> Memory:
         return self.seq2seq.encode(*self.fuse(**prompt))
@@ -233,7 +241,9 @@ class VispModel(CompositeModel):
 def _check_text_model(name: str) -> None:
     config = load_config(name)
     if not config.is_encoder_decoder:
-        raise UserError(f"The text model must be an encoder-decoder such as BART or T5; `{name}` is {config.model_type}.")
+        raise UserError(
+            f"The text model must be an encoder-decoder such as BART or T5; `{name}` is {config.model_type}."
+        )
 
 
 def _decoder_prefix(model: Any, tokenizer: Any) -> list[int]:

@@ -74,7 +74,9 @@ class VispProcessor(PushToHubMixin):
         return cls(
             load_tokenizer(str(folder)),
             pixels=saved["pixels"] and PixelSpec(**saved["pixels"]),
-            encoder_tokenizer=load_tokenizer(str(folder / _ENCODER_TOKENIZER)) if saved["encoder_reads_prompt"] else None,
+            encoder_tokenizer=load_tokenizer(str(folder / _ENCODER_TOKENIZER))
+            if saved["encoder_reads_prompt"]
+            else None,
             decoding=Decoding(**saved["decoding"]),
             **{key: saved[key] for key in _PLAIN_FIELDS},
         )
@@ -124,7 +126,9 @@ class VispProcessor(PushToHubMixin):
         if not len(rows):
             return
         encoded = self.tokenizer([build_prompt(row, ()) for row in rows], verbose=False)["input_ids"]
-        if long := [str(row.get("id", 1)) for row, ids in zip(rows, encoded, strict=True) if len(ids) > self.max_prompt_length]:
+        if long := [
+            str(row.get("id", 1)) for row, ids in zip(rows, encoded, strict=True) if len(ids) > self.max_prompt_length
+        ]:
             raise UserError(
                 f"The target of post {', '.join(long)} does not fit in a prompt of {self.max_prompt_length} tokens. "
                 "Shorten it, or train with a larger --max_prompt_length."

@@ -1,5 +1,6 @@
 """Run any Transformers encoder-decoder through its public forward, on padded batches."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -81,6 +82,8 @@ class _Stepper:
     def __init__(self, model: Any, memory: Memory) -> None:
         self.model, self.memory = model, memory
         self.cache: Any = None
+        # Transformers is renaming this argument and its output.
+        self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         was_training = self.model.training
@@ -89,12 +92,12 @@ class _Stepper:
             encoder_outputs=BaseModelOutput(self.memory.states),
             attention_mask=self.memory.mask.long(),
             decoder_input_ids=tokens[:, None],
-            past_key_values=self.cache,
             output_hidden_states=True,
             use_cache=True,
+            **{self.cache_name: self.cache},
         )
         self.model.train(was_training)
-        self.cache = outputs.past_key_values
+        self.cache = getattr(outputs, self.cache_name)
         return outputs.logits[:, -1], outputs.decoder_hidden_states[-1][:, -1]
 
     def select(self, rows: Tensor) -> None:

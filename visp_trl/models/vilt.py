@@ -39,7 +39,9 @@ class ViltEncoder(nn.Module):
         self.image_summary, self.with_tokens = image_summary, with_tokens
         self.width = model.config.hidden_size
 
-    def forward(self, pixel_values: Sequence[Tensor], input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor:
+    def forward(
+        self, pixel_values: Sequence[Tensor], input_ids: Tensor | None, attention_mask: Tensor | None
+    ) -> Tensor:
         """(rows, 1, width): the [CLS] vector; followed, for `tokens` fusion, by the prompt's states."""
         embeddings = self.model.embeddings
         text_type, image_type = embeddings.token_type_embeddings.weight[:2]

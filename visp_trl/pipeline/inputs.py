@@ -23,6 +23,7 @@ from visp_trl.models.dip_processor import DIPProcessor
 from visp_trl.models.lora import lora_targets
 from visp_trl.models.pretrained import config_from_dict
 from visp_trl.models.processor import VispProcessor
+from visp_trl.pipeline.evaluate import check_judge
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.scoring.loading import DIP, load_rewards, parse_spec
 from visp_trl.settings.loading import column_map
@@ -48,7 +49,9 @@ def load_inputs(settings: Settings) -> Inputs:
     _check_splits(settings, posts)
     wants_dip = any(parse_spec(spec).source == DIP for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
-        raise UserError("--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it.")
+        raise UserError(
+            "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
+        )
     labelled = load_detector_data(settings, posts) if wants_dip else None
 
     policy, processor = starting_policy(settings)
@@ -132,7 +135,9 @@ def _check_policy(settings: Settings, config: Any, processor: VispProcessor) -> 
     if settings.lora_export == "adapter" and settings.push_to_hub:
         bases = [settings.sft_model] if settings.sft_model else [settings.text_model, settings.image_encoder]
         if local := [name for name in bases if Path(name).exists()]:
-            raise UserError(f"Nobody could load an adapter of the local model {local[0]}. Push with --lora_export merged.")
+            raise UserError(
+                f"Nobody could load an adapter of the local model {local[0]}. Push with --lora_export merged."
+            )
     if settings.ppo.skipped and (settings.sft.skipped or settings.sft_model):
         raise UserError("Both SFT and PPO are skipped, so there is nothing to train.")
 
@@ -142,9 +147,11 @@ def _try_rewards(settings: Settings, processor: VispProcessor, rows: list[Row]) 
     rows = [row | {part: row.get(part) or "" for part in processor.extractors} for row in rows]
     texts = [row["text"] for row in rows]
     ids = processor.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    mixes = []
     for specs in (settings.reward, settings.ranker):
         if ready := [spec for spec in specs if parse_spec(spec).source != DIP]:
             mix = load_rewards(ready, device=torch.device("cpu"))
+            mixes.append(mix)
             prompts = [processor.prompt(row) for row in rows]
             mix.score(rows, prompts, texts, ids)
             if specs is (settings.ranker or settings.reward):
@@ -155,3 +162,4 @@ def _try_rewards(settings: Settings, processor: VispProcessor, rows: list[Row]) 
                         f"{error}\nAt inference a ranker never gets the reference `text`. Let the reward return None "
                         "without it, or choose another ranker with --ranker."
                     ) from None
+    check_judge(settings.judge, mixes)

@@ -10,19 +10,37 @@ from filelock import FileLock, Timeout
 from visp_trl.errors import UserError
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import flatten, load_settings, to_yaml
-from visp_trl.settings.schema import STAGES, HubSettings, Settings
-from visp_trl.storage import FORMAT_VERSION, check_format, digest, file_digest, read_json, remove, write_json, write_text
+from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
+from visp_trl.storage import (
+    FORMAT_VERSION,
+    check_format,
+    digest,
+    file_digest,
+    read_json,
+    remove,
+    write_json,
+    write_text,
+)
 from visp_trl.trainers.checkpoints import last_checkpoint
 
 RESULT = "result.json"
 STAGE_FOLDERS = ("reward", "sft", "ppo")
-_OUTPUTS = (*STAGE_FOLDERS, "model", "metrics.jsonl", "samples.jsonl", "predictions.jsonl", "report.json", "report.html")
+_OUTPUTS = (
+    *STAGE_FOLDERS,
+    "model",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "predictions.jsonl",
+    "report.json",
+    "report.html",
+)
 _PATHS = ("output_dir", "data", "reward_data", "reward_images")
 # These do not change what is learnt. Data is compared by content, and batch sizes by the size of a whole step.
 _FREE = {
     *_PATHS,
     *HubSettings.model_fields,
-    *("overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "report_to", "report_split", "judge"),
+    *("overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "report_to", "report_split"),
+    *ReportSettings.model_fields,
     *(f"{stage}_{name}" for stage in STAGES for name in ("per_device_train_batch_size", "gradient_accumulation_steps")),
     *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_total_limit")),
 }
@@ -58,7 +76,11 @@ def claim(settings: Settings, data: dict[str, str | None], processes: int, preci
             _clear(folder, settings)
         else:
             _refuse_changes(folder, settings, facts, precision_was_auto)
-        paths = {name: str(Path(path).absolute()) for name in _PATHS if (path := getattr(settings, name)) and Path(path).exists()}
+        paths = {
+            name: str(Path(path).absolute())
+            for name in _PATHS
+            if (path := getattr(settings, name)) and Path(path).exists()
+        }
         write_json(folder / "run.json", {"format_version": FORMAT_VERSION, "facts": facts})
         write_text(folder / "config.yaml", to_yaml(settings.model_copy(update=paths | {"overwrite_output_dir": False})))
         for scratch in folder.glob(".*.part"):
@@ -82,14 +104,22 @@ def _facts(settings: Settings, data: dict[str, str | None], processes: int) -> d
 
 def _refuse_foreign_files(folder: Path) -> None:
     if taken := [name for name in (*_OUTPUTS, "config.yaml") if (folder / name).exists()]:
-        raise UserError(f"{folder} is not a run's folder, and a run would replace its {taken[0]}. Choose another --output_dir.")
+        raise UserError(
+            f"{folder} is not a run's folder, and a run would replace its {taken[0]}. Choose another --output_dir."
+        )
 
 
 def _clear(folder: Path, settings: Settings) -> None:
-    needed = [settings.sft_model, settings.data, *(parse_spec(spec).source for spec in settings.reward + settings.ranker)]
+    needed = [
+        settings.sft_model,
+        settings.data,
+        *(parse_spec(spec).source for spec in settings.reward + settings.ranker),
+    ]
     for path in (Path(name).resolve() for name in needed if name):
         if any(path.is_relative_to(folder.resolve() / output) for output in _OUTPUTS):
-            raise UserError(f"Starting again in {folder} would delete {path}, which this run needs. Choose another --output_dir.")
+            raise UserError(
+                f"Starting again in {folder} would delete {path}, which this run needs. Choose another --output_dir."
+            )
     for name in _OUTPUTS:
         remove(folder / name)
 
@@ -101,7 +131,11 @@ def _refuse_changes(folder: Path, settings: Settings, facts: dict[str, Any], pre
     # Checkpoints are the candidates for the best model, if one is chosen.
     free |= {f"{name}_save_steps" for name in STAGES if not getattr(settings, name).metric_for_best_model}
     before, now = flatten(load_settings(folder / "config.yaml")), flatten(settings)
-    changes = [f"--{name}: was {before[name]!r}, now {now[name]!r}" for name in now if name not in free and before[name] != now[name]]
+    changes = [
+        f"--{name}: was {before[name]!r}, now {now[name]!r}"
+        for name in now
+        if name not in free and before[name] != now[name]
+    ]
     for name, value in facts.items():
         # A plug-in that failed before PPO saved anything can be mended.
         if recorded["facts"].get(name, value) != value and ("code" not in name or _has_work(folder / "ppo")):

@@ -97,9 +97,15 @@ def trainer_config(config_class: Any, settings: Settings, stage: Stage, folder: 
     accepted = {field.name for field in dataclasses.fields(config_class)}
     values = stage.model_dump() | settings.model_dump(include={"seed", "ce_reduction"})
     if metric := values["metric_for_best_model"]:
-        values |= {"load_best_model_at_end": True, "greater_is_better": metric != "loss", "eval_steps": stage.save_steps}
+        values |= {
+            "load_best_model_at_end": True,
+            "greater_is_better": metric != "loss",
+            "eval_steps": stage.save_steps,
+        }
     if settings.gradient_checkpointing:  # Transformers is renaming this field
-        values["activation_checkpointing" if "activation_checkpointing" in accepted else "gradient_checkpointing"] = True
+        values["activation_checkpointing" if "activation_checkpointing" in accepted else "gradient_checkpointing"] = (
+            True
+        )
     return config_class(
         **{name: value for name, value in values.items() if name in accepted},
         output_dir=str(folder),
@@ -116,7 +122,10 @@ def trainer_config(config_class: Any, settings: Settings, stage: Stage, folder: 
 
 
 def _datasets(splits: Any) -> dict[str, Any]:
-    return {"train_dataset": splits["train"], "eval_dataset": splits["validation"] if len(splits["validation"]) else None}
+    return {
+        "train_dataset": splits["train"],
+        "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
+    }
 
 
 def _run_stage(name: str, build: Any, settings: Settings, uploader: Uploader | None) -> None:
@@ -145,7 +154,9 @@ def _run_stage(name: str, build: Any, settings: Settings, uploader: Uploader | N
             "validation": {key.removeprefix("eval_"): value for key, value in validation.items()},
         }
         write_json(folder / RESULT, result)
-        logger.info("%s on validation: %s", name, ", ".join(f"{key} {value:.4g}" for key, value in result["validation"].items()))
+        logger.info(
+            "%s on validation: %s", name, ", ".join(f"{key} {value:.4g}" for key, value in result["validation"].items())
+        )
         if uploader:
             uploader.try_push(folder, name)
     trainer.accelerator.wait_for_everyone()

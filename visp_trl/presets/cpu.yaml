@@ -3,6 +3,7 @@
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
 ocr_extractor: rapidocr
+skip_metrics: [incongruity]
 max_prompt_length: 128
 max_new_tokens: 48
 

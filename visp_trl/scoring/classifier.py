@@ -42,7 +42,9 @@ class TextClassifier:
         with autocast(self.model.device, self.precision):
             for start in range(0, len(texts), _BATCH_SIZE):
                 batch = texts[start : start + _BATCH_SIZE]
-                inputs = self.tokenizer(batch, padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt")
+                inputs = self.tokenizer(
+                    batch, padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt"
+                )
                 logits = self.model(**inputs.to(self.model.device)).logits.float()
                 scores += (logits.softmax(-1) if logits.shape[1] > 1 else logits)[:, self.label].tolist()
         by_text = dict(zip(texts, scores, strict=True))

@@ -57,7 +57,9 @@ class DIPReward:
                 for batch in self._similar_lengths(group):
                     inputs = self.processor.encode_texts([text for _, text in batch])
                     inputs["image_states"] = torch.stack([states[key] for key, _ in batch])
-                    logits = self.model(**{name: tensor.to(self.model.device) for name, tensor in inputs.items()}).logits
+                    logits = self.model(
+                        **{name: tensor.to(self.model.device) for name, tensor in inputs.items()}
+                    ).logits
                     scores.update(zip(batch, logits.sigmoid().tolist(), strict=True))
         return [scores[pair] for pair in pairs]
 

@@ -79,7 +79,9 @@ def load_model_reward(name: str | Path, device: torch.device, precision: str) ->
 def _load(spec: Spec, dip: str | Path | None, device: torch.device, precision: str) -> tuple[str, RewardFunction]:
     if spec.source == DIP:
         if dip is None:
-            raise UserError("`dip` has no public weights. Train it with `visp train-dip`, and give its folder as the reward.")
+            raise UserError(
+                "`dip` has no public weights. Train it with `visp train-dip`, and give its folder as the reward."
+            )
         return load_model_reward(dip, device, precision)
     if spec.plugin:
         return "plugin", _load_plugin(spec.plugin)

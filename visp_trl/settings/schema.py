@@ -135,6 +135,13 @@ class PolicySettings(Section):
     ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
 
 
+class ReportSettings(Section):
+    judge: str | None = setting(None, "An independent text classifier, such as that of `visp train-judge`.")
+    sentence_model: str = setting("sentence-transformers/all-MiniLM-L6-v2", "For Sent-BERT and relevance.")
+    incongruity_model: str = setting("openai/clip-vit-base-patch32", "A CLIP or SigLIP, for image-text incongruity.")
+    skip_metrics: list[Literal["meteor", "sent_bert", "incongruity"]] = setting([], "Slow metrics to leave out.")
+
+
 class LoRASettings(Section):
     """TRL's flags."""
 
@@ -154,6 +161,6 @@ class HubSettings(Section):
     hub_private_repo: bool = setting(False, "Create it as private.")
 
 
-class Settings(HubSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
+class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
     sft: SFTSettings = SFTSettings()
     ppo: PPOSettings = PPOSettings()

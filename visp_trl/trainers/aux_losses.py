@@ -35,7 +35,9 @@ def configured_losses(args: PPOConfig) -> list[AuxLoss]:
         return cross_entropy(outputs.label_logprobs, args.ce_reduction, rollout.label_tokens)
 
     def contrastive(rollout: Rollout, outputs: Any) -> Tensor:
-        return contrastive_loss(outputs.embeddings, rollout.best, rollout.differs_from_best, args.contrastive_temperature)
+        return contrastive_loss(
+            outputs.embeddings, rollout.best, rollout.differs_from_best, args.contrastive_temperature
+        )
 
     losses = [AuxLoss("ce", ce, args.ce_weight), AuxLoss("contrastive", contrastive, args.contrastive_weight)]
     return [loss for loss in losses if loss.weight]

@@ -32,7 +32,13 @@ class PolicyTrainer(BaseTrainer):
     """Rows have `image` (a path), `target`, `text` and the prompt's other parts."""
 
     def __init__(
-        self, model: Any, args: PolicyConfig, *, processing_class: VispProcessor, peft_config: Any = None, **options: Any
+        self,
+        model: Any,
+        args: PolicyConfig,
+        *,
+        processing_class: VispProcessor,
+        peft_config: Any = None,
+        **options: Any,
     ) -> None:
         model.train()
         if peft_config is not None and not isinstance(model, PeftModel):

@@ -132,7 +132,9 @@ class PPOTrainer(PolicyTrainer):
         weight = ppo_weight(self.state.global_step, self.args.ramp * (self.state.max_steps - 1), self.args.weight)
         terms = {loss.name: loss(rollout, outputs) for loss in self.aux_losses}
         self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()})
-        return weight * self.ppo_loss(rollout, outputs) + sum(loss.weight * terms[loss.name] for loss in self.aux_losses)
+        return weight * self.ppo_loss(rollout, outputs) + sum(
+            loss.weight * terms[loss.name] for loss in self.aux_losses
+        )
 
     def ppo_loss(self, rollout: Rollout, outputs: Any) -> Tensor:
         args = self.args
@@ -161,7 +163,9 @@ class PPOTrainer(PolicyTrainer):
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
         """Adds the mean `reward` and the diversity of one sample for each post."""
         losses = super().validation_metrics(dataset)
-        figures, _ = single_sample_metrics(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
+        figures, _ = single_sample_metrics(
+            self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision
+        )
         return losses | figures
 
     def save_training_state(self, checkpoint: Path) -> None:
@@ -175,7 +179,9 @@ class PPOTrainer(PolicyTrainer):
 def _fit_value_head(model: Any, needed: bool) -> None:
     policy = base_policy(model)
     if isinstance(model, PeftModel) and policy.config.value_head != needed:
-        raise UserError("This adapter's value head does not suit the estimator. Pass the plain policy and `peft_config`.")
+        raise UserError(
+            "This adapter's value head does not suit the estimator. Pass the plain policy and `peft_config`."
+        )
     if needed:
         policy.add_value_head()
     else:

@@ -47,4 +47,6 @@ class Rollout:
     def differs_from_best(self) -> Tensor:
         """(prompts, k): whether a candidate's text is not the best one's."""
         pairs = zip(self.texts, self.best.tolist(), strict=True)
-        return torch.tensor([[text != texts[best] for text in texts] for texts, best in pairs], device=self.rewards.device)
+        return torch.tensor(
+            [[text != texts[best] for text in texts] for texts, best in pairs], device=self.rewards.device
+        )

@@ -72,6 +72,10 @@ def _posts(rollout: Rollout) -> list[dict[str, Any]]:
         return {name: column[post][index] for name, column in columns.items()} | {"rewards": rewards}
 
     return [
-        {"id": row.get("id"), "target": row["target"], "candidates": [candidate(post, index) for index in range(len(texts))]}
+        {
+            "id": row.get("id"),
+            "target": row["target"],
+            "candidates": [candidate(post, index) for index in range(len(texts))],
+        }
         for post, (row, texts) in enumerate(zip(rollout.rows, rollout.texts, strict=True))
     ]

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test
+
+# Pass flags as: make run ARGS="--config smoke"
+run: .venv/installed-run
+	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
+		recipes/sft_then_ppo.py $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-run: EXTRAS := rapidocr,metrics
+.venv/installed-test: EXTRAS := dev
+.venv/installed-run .venv/installed-test: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --editable ".[$(EXTRAS)]"
+	@# The OCR and YOLO packages bring the OpenCV build that needs libGL, which servers lack.
+	$(BIN)/python -c "import cv2" || $(BIN)/pip install --force-reinstall --no-deps opencv-python-headless
+	touch $@

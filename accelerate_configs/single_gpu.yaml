@@ -1,0 +1,8 @@
+# One GPU.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+use_cpu: false
+gpu_ids: "0"
+num_processes: 1
+num_machines: 1
+mixed_precision: "no"  # leaves the choice to the recipe's --mixed_precision

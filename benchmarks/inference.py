@@ -1,0 +1,60 @@
+"""Time best-of-5 inference on batches of 16 posts against `generate` and one padded scoring pass.
+
+Both sides read cached image features.
+"""
+
+import argparse
+from typing import Any
+
+import stock
+import torch
+from harness import Clock, alternate, parse_arguments, report
+from workload import K, fill_caches, load_job
+
+from visp_trl.generation.selection import rank
+from visp_trl.generation.writing import write_comments
+from visp_trl.models.collation import PromptCollator, to_device
+from visp_trl.models.processor import Decoding
+from visp_trl.runtime import autocast, tune_allocator
+from visp_trl.scoring.mix import Reward, RewardMix
+
+
+def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The two calls that `SarcasmGenerator` makes."""
+    tune_allocator()
+    job, clock = load_job(arguments), Clock(arguments.device)
+    collator, ranker = (
+        PromptCollator(job.policy, job.processor, arguments.precision),
+        RewardMix([Reward("dip", job.reward)]),
+    )
+    for seed, rows in enumerate(job.batches()):
+        with clock.phase("writing"):
+            comments = write_comments(collator, rows, Decoding(k=K), seed, arguments.precision, job.min_new_tokens)
+        with clock.phase("ranking"):
+            rank(ranker, rows, [job.processor.prompt(row) for row in rows], comments)
+        clock.totals["generated_tokens"] += sum(map(len, comments.ids))
+        clock.on_step_end()
+    return clock.means()
+
+
+def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
+    job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
+    collator, cache = PromptCollator(job.policy, job.processor, arguments.precision), job.reward.cache
+    assert cache
+    rules = job.processor.sampling_rules(min_new_tokens=job.min_new_tokens)
+    for rows in job.batches():
+        with clock.phase("writing"), autocast(device, arguments.precision):
+            ids, mask = stock.generate(job.policy, to_device(collator(rows), device), K, rules)
+            texts = job.processor.decode(ids.flatten(0, 1).tolist())
+        with clock.phase("ranking"), autocast(device, arguments.precision):
+            stock.dip_scores(job.reward, texts, torch.stack(cache([row["image"] for row in rows])).to(device)).argmax(1)
+        clock.totals["generated_tokens"] += int(mask.sum())
+        clock.on_step_end()
+    return clock.means()
+
+
+if __name__ == "__main__":
+    options = parse_arguments(__doc__, {"tuned": tuned_side, "stock": stock_side}, steps=2)
+    fill_caches(options)
+    results = alternate(["tuned", "stock"], options.rounds)
+    report(options, results, {"vs_stock": results["stock"]["seconds"] / results["tuned"]["seconds"]})

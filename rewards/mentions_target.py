@@ -1,0 +1,15 @@
+"""The share of the target's words that a comment uses. It shows how to read a column of the data."""
+
+import re
+from typing import Any
+
+FILLERS = {"a", "an", "the", "my", "of", "in", "on", "for", "to", "and", "s"}
+
+
+def words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower())) - FILLERS
+
+
+def reward(prompts: list[str], completions: list[str], target: list[str], **kwargs: Any) -> list[float | None]:
+    wanted = [words(one) for one in target]
+    return [len(own & words(text)) / len(own) if own else None for text, own in zip(completions, wanted, strict=True)]

@@ -1,0 +1,75 @@
+import os
+import tempfile
+
+# Before any Hugging Face library is imported: the tests use no network, and none of the user's caches or tokens.
+_HOME = tempfile.TemporaryDirectory(prefix="visp-tests-")
+os.environ.update(VISP_CACHE=f"{_HOME.name}/visp", HF_HOME=f"{_HOME.name}/hf", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1", TOKENIZERS_PARALLELISM="false")
+os.environ.pop("HF_TOKEN", None)
+
+import logging  # noqa: E402
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from accelerate.state import AcceleratorState  # noqa: E402
+from helpers import SMOKE  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from visp_trl import load_posts  # noqa: E402
+from visp_trl.cli import main  # noqa: E402
+from visp_trl.data.demo import demo_folder  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    logger = logging.getLogger("visp_trl")
+    logger.handlers, logger.propagate = [], True
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="session")
+def posts():
+    """The demo set's training posts, one scene after another."""
+    rows = list(load_posts(demo_folder() / "posts.jsonl")["train"])
+    return [row for start in range(12) for row in rows[start::12]]
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A finished smoke run. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    main([*SMOKE, "--output_dir", str(folder)])
+    return folder
+
+
+@pytest.fixture
+def visp(capsys):
+    """Run a command, and return what it printed."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        main([str(argument) for argument in arguments])
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def refused(visp, capsys):
+    """Run a command that must fail cleanly, and return its message."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            visp(*arguments)
+        assert stop.value.code == 2
+        log = capsys.readouterr().err
+        assert "Traceback" not in log
+        return log[log.rindex("error: ") :]
+
+    return call

@@ -1,0 +1,136 @@
+"""The part of the Hub's HTTP interface that `huggingface_hub` uses to upload over LFS and to download."""
+
+import base64
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+WRITE_TOKEN, READ_TOKEN = "hf_for_writing", "hf_for_reading"
+
+
+@dataclass
+class Repo:
+    private: bool
+    files: dict = field(default_factory=dict)
+    history: list = field(default_factory=list)
+
+    @property
+    def sha(self):
+        return hashlib.sha1(repr((id(self), len(self.history))).encode()).hexdigest()
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.blobs = {}, {}
+        self.commit_faults = []
+        """What the next commits meet: "drop", or an HTTP status."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def handle_any(self):
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        path, hub = unquote(urlparse(self.path).path), self.server
+        if path == "/api/whoami-v2":
+            return self.reply({"name": "lab"}, 200 if self.token in (WRITE_TOKEN, READ_TOKEN) else 401)
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if path == "/api/repos/create":
+            return self.create(json.loads(self.body))
+        if path.startswith("/blobs/"):
+            hub.blobs[hashlib.sha256(self.body).hexdigest()] = self.body
+            return self.reply({})
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git)?(/.*)?", path)
+        repo = found and hub.repos.get(found[1])
+        if not repo or (repo.private and self.token not in (WRITE_TOKEN, READ_TOKEN)):
+            return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        action = found[2] or "/revision/main"
+        if self.command == "POST" or action == "/auth-check/write":
+            return self.write(repo, action) if self.token == WRITE_TOKEN else self.reply({"error": "Forbidden"}, 403)
+        return self.read(found[1], repo, action)
+
+    do_GET = do_HEAD = do_POST = do_PUT = handle_any
+
+    def create(self, request):
+        name = f"{request['organization'] or 'lab'}/{request['name']}"
+        if self.token != WRITE_TOKEN or not name.startswith("lab/"):
+            return self.reply({"error": "Forbidden"}, 403)
+        status = 409 if name in self.server.repos else 200
+        self.server.repos.setdefault(name, Repo(request.get("visibility") == "private"))
+        return self.reply({"url": f"{self.server.url}/{name}"}, status)
+
+    def write(self, repo, action):
+        hub = self.server
+        if action.startswith("/preupload"):
+            paths = [file["path"] for file in json.loads(self.body)["files"]]
+            modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
+            return self.reply(
+                {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+            )
+        if action == "/info/lfs/objects/batch":
+            objects = json.loads(self.body)["objects"]
+            return self.reply(
+                {
+                    "objects": [
+                        one | {"actions": {"upload": {"href": f"{hub.url}/blobs/{one['oid']}"}}} for one in objects
+                    ]
+                }
+            )
+        if not action.startswith("/commit"):
+            return self.reply({})
+        if hub.commit_faults:
+            fault = hub.commit_faults.pop(0)
+            return None if fault == "drop" else self.reply({"error": "Refused"}, fault)
+        changed = []
+        for key, value in (json.loads(line).values() for line in self.body.splitlines()[1:]):
+            changed.append(value["path"])
+            if key == "deletedFile":
+                del repo.files[value["path"]]
+            else:
+                repo.files[value["path"]] = (
+                    hub.blobs[value["oid"]] if key == "lfsFile" else base64.b64decode(value["content"])
+                )
+        repo.history.append(changed)
+        return self.reply({"commitUrl": f"{hub.url}/lab/repo/commit/{repo.sha}", "commitOid": repo.sha})
+
+    def read(self, name, repo, action):
+        oids = {path: hashlib.sha1(content).hexdigest() for path, content in repo.files.items()}
+        if action.startswith("/revision"):
+            return self.reply(
+                {
+                    "id": name,
+                    "sha": repo.sha,
+                    "private": repo.private,
+                    "siblings": [{"rfilename": path} for path in oids],
+                }
+            )
+        if action.startswith("/tree"):
+            return self.reply(
+                [
+                    {"type": "file", "path": path, "size": len(repo.files[path]), "oid": oid}
+                    for path, oid in oids.items()
+                ]
+            )
+        path = action.split("/", 3)[-1]
+        if path not in oids:
+            return self.reply(
+                {"error": "Entry not found"}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": repo.sha}
+            )
+        return self.reply(repo.files[path], 200, {"X-Repo-Commit": repo.sha, "ETag": f'"{oids[path]}"'})
+
+    def reply(self, value, status=200, headers=None):
+        content = value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.send_response(status)
+        for name, text in {"Content-Length": len(content), **(headers or {})}.items():
+            self.send_header(name, str(text))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass

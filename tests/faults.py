@@ -1,0 +1,57 @@
+"""Run the command line in a child process that meets a fault at a chosen moment."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from transformers import Trainer
+
+from visp_trl.cli import main
+from visp_trl.pipeline import results
+from visp_trl.trainers import checkpoints
+from visp_trl.trainers.base import BaseTrainer
+
+# Children fork from a server that has done the slow imports once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["visp_trl.pipeline.train", "transformers.models.bart.modeling_bart"])
+
+
+def run_with_fault(arguments, log, fault, moment, stage="", step=0):
+    """The child's exit status."""
+    child = _CONTEXT.Process(target=_child, args=([str(one) for one in arguments], log, fault, moment, stage, step))
+    child.start()
+    child.join(120)
+    child.kill()
+    return child.exitcode
+
+
+def _child(arguments, log, fault, moment, stage, step):
+    def strike():
+        if fault == "full disk":  # every write past this size fails, as it would with no space left
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        else:
+            os.kill(os.getpid(), fault)
+
+    def trainer_is_due(trainer):
+        return Path(trainer.args.output_dir).name == stage and trainer.state.global_step == step
+
+    owner, name, is_due = {
+        "step": (BaseTrainer, "training_step", trainer_is_due),
+        "save": (Trainer, "_save_optimizer_and_scheduler", trainer_is_due),
+        "seal": (checkpoints, "seal", lambda folder: folder.parts[-2:] == (stage, f"checkpoint-{step}")),
+        "export": (results, "save_ranker", lambda _: True),
+    }[moment]
+    original = getattr(owner, name)
+
+    def faulty(first, *others):
+        if is_due(first):
+            strike()
+        return original(first, *others)
+
+    setattr(owner, name, faulty)
+    sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115
+    main(arguments)

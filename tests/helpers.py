@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from visp_trl import PPOConfig, PPOTrainer, SFTConfig, SFTTrainer, VispModel, VispProcessor
+
+ROOT = Path(__file__).parent.parent
+SMOKE = ["train", "--config", "smoke", "--threads", "1", "--use_cpu"]
+QUIET = {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "use_cpu": True}
+
+
+def tiny_policy(text="bart", encoder="vit", fusion="cls", frozen=False, lively=False, **processor):
+    """`lively` gives weights large enough that every input matters, and comments that end at varied lengths."""
+    torch.manual_seed(0)
+    model = VispModel.from_parts(
+        f"tiny:{text}", f"tiny:{encoder}", fusion=fusion, freeze_image_encoder=frozen, vilt_tokenizer="tiny:bert"
+    )
+    if lively:
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                if weight.ndim == 2 and (text == "bart" or "text_model" not in name):
+                    weight.normal_(std=0.2)
+            if text == "bart":
+                model.text_model.final_logits_bias[0, 2] = 6
+    return model, VispProcessor.for_model(model, **{"max_new_tokens": 10} | processor)
+
+
+def ppo_trainer(folder, rows, reward, policy=None, extra=None, **config):
+    model, processor = policy or tiny_policy(lively=True)
+    defaults = {"per_device_train_batch_size": 4, "max_steps": 2, "k": 3, "learning_rate": 1e-3, "ramp": 0}
+    args = PPOConfig(output_dir=str(folder), **QUIET | defaults | config)
+    return PPOTrainer(model, args, reward=reward, processing_class=processor, train_dataset=rows, **extra or {})
+
+
+def sft_trainer(folder, rows, policy, extra=None, **config):
+    args = SFTConfig(output_dir=str(folder), **QUIET | {"learning_rate": 3e-3} | config)
+    return SFTTrainer(policy[0], args, processing_class=policy[1], train_dataset=rows, **extra or {})
+
+
+def length_reward(completions, **_):
+    return [len(text) / 50 for text in completions]
+
+
+def logged(trainer, name):
+    return [line[name] for line in trainer.state.log_history if name in line]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line]
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def same_weights(first, second):
+    ours, theirs = load_file(first), load_file(second)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)

@@ -1,0 +1,73 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from faults import run_with_fault
+from helpers import ROOT, SMOKE, logged, read_lines
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from two_processes import FIGURES, train
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory, posts):
+    folder = tmp_path_factory.mktemp("two")
+    (folder / "rows.json").write_text(json.dumps(posts[:13]))
+    assert (
+        run_with_fault([*SMOKE, "--output_dir", folder / "moved"], folder / "log", signal.SIGTERM, "step", "ppo", 0)
+        == 130
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+    ]
+    done = subprocess.run(
+        [*torchrun, ROOT / "tests/two_processes.py", folder], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
+    assert [rank["world_size"] for rank in ranks] == [2, 2]
+    return folder, ranks, done
+
+
+def test_two_processes_make_one_processs_update_and_logs(launched, posts, tmp_path):
+    folder, ranks, _ = launched
+    alone = train(tmp_path, posts[:13], 4)
+    assert_close(
+        load_file(folder / "two/model.safetensors"), load_file(tmp_path / "model.safetensors"), atol=1e-4, rtol=1e-4
+    )
+    for name in FIGURES:
+        assert ranks[0][name] == ranks[1][name] == pytest.approx(logged(alone, name), abs=1e-3, rel=1e-3), name
+
+
+def test_a_process_with_only_empty_candidates_does_not_hang(launched):
+    assert [(rank["empty"], rank["finite"]) for rank in launched[1]] == [(False, True), (True, True)]
+
+
+def test_one_process_writes(launched, run):
+    folder, _, done = launched
+    steps = [
+        [(line["stage"], line["step"]) for line in read_lines(one / "metrics.jsonl")] for one in (folder / "run", run)
+    ]
+    assert steps[0] == steps[1]
+    assert done.stdout.count("Single samples after PPO") == 2  # once for each of the two runs
+
+
+def test_a_run_moves_from_one_process_to_two(launched, run):
+    folder, _, done = launched
+    assert "moved/ppo/checkpoint-2" in done.stderr
+    assert_close(*(load_file(one / "model/model.safetensors") for one in (folder / "moved", run)), atol=2e-3, rtol=0)
+    rewards = [
+        [line["reward"] for line in read_lines(one / "metrics.jsonl") if "reward" in line]
+        for one in (folder / "moved", run)
+    ]
+    assert rewards[0] == pytest.approx(rewards[1], abs=1e-5)

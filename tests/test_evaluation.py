@@ -1,0 +1,176 @@
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from helpers import SMOKE, read_lines, write_lines
+from pycocoevalcap.bleu.bleu import Bleu
+from pytest import approx
+
+from visp_trl.cli import main
+from visp_trl.data.demo import demo_folder
+from visp_trl.data.text import judge_spelling, words
+from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
+from visp_trl.evaluation.floors import floor_comments
+from visp_trl.evaluation.measures import interval, mean, resample_counts
+from visp_trl.evaluation.overlap import MeteorScorer, overlap_measures
+
+FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity"]
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("judge")
+    rows = read_lines(demo_folder() / "labelled.jsonl")
+    for split in ("train", "val", "test"):
+        for name, column in (("text", "text"), ("labels", "label")):
+            (folder / f"{split}_{name}.txt").write_text(
+                "".join(f"{row[column]}\n" for row in rows if row["split"].startswith(split))
+            )
+    flags = ["--model", "tiny:bert", "--learning_rate", "3e-3", "--num_train_epochs", "12", "--mixed_precision", "no"]
+    main(["train-judge", "--data", str(folder), "--output_dir", str(folder / "judge"), *flags])
+    return folder / "judge"
+
+
+def predictions(path, rows, write):
+    return write_lines(path, [{"id": row["id"], "prediction": write(row)} for row in reversed(rows)])
+
+
+def test_overlap_by_hand():
+    values = {
+        name: one.value() for name, one in overlap_measures(["The cat, the mat!"], ["the cat sat on a mat"]).items()
+    }
+    assert values["bleu1"] == approx(100 * math.exp(1 - 6 / 4) * 3 / 4)
+    assert values["bleu2"] == approx(100 * math.exp(1 - 6 / 4) * math.sqrt(3 / 4 * 1 / 3))
+    assert (values["rouge1"], values["rouge2"], values["rougeL"]) == approx((60, 25, 60))
+    assert values["rougeL_coco"] == approx(100 * 2.44 * 0.75 * 0.5 / (0.5 + 1.44 * 0.75))
+
+
+def test_bleu_equals_pycocoevalcaps_and_cider_is_1000_for_copies(posts):
+    references = [row["text"] for row in posts[:30]]
+    texts = [
+        " ".join(text.split()[1:] + other.split()[:2])
+        for text, other in zip(references, reversed(references), strict=True)
+    ]
+    layout = [{index: [" ".join(words(text))] for index, text in enumerate(side)} for side in (references, texts)]
+    measures = overlap_measures(texts, references)
+    assert [measures[f"bleu{n}"].value() / 100 for n in range(1, 5)] == approx(
+        Bleu().compute_score(*layout, verbose=0)[0]
+    )
+    assert overlap_measures(references, references)["cider"].value() == approx(1000)
+    assert overlap_measures([""] * 30, references)["bleu4"].value() == 0
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
+def test_meteor_credits_stems():
+    scores = MeteorScorer(["the dogs run home"] * 3)(["the dogs run home", "the dog runs home", "quite else"])["meteor"]
+    assert scores.value([0]) == 100 > scores.value([1]) > 30 > scores.value([2])
+
+
+def test_the_interval_matches_the_normal_one_and_pairing_narrows_it():
+    values, counts = np.random.default_rng(0).normal(size=400), resample_counts(400, 0)
+    margin = 1.96 * values.std() / 20
+    assert interval(mean(values).resampled(counts)) == approx(
+        [values.mean() - margin, values.mean() + margin], abs=0.015
+    )
+    assert interval(mean(values + 0.01).resampled(counts) - mean(values).resampled(counts)) == approx([0.01, 0.01])
+
+
+def test_variety_copying_and_floors_by_hand():
+    assert variety(["a b c", "A b c d", "e"]) == {"distinct_1": 5 / 8, "distinct_2": 3 / 5, "commonest_opening": 2 / 3}
+    training = [{"target": "bus", "text": "one two three four"}, {"target": "late train", "text": "other"}]
+    rows = [{"target": "slow train", "ocr": "delayed"}]
+    values = {
+        name: one.value() for name, one in CopyScorer(rows, training)(["one two three four delayed train"]).items()
+    }
+    assert values == approx(
+        {"target_words": 0.5, "prompt_copying": 2 / 6, "words": 6, "training_copying": 1 / 3, "training_duplicates": 0}
+    )
+    assert floor_comments(rows, training)["nearest"] == ["other"]
+    assert "nearest" not in floor_comments(rows, [])
+
+
+def test_the_judge_learns_and_never_sees_the_telltale_hashtags(judge):
+    assert json.loads((judge / "judge.json").read_text())["test"]["accuracy"] > 0.7
+    assert judge_spelling("So fun #NOT # sarcasm #nothing <user> it 's") == "so fun #nothing @user it's"
+
+
+def test_a_reward_hacker_is_exposed_by_the_judge():
+    references = {
+        "dip": 0.8,
+        "judge": 0.7,
+        "commonest_opening": 0.02,
+        "distinct_2": 0.9,
+        "prompt_copying": 0.1,
+        "target_words": 0.5,
+    }
+    assert warnings_for(references | {"dip": 0.95, "judge": 0.75}, references, 200) == []
+    assert "reward hacking" in warnings_for(references | {"dip": 0.95, "judge": 0.3}, references, 200)[0]
+
+
+def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts, run, judge, tmp_path):
+    rows = [{key: row[key] for key in ("id", "image", "target", "text", "source")} for row in posts[:20]]
+    rows[0] |= {"target": "<b>bold</b>", "source": "<i>"}
+    files = [
+        predictions(tmp_path / "<u>honest.jsonl", rows, lambda row: f"{row['text']} <script>alert(1)</script>"),
+        predictions(tmp_path / "template.jsonl", rows, lambda row: f"i just love {row['target']}"),
+    ]
+    flags = [
+        "--judge",
+        judge,
+        "--detector",
+        run / "reward",
+        "--skip_metrics",
+        "meteor",
+        "--sentence_model",
+        "tiny:bert",
+    ]
+    flags += ["--incongruity_model", "tiny:siglip", "--data", write_lines(tmp_path / "data.jsonl", rows)]
+    visp("evaluate", "--predictions", *files, *flags, "--output_dir", tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not [warning for warning in report["warnings"]["<u>honest"] if "template" in warning or "floor" in warning]
+    assert "like a template" in report["warnings"]["template (file)"][0]
+    assert report["differences"]["template (file)"]["bleu4"]["interval"][0] > 0
+    assert {"judge", "dip", "sent_bert", "incongruity"} <= report["metrics"].keys()
+    assert "accurate on its own test split" in report["implementations"]["judge"]
+    assert report["subsets"]["source: synthetic"]["posts"] == 19
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not [tag for tag in ("<script", "<b>bold", "<i>", "<u>", "://") if tag in page]
+
+
+def test_evaluating_a_saved_model_repeats_the_runs_report(visp, refused, run, tmp_path):
+    flags = ["evaluate", "--model", run / "model", "--data", demo_folder() / "posts.jsonl", "--mixed_precision", "no"]
+    printed = visp(*flags, "--skip_metrics", "meteor", "sent_bert", "--output_dir", tmp_path).out
+    ours, theirs = (json.loads((folder / "report.json").read_text()) for folder in (tmp_path, run))
+    assert ours["metrics"] == approx(theirs["metrics"], abs=1e-5)
+    assert "Missing, incongruity" in printed and "--incongruity_model" in printed and "visp train-judge" in printed
+    assert "--overwrite" in refused(*flags, "--output_dir", tmp_path)
+
+
+def test_mismatched_ids_are_named(refused, posts, tmp_path):
+    rows = [row | {"split": "test"} for row in posts[:3]]
+    path = predictions(tmp_path / "p.jsonl", [rows[0], rows[0], rows[1], {"id": "stray"}], lambda row: "x")
+    message = refused(
+        "evaluate",
+        "--predictions",
+        path,
+        "--data",
+        write_lines(tmp_path / "d.jsonl", rows),
+        "--output_dir",
+        tmp_path,
+        *FAST,
+    )
+    assert (
+        f"missing: {rows[2]['id']}" in message
+        and "scored posts: stray" in message
+        and f"repeated: {rows[0]['id']}" in message
+    )
+
+
+def test_the_judge_cannot_also_be_the_reward(refused, judge, tmp_path):
+    copy = shutil.copytree(judge, tmp_path / "copy")
+    assert "would not be independent" in refused(
+        *SMOKE, "--reward", copy, "--judge", judge, "--output_dir", tmp_path / "run"
+    )

@@ -1,0 +1,171 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import SMOKE, read_lines, write_lines
+from PIL import Image
+
+from visp_trl.data.text import text_key
+from visp_trl.preparation import leaks
+from visp_trl.preparation.spelling import natural_spelling, paper_spelling
+
+NO_CONTEXT = ["--prompt_parts"]
+
+
+def picture(path, seed, size=96, **options):
+    blotches = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8))
+    blotches.resize((size, size), Image.Resampling.BICUBIC).save(path, **options)
+    return path.name
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """Made-up posts in the published layouts. Posts 0 to 19 are in both sources."""
+    for name in ("more_plus", "msti", "images"):
+        (tmp_path / name).mkdir()
+    ids = [str(931874353976938400 + index) for index in range(30)]
+    lines = [
+        f"{index}\t{pid}\t'it 's day {index} , yay ! # mondays'\twhy\tday {index} " for index, pid in enumerate(ids)
+    ]
+    lines.append(f"30\tlong\t'{'word ' * 41}'\twhy\twords")
+    for name, part in (("train", lines[:20]), ("val", lines[20:25]), ("test", lines[25:])):
+        (tmp_path / f"more_plus/{name}_df.tsv").write_text(
+            "\n".join(["\tpid\ttext\texplanation\ttarget_of_sarcasm", *part])
+        )
+    for index, pid in enumerate(ids):
+        picture(tmp_path / f"images/{pid}.jpg", index)
+    posts = [f"it\tO\n's\tO\nday\tB-S\n{index}\tI-S\n,\tO\nyay\tO\nemoji_7\tO" for index in range(20)]
+    posts += ["no\tO\ntarget\tO", "cold\tI-S\ntea\tI-S\nand\tO\nrain\tB-S\nwind\tB-S", "no\tO\nimage\tB-S"]
+    blocks = [f"IMGID:{index}\n{post}\n\n" for index, post in enumerate(posts)]
+    for name, part in (("train", blocks[:10]), ("val", blocks[10:20]), ("test", blocks[20:])):
+        (tmp_path / "msti" / name).write_text("".join(part))
+    (tmp_path / "msti/image_ids.csv").write_text("msti_id,post_id\n" + "\n".join(f"{n},{ids[n]}" for n in range(20)))
+    picture(tmp_path / "images/21.jpg", 99)
+    flags = [part for name in ("more_plus", "msti", "images") for part in (f"--{name}", tmp_path / name)]
+    return ["prepare", *flags, *NO_CONTEXT, "--output_dir", tmp_path / "out"]
+
+
+@pytest.fixture
+def table(tmp_path):
+    """Posts 0 to 9 have one picture, at several sizes; posts 10 to 14 one text."""
+    rows = []
+    for index in range(60):
+        image = picture(tmp_path / f"{index}.jpg", max(index, 9), size=96 + 8 * index, quality=70)
+        rows.append(
+            {"id": f"p{index}", "image": image, "target": "it", "text": f"post {14 if 10 <= index < 15 else index}"}
+        )
+    return [
+        "prepare",
+        "--data",
+        write_lines(tmp_path / "posts.jsonl", rows),
+        *NO_CONTEXT,
+        "--output_dir",
+        tmp_path / "out",
+    ]
+
+
+def outputs(tmp_path):
+    return read_lines(tmp_path / "out/data.jsonl"), json.loads((tmp_path / "out/prepare.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("published", "natural"),
+    [
+        ("'it 's fine , i didn 't mind ! ! !  # mondays emoji_12'", "it's fine, i didn't mind!!! #mondays"),
+        ("ca n't wait ( really ) <user> 's 50 % off $ 5", "can't wait (really) @user's 50% off $5"),
+        ("a \" great \" and ' quiet ' day &amp; night : ) #", "a \"great\" and 'quiet' day & night : )"),
+        ("Already fine: the dogs' dinner, isn't it?", "Already fine: the dogs' dinner, isn't it?"),
+    ],
+)
+def test_tokenisation_is_undone(published, natural):
+    assert natural_spelling(published) == natural
+    assert text_key(natural.replace("&", "&amp;")) == text_key(paper_spelling(published))
+
+
+def test_m2sag_is_rebuilt_with_its_funnel(visp, refused, sources, tmp_path):
+    assert "1 of 52 posts have no image" in refused(*sources)
+    printed = visp(*sources, "--skip_bad_rows").out
+    rows, report = outputs(tmp_path)
+    assert [step["total"] for step in report["funnel"].values()] == [54, 53, 52, 51, 51, 31]
+    assert "3419" in printed and "16.39" in printed
+    assert (rows[0]["text"], rows[0]["target"]) == ("it's day 0, yay! #mondays", "day 0")
+    assert "msti-0" in rows[0]["source_ids"]
+    assert rows[-1]["target"] == "cold tea, rain, wind"
+    assert report["statistics"]["train"]["posts"] == 25
+    assert report["overlap"]["test"] == {"posts": 3, "text_in_train": 0, "image_in_train": 0}
+    assert len(read_lines(tmp_path / "out/dropped.jsonl")) == 23
+
+    assert "--overwrite" in refused(*sources, "--skip_bad_rows", "--published_spelling")
+    visp(*sources, "--skip_bad_rows", "--published_spelling", "--overwrite")
+    published, _ = outputs(tmp_path)
+    assert published[0]["text"] == "it 's day 0, yay! # mondays"
+    assert [row["split"] for row in published] == [row["split"] for row in rows]
+
+
+def test_the_papers_split_leaks_and_says_so(visp, sources, tmp_path):
+    printed = visp(*sources, "--skip_bad_rows", "--random_split").out
+    rows, _ = outputs(tmp_path)
+    trained = {row["image"] for row in rows if row["split"] == "train"}
+    leaked = sum(row["image"] in trained for row in rows if row["split"] == "test")
+    assert leaked > 0
+    assert f"Of 5 test posts, {leaked} have a training post's text" in printed
+
+
+def test_the_dip_filter_moves_no_post_and_the_recipe_trains_on_the_result(visp, sources, run, tmp_path):
+    visp(*sources, "--skip_bad_rows", "--published_spelling")
+    before = {row["id"]: row["split"] for row in outputs(tmp_path)[0]}
+    scores = [
+        json.loads(line)
+        for line in visp("score", "--reward", run / "reward", "--data", tmp_path / "out").out.splitlines()
+    ]
+    ranked = sorted(one["score"] for one in scores)
+    threshold = (ranked[9] + ranked[10]) / 2
+    visp(*sources, "--skip_bad_rows", "--overwrite", "--dip", run / "reward", "--dip_threshold", threshold)
+    after = {row["id"]: row["split"] for row in outputs(tmp_path)[0]}
+    assert after == {one["id"]: before[one["id"]] for one in scores if one["score"] >= threshold}
+    flags = ["--data", tmp_path / "out", *NO_CONTEXT, "--reward", run / "reward", "--output_dir", tmp_path / "run"]
+    assert f"Posts: {list(after.values()).count('train')} train" in visp(*SMOKE, *flags).err
+
+
+def test_near_identical_images_and_equal_texts_share_a_split(visp, table, tmp_path):
+    for seed in range(6):
+        visp(*table, "--seed", seed, "--overwrite")
+        rows, report = outputs(tmp_path)
+        assert len({row["split"] for row in rows[:10]}) == len({row["split"] for row in rows[10:15]}) == 1
+    assert report["split"]["largest_group"] == 10
+    visp(*table, "--no_image_grouping", "--overwrite")
+    assert outputs(tmp_path)[1]["split"]["largest_group"] == 5
+
+
+def test_banded_hashes_find_every_near_pair(monkeypatch):
+    chance = np.random.default_rng(0)
+    hashes = []
+    for distance in [*range(6)] * 20:
+        value = int(chance.integers(2**63)) * 2 + distance % 2
+        hashes += [value, value ^ sum(1 << int(bit) for bit in chance.choice(64, distance, replace=False))]
+    monkeypatch.setattr(leaks, "_perceptual_hashes", lambda _: hashes)
+    groups = leaks.picture_groups([])
+    assert [first == second for first, second in zip(groups[::2], groups[1::2], strict=True)] == (
+        [True] * 5 + [False]
+    ) * 20
+
+
+def test_id_lists_set_the_split_and_print_their_overlap(visp, refused, table, tmp_path):
+    (ids := tmp_path / "test.txt").write_text("p0\r\n\r\n p10 \np40\n")
+    assert "Of 3 test posts, 1 have a training post's text and 1 its picture" in visp(*table, "--test_ids", ids).out
+    assert "in both" in refused(*table, "--test_ids", ids, "--train_ids", ids)
+    ids.write_text("p999")
+    assert "p999" in refused(*table, "--test_ids", ids)
+
+
+def test_another_target_is_kept_and_a_comment_inside_its_ocr_is_warned_of(visp, tmp_path):
+    row = {
+        "image": picture(tmp_path / "a.png", 0),
+        "target": "it",
+        "text": "What a lovely day!",
+        "ocr": "12:01 WHATA lovely day",
+    }
+    path = write_lines(tmp_path / "posts.jsonl", [row, row, row | {"target": "rain", "ocr": ""}])
+    log = visp("prepare", "--data", path, "--output_dir", tmp_path / "out").err
+    assert [one["id"] for one in outputs(tmp_path)[0]] == ["row-1", "row-3"]
+    assert "inside its own OCR text in 1 posts: row-1" in log

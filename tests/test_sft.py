@@ -1,0 +1,91 @@
+import random
+
+import pytest
+from helpers import logged, sft_trainer, tiny_policy
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.testing import assert_close
+
+from visp_trl import SarcasmGenerator
+from visp_trl.trainers.batching import WindowSampler
+
+
+def coloured_posts(folder, count, seed):
+    """The prompts are all the same; only the colour says which comment is right."""
+    chance, rows = random.Random(seed), []
+    for index in range(count):
+        colour = [chance.randint(0, 80) for _ in range(3)]
+        colour[index % 2] += 170
+        Image.new("RGB", (64, 64), tuple(colour)).save(path := folder / f"{seed}-{index}.png")
+        rows.append(
+            {"image": str(path), "target": "it", "ocr": "", "text": ["great rain", "lovely traffic"][index % 2]}
+        )
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("text", "fusion", "frozen", "accuracy"),
+    [
+        ("bart", "cls", False, 1),
+        ("bart", "cls", True, 1),
+        ("bart", "tokens", False, 1),
+        ("t5", "cls", False, 1),
+        ("bart", "none", False, 0.5),
+    ],
+)
+def test_a_task_that_only_the_pixels_answer(tmp_path, text, fusion, frozen, accuracy):
+    policy = tiny_policy(text, fusion=fusion, frozen=frozen)
+    sft_trainer(
+        tmp_path,
+        coloured_posts(tmp_path, 16, 0),
+        policy,
+        max_steps=200,
+        learning_rate=2e-3,
+        lr_scheduler_type="constant",
+    ).train()
+    unseen = coloured_posts(tmp_path, 10, 1)
+    for decoding in ("greedy", "beam"):
+        written = SarcasmGenerator(*policy, precision="no").batch(unseen, decoding=decoding, k=1)
+        assert sum(own[0].text == row["text"] for own, row in zip(written, unseen, strict=True)) / 10 == accuracy
+
+
+def test_every_token_weighs_the_same_under_accumulation(tmp_path, posts):
+    def trained(batch_size, accumulation):
+        policy = tiny_policy(lively=True, max_new_tokens=40)
+        for module in policy[0].text_model.modules():
+            module.dropout = 0.0
+        sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+        trainer = sft_trainer(tmp_path, posts, policy, max_steps=2, optim="sgd", learning_rate=0.1, **sizes)
+        trainer.train()
+        return trainer.model.state_dict(), logged(trainer, "loss")
+
+    assert_close(trained(1, 6), trained(6, 1), atol=1e-5, rtol=1e-5)
+
+
+def test_a_frozen_encoder_stays_as_it_was(tmp_path, posts):
+    policy = tiny_policy(encoder="vilt", frozen=True)
+    before = {name: weight.clone() for name, weight in policy[0].image_encoder.state_dict().items()}
+    sft_trainer(tmp_path, posts[:8], policy, max_steps=3, weight_decay=0.1).train()
+    assert_close(dict(policy[0].image_encoder.state_dict()), before, atol=0, rtol=0)
+    assert policy[0].image_projection.weight.abs().sum() > 0
+
+
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3), st.booleans())
+def test_an_epoch_covers_every_row_however_it_is_divided(rows, batch_size, accumulation, processes, by_length):
+    def epoch(size, steps, rank, world, step=0):
+        lengths = [index % 7 for index in range(rows)] if by_length else None
+        sampler = WindowSampler(rows, size, steps, rank, world, 1, lambda: step, lengths=lengths)
+        batches = list(sampler)
+        assert len(batches) == len(sampler)
+        return batches
+
+    ranks = [epoch(batch_size, accumulation, rank, processes) for rank in range(processes)]
+    whole = epoch(batch_size * accumulation * processes, 1, 0, 1)
+    assert {index for batch in whole for index in batch} == set(range(rows))
+    for step, window in enumerate(whole):
+        assert [
+            index for own in ranks for batch in own[step * accumulation :][:accumulation] for index in batch
+        ] == window
+    if rows > 10:
+        assert epoch(1, 1, 0, 1, step=rows) != epoch(1, 1, 0, 1)

@@ -1,0 +1,72 @@
+"""Signs that a score was earned by copying or by repeating one phrase."""
+
+from collections.abc import Mapping, Sequence
+
+from visp_trl.data.rows import Row
+from visp_trl.data.text import text_key, words
+from visp_trl.evaluation.diversity import commonest_opening, distinct_n, ngrams
+from visp_trl.evaluation.measures import Measure, mean, ratio
+
+IMPLEMENTATIONS = {
+    "distinct_1": "distinct words over all words",
+    "distinct_2": "distinct word pairs over all word pairs",
+    "commonest_opening": "share of comments with the commonest first three words",
+    "target_words": "share of the target's words that the comment holds",
+    "prompt_copying": "share of the comment's words that are in the target or the image's text",
+    "training_copying": "share of the comment's 4-grams that are in a training post",
+    "training_duplicates": "share of comments that equal a training post",
+    "words": "mean words in a comment",
+}
+_TEMPLATE_SHARE = 0.25
+_COPY_SHARE = 0.5
+
+
+def variety(texts: Sequence[str]) -> dict[str, float]:
+    """These depend on the size of the set, and a resample repeats posts, so they get no interval."""
+    return {
+        "distinct_1": distinct_n(texts, 1),
+        "distinct_2": distinct_n(texts, 2),
+        "commonest_opening": commonest_opening(texts)[1],
+    }
+
+
+class CopyScorer:
+    def __init__(self, rows: Sequence[Row], training: Sequence[Row]) -> None:
+        self.targets = [set(words(row["target"])) for row in rows]
+        self.prompts = [set(words(f"{row['target']} {row.get('ocr') or ''}")) for row in rows]
+        self.known_texts = {text_key(row["text"]) for row in training}
+        self.known_grams = {gram for row in training for gram in ngrams(words(row["text"]), 4)}
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
+        written = [words(text) for text in texts]
+        lengths = [len(own) for own in written]
+        named = [
+            len(target & set(own)) / max(len(target), 1) for own, target in zip(written, self.targets, strict=True)
+        ]
+        copied = [sum(word in prompt for word in own) for own, prompt in zip(written, self.prompts, strict=True)]
+        measures = {"target_words": mean(named), "prompt_copying": ratio(copied, lengths), "words": mean(lengths)}
+        if self.known_texts:
+            grams = [ngrams(own, 4) for own in written]
+            seen = [sum(gram in self.known_grams for gram in own) for own in grams]
+            measures["training_copying"] = ratio(seen, [len(own) for own in grams])
+            measures["training_duplicates"] = mean([text_key(text) in self.known_texts for text in texts])
+        return measures
+
+
+def warnings_for(own: Mapping[str, float], references: Mapping[str, float], posts: int) -> list[str]:
+    """What a reader should know before believing a system's scores."""
+    found = []
+    if own["commonest_opening"] > max(_TEMPLATE_SHARE, 2 / posts, 2 * references["commonest_opening"]):
+        found.append(f"{own['commonest_opening']:.0%} of its comments open with the same three words, like a template")
+    if own["distinct_2"] < references["distinct_2"] / 2:
+        found.append("its comments are under half as varied as the references (distinct-2)")
+    if own["prompt_copying"] > max(_COPY_SHARE, 2 * references["prompt_copying"]):
+        found.append(f"{own['prompt_copying']:.0%} of its words are copied from the prompt")
+    if own.get("training_duplicates", 0) > max(_TEMPLATE_SHARE, references.get("training_duplicates", 0)):
+        found.append(f"{own['training_duplicates']:.0%} of its comments are training posts")
+    if "dip" in own and own["dip"] > references["dip"]:
+        if own.get("judge", 1) < references.get("judge", 0):
+            found.append("DIP rates it above the references and the judge below them, a sign of reward hacking")
+        if own["target_words"] < references["target_words"] / 4:
+            found.append("DIP rates it above the references though it ignores the target, a sign of reward hacking")
+    return found

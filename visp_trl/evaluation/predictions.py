@@ -1,0 +1,28 @@
+"""Read a file of predictions, matched to posts by id."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from visp_trl.data.rows import Row
+from visp_trl.data.tables import read_table
+from visp_trl.errors import UserError
+
+
+def read_predictions(path: Path, rows: Sequence[Row]) -> list[str]:
+    """One for each row, in the rows' order."""
+    cells = [record.cells for record in read_table(path, ("id", "prediction"))]
+    given = Counter(str(one["id"]).strip() for one in cells)
+    wanted = {row["id"] for row in rows}
+    problems = {
+        "missing": [row["id"] for row in rows if row["id"] not in given],
+        "not among the scored posts": [name for name in given if name not in wanted],
+        "repeated": [name for name, count in given.items() if count > 1],
+        "without a prediction": [str(one["id"]) for one in cells if one["prediction"] is None],
+    }
+    if found := [f"  {len(ids)} {kind}: {', '.join(ids)}" for kind, ids in problems.items() if ids]:
+        raise UserError(
+            f"The ids in {path} do not match the data's:\n" + "\n".join(found) + "\nCheck --data and --split."
+        )
+    by_id = {str(one["id"]).strip(): str(one["prediction"]) for one in cells}
+    return [by_id[row["id"]] for row in rows]

@@ -1,0 +1,85 @@
+"""Train the independent judge: a text classifier that no reward, ranking or checkpoint choice ever uses."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, set_seed
+
+from visp_trl.data.tables import read_text
+from visp_trl.data.text import judge_spelling
+from visp_trl.errors import UserError
+from visp_trl.evaluation.detector import classification_metrics
+from visp_trl.evaluation.scorers import JUDGE_RESULT
+from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
+from visp_trl.scoring.classifier import TextClassifier
+from visp_trl.storage import FORMAT_VERSION, atomic, write_json
+from visp_trl.trainers.base import BaseConfig, BaseTrainer
+
+_MAX_LENGTH = 128
+Example = tuple[str, int]
+
+
+class _JudgeTrainer(BaseTrainer):
+    def row_lengths(self) -> Sequence[int]:
+        return [len(text) for text, _ in self.train_dataset]
+
+
+def train_judge(
+    data: Path,
+    folder: Path,
+    name: str,
+    *,
+    epochs: float,
+    learning_rate: float,
+    seed: int,
+    device: torch.device,
+    precision: str,
+) -> dict[str, Any]:
+    """`data` has TweetEval's layout: `train_text.txt` and `train_labels.txt`, and the same for `val` and `test`."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty. Choose another --output_dir.")
+    train, validation, test = (_read_split(data, split) for split in ("train", "val", "test"))
+    set_seed(seed)
+    tokenizer = load_tokenizer(name)
+    with loading(name):
+        model = AutoModelForSequenceClassification.from_pretrained(locate(name), id2label={0: "plain", 1: "irony"})
+
+    def collate(examples: Sequence[Example]) -> dict[str, Any]:
+        texts, labels = zip(*examples, strict=True)
+        inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt")
+        return {**inputs, "labels": torch.tensor(labels)}
+
+    with atomic(folder) as scratch:
+        values = {"num_train_epochs": epochs, "learning_rate": learning_rate, "seed": seed, "output_dir": str(scratch)}
+        values |= {"per_device_train_batch_size": 32, "warmup_steps": 0.1, "logging_steps": 20, "save_strategy": "no"}
+        values |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "use_cpu": device.type == "cpu"}
+        trainer = _JudgeTrainer(
+            model, BaseConfig(**values), train_dataset=train, data_collator=collate, processing_class=tokenizer
+        )
+        trainer.train()
+        trainer.save_model()
+        judge = TextClassifier(str(scratch), device, precision)
+        result = {
+            "format_version": FORMAT_VERSION,
+            "model": public_name(name),
+            "epochs": epochs,
+            "training_texts": len(train),
+        }
+        for split, examples in (("validation", validation), ("test", test)):
+            result[split] = classification_metrics(
+                [label for _, label in examples], judge([text for text, _ in examples])
+            )
+        write_json(scratch / JUDGE_RESULT, result)
+    return result
+
+
+def _read_split(folder: Path, split: str) -> list[Example]:
+    texts = read_text(folder / f"{split}_text.txt").rstrip("\n").split("\n")
+    labels = read_text(folder / f"{split}_labels.txt").split()
+    if len(texts) != len(labels) or not set(labels) <= {"0", "1"}:
+        raise UserError(
+            f"{folder / f'{split}_labels.txt'} must hold a 0 or a 1 for each of the {len(texts)} lines of text."
+        )
+    return [(judge_spelling(text), int(label)) for text, label in zip(texts, labels, strict=True)]

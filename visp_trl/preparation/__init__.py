@@ -1,0 +1,1 @@
+"""`visp prepare`: from tables and the public sources to training data with no leak."""

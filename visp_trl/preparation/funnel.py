@@ -1,0 +1,71 @@
+"""Count the posts that each step keeps, and say why the others went."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from visp_trl.data.rows import Row
+from visp_trl.data.tables import SPLITS
+
+PLACE = "_place"
+WITH_TARGET, SHORT_ENOUGH, DIP_KEPT = "with a target", "of at most 40 words", "kept by the DIP filter"
+
+_PAPER_FUNNEL = {WITH_TARGET: (3510, 3419), SHORT_ENOUGH: (3512, 3385), DIP_KEPT: (2279, 2678)}
+_PAPER_TABLE_1 = {
+    "train": (3976, 16.39, 9927, 2.72, 3608),
+    "validation": (497, 16.25, 2575, 2.69, 778),
+    "test": (497, 17.38, 2570, 2.65, 747),
+}
+_STATISTICS = ("posts", "text_mean_words", "text_vocabulary", "target_mean_words", "target_vocabulary")
+
+
+class Funnel:
+    def __init__(self, public: bool) -> None:
+        self.public = public
+        self.steps: dict[str, dict[str, int]] = {}
+        self.dropped: list[dict[str, str]] = []
+        self._places: dict[str, str] = {}
+
+    def record(self, step: str, rows: Iterable[Row]) -> None:
+        """Rows carry their `PLACE`; those that were here at the last step and are gone now count as dropped."""
+        kept = list(rows)
+        places = {row[PLACE]: str(row.get("image")) for row in kept}
+        gone = [(place, image) for place, image in self._places.items() if place not in places]
+        self.dropped += [{"row": place, "image": image, "not": step} for place, image in gone]
+        self._places = places
+        sources = Counter(row["source"] for row in kept) if self.public else Counter()
+        self.steps[step] = {name: sources[name] for name in ("more_plus", "msti") if self.public} | {"total": len(kept)}
+
+    def table(self) -> str:
+        frame = pd.DataFrame.from_dict(self.steps, orient="index")
+        if self.public:
+            frame = frame.reindex([*frame.index, *([] if DIP_KEPT in self.steps else [DIP_KEPT])]).astype("Int64")
+            for index, name in enumerate(("more_plus", "msti")):
+                frame[f"paper {name}"] = pd.Series(
+                    {step: pair[index] for step, pair in _PAPER_FUNNEL.items()}, dtype="Int64"
+                )
+        return frame.astype(object).fillna("-").to_string()
+
+
+def statistics(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """The paper's Table 1. A word is what stands between spaces."""
+    table = {}
+    for split in SPLITS:
+        posts = [row for row in rows if row["split"] == split]
+        figures: list[Any] = [len(posts)]
+        for column in ("text", "target"):
+            cells = [row[column].lower().split() for row in posts]
+            figures += [
+                round(fmean(map(len, cells)), 2) if cells else 0,
+                len({word for cell in cells for word in cell}),
+            ]
+        table[split] = dict(zip(_STATISTICS, figures, strict=True))
+    return table
+
+
+def statistics_table(ours: dict[str, dict[str, Any]], public: bool) -> str:
+    paper = {f"paper {split}": dict(zip(_STATISTICS, row, strict=True)) for split, row in _PAPER_TABLE_1.items()}
+    return pd.DataFrame.from_dict(ours | (paper if public else {}), orient="index").to_string()
