@@ -24,7 +24,8 @@ load_posts(table)
 loaded = time.perf_counter()
 prepare(Preparation(Path(table + ".prepared"), table))
 memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-print(json.dumps({"load_seconds": loaded - started, "prepare_seconds": time.perf_counter() - loaded, "peak_memory_gb": memory}))
+seconds = {"load_seconds": loaded - started, "prepare_seconds": time.perf_counter() - loaded}
+print(json.dumps(seconds | {"peak_memory_gb": memory}))
 """
 
 

@@ -1,7 +1,7 @@
 """Time whole PPO steps (rollout, reward, reference, update) at batch 16 and k = 5, against stock parts and TRL.
 
 The last line is JSON: `vs_stock` is stock's time over ours, and `vs_trl` our generated tokens a second over those
-of the faster TRL trainer.
+of the faster TRL trainer. `--side lora` times the tuned step with LoRA, which the comparison leaves out.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from unittest import mock
 import stock
 import torch
 from harness import Clock, alternate, matmul_peak, parse_arguments, report, training_options
+from peft import LoraConfig
 from trl_peer import peer_side
 from workload import Job, K, fill_caches, load_job
 
@@ -28,7 +29,7 @@ from visp_trl.trainers.reference import MovingAverageReference
 ALGORITHM = PPOAlgorithm(k=K, num_passes=1, ramp=0)
 
 
-def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
+def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[str, Any]:
     """The main job's own trainer."""
     tune_allocator()
     job, clock = load_job(arguments), Clock(arguments.device)
@@ -55,6 +56,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
             PPOConfig(**training_options(arguments, folder), **algorithm),
             reward=RewardMix([Reward("dip", job.reward)]),
             processing_class=job.processor,
+            peft_config=peft_config,
             train_dataset=job.rows,
             callbacks=[clock],
         ).train()
@@ -122,7 +124,9 @@ SIDES: dict[str, Any] = {"tuned": tuned_side, "stock": stock_side}
 PEERS: dict[str, Any] = {"rloo": partial(peer_side, "RLOO"), "grpo": partial(peer_side, "GRPO")}
 
 if __name__ == "__main__":
-    options = parse_arguments(__doc__, SIDES | PEERS, steps=3)
+    options = parse_arguments(
+        __doc__, SIDES | PEERS | {"lora": partial(tuned_side, peft_config=LoraConfig(r=16))}, steps=3
+    )
     fill_caches(options)
     peak = matmul_peak(options.device, options.precision)
     results = alternate(list(SIDES), options.rounds) | alternate(list(PEERS), 1)

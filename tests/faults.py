@@ -43,6 +43,7 @@ def _child(arguments, log, fault, moment, stage, step):
         "step": (BaseTrainer, "training_step", trainer_is_due),
         "save": (Trainer, "_save_optimizer_and_scheduler", trainer_is_due),
         "seal": (checkpoints, "seal", lambda folder: folder.parts[-2:] == (stage, f"checkpoint-{step}")),
+        "validation": (BaseTrainer, "evaluate", trainer_is_due),
         "export": (results, "save_ranker", lambda _: True),
     }[moment]
     original = getattr(owner, name)

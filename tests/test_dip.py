@@ -171,7 +171,7 @@ def test_train_dip_then_score(visp, refused, mmsd, posts, tmp_path_factory):
     printed = visp(*flags, "--dip_borrow_missing_images", "--data", held_out)
     assert "Training DIP on 5 posts" in printed.err
     assert "text-side figure" in printed.out
-    score = json.loads(visp("score", "--reward", work / "run/reward", "--data", held_out).out)
+    score = json.loads(visp("score", "--reward", work / "run", "--data", held_out).out)
     expected = DIPReward.from_pretrained(work / "run/reward", torch.device("cpu"), "no").score(
         ["it's post 2"], [posts[0]["image"]]
     )

@@ -27,6 +27,7 @@ def hub(monkeypatch, tmp_path):
         )
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it remembers the last server
         monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
         yield server
         server.shutdown()

@@ -71,7 +71,8 @@ def test_accelerate_launch_gets_every_core(tmp_path):
 
 
 def test_help_imports_no_torch():
-    code = "import sys; from visp_trl.cli import main\ntry: main(['train', '--help'])\nfinally: assert 'torch' not in sys.modules"
+    code = "import sys; from visp_trl.cli import main\n"
+    code += "try: main(['train', '--help'])\nfinally: assert 'torch' not in sys.modules"
     assert "--ppo_save_steps" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
@@ -167,9 +168,9 @@ def test_the_papers_single_stage_on_a_vilt_checkpoint(visp, tmp_path):
 def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
     flags = [
         "--sft_learning_rate",
-        0.3,
-        "--sft_lr_scheduler_type",
-        "constant",
+        3,
+        "--sft_warmup_steps",
+        60,
         "--sft_save_steps",
         1,
         "--ppo_max_steps",

@@ -29,6 +29,7 @@ def test_kill_9_in_every_stage_and_during_saves(visp, run, tmp_path):
         ("step", "reward", 3, 2),
         ("save", "sft", 4, 2),
         ("step", "sft", 5, 4),
+        ("validation", "sft", 6, 6),
         ("step", "ppo", 3, 2),
         ("seal", "ppo", 4, 2),
         ("export", "ppo", 0, 4),

@@ -56,9 +56,12 @@ def derive_seed(*parts: int) -> int:
 
 
 def tune_allocator() -> None:
-    """Have glibc keep freed memory. It would hand each large tensor back, and fault its pages in again."""
+    """Have glibc keep freed tensors of up to 32 MB, in place of handing them back and faulting their pages in again.
+
+    Keeping larger ones too fragments the heap by gigabytes.
+    """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
+        mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 2**31 - 1)

@@ -137,8 +137,8 @@ def train_judge(arguments: Namespace) -> None:
         arguments.data, arguments.output_dir, arguments.model, device=device, precision=precision, **options
     )["test"]
     print(
-        f"The judge's test accuracy is {test['accuracy']:.1%} (always the commoner label: {test['majority_accuracy']:.1%}). "
-        f"Use it with --judge {arguments.output_dir}"
+        f"The judge's test accuracy is {test['accuracy']:.1%} "
+        f"(always the commoner label: {test['majority_accuracy']:.1%}). Use it with --judge {arguments.output_dir}"
     )
 
 

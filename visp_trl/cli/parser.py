@@ -67,7 +67,7 @@ def _add_config(parser: argparse.ArgumentParser, default: str | None) -> None:
         "--config",
         default=default,
         metavar="PRESET|FILE",
-        help=f"{', '.join(presets())} or a YAML file. It beats the defaults below, and a flag beats it. (default: {default})",
+        help=f"{', '.join(presets())} or a YAML file: it beats the defaults; a flag beats it. (default: {default})",
     )
 
 

@@ -79,7 +79,7 @@ def detector_card(config: Any, settings: Settings, figures: Mapping[str, float])
         if figures.get("borrowed_images")
         else "",
         "## Limits",
-        "Detectors like this learn from tweets, and share their biases. A policy trained against one can learn to fool it.",
+        "Detectors like this learn from tweets, and share their biases. A policy can learn to fool one.",
         "## Settings",
         _block(_dump(own), "yaml"),
     )
@@ -94,8 +94,8 @@ def _results(report: Mapping[str, Any]) -> str:
     ]
     decoding = report["decoding"]
     return _join(
-        f"On {report['posts']} {report['split']} posts, with {decoding['method']} decoding and the best of {decoding['k']}. "
-        "Echo, template and nearest are floors that learn nothing.",
+        f"On {report['posts']} {report['split']} posts, with {decoding['method']} decoding "
+        f"and the best of {decoding['k']}. Echo, template and nearest are floors that learn nothing.",
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         "" if "judge" in names else "No independent judge was run.",
     ).rstrip()

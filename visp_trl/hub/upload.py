@@ -40,7 +40,8 @@ class Uploader:
             is_private = self.api.model_info(self.repo).private
         except Exception as error:  # the client's errors for a refusal, a bad name and no network share no base
             raise UserError(
-                f"Cannot write to {repo} on the Hub: {first_line(error)} Check the name, and that the token has write access."
+                f"Cannot write to {repo} on the Hub: {first_line(error)} "
+                "Check the name, and that the token has write access."
             ) from None
         if private and not is_private:
             raise UserError(f"{repo} exists and is public. Make it private on the Hub, or choose another name.")

@@ -85,12 +85,12 @@ def projected_logprobs(states: Tensor, weight: Tensor, bias: Tensor, targets: Pa
 class _ProjectedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: PackedTargets, train: bool) -> Tensor:
-        table = torch.nn.functional.linear(states, weight, bias)
+        table = states @ weight.T  # the bias would cost a pass over the whole table here
         logprobs = table.new_empty(len(table), dtype=torch.float32)
         size = _ROWS_PER_CHUNK.get(table.device.type, _ROWS_PER_ACCELERATOR_CHUNK)
         for start in range(0, len(table), size):
             rows = slice(start, start + size)
-            chunk, ids = targets.log_softmax(table[rows], rows), targets.ids[rows, None]
+            chunk, ids = targets.log_softmax(table[rows].add_(bias), rows), targets.ids[rows, None]
             chosen = chunk.gather(1, ids)
             logprobs[rows] = chosen.squeeze(1)
             if train:  # softmax - one-hot, which is minus the gradient, takes the place of the logits

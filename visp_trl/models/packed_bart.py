@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+from visp_trl.models import kernels
 from visp_trl.models.distribution import Targets, projected_logprobs
 from visp_trl.models.packing import PackedAttention, run_layer, unpack
 from visp_trl.models.seq2seq import Memory, Scored, Seq2Seq, Stepper
@@ -19,6 +21,12 @@ class PackedBart(Seq2Seq):
         config = model.config
         plain_head = type(model.get_output_embeddings()) is torch.nn.Linear  # LoRA may have wrapped it
         return config.model_type == "bart" and plain_head and not (config.encoder_layerdrop or config.decoder_layerdrop)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        table = self.model.get_input_embeddings()
+        # A dense gradient is as large as the vocabulary. The tied head makes one anyway, and a sparse one joins it.
+        is_tied = table.weight is self.model.lm_head.weight
+        return F.embedding(ids, table.weight, table.padding_idx, sparse=is_tied) * table.embed_scale
 
     def encode(self, embeddings: Tensor, mask: Tensor) -> Memory:
         encoder = self.model.get_encoder()
@@ -39,7 +47,7 @@ class PackedBart(Seq2Seq):
         own = PackedAttention(lengths, lengths, real.device, causal=True)
         cross = PackedAttention(real.sum((1, 2)).tolist(), memory.mask.sum(1).tolist(), real.device)
         prompt = _cast(memory.states[memory.mask])
-        states = _add_positions(decoder, decoder.embed_tokens(inputs[real]), real.nonzero()[:, -1])
+        states = _add_positions(decoder, self.embed(inputs[real]), real.nonzero()[:, -1])
         for layer in decoder.layers:
             states = run_layer(_decoder_layer, layer, states, prompt, own, cross)
 
@@ -54,40 +62,54 @@ class PackedBart(Seq2Seq):
 
 class _Stepper:
     def __init__(self, model: Any, memory: Memory) -> None:
-        self.model, self.decoder = model, model.get_decoder()
+        self.decoder = model.get_decoder()
         prompt = _cast(memory.states[memory.mask])
-        self.prompt = [
-            (layer.encoder_attn.k_proj(prompt), layer.encoder_attn.v_proj(prompt)) for layer in self.decoder.layers
-        ]
+        self.layers = [_StepLayer(layer, prompt, len(memory.mask)) for layer in self.decoder.layers]
+        self.head = kernels.frozen_linear(model.lm_head.weight, model.final_logits_bias[0])
         self.prompt_lengths = memory.mask.sum(1).tolist()
-        self.weight, self.bias = _cast(model.lm_head.weight), _cast(model.final_logits_bias[0])
         self.position = 0
         self.owners = torch.arange(len(memory.mask), device=prompt.device)
-        # One (rows, tokens, 2, heads, head width) tensor of keys and values for each layer.
-        heads = model.config.decoder_attention_heads
-        self.history = [prompt.new_empty(len(self.owners), 0, 2, heads, prompt.shape[1] // heads) for _ in self.prompt]
         self.select(self.owners)
 
     def select(self, rows: Tensor) -> None:
         self.owners = self.owners[rows]
-        self.history = [history[rows] for history in self.history]
+        for layer in self.layers:
+            layer.history = layer.history.index_select(0, rows)
         counts = self.owners.bincount(minlength=len(self.prompt_lengths)).tolist()
         self.cross = PackedAttention(counts, self.prompt_lengths, rows.device)
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         states = _add_positions(self.decoder, self.decoder.embed_tokens(tokens), torch.full_like(tokens, self.position))
         self.position += 1
-        for index, layer in enumerate(self.decoder.layers):
-            own, source = layer.self_attn, _cast(states)
-            new = torch.stack([own.k_proj(source), own.v_proj(source)], dim=1).unflatten(-1, (own.num_heads, -1))
-            self.history[index] = torch.cat([self.history[index], new[:, None]], dim=1)
-            keys, values = self.history[index].permute(2, 0, 3, 1, 4)
-            query = own.q_proj(source).unflatten(-1, (own.num_heads, 1, -1))
-            attended = own.out_proj(F.scaled_dot_product_attention(query, keys, values).flatten(1))
-            states = _add(layer, layer.self_attn_layer_norm, states, attended)
-            attended = _attend(layer.encoder_attn, states, *self.prompt[index], self.cross)
-            states = _feed_forward(layer, _add(layer, layer.encoder_attn_layer_norm, states, attended))
-        return F.linear(states, self.weight, self.bias), states
+        for layer in self.layers:
+            states = layer(states, self.cross)
+        return self.head(states), states
+
+
+class _StepLayer:
+    """A decoder layer for one new token a row, with no dropout."""
+
+    def __init__(self, layer: Any, prompt: Tensor, rows: int) -> None:
+        own, cross = layer.self_attn, layer.encoder_attn
+        self.layer, self.heads = layer, own.num_heads
+        self.project = kernels.frozen_layers([own.q_proj, own.k_proj, own.v_proj])
+        singles = (own.out_proj, cross.q_proj, cross.out_proj, layer.fc1, layer.fc2)
+        self.own_out, self.cross_query, self.cross_out, self.fc1, self.fc2 = (
+            kernels.frozen_layers([one]) for one in singles
+        )
+        self.prompt = cross.k_proj(prompt), cross.v_proj(prompt)
+        # (rows, tokens, 2 for keys and values, heads, head width)
+        self.history = prompt.new_empty(rows, 0, 2, self.heads, own.head_dim)
+
+    def __call__(self, states: Tensor, cross: PackedAttention) -> Tensor:
+        layer = self.layer
+        new = self.project(states).unflatten(-1, (3, self.heads, -1))
+        self.history = torch.cat([self.history, new[:, None, 1:]], dim=1)
+        attended = F.scaled_dot_product_attention(new[:, 0, :, None], *self.history.permute(2, 0, 3, 1, 4))
+        states = layer.self_attn_layer_norm(states + self.own_out(attended.flatten(1)))
+        attended = cross(self.cross_query(states), *self.prompt, self.heads)
+        states = layer.encoder_attn_layer_norm(states + self.cross_out(attended))
+        return layer.final_layer_norm(states + self.fc2(layer.activation_fn(self.fc1(states))))
 
 
 def _cast(tensor: Tensor) -> Tensor:
@@ -96,7 +118,7 @@ def _cast(tensor: Tensor) -> Tensor:
 
 
 def _dropout(states: Tensor, rate: float, module: Any) -> Tensor:
-    return F.dropout(states, rate, module.training)
+    return kernels.dropout(states, rate) if module.training and rate else states
 
 
 def _add_positions(stack: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
@@ -121,8 +143,14 @@ def _self_attention(layer: Any, states: Tensor, attention: PackedAttention) -> T
 
 
 def _feed_forward(layer: Any, states: Tensor) -> Tensor:
-    inner = _dropout(layer.activation_fn(layer.fc1(states)), layer.activation_dropout, layer)
-    return _add(layer, layer.final_layer_norm, states, layer.fc2(inner))
+    def narrow(wide: Tensor) -> Tensor:
+        return layer.fc2(_dropout(layer.activation_fn(wide), layer.activation_dropout, layer))
+
+    # Without dropout the activation is cheap to compute again, and it is the layer's largest tensor.
+    recompute = torch.is_grad_enabled() and not layer.activation_dropout
+    wide = layer.fc1(states)
+    update = checkpoint(narrow, wide, use_reentrant=False) if recompute else narrow(wide)
+    return _add(layer, layer.final_layer_norm, states, update)
 
 
 def _encoder_layer(layer: Any, states: Tensor, attention: PackedAttention) -> Tensor:

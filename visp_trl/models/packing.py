@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+from visp_trl.models.kernels import attention
 
 # Sequences that share a call are kept apart by a mask, which wastes arithmetic; each call costs a fixed overhead.
 _TOKENS_PER_CALL = {"cpu": 64}
@@ -43,7 +44,7 @@ class PackedAttention:
             self.masks,
             strict=True,
         )
-        outputs = [F.scaled_dot_product_attention(q, k, v, mask, dropout) for q, k, v, mask in parts if q.shape[2]]
+        outputs = [attention(q, k, v, mask, dropout) for q, k, v, mask in parts if q.shape[2]]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs]).flatten(1)
 
 

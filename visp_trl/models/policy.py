@@ -192,18 +192,18 @@ class VispModel(CompositeModel):
     ) -> tuple[Tensor, Tensor]:
         """The text encoder's input embeddings and their mask. `image_states` stands in for a frozen encoder."""
         if self.image_encoder is None or self.image_projection is None:
-            return self.get_input_embeddings()(input_ids), attention_mask.bool()
+            return self.seq2seq.embed(input_ids), attention_mask.bool()
         if image_states is None:
             image_states = self.image_encoder(pixel_values, encoder_input_ids, encoder_attention_mask)
         image = self.image_projection(F.layer_norm(image_states.float(), image_states.shape[-1:])).float()
         if self.config.fusion == "tokens":
             assert encoder_attention_mask is not None
             return image, F.pad(encoder_attention_mask.bool(), (1, 0), value=True)
-        embeddings = torch.cat([image, self.get_input_embeddings()(input_ids)], dim=1)
+        embeddings = torch.cat([image, self.seq2seq.embed(input_ids)], dim=1)
         return self._keep_positions(embeddings), F.pad(attention_mask.bool(), (1, 0), value=True)
 
     def _keep_positions(self, embeddings: Tensor) -> Tensor:
-        """Leave the prompt at the positions that BART learnt it at. Moved up by one, its cross-entropy changes by 6%."""
+        """Leave the prompt at BART's own positions. Moved up by one, its cross-entropy changes by 6%."""
         table = getattr(self.text_model.get_encoder(), "embed_positions", None)
         if table is None or self.text_model.config.model_type != "bart":
             return embeddings

@@ -77,7 +77,13 @@ def config_to_dict(config: Any) -> dict[str, Any]:
 
 
 def config_from_dict(values: dict[str, Any]) -> Any:
-    return AutoConfig.for_model(**values)
+    """Without the keys that could make Transformers fetch and run code."""
+    plain = {
+        key: value
+        for key, value in values.items()
+        if not key.startswith("_") and not key.endswith("_implementation") and key != "auto_map"
+    }
+    return AutoConfig.for_model(**plain)
 
 
 def local_folder(name: str | Path) -> Path:
@@ -94,6 +100,11 @@ def local_folder(name: str | Path) -> Path:
                 ignore_patterns=["reward/*", "sft/*", "ppo/*"],
             )
         )
+
+
+def inside_run(name: str | Path, part: str) -> str:
+    """`name`, or its `part` if it is the folder of a whole run."""
+    return str(Path(name, part)) if Path(name, "run.json").exists() else str(name)
 
 
 def _refuse_keys(name: object, verb: str, keys: Any) -> None:

@@ -41,6 +41,9 @@ class Seq2Seq:
     def __init__(self, model: Any, prefix: Sequence[int]) -> None:
         self.model, self.prefix = model, prefix
 
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(ids)
+
     def encode(self, embeddings: Tensor, mask: Tensor) -> Memory:
         return Memory(self.model.get_encoder()(inputs_embeds=embeddings, attention_mask=mask.long())[0], mask)
 

@@ -31,7 +31,7 @@ _SHARED_SIZES = (
 
 
 class ViltEncoder(nn.Module):
-    """Runs `ViltModel`'s weights on every patch, in order. Its own forward draws patches at random, even in eval mode."""
+    """Runs `ViltModel`'s weights on every patch, in order. Its own forward draws patches at random."""
 
     def __init__(self, model: Any, *, image_summary: bool, with_tokens: bool) -> None:
         super().__init__()
@@ -107,6 +107,8 @@ def vilt_from_vit(name: str, tokenizer: Any) -> Any:
         torch.default_generator.manual_seed(0)
         model = ViltModel(config, add_pooling_layer=False)
     nn.init.zeros_(model.embeddings.token_type_embeddings.weight)
+    # At their default size of 1, the random text embeddings would drown what [CLS] gathers from the image.
+    nn.init.constant_(model.embeddings.text_embeddings.LayerNorm.weight, config.initializer_range)
 
     weights = {}
     for key, tensor in vit.state_dict().items():

@@ -17,7 +17,6 @@ from visp_trl.evaluation.report import REFERENCES, evaluate_systems
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
-from visp_trl.models.pretrained import local_folder
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.mix import RewardMix, unique_names
@@ -73,7 +72,7 @@ def detector_in(mix: RewardMix | None) -> DIPReward | None:
 
 
 def load_detector(name: str, device: torch.device, precision: str) -> DIPReward:
-    detector = DIPReward.from_pretrained(local_folder(name), device, precision)
+    detector = DIPReward.from_pretrained(name, device, precision)
     detector.cache_images()
     return detector
 

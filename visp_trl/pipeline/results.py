@@ -22,6 +22,7 @@ from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.run_folder import RESULT, STAGE_FOLDERS, is_finished
 from visp_trl.pipeline.stages import run_rewards
+from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.settings.schema import ReportSettings, Settings
 from visp_trl.storage import FORMAT_VERSION, atomic, read_json, write_json, write_text
@@ -45,7 +46,7 @@ def export_model(settings: Settings, inputs: Inputs) -> None:
             model.remove_value_head()
         save_policy(model, scratch)
         inputs.processor.save_pretrained(scratch)
-        save_ranker(run_rewards(settings, settings.ranker or settings.reward, cache_images=False), scratch)
+        save_ranker(load_rewards(settings.ranker or settings.reward, dip=folder / "reward"), scratch)
         _write_card(scratch, settings, None)
         flush(scratch)
 

@@ -84,11 +84,11 @@ def train_ppo(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> 
     _run_stage("ppo", build, settings, uploader)
 
 
-def run_rewards(settings: Settings, specs: list[str], cache_images: bool = True) -> RewardMix:
+def run_rewards(settings: Settings, specs: list[str]) -> RewardMix:
     folder = Path(str(settings.output_dir), "reward")
     mix = load_rewards(specs, dip=folder, device=processes.state().device, precision=settings.mixed_precision)
     for reward in mix.rewards:
-        if cache_images and isinstance(reward.function, DIPReward):
+        if isinstance(reward.function, DIPReward):
             reward.function.cache_images()
     return mix
 

@@ -179,11 +179,10 @@ def _split(rows: list[Row], options: Preparation) -> tuple[str, int]:
 
 
 def _filter_by_dip(rows: list[Row], name: str, threshold: float) -> list[Row]:
-    from visp_trl.models.pretrained import local_folder
     from visp_trl.runtime import default_device
     from visp_trl.scoring.dip import DIPReward
 
-    detector = DIPReward.from_pretrained(local_folder(name), default_device(), "no")
+    detector = DIPReward.from_pretrained(name, default_device(), "no")
     detector.cache_images()
     # The detector learnt from text in the sources' own spelling.
     scores = detector.score([row.get("_published", row["text"]) for row in rows], [row["image"] for row in rows])
@@ -218,7 +217,8 @@ def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel)
     linked_by = "text or picture" if options.image_grouping else "text"
     lines = [funnel.table(), "", steps.statistics_table(report["statistics"], funnel.public), ""]
     lines.append(
-        f"Split: {report['split']['method']}. Largest group of posts linked by {linked_by}: {report['split']['largest_group']}."
+        f"Split: {report['split']['method']}. "
+        f"Largest group of posts linked by {linked_by}: {report['split']['largest_group']}."
     )
     for split, shared in report["overlap"].items():
         lines.append(

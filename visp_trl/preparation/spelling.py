@@ -8,8 +8,8 @@ from visp_trl.data.text import EMOJI_CODE
 _JOINS = [
     (re.compile(pattern, re.IGNORECASE), joined)
     for pattern, joined in (
-        (r"([\w>]) ?(['’]) ?(s|t|m|d|re|ve|ll)\b(?!['’])", r"\1\2\3"),  # noqa: RUF001
-        (r"(\w) (n['’]t)\b", r"\1\2"),  # noqa: RUF001
+        (r"([\w>]) ?(['’]) ?(s|t|m|d|re|ve|ll)\b(?!['’])", r"\1\2\3"),
+        (r"(\w) (n['’]t)\b", r"\1\2"),
         (r"\b(y) '(all)\b", r"\1'\2"),
         (r"(^|\s)([#@]) (?=[\w<])", r"\1\2"),
         (r"(^|\s)([$£€]) (?=\d|<num>)", r"\1\2"),

@@ -11,7 +11,8 @@ from visp_trl.data.images import ImageLike
 from visp_trl.models.dip import DIPModel
 from visp_trl.models.dip_processor import DIPProcessor, image_state_cache
 from visp_trl.models.feature_cache import FeatureCache
-from visp_trl.runtime import autocast
+from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.runtime import DTYPES, autocast
 
 _TOKENS_PER_BATCH = 640
 _PAIRS_IN_MEMORY = 256
@@ -25,8 +26,12 @@ class DIPReward:
         self.cache: FeatureCache[str] | None = None
 
     @classmethod
-    def from_pretrained(cls, folder: Path, device: torch.device, precision: str) -> Self:
+    def from_pretrained(cls, name: str | Path, device: torch.device, precision: str) -> Self:
+        folder = local_folder(inside_run(name, "reward"))
         model = DIPModel.from_pretrained(folder).to(device).eval()
+        for module in model.text_tower.modules():
+            if isinstance(module, torch.nn.Linear):  # autocast would make this copy at every call
+                module.to(DTYPES[precision])
         return cls(model, DIPProcessor.from_pretrained(folder), precision)
 
     def save_pretrained(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.dip import DIPConfig
-from visp_trl.models.pretrained import load_config, local_folder
+from visp_trl.models.pretrained import inside_run, load_config
 from visp_trl.runtime import default_device
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
@@ -70,7 +70,7 @@ def load_rewards(
 def load_model_reward(name: str | Path, device: torch.device, precision: str) -> tuple[str, RewardFunction]:
     config = load_config(str(name))
     if isinstance(config, DIPConfig):
-        return DIP, DIPReward.from_pretrained(local_folder(name), device, precision)
+        return DIP, DIPReward.from_pretrained(name, device, precision)
     if not any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or ()):
         raise UserError(f"`{name}` is neither a trained DIP nor a text classifier, so it cannot be a reward.")
     return "classifier", TextClassifier(str(name), device, precision)
@@ -86,7 +86,7 @@ def _load(spec: Spec, dip: str | Path | None, device: torch.device, precision: s
     if spec.plugin:
         return "plugin", _load_plugin(spec.plugin)
     if "/" in spec.source or Path(spec.source).is_dir():
-        return load_model_reward(spec.source, device, precision)
+        return load_model_reward(inside_run(spec.source, "reward"), device, precision)
     names = [DIP, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
     raise UserError(
         f"There is no reward `{spec.source}`.{did_you_mean(spec.source, names)} Choose from {', '.join(names)}, "

@@ -65,10 +65,10 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--")
     try:
         return model(**values)
     except ValidationError as error:
-        problems = [
-            f"{prefix}{'_'.join(part for part in found['loc'] if isinstance(part, str))} is {found['input']!r}. {found['msg']}."
-            for found in error.errors()
-        ]
+        problems = []
+        for found in error.errors():
+            name = "_".join(part for part in found["loc"] if isinstance(part, str))
+            problems.append(f"{prefix}{name} is {found['input']!r}. {found['msg']}.")
         raise UserError("\n".join(problems)) from None
 
 

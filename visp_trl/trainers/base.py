@@ -178,6 +178,11 @@ class BaseTrainer(Trainer):
     def _load_best_model(self) -> None:
         checkpoints.restore_weights(self.model, Path(self.state.best_model_checkpoint))
 
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        # Resumed from its last checkpoint, Trainer would take one step too many.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **options)
+
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
         # With a limit of one, Trainer would now delete the checkpoint that an interrupted run resumes from.
         keep, self.args.save_total_limit = self.args.save_total_limit, None

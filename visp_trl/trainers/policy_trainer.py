@@ -56,7 +56,7 @@ class PolicyTrainer(BaseTrainer):
         return {"rows": rows, "prompt": self.prompts(rows), "labels": labels}
 
     def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Tokens in the step's average micro-batch. Dividing by it weighs all tokens alike, however they are divided."""
+        """Tokens in the step's average micro-batch. Dividing by it weighs all the step's tokens alike."""
         own = torch.stack([mask.sum() for mask in masks]).sum().float()
         return self.total(own).clamp(min=1) / (len(masks) * self.args.world_size)
 

@@ -51,7 +51,8 @@ class RolloutLog:
         if not self.warned and len(texts) >= _COLLAPSE_MIN_CANDIDATES and count > _COLLAPSE_SHARE * len(texts):
             self.warned = True
             logger.warning(
-                "The policy is collapsing: %d of %d candidates are %r. Raise --ppo_kl_coef, or lower --ppo_learning_rate.",
+                "The policy is collapsing: %d of %d candidates are %r. "
+                "Raise --ppo_kl_coef, or lower --ppo_learning_rate.",
                 *(count, len(texts), text),
             )
 
