@@ -12,7 +12,7 @@ test: .venv/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -20,7 +20,7 @@ $(BIN)/python:
 .venv/installed-run: EXTRAS := rapidocr,metrics
 .venv/installed-test: EXTRAS := dev
 .venv/installed-run .venv/installed-test: setup.cfg | $(BIN)/python
-	$(BIN)/pip install --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --no-compile --editable ".[$(EXTRAS)]"
 	@# The OCR and YOLO packages bring the OpenCV build that needs libGL, which servers lack.
 	$(BIN)/python -c "import cv2" || $(BIN)/pip install --force-reinstall --no-deps opencv-python-headless
 	touch $@

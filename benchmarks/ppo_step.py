@@ -1,12 +1,13 @@
 """Time whole PPO steps (rollout, reward, reference, update) at batch 16 and k = 5, against stock parts and TRL.
 
 The last line is JSON: `vs_stock` is stock's time over ours, and `vs_trl` our generated tokens a second over those
-of the faster TRL trainer. `--side lora` times the tuned step with LoRA, which the comparison leaves out.
+of the faster TRL trainer; `--quick` runs GRPO alone, on four prompts.
+`--side lora` times the tuned step with LoRA, which the comparison leaves out.
 """
 
 import argparse
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,6 +21,7 @@ from trl_peer import peer_side
 from workload import Job, K, fill_caches, load_job
 
 from visp_trl import PPOConfig, PPOTrainer
+from visp_trl.data.rows import Row
 from visp_trl.models.collation import PromptCollator, to_device
 from visp_trl.runtime import autocast, tune_allocator
 from visp_trl.scoring.mix import Reward, RewardMix
@@ -39,6 +41,9 @@ def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[s
         return mock.patch.object(owner, method, lambda *args, **kwargs: clock.phase(phase)(original)(*args, **kwargs))
 
     class CountingTrainer(PPOTrainer):
+        def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
+            return super().collate(_step_rows(rows, clock, arguments))
+
         def collect_rollout(self, batch: dict[str, Any], first_row: int = 0) -> Any:
             with clock.phase("collect"):
                 rollout = super().collect_rollout(batch, first_row)
@@ -78,7 +83,8 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     optimizer = torch.optim.AdamW(trained, lr=1e-8, fused=True)
     precision = partial(autocast, device, arguments.precision)
 
-    for rows in job.batches():
+    for batch in job.batches():
+        rows = _step_rows(batch, clock, arguments)
         with clock.phase("rollout"), precision():
             prompt, labels = to_device(collator(rows), device), processor.encode_comments([row["text"] for row in rows])
             ids, mask = stock.generate(policy, prompt, K, rules)
@@ -101,6 +107,11 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
         _count(clock, job, prompt, labels, mask)
         clock.on_step_end()
     return clock.means()
+
+
+def _step_rows(rows: Sequence[Row], clock: Clock, arguments: argparse.Namespace) -> Sequence[Row]:
+    """`--quick` warms up on two prompts."""
+    return rows[:2] if arguments.quick and not clock.warm else rows
 
 
 def _count(clock: Clock, job: Job, prompt: dict[str, Any], labels: torch.Tensor, mask: torch.Tensor) -> None:
@@ -129,7 +140,8 @@ if __name__ == "__main__":
     )
     fill_caches(options)
     peak = matmul_peak(options.device, options.precision)
-    results = alternate(list(SIDES), options.rounds) | alternate(list(PEERS), 1)
+    peers = ["grpo"] if options.quick else list(PEERS)
+    results = alternate(list(SIDES), options.rounds) | alternate(peers, 1)
     for own in results.values():
         own["tokens_per_second"] = round(own["generated_tokens"] / own["seconds"], 1)
         if "useful_gflop" in own:
@@ -137,7 +149,7 @@ if __name__ == "__main__":
     tuned = results["tuned"]
     ratios = {
         "vs_stock": results["stock"]["seconds"] / tuned["seconds"],
-        "vs_trl": tuned["tokens_per_second"] / max(results[name]["tokens_per_second"] for name in PEERS),
+        "vs_trl": tuned["tokens_per_second"] / max(results[name]["tokens_per_second"] for name in peers),
         "memory_vs_stock": tuned["peak_memory_gb"] / results["stock"]["peak_memory_gb"],
         "matmul_peak_gflops": peak,
     }

@@ -192,6 +192,26 @@ def test_blip(tmp_path, posts):
     assert extract("caption", f"blip:{tmp_path}", [row["image"] for row in posts[:2]]) == [" ".join(["rain"] * 40)] * 2
 
 
+def test_smolvlm_returns_its_answer_without_the_request(tmp_path, posts):
+    tokenizer = load_tokenizer("tiny:bert")
+    tokenizer.split_special_tokens = False
+    pictures = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    template = "<image>{{ messages[0].content[1].text }}"
+    processor = transformers.Idefics3Processor(pictures, tokenizer, image_seq_len=1, chat_template=template)
+    config = transformers.Idefics3Config(
+        text_config=SMALL | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 1},
+        vision_config=SMALL | {"image_size": 32, "patch_size": 16},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=1,
+    )
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    model.generation_config.sequence_bias = [[[tokenizer.convert_tokens_to_ids("rain")], 50.0]]
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    captions = extract("caption", f"smolvlm:{tmp_path}", [row["image"] for row in posts[:2]])
+    assert captions == [" ".join(["rain"] * 40)] * 2
+
+
 def test_detr(tmp_path, posts):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"]

@@ -2,15 +2,18 @@ import json
 import math
 import shutil
 
+import evaluate
 import numpy as np
 import pytest
 from helpers import SMOKE, read_lines, write_lines
 from pycocoevalcap.bleu.bleu import Bleu
 from pytest import approx
 
+from visp_trl import SarcasmMetrics, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.text import judge_spelling, words
+from visp_trl.evaluation import metric
 from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
 from visp_trl.evaluation.floors import floor_comments
 from visp_trl.evaluation.measures import interval, mean, resample_counts
@@ -138,6 +141,46 @@ def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts,
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not [tag for tag in ("<script", "<b>bold", "<i>", "<u>", "://") if tag in page]
+
+
+def test_the_report_exposes_a_hacker_that_searched_dip_for_its_favourite_words(visp, posts, judge, tmp_path):
+    visp("train-dip", *SMOKE[1:], "--dip_max_steps", 100, "--dip_learning_rate", 3e-3, "--output_dir", tmp_path / "dip")
+    rows = [row | {"split": "test"} for row in posts[:12]]
+    reward = load_rewards([str(tmp_path / "dip")]).rewards[0].function
+    vocabulary = sorted({word for row in posts for word in words(row["text"])})[::4]
+    phrases = [f"{word} {word} {word}" for word in vocabulary]
+
+    def hack(row):
+        return phrases[np.argmax(reward.score(phrases, [row["image"]] * len(phrases)))]
+
+    flags = ["--judge", judge, "--detector", tmp_path / "dip", "--data", write_lines(tmp_path / "d.jsonl", rows), *FAST]
+    visp(
+        "evaluate", "--predictions", predictions(tmp_path / "hack.jsonl", rows, hack), *flags, "--output_dir", tmp_path
+    )
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["metrics"]["dip"] > report["references"]["dip"]
+    assert any("reward hacking" in warning for warning in report["warnings"]["hack"])
+
+
+def test_a_leak_is_named_and_scored_apart(visp, posts, tmp_path):
+    rows = [row | {"split": "test"} for row in posts[:5]]
+    training = [row | {"id": f"copy-{row['id']}", "text": row["text"].upper(), "split": "train"} for row in rows[:2]]
+    path = predictions(tmp_path / "p.jsonl", rows, lambda row: row["text"] if row in rows[:2] else "zzz")
+    data = write_lines(tmp_path / "d.jsonl", rows + training)
+    printed = visp("evaluate", "--predictions", path, "--data", data, "--output_dir", tmp_path, *FAST).out
+    assert "2 of the references are also training posts" in printed
+    subsets = json.loads((tmp_path / "report.json").read_text())["subsets"]
+    scores = [subsets[f"reference is {kind}"]["systems"]["p"]["bleu1"] for kind in ("in training", "new")]
+    assert scores == approx([100, 0], abs=1e-3)
+
+
+def test_the_evaluate_module_loads_offline(run, posts):
+    options = {"predictions": ["The cat, the mat!"], "references": ["the cat sat on a mat"], "skip_metrics": FAST[1:]}
+    values = evaluate.load(metric.__file__).compute(**options)
+    assert values["rouge1"] == approx(60) and "target_words" not in values and "dip" in values["missing"]
+    more = {"targets": ["cat"], "images": [posts[0]["image"]], "detector": str(run / "reward")}
+    values = SarcasmMetrics().compute(**options, **more)
+    assert values["target_words"] == 1 and 0 < values["dip"] < 1
 
 
 def test_evaluating_a_saved_model_repeats_the_runs_report(visp, refused, run, tmp_path):

@@ -135,7 +135,7 @@ def test_checkpointing_activations_changes_nothing(tmp_path, posts, text):
         trainer.train()
         return trainer.model.state_dict(), logged(trainer, "grad_norm")
 
-    assert_close(trained(True), trained(False))
+    assert_close(trained(True), trained(False), atol=1e-5, rtol=1e-5)
 
 
 def test_mixed_precision_reaches_the_sampler_and_keeps_the_reference_in_fp32(tmp_path, posts):

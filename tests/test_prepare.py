@@ -73,7 +73,8 @@ def outputs(tmp_path):
     [
         ("'it 's fine , i didn 't mind ! ! !  # mondays emoji_12'", "it's fine, i didn't mind!!! #mondays"),
         ("ca n't wait ( really ) <user> 's 50 % off $ 5", "can't wait (really) @user's 50% off $5"),
-        ("a \" great \" and ' quiet ' day &amp; night : ) #", "a \"great\" and 'quiet' day & night : )"),
+        ("b / c the u . s . 'rush ' hour", "b/c the u.s. 'rush' hour"),
+        ("a \" great \" and ' quiet ' day &amp; night : ) #", "a \"great\" and 'quiet' day & night :)"),
         ("Already fine: the dogs' dinner, isn't it?", "Already fine: the dogs' dinner, isn't it?"),
     ],
 )

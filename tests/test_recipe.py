@@ -54,7 +54,7 @@ def test_rerunning_the_saved_config_repeats_the_run(visp, run, tmp_path):
     assert read_lines(tmp_path / "predictions.jsonl") == read_lines(run / "predictions.jsonl")
     assert "before PPO:" in printed.out and "after PPO:" in printed.out
     assert not list(run.rglob("events.out.*"))
-    events = EventAccumulator(str(next((tmp_path / "ppo").rglob("events.out.*")))).Reload()
+    events = EventAccumulator(str(next((tmp_path / "ppo").rglob("events.out.*")).parent)).Reload()
     rewards = [line["reward"] for line in read_lines(tmp_path / "metrics.jsonl") if "reward" in line]
     assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(rewards)
 

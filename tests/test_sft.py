@@ -30,7 +30,7 @@ def coloured_posts(folder, count, seed):
         ("bart", "cls", False, 1),
         ("bart", "cls", True, 1),
         ("bart", "tokens", False, 1),
-        ("t5", "cls", False, 1),
+        ("t5", "cls", True, 1),
         ("bart", "none", False, 0.5),
     ],
 )

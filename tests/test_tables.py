@@ -70,6 +70,18 @@ def test_files_as_people_save_them(folder, text):
     assert read(folder, text) == [{"id": a, "image": image, "target": b, "text": c} for a, b, c in EXPECTED]
 
 
+def test_a_workbook(folder):
+    frame, path = pd.read_csv(io.StringIO(CLEAN), dtype=str, na_filter=False), folder / "posts.xlsx"
+    frame.to_excel(path, index=False, startrow=2, startcol=1)
+    assert read_posts(path) == read(folder, CLEAN)
+    with pd.ExcelWriter(path, mode="a") as book:
+        frame.to_excel(book, sheet_name="Old")
+    with pytest.raises(UserError, match="several sheets"):
+        read_posts(path)
+    with pytest.raises(UserError, match="not a readable workbook"):
+        read(folder, CLEAN, "posts.xlsx")
+
+
 @given(
     st.lists(st.text("ab1 ,;\t\"'{}é\n", min_size=1).filter(lambda cell: cell == cell.strip()), min_size=1, max_size=4),
     st.sampled_from(",;\t"),

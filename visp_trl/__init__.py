@@ -25,6 +25,7 @@ _HOMES = {
     "SFTConfig": "trainers.sft",
     "SFTTrainer": "trainers.sft",
     "SarcasmGenerator": "generation.generator",
+    "SarcasmMetrics": "evaluation.metric",
     "UserError": "errors",
     "VispConfig": "models.policy",
     "VispModel": "models.policy",

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError
+from visp_trl.settings.ablations import choose_cases
+from visp_trl.settings.baselines import BaselineSettings, load_baseline
 from visp_trl.settings.loading import column_map, flat_fields, load_settings, validated
 from visp_trl.settings.schema import PARTS, InferenceSettings, ReportSettings, Settings
-from visp_trl.storage import json_lines, write_text
+from visp_trl.storage import json_lines, write_json, write_text
 
 
 def train(arguments: Namespace) -> None:
@@ -94,19 +96,12 @@ def prepare(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from visp_trl.data.posts import read_posts
-    from visp_trl.data.splits import by_split
-
     settings = validated(ReportSettings, _given(arguments, ReportSettings))
     folder, seed, decoding = arguments.output_dir, arguments.seed, _decoding(arguments)
     outputs = ["report.json", "report.html", *(["predictions.jsonl"] if arguments.model else [])]
     if not arguments.overwrite and (taken := [folder / name for name in outputs if (folder / name).exists()]):
         raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
-    rows = read_posts(arguments.data, **_table_options(arguments))
-    split = arguments.split or ("test" if arguments.model or "split" in rows[0] else "all")
-    posts = {name: list(part) for name, part in by_split(rows, seed).items()} | {"all": rows}
-    if not posts[split]:
-        raise UserError(f"{arguments.data} has no {split} post. Choose another --split.")
+    posts, split = _scored_posts(arguments)
     _quiet_libraries()
     from visp_trl.evaluation.report import summary
     from visp_trl.pipeline import evaluate as steps
@@ -142,6 +137,46 @@ def train_judge(arguments: Namespace) -> None:
     )
 
 
+def rating_sheet(arguments: Namespace) -> None:
+    from visp_trl.evaluation.predictions import read_systems
+    from visp_trl.evaluation.rating_sheet import KEY, SHEET, write_sheet
+
+    posts, split = _scored_posts(arguments)
+    rows, folder = posts[split], arguments.output_dir
+    systems = read_systems(arguments.predictions, rows) | {"references": [row["text"] for row in rows]}
+    count = write_sheet(systems, rows, arguments.posts, arguments.seed, folder)
+    print(f"Give each rater a copy of {folder / SHEET} ({count} comments), and keep {KEY} from them.")
+
+
+def import_ratings(arguments: Namespace) -> None:
+    from visp_trl.evaluation.ratings import import_ratings, ratings_summary
+
+    report = import_ratings(arguments.folder, arguments.sheets)
+    write_json(arguments.folder / "ratings.json", report)
+    print(ratings_summary(report))
+
+
+def baselines(arguments: Namespace) -> None:
+    settings = load_baseline(arguments.config, **_given(arguments, BaselineSettings))
+    _quiet_libraries()
+    from visp_trl.evaluation.report import summary
+    from visp_trl.experiments.baselines import run_baseline
+
+    report = run_baseline(settings)
+    print(f"{report['posts']} posts ({report['split']}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
+
+
+def ablations(arguments: Namespace) -> None:
+    vars(arguments).setdefault("output_dir", Path("runs", f"{Path(arguments.config).stem}-ablations"))
+    settings, cases = _settings(arguments), choose_cases(arguments.cases)
+    _quiet_libraries()
+    from visp_trl.experiments.ablations import run_ablations
+    from visp_trl.experiments.comparison import ablation_summary
+
+    if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
+        print(f"{ablation_summary(report)}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
+
+
 def push(arguments: Namespace) -> None:
     from visp_trl.hub.upload import push
 
@@ -155,6 +190,18 @@ def _settings(arguments: Namespace) -> Settings:
 
 def _given(arguments: Namespace, section: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
+
+
+def _scored_posts(arguments: Namespace) -> tuple[dict[str, list[Any]], str]:
+    from visp_trl.data.posts import read_posts
+    from visp_trl.data.splits import by_split
+
+    rows = read_posts(arguments.data, **_table_options(arguments))
+    split = arguments.split or ("test" if arguments.model or "split" in rows[0] else "all")
+    posts = {name: list(part) for name, part in by_split(rows, arguments.seed).items()} | {"all": rows}
+    if not posts[split]:
+        raise UserError(f"{arguments.data} has no {split} post. Choose another --split.")
+    return posts, split
 
 
 def _decoding(arguments: Namespace) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from visp_trl import __version__
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.baselines import BaselineSettings, baseline_presets
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, presets
 from visp_trl.settings.schema import PARTS, HubSettings, InferenceSettings, Precision, ReportSettings, RunSettings
 
@@ -52,7 +53,11 @@ def _add_settings(parser: argparse.ArgumentParser, fields: Mapping[str, FieldInf
             if get_origin(kind) is Literal
             for choice in get_args(kind)
         ]
-        default = f" (default: {field.default})" if defaults and field.default not in (None, []) else ""
+        default = (
+            f" (default: {field.default})"
+            if defaults and not field.is_required() and field.default not in (None, [])
+            else ""
+        )
         parser.add_argument(
             f"--{name}",
             default=argparse.SUPPRESS,
@@ -107,6 +112,17 @@ def _add_inference(parser: argparse.ArgumentParser) -> None:
     _add_extractors(parser)
     _add_table(parser)
     _add_machine(parser)
+
+
+def _add_scored_posts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, metavar="PATH")
+    parser.add_argument(
+        "--split",
+        choices=("train", "validation", "test", "all"),
+        help="By default test; or all, for predictions on a table that has no split column.",
+    )
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--seed", type=_seed, default=42, help="Seeds the split and every random draw. (default: 42)")
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
@@ -178,16 +194,9 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group(required=True)
     subject.add_argument("--model", metavar="DIR|HUB_ID")
     subject.add_argument("--predictions", type=Path, nargs="+", metavar="FILE", help="Each has id and prediction.")
-    parser.add_argument("--data", required=True, metavar="PATH")
-    parser.add_argument(
-        "--split",
-        choices=("train", "validation", "test", "all"),
-        help="By default test; or all, for predictions on a table that has no split column.",
-    )
-    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    _add_scored_posts(parser)
     parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
     parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
-    parser.add_argument("--seed", type=_seed, default=42, help="Seeds the split, samples and intervals. (default: 42)")
     _add_settings(parser, ReportSettings.model_fields)
     _add_inference(parser)
 
@@ -200,6 +209,38 @@ def _train_judge(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--learning_rate", type=_positive, default=3e-5, metavar="X", help="(default: %(default)s)")
     parser.add_argument("--seed", type=_seed, default=42, metavar="N")
     _add_machine(parser)
+
+
+def _rating_sheet(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--predictions", type=Path, nargs="+", required=True, metavar="FILE")
+    _add_scored_posts(parser)
+    parser.add_argument("--posts", type=_count, default=50, metavar="N", help="Posts to draw. (default: 50)")
+    _add_table(parser)
+    parser.set_defaults(model=None)
+
+
+def _import_ratings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="What `visp rating-sheet` wrote; gets ratings.json.")
+    parser.add_argument("sheets", type=Path, nargs="+", metavar="SHEET", help="Each rater's copy, as .xlsx or CSV.")
+
+
+def _baselines(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="PRESET", help=f"{', '.join(baseline_presets())}.")
+    _add_settings(parser, BaselineSettings.model_fields)
+
+
+def _ablations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cases", nargs="+", default=[], metavar="PART[:CASE]", help="Of a to f, such as b or a:ocr. By default all."
+    )
+    parser.add_argument("--seeds", nargs="+", type=_seed, metavar="N", help="Training seeds. By default --seed.")
+    _train(parser)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _seed(text: str) -> int:
@@ -231,5 +272,9 @@ _COMMANDS = {
     "prepare": ("Turn a table of pictures, or the public sources, into training data.", _prepare),
     "evaluate": ("Score a model or predictions beside floors and a judge.", _evaluate),
     "train-judge": ("Train the independent judge.", _train_judge),
+    "rating-sheet": ("Write a blinded sheet on which people rate comments.", _rating_sheet),
+    "import-ratings": ("Unblind and sum up the filled sheets.", _import_ratings),
+    "baselines": ("Run a baseline of the paper's Table 2.", _baselines),
+    "ablations": ("Run the ablations of the paper's Table 3.", _ablations),
     "push": ("Upload a run or a model to the Hugging Face Hub.", _push),
 }

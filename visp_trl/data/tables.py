@@ -132,16 +132,29 @@ def _rename(label: str, header: list[str], names: Mapping[str, str], known: set[
 def _read_file(path: Path, names: Collection[str]) -> Rows:
     suffix = path.suffix.lower()
     if suffix in _DELIMITED:
-        return _read_delimited(path, names)
+        return _read_delimited(path, read_text(path), names)
+    if suffix == ".xlsx":
+        return _read_delimited(path, _worksheet_as_csv(path), names)
     if suffix == ".parquet":
         return _read_parquet(path)
     if suffix in _TABLES:
         return _read_json(path)
-    raise UserError(f"{path} is not a table that can be read ({', '.join(_TABLES)}). Save a spreadsheet as CSV UTF-8.")
+    raise UserError(f"{path} is not a table that can be read ({', '.join(_TABLES)}, .xlsx). Save it as CSV UTF-8.")
 
 
-def _read_delimited(path: Path, names: Collection[str]) -> Rows:
-    lines = read_text(path).split("\n")
+def _worksheet_as_csv(path: Path) -> str:
+    try:
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
+    except Exception as error:  # zipfile, the XML parser and openpyxl each have their own types
+        raise UserError(f"{path} is not a readable workbook: {first_line(error)}. Save it as CSV UTF-8.") from None
+    used = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
+    if len(used) > 1:
+        raise UserError(f"{path} has several sheets ({', '.join(used)}). Save the one with the table by itself.")
+    return "".join(sheet.to_csv(index=False, header=False, lineterminator="\n") for sheet in used.values())
+
+
+def _read_delimited(path: Path, text: str, names: Collection[str]) -> Rows:
+    lines = text.split("\n")
 
     def known_names(line: str) -> int:
         return len({_fold(cell.strip(" \"'")) for cell in re.split(f"[{_SEPARATORS}]", line)} & set(names))

@@ -7,6 +7,19 @@ from pathlib import Path
 from visp_trl.data.rows import Row
 from visp_trl.data.tables import read_table
 from visp_trl.errors import UserError
+from visp_trl.scoring.mix import unique_names
+
+_RESERVED = ("echo", "template", "nearest", "references")
+
+
+def read_systems(paths: Sequence[Path], rows: Sequence[Row]) -> dict[str, list[str]]:
+    """Each file's predictions, under its name; with its folder's, if files share a name."""
+    stems = [path.stem for path in paths]
+    names = [
+        path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}" for path in paths
+    ]
+    names = unique_names([f"{name} (file)" if name in _RESERVED else name for name in names])
+    return {name: read_predictions(path, rows) for name, path in zip(names, paths, strict=True)}
 
 
 def read_predictions(path: Path, rows: Sequence[Row]) -> list[str]:

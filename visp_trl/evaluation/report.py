@@ -8,7 +8,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from visp_trl.data.rows import Row
-from visp_trl.data.text import words
+from visp_trl.data.text import text_key, words
 from visp_trl.evaluation.cheating import variety, warnings_for
 from visp_trl.evaluation.floors import floor_comments
 from visp_trl.evaluation.measures import Measure, interval, resample_counts
@@ -40,7 +40,7 @@ def evaluate_systems(
         for name, own in measures.items()
     }
     draws = {name: {key: one.resampled(counts) for key, one in own.items()} for name, own in measures.items()}
-    subject, subsets = next(iter(systems)), _subsets(rows)
+    subject, subsets = next(iter(systems)), _subsets(rows, training)
 
     def differences(other: str) -> dict[str, Any]:
         return {
@@ -84,7 +84,13 @@ def all_values(report: Mapping[str, Any]) -> dict[str, dict[str, float]]:
 def summary(report: Mapping[str, Any]) -> str:
     frame = pd.DataFrame.from_dict(all_values(report), orient="index")
     lines = [frame[[name for name in HEADLINE if name in frame]].to_string(float_format="{:.2f}".format, na_rep="-")]
-    lines += [f"Warning, {name}: {warning}." for name, found in report["warnings"].items() for warning in found]
+    # Beside a model, the other systems are its own variants, whose warnings would repeat its.
+    warned = [report["subject"]] if "policy" in report else report["warnings"]
+    lines += [f"Warning, {name}: {warning}." for name in warned for warning in report["warnings"][name]]
+    if leaked := report["subsets"].get("reference is in training"):
+        lines.append(
+            f"Warning: {leaked['posts']} of the references are also training posts, which inflates the scores."
+        )
     return "\n".join(lines + [f"Missing, {name}: {fix}" for name, fix in report["missing"].items()])
 
 
@@ -99,11 +105,14 @@ def _warnings(
     return found
 
 
-def _subsets(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+def _subsets(rows: Sequence[Row], training: Sequence[Row]) -> dict[str, np.ndarray]:
     holds_target = np.array(
         [f" {' '.join(words(row['target']))} " in f" {' '.join(words(row['text']))} " for row in rows]
     )
     sources = np.array([str(row.get("source") or "") for row in rows])
     subsets = {f"source: {name}": sources == name for name in sorted(set(sources.tolist()) - {""})}
     subsets |= {"reference holds the target": holds_target, "reference lacks the target": ~holds_target}
+    known = {text_key(row["text"]) for row in training}
+    if (seen := np.array([text_key(row["text"]) in known for row in rows])).any():
+        subsets |= {"reference is in training": seen, "reference is new": ~seen}
     return {label: chosen for label, chosen in subsets.items() if chosen.any()}

@@ -53,15 +53,13 @@ def policy_card(
         "Models like this learn from tweets, and can write offensive, false or biased text about people. Nothing "
         "filters the output. The reward is a model too: a high reward does not show that a comment is good.",
         "## Settings",
-        _block(_dump(_public_settings(settings)), "yaml"),
+        _block(_dump(public_settings(settings)), "yaml"),
     )
 
 
 def detector_card(config: Any, settings: Settings, figures: Mapping[str, float]) -> str:
     own = {
-        name: value
-        for name, value in _public_settings(settings).items()
-        if name.startswith(("dip_", "reward_", "seed"))
+        name: value for name, value in public_settings(settings).items() if name.startswith(("dip_", "reward_", "seed"))
     }
     return _join(
         _metadata(config.sources, None, ["sarcasm-detection", "reward-model"]),
@@ -107,7 +105,7 @@ def _metadata(sources: Mapping[str, str], task: str | None, tags: list[str]) -> 
     return f"---\n{data.to_yaml()}\n---"
 
 
-def _public_settings(settings: Settings) -> dict[str, Any]:
+def public_settings(settings: Settings) -> dict[str, Any]:
     return {name: _without_path(value) for name, value in flatten(settings).items() if name not in _PRIVATE}
 
 

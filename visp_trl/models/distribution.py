@@ -100,7 +100,7 @@ class _ProjectedLogprobs(torch.autograd.Function):
         return logprobs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, table = ctx.saved_tensors
         scale = -gradient[:, None] / ctx.temperature
         for_states = ((table @ weight) * scale).to(states.dtype)

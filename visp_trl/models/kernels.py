@@ -49,7 +49,13 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     """A linear map for many small calls with no gradient. oneDNN would lay the weight out anew at each."""
     dtype = compute_dtype(weight)
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
-    if weight.device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported():
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    if (
+        weight.device.type == "cpu"
+        and is_native
+        and torch.cpu._is_avx2_supported()
+        and torch.backends.mkldnn.is_available()
+    ):
         laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         return lambda states: torch.ops.mkldnn._linear_pointwise(states.to(dtype), laid_out, bias, "none", [], "")
     return lambda states: F.linear(states.to(dtype), weight, bias)

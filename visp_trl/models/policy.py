@@ -80,7 +80,9 @@ class VispModel(CompositeModel):
     def __init__(self, config: VispConfig, text_model: Any = None, towers: list[Any] | None = None) -> None:
         super().__init__(config)
         self.text_model = text_model or AutoModelForSeq2SeqLM.from_config(config_from_dict(config.text_tower or {}))
-        self.image_encoder = self.image_projection = self.value_head = None
+        self.image_encoder: Any = None
+        self.image_projection: nn.Linear | None = None
+        self.value_head: nn.Linear | None = None
         if config.fusion != "none":
             self.image_encoder = build_encoder(config, towers)
             self.image_projection = nn.Linear(

@@ -66,7 +66,7 @@ def load_tokenizer(name: str) -> Any:
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     with loading(name):
         model, report = model_class.from_pretrained(
-            locate(name), dtype=torch.float32, output_loading_info=True, **options
+            locate(name), output_loading_info=True, **{"dtype": torch.float32, **options}
         )
     _refuse_keys(name, "lacks", report["missing_keys"])
     return model

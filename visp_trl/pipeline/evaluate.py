@@ -12,18 +12,16 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.page import render_page
-from visp_trl.evaluation.predictions import read_predictions
-from visp_trl.evaluation.report import REFERENCES, evaluate_systems
+from visp_trl.evaluation.predictions import read_systems
+from visp_trl.evaluation.report import evaluate_systems
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
-from visp_trl.scoring.mix import RewardMix, unique_names
+from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import json_lines, write_json, write_text
-
-_RESERVED = ("echo", "template", "nearest", REFERENCES)
 
 
 @dataclass
@@ -56,12 +54,7 @@ def model_subject(generator: SarcasmGenerator, rows: Sequence[Row], seed: int, *
 
 
 def files_subject(paths: Sequence[Path], rows: Sequence[Row]) -> Subject:
-    stems = [path.stem for path in paths]
-    names = [
-        path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}" for path in paths
-    ]
-    names = unique_names([f"{name} (file)" if name in _RESERVED else name for name in names])
-    systems = {name: read_predictions(path, rows) for name, path in zip(names, paths, strict=True)}
+    systems = read_systems(paths, rows)
     return Subject(systems, [[Candidate(text) for text in texts] for texts in zip(*systems.values(), strict=True)])
 
 

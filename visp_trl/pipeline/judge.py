@@ -52,7 +52,8 @@ def train_judge(
         return {**inputs, "labels": torch.tensor(labels)}
 
     with atomic(folder) as scratch:
-        values = {"num_train_epochs": epochs, "learning_rate": learning_rate, "seed": seed, "output_dir": str(scratch)}
+        values: dict[str, Any] = {"output_dir": str(scratch), "seed": seed}
+        values |= {"num_train_epochs": epochs, "learning_rate": learning_rate}
         values |= {"per_device_train_batch_size": 32, "warmup_steps": 0.1, "logging_steps": 20, "save_strategy": "no"}
         values |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "use_cpu": device.type == "cpu"}
         trainer = _JudgeTrainer(

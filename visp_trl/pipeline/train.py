@@ -2,14 +2,15 @@
 
 import logging
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from visp_trl.data.splits import by_split
 from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline import processes, run_folder, stages
-from visp_trl.pipeline.inputs import check_reporting, load_detector_data, load_inputs, read_generator_rows
+from visp_trl.pipeline.inputs import Inputs, check_reporting, load_detector_data, load_inputs, read_generator_rows
 from visp_trl.pipeline.results import export_model, report_detector, report_run
 from visp_trl.settings.schema import Settings
 
@@ -18,20 +19,8 @@ logger = logging.getLogger(__name__)
 
 def train(settings: Settings) -> Path:
     """Run, or go on with, every stage. Returns the folder of the final model."""
-    started, asked = time.monotonic(), settings
-    settings = processes.start(settings)
-    uploader = _uploader(settings)
-    with processes.state().main_process_first():
-        inputs = load_inputs(settings)
-    folder = Path(str(settings.output_dir))
-    with _claim(settings, asked, {"data": inputs.posts, "reward_data": inputs.labelled}):
-        processes.state().wait_for_everyone()
-        if inputs.labelled is not None:
-            stages.train_reward(settings, inputs.labelled, uploader)
-        if not (settings.sft.skipped or settings.sft_model):
-            stages.train_sft(settings, inputs, uploader)
-        if not settings.ppo.skipped:
-            stages.train_ppo(settings, inputs, uploader)
+    started, folder = time.monotonic(), Path(str(settings.output_dir))
+    with _trained(settings) as (settings, inputs, uploader):
         if processes.state().is_main_process:
             export_model(settings, inputs)
             report_run(settings, inputs, started)
@@ -39,6 +28,12 @@ def train(settings: Settings) -> Path:
                 uploader.try_push(folder / "model")
             logger.info("The model is in %s.", folder / "model")
     return folder / "model"
+
+
+def train_policy(settings: Settings) -> None:
+    """The stages alone, with no `model/` and no report."""
+    with _trained(settings):
+        pass
 
 
 def train_dip(settings: Settings) -> Path:
@@ -58,6 +53,24 @@ def train_dip(settings: Settings) -> Path:
                 uploader.try_push(folder / "reward")
             logger.info("Use the detector with --reward %s", folder / "reward")
     return folder / "reward"
+
+
+@contextmanager
+def _trained(asked: Settings) -> Iterator[tuple[Settings, Inputs, Uploader | None]]:
+    """Train, and keep the folder locked while the caller works in it."""
+    settings = processes.start(asked)
+    uploader = _uploader(settings)
+    with processes.state().main_process_first():
+        inputs = load_inputs(settings)
+    with _claim(settings, asked, {"data": inputs.posts, "reward_data": inputs.labelled}):
+        processes.state().wait_for_everyone()
+        if inputs.labelled is not None:
+            stages.train_reward(settings, inputs.labelled, uploader)
+        if not (settings.sft.skipped or settings.sft_model):
+            stages.train_sft(settings, inputs, uploader)
+        if not settings.ppo.skipped:
+            stages.train_ppo(settings, inputs, uploader)
+        yield settings, inputs, uploader
 
 
 def _uploader(settings: Settings) -> Uploader | None:

@@ -185,7 +185,7 @@ def _filter_by_dip(rows: list[Row], name: str, threshold: float) -> list[Row]:
     detector = DIPReward.from_pretrained(name, default_device(), "no")
     detector.cache_images()
     # The detector learnt from text in the sources' own spelling.
-    scores = detector.score([row.get("_published", row["text"]) for row in rows], [row["image"] for row in rows])
+    scores = detector.score([row.get("_published") or row["text"] for row in rows], [row["image"] for row in rows])
     if not (kept := [row for row, score in zip(rows, scores, strict=True) if score >= threshold]):
         raise UserError(f"The detector scores every post below {threshold}. Lower --dip_threshold.")
     return kept

@@ -4,9 +4,11 @@ image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
 ocr_extractor: rapidocr
 skip_metrics: [incongruity]
-max_prompt_length: 128
+max_prompt_length: 96
 max_new_tokens: 48
 
+# Six layers stand in for the twelve of DIP's BERT, at half the cost.
+dip_text_model: distilbert/distilroberta-base
 dip_freeze_image_tower: true
 # Few of MMSD2.0's images may be at hand, and a blank for the rest would give the label away.
 dip_borrow_missing_images: true
@@ -16,17 +18,17 @@ dip_learning_rate: 5.0e-5
 dip_head_learning_rate: 2.0e-4
 dip_warmup_steps: 40
 
-sft_num_train_epochs: 3
+sft_num_train_epochs: 2
 sft_warmup_steps: 20
 
 # A short stage, so λ_ppo ramps up early, and the other two losses are turned down to let the reward lead.
-ppo_max_steps: 60
+ppo_max_steps: 30
 ppo_num_passes: 1
 ppo_learning_rate: 3.0e-5
 ppo_warmup_steps: 3
-ppo_ramp: 0.1
+ppo_ramp: 0.2
 ppo_kl_coef: 0.02
 ppo_ce_weight: 0.1
 ppo_contrastive_weight: 0.01
 ppo_logging_steps: 2
-ppo_save_steps: 20
+ppo_save_steps: 15

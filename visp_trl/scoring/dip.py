@@ -53,7 +53,7 @@ class DIPReward:
         pictures = dict(zip(keys, images, strict=True))
         pairs = list(zip(keys, texts, strict=True))
         distinct = list(dict.fromkeys(pairs))
-        scores = {}
+        scores: dict[tuple[Any, str], float] = {}
         with autocast(self.model.device, self.precision):
             for start in tqdm(range(0, len(distinct), _PAIRS_IN_MEMORY), desc="Scoring", delay=10, leave=False):
                 group = distinct[start : start + _PAIRS_IN_MEMORY]

@@ -32,7 +32,7 @@ class BaseConfig(TrainingArguments):
             )
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         super().__post_init__()
-        self._n_gpu = min(self._n_gpu, 1)  # DataParallel would cut packed batches apart; use one process a GPU
+        self._n_gpu = min(self.n_gpu, 1)  # DataParallel would cut packed batches apart; use one process a GPU
 
     @property
     def precision(self) -> str:

@@ -1,0 +1,71 @@
+"""A blinded, shuffled spreadsheet on which people rate comments."""
+
+import io
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from openpyxl import Workbook
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+from openpyxl.drawing.image import Image as Picture
+from openpyxl.styles import Alignment, Font
+from openpyxl.worksheet.datavalidation import DataValidation
+
+from visp_trl.data.images import load_image
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.storage import FORMAT_VERSION, atomic, digest, write_json
+
+CRITERIA = ("fluent", "on_target", "sarcastic")
+SCALE = range(1, 6)
+SHEET, KEY = "sheet.xlsx", "key.json"
+
+_TITLE = "Rate each comment from 1 (not at all) to 5 (fully) in the last three columns."
+_WIDTHS = {"item": 16, "picture": 40, "target": 24, "comment": 60, **dict.fromkeys(CRITERIA, 11)}
+_PICTURE_PIXELS, _POINTS_PER_PIXEL = 280, 0.75
+
+
+def write_sheet(systems: Mapping[str, Sequence[str]], rows: Sequence[Row], posts: int, seed: int, folder: Path) -> int:
+    """Every system's comment on `posts` random posts. Only the key says who wrote what. Returns the sheet's rows."""
+    if taken := [folder / name for name in (SHEET, KEY) if (folder / name).exists()]:
+        raise UserError(f"{taken[0]} exists, and may hold or decode ratings. Choose another --output_dir.")
+    chance = random.Random(seed)
+    # Systems that wrote the same comment share a row, so that they get the same rating.
+    authors: dict[tuple[int, str], list[str]] = {}
+    for index in chance.sample(range(len(rows)), min(posts, len(rows))):
+        for name, texts in systems.items():
+            authors.setdefault((index, texts[index]), []).append(name)
+    shuffled = chance.sample(list(authors), len(authors))
+    # The mark ties a sheet to its key, and the letter keeps a spreadsheet from reading an item as a number or a date.
+    mark = digest([(rows[index]["id"], text, authors[index, text]) for index, text in shuffled])[:6]
+    items = {f"x{mark}_{number}": entry for number, entry in enumerate(shuffled, 1)}
+    with atomic(folder / SHEET) as scratch:
+        _workbook({item: (rows[index], text) for item, (index, text) in items.items()}).save(scratch)
+    key = {item: {"id": rows[index]["id"], "systems": authors[index, text]} for item, (index, text) in items.items()}
+    write_json(folder / KEY, {"format_version": FORMAT_VERSION, "systems": list(systems), "items": key})
+    return len(items)
+
+
+def _workbook(items: Mapping[str, tuple[Row, str]]) -> Any:
+    book = Workbook()
+    sheet = book.worksheets[0]
+    sheet.append([_TITLE])
+    sheet.append(list(_WIDTHS))
+    sheet.freeze_panes = "A3"
+    for column, width in zip("ABCDEFG", _WIDTHS.values(), strict=True):
+        sheet[f"{column}2"].font, sheet.column_dimensions[column].width = Font(bold=True), width
+    for number, (item, (row, comment)) in enumerate(items.items(), 3):
+        for column, text in (("A", item), ("C", row["target"]), ("D", comment)):
+            cell = sheet[f"{column}{number}"]
+            cell.value, cell.alignment = ILLEGAL_CHARACTERS_RE.sub(" ", text), Alignment(wrap_text=True, vertical="top")
+            cell.data_type, cell.number_format = "s", "@"  # or a comment that starts with = would be a formula
+        image, buffer = load_image(row["image"]), io.BytesIO()
+        image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+        image.save(buffer, "JPEG")
+        sheet.add_image(Picture(buffer), f"B{number}")
+        sheet.row_dimensions[number].height = (max(image.height, 100) + 8) * _POINTS_PER_PIXEL
+    scale = DataValidation(type="list", formula1=f'"{",".join(map(str, SCALE))}"', showErrorMessage=True)
+    scale.add(f"E3:G{len(items) + 2}")
+    sheet.add_data_validation(scale)
+    return book

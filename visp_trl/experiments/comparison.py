@@ -1,0 +1,63 @@
+"""Compare an ablation's cases, each averaged over its seeds."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from visp_trl.data.rows import Row
+from visp_trl.evaluation.cheating import variety
+from visp_trl.evaluation.floors import floor_comments
+from visp_trl.evaluation.measures import interval, resample_counts
+from visp_trl.evaluation.report import HEADLINE
+from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
+
+BySeed = Mapping[int, Sequence[str]]
+
+
+def compare_cases(
+    comments: Mapping[str, Mapping[str, BySeed]],
+    rows: Sequence[Row],
+    training: Sequence[Row],
+    scorers: Scorers,
+    seed: int,
+) -> dict[str, Any]:
+    """`differences` are from the part's first case, with paired intervals over posts."""
+    counts, measure = resample_counts(len(rows), seed), cache(scorers)
+
+    def values(texts: Sequence[str]) -> dict[str, float]:
+        return {key: one.value() for key, one in measure(tuple(texts)).items()} | variety(texts)
+
+    def draws(by_seed: BySeed) -> dict[str, np.ndarray]:
+        measures = [measure(tuple(texts)) for texts in by_seed.values()]
+        return {key: np.mean([one[key].resampled(counts) for one in measures], axis=0) for key in measures[0]}
+
+    parts: dict[str, dict[str, Any]] = {part: {} for part in comments}
+    for part, cases in comments.items():
+        first = next(iter(cases))
+        for case, by_seed in cases.items():
+            seeds = {str(number): values(texts) for number, texts in by_seed.items()}
+            own = parts[part][case] = {"metrics": pd.DataFrame(seeds).mean(axis=1).to_dict(), "seeds": seeds}
+            if case != first:
+                base, base_draws = parts[part][first]["metrics"], draws(cases[first])
+                own["differences"] = {
+                    key: {"difference": own["metrics"][key] - base[key], "interval": interval(one - base_draws[key])}
+                    for key, one in draws(by_seed).items()
+                }
+    references = values([row["text"] for row in rows])
+    return {
+        "parts": parts,
+        "floors": {name: values(texts) for name, texts in floor_comments(rows, training).items()},
+        "references": {key: value for key, value in references.items() if key not in NEED_A_REFERENCE},
+        "implementations": scorers.implementations,
+        "missing": scorers.missing,
+    }
+
+
+def ablation_summary(report: Mapping[str, Any]) -> str:
+    lines = {f"{part}:{case}": own["metrics"] for part, cases in report["parts"].items() for case, own in cases.items()}
+    frame = pd.DataFrame.from_dict(lines | report["floors"] | {"references": report["references"]}, orient="index")
+    shown = [name for name in (*HEADLINE, "meteor") if name in frame]
+    return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")
