@@ -5,6 +5,7 @@ import tempfile
 _HOME = tempfile.TemporaryDirectory(prefix="visp-tests-")
 os.environ.update(VISP_CACHE=f"{_HOME.name}/visp", HF_HOME=f"{_HOME.name}/hf", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1", TOKENIZERS_PARALLELISM="false")
+os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would slow the other worker
 os.environ.pop("HF_TOKEN", None)
 
 import logging  # noqa: E402

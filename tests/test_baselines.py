@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import torch
 import transformers
 from helpers import read_lines, write_lines
 from PIL import Image
@@ -12,6 +11,7 @@ from visp_trl.models.pretrained import load_tokenizer
 from visp_trl.settings.baselines import baseline_presets, load_baseline
 
 FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "--mixed_precision", "no", "--decoding", "greedy"]
+FAST += ["--threads", 1]
 STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 PICTURE = STACK | {"image_size": 32, "patch_size": 16}
 IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -111,7 +111,6 @@ def test_a_prompted_baseline_reads_its_input_and_ignores_its_batch(visp, tmp_pat
 
 
 def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):
-    torch.manual_seed(0)
     chat = Chat(load_baseline("qwen3-8b", mixed_precision="no"), str(build("llama", tmp_path)))
     assert chat.comment('<think>Be dry.</think>\n\n"Lovely weather."') == "Lovely weather."
     assert chat.comment("<think>Be dry, and") == ""

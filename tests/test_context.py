@@ -66,42 +66,18 @@ def test_with_local_weights_nothing_tries_the_network(visp, posts, tmp_path, mon
         for n in range(3)
     ]
     (reward := tmp_path / "reward.py").write_text("def reward(ocr, **_):\n    return [len(text) for text in ocr]")
-    visp(
-        *SMOKE,
-        "--data",
-        write_lines(tmp_path / "bare.jsonl", rows),
-        "--reward",
-        reward,
-        "--use_peft",
-        "--output_dir",
-        tmp_path / "run",
-    )
+    command = [*SMOKE, "--data", write_lines(tmp_path / "bare.jsonl", rows), "--reward", reward, "--use_peft"]
+    visp(*command, "--output_dir", tmp_path / "run")
     assert read_lines(tmp_path / "run/samples.jsonl")[0]["candidates"][0]["reward"] == len("Gate 0")
 
 
 def test_the_model_keeps_the_extractor_that_prepared_its_data(visp, run, tmp_path):
     rows = [{"image": screenshot(tmp_path / "a.png", "Out of order"), "target": "it", "text": "great"}]
-    visp(
-        "prepare",
-        "--data",
-        write_lines(tmp_path / "a.jsonl", rows),
-        "--ocr_extractor",
-        "rapidocr",
-        "--output_dir",
-        tmp_path / "data",
-    )
+    command = ["prepare", "--data", write_lines(tmp_path / "a.jsonl", rows), "--ocr_extractor", "rapidocr"]
+    visp(*command, "--output_dir", tmp_path / "data")
     (config := tmp_path / "config.yaml").write_text((run / "config.yaml").read_text().replace("rapidocr", "null"))
-    visp(
-        "train",
-        "--config",
-        config,
-        "--data",
-        tmp_path / "data",
-        "--reward",
-        run / "reward",
-        "--output_dir",
-        tmp_path / "run",
-    )
+    command = ["train", "--config", config, "--data", tmp_path / "data", "--reward", run / "reward"]
+    visp(*command, "--output_dir", tmp_path / "run")
     assert json.loads((tmp_path / "run/model/visp_processor.json").read_text())["extractors"] == {"ocr": "rapidocr"}
 
 

@@ -156,17 +156,8 @@ def test_held_out_posts_are_removed_by_id_and_by_text(mmsd):
 def test_train_dip_then_score(visp, refused, mmsd, posts, tmp_path_factory):
     work = tmp_path_factory.mktemp("work")
     held_out = write_lines(work / "posts.jsonl", [posts[0] | {"text": "it's post 2", "split": "test"}])
-    flags = [
-        "train-dip",
-        "--config",
-        "smoke",
-        "--reward_data",
-        mmsd,
-        "--reward_images",
-        mmsd / "images",
-        "--output_dir",
-        work / "run",
-    ]
+    flags = ["train-dip", "--config", "smoke", "--reward_data", mmsd, "--reward_images", mmsd / "images"]
+    flags += ["--output_dir", work / "run"]
     assert "have no image" in refused(*flags)
     printed = visp(*flags, "--dip_borrow_missing_images", "--data", held_out)
     assert "Training DIP on 5 posts" in printed.err

@@ -22,14 +22,8 @@ def launched(tmp_path_factory, posts):
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--master_addr=127.0.0.1",
-        f"--master_port={port}",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
+    torchrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     done = subprocess.run(
         [*torchrun, ROOT / "tests/two_processes.py", folder], capture_output=True, text=True, timeout=300
     )

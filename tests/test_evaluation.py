@@ -119,16 +119,8 @@ def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts,
         predictions(tmp_path / "<u>honest.jsonl", rows, lambda row: f"{row['text']} <script>alert(1)</script>"),
         predictions(tmp_path / "template.jsonl", rows, lambda row: f"i just love {row['target']}"),
     ]
-    flags = [
-        "--judge",
-        judge,
-        "--detector",
-        run / "reward",
-        "--skip_metrics",
-        "meteor",
-        "--sentence_model",
-        "tiny:bert",
-    ]
+    flags = ["--judge", judge, "--detector", run / "reward", "--skip_metrics", "meteor"]
+    flags += ["--sentence_model", "tiny:bert"]
     flags += ["--incongruity_model", "tiny:siglip", "--data", write_lines(tmp_path / "data.jsonl", rows)]
     visp("evaluate", "--predictions", *files, *flags, "--output_dir", tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
@@ -195,16 +187,8 @@ def test_evaluating_a_saved_model_repeats_the_runs_report(visp, refused, run, tm
 def test_mismatched_ids_are_named(refused, posts, tmp_path):
     rows = [row | {"split": "test"} for row in posts[:3]]
     path = predictions(tmp_path / "p.jsonl", [rows[0], rows[0], rows[1], {"id": "stray"}], lambda row: "x")
-    message = refused(
-        "evaluate",
-        "--predictions",
-        path,
-        "--data",
-        write_lines(tmp_path / "d.jsonl", rows),
-        "--output_dir",
-        tmp_path,
-        *FAST,
-    )
+    command = ["evaluate", "--predictions", path, "--data", write_lines(tmp_path / "d.jsonl", rows)]
+    message = refused(*command, "--output_dir", tmp_path, *FAST)
     assert (
         f"missing: {rows[2]['id']}" in message
         and "scored posts: stray" in message

@@ -77,19 +77,8 @@ def test_help_imports_no_torch():
 
 
 def test_generate_returns_the_best_of_k(visp, run, posts):
-    flags = [
-        "generate",
-        "--model",
-        run / "model",
-        "--image",
-        posts[0]["image"],
-        "--target",
-        "the rain",
-        "--ocr",
-        "",
-        "--seed",
-        3,
-    ]
+    flags = ["generate", "--model", run / "model", "--image", posts[0]["image"], "--target", "the rain", "--ocr", ""]
+    flags += ["--seed", 3]
     result = json.loads(visp(*flags, "--k", 4, "--json").out)
     scores = [candidate["score"] for candidate in result["candidates"]]
     assert len(set(scores)) == 4 and scores == sorted(scores, reverse=True)
@@ -104,17 +93,8 @@ def test_generate_a_table_then_score_it(visp, refused, run, posts, tmp_path):
     table = write_lines(
         tmp_path / "in.jsonl", [{key: row[key] for key in ("id", "image", "target", "ocr")} for row in posts[:3]]
     )
-    flags = [
-        "generate",
-        "--model",
-        run / "model",
-        "--data",
-        table,
-        "--output",
-        tmp_path / "out.jsonl",
-        "--mixed_precision",
-        "no",
-    ]
+    flags = ["generate", "--model", run / "model", "--data", table, "--output", tmp_path / "out.jsonl"]
+    flags += ["--mixed_precision", "no"]
     visp(*flags, "--json")
     written = read_lines(tmp_path / "out.jsonl")
     assert [line["id"] for line in written] == [row["id"] for row in posts[:3]]
@@ -129,18 +109,8 @@ def test_a_dropped_in_reward_reuses_another_runs_stages(visp, run, posts, tmp_pa
     monkeypatch.chdir(tmp_path)
     Path("rewards").mkdir()
     Path("rewards/spy.py").write_text(SPY)
-    visp(
-        *SMOKE,
-        "--sft_model",
-        run / "sft",
-        "--reward",
-        run / "reward",
-        "spy=0.5",
-        "--ppo_learning_rate",
-        0,
-        "--output_dir",
-        "new",
-    )
+    command = [*SMOKE, "--sft_model", run / "sft", "--reward", run / "reward", "spy=0.5", "--ppo_learning_rate", 0]
+    visp(*command, "--output_dir", "new")
     assert not Path("new/sft").exists() and not Path("new/reward").exists()
     assert same_weights(run / "sft/model.safetensors", "new/model/model.safetensors")
     first = read_lines("new/metrics.jsonl")[0]
@@ -166,26 +136,9 @@ def test_the_papers_single_stage_on_a_vilt_checkpoint(visp, tmp_path):
 
 
 def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
-    flags = [
-        "--sft_learning_rate",
-        3,
-        "--sft_warmup_steps",
-        60,
-        "--sft_save_steps",
-        1,
-        "--ppo_max_steps",
-        0,
-    ]
-    visp(
-        *SMOKE,
-        *flags,
-        "--sft_metric_for_best_model",
-        "loss",
-        "--reward",
-        ROOT / "rewards/no_hashtags.py",
-        "--output_dir",
-        tmp_path,
-    )
+    flags = ["--sft_learning_rate", 3, "--sft_warmup_steps", 60, "--sft_save_steps", 1, "--ppo_max_steps", 0]
+    command = [*SMOKE, *flags, "--sft_metric_for_best_model", "loss", "--reward", ROOT / "rewards/no_hashtags.py"]
+    visp(*command, "--output_dir", tmp_path)
     *losses, final = [line["eval_loss"] for line in read_lines(tmp_path / "metrics.jsonl") if "eval_loss" in line]
     assert final == min(losses) < losses[-1]
 
@@ -283,17 +236,8 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT / "visp_trl", source / "visp_trl")
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        tmp_path / "site",
-    ]
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    install += ["--target", tmp_path / "site"]
     subprocess.run([*install, source], check=True, capture_output=True)
     shutil.rmtree(source)
     code = f"import visp_trl.cli as cli; assert cli.__file__.startswith({str(tmp_path)!r}); cli.main({SMOKE!r})"

@@ -130,7 +130,10 @@ def _write_split(settings: Settings, parts: Sequence[str], table: Path) -> None:
     if table.parent.exists() and not table.exists() and any(table.parent.iterdir()):
         raise UserError(f"{table.parent} holds other files. Choose another --output_dir.")
     posts = [row for split in splits.values() for row in split]
-    write_text(table, json_lines(fill_context(posts, choose_extractors(parts, asked, rows))))
+    # Every case's parts are extracted before any training. They stay in the cache and out of the table, which would
+    # otherwise change when a case is added.
+    fill_context(posts, choose_extractors(parts, asked, rows))
+    write_text(table, json_lines(fill_context(posts, choose_extractors(settings.prompt_parts, asked, rows))))
 
 
 def _comments(model: Path, rows: list[Any], ranker: RewardMix, k: int, seed: int, settings: Settings) -> list[str]:

@@ -40,8 +40,8 @@ _KINDS: dict[str, Any] = {
     "vision_chat": prompted.VisionChat,
 }
 _SCHEDULE = {"num_train_epochs", "max_steps", "per_device_train_batch_size", "learning_rate", "warmup_steps"}
-# These change no comment. The data is compared by content.
-_FREE = {*ReportSettings.model_fields, "data", "output_dir", "report_split", "detector", "use_cpu", "mixed_precision"}
+# These may differ when a baseline goes on. The data is compared by content.
+_FREE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
 
 
 def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     device = torch.device("cpu") if settings.use_cpu else default_device()
     precision = resolve_precision(settings.mixed_precision, device)
     settings = settings.model_copy(update={"mixed_precision": precision})
-    set_threads(None)
+    set_threads(settings.threads)
     tune_allocator()
     folder, split, posts = Path(settings.output_dir), settings.report_split, _load_posts(settings)
     check_judge(settings.judge, [])
@@ -61,7 +61,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     is_trained = issubclass(kind, fine_tuned.FineTuned)
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(posts[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
-    record = settings.model_dump(exclude=_FREE) | {"data": fingerprint(posts)}
+    record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint(posts)}
     _check_folder(folder, record)
     set_seed(settings.seed)
     writer = kind(settings, str(saved) if saved.exists() else settings.model)
