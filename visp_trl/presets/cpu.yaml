@@ -18,7 +18,7 @@ dip_learning_rate: 5.0e-5
 dip_head_learning_rate: 2.0e-4
 dip_warmup_steps: 40
 
-sft_num_train_epochs: 2
+sft_num_train_epochs: 1.5
 sft_warmup_steps: 20
 
 # A short stage, so λ_ppo ramps up early, and the other two losses are turned down to let the reward lead.
