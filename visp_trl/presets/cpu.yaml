@@ -8,7 +8,7 @@ max_prompt_length: 96
 max_new_tokens: 48
 
 # Six layers stand in for the twelve of DIP's BERT, at half the cost.
-dip_text_model: distilbert/distilroberta-base
+dip_text_model: distilbert/distilbert-base-uncased
 dip_freeze_image_tower: true
 # Few of MMSD2.0's images may be at hand, and a blank for the rest would give the label away.
 dip_borrow_missing_images: true
