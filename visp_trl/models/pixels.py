@@ -35,7 +35,7 @@ class PixelSpec:
             size=getattr(config, "vision_config", config).image_size,
             mean=saved["image_mean"],
             std=saved["image_std"],
-            resample=saved.get("resample", Image.Resampling.BICUBIC if is_vilt else Image.Resampling.BILINEAR),
+            resample=int(saved.get("resample", Image.Resampling.BICUBIC if is_vilt else Image.Resampling.BILINEAR)),
             patch_size=config.patch_size if is_vilt else None,
         )
 
