@@ -167,3 +167,34 @@ def test_train_dip_then_score(visp, refused, mmsd, posts, tmp_path_factory):
         ["it's post 2"], [posts[0]["image"]]
     )
     assert score == {"id": posts[0]["id"], "score": approx(expected[0])}
+
+
+def test_calibration_makes_the_mean_score_the_share_of_sarcastic_posts(posts, tmp_path):
+    rows = [{"image": row["image"], "text": row["text"], "label": int(at < 2)} for at, row in enumerate(posts[:10])]
+    dataset = to_dataset(rows, ["image", "text", "label"])
+
+    def mean_score(calibrate):
+        torch.manual_seed(0)
+        trainer = DIPTrainer(
+            DIPModel.from_parts(*TOWERS),
+            DIPTrainingConfig(str(tmp_path), max_steps=1, calibrate=calibrate, **QUIET),
+            processing_class=DIPProcessor.from_parts(*TOWERS),
+            train_dataset=dataset,
+            eval_dataset=dataset,
+        )
+        trainer.train()
+        trainer.save_model()
+        saved = DIPReward.from_pretrained(tmp_path, torch.device("cpu"), "no")
+        return sum(saved.score([row["text"] for row in rows], [row["image"] for row in rows])) / len(rows)
+
+    assert mean_score(calibrate=False) > 0.3
+    assert mean_score(calibrate=True) == approx(0.2, abs=1e-4)
+
+
+def test_a_saved_detector_finds_the_image_states_that_its_training_cached(tmp_path):
+    new = DIPReward(DIPModel.from_parts(*TOWERS, freeze_image_tower=True), DIPProcessor.from_parts(*TOWERS))
+    new.save_pretrained(tmp_path)
+    saved = DIPReward.from_pretrained(tmp_path, torch.device("cpu"), "no")
+    new.cache_images()
+    saved.cache_images()
+    assert saved.cache.folder == new.cache.folder

@@ -98,6 +98,11 @@ def load_detector_data(settings: Settings, posts: Any) -> Any:
         logger.info("Kept %d of the generator's held-out posts out of DIP's training.", before - len(labelled["train"]))
     if set(labelled["train"]["label"]) != {0, 1}:
         raise UserError("The detector's training split needs both sarcastic (1) and plain (0) posts.")
+    if settings.dip.calibrate and set(labelled["validation"]["label"]) != {0, 1}:
+        raise UserError(
+            "Calibrating DIP needs sarcastic and plain posts in the validation split of --reward_data. "
+            "Add some, or pass --dip_calibrate false."
+        )
     if (settings.dip.metric_for_best_model or settings.dip.eval_steps) and not len(labelled["validation"]):
         raise UserError("Validating DIP needs a validation split in --reward_data.")
     DIPModel.from_parts(settings.dip.text_model, settings.dip.image_model)

@@ -17,6 +17,8 @@ dip_per_device_train_batch_size: 32
 dip_learning_rate: 5.0e-5
 dip_head_learning_rate: 2.0e-4
 dip_warmup_steps: 40
+# MMSD2.0's training split has more sarcasm than its others, so the raw detector sees too much of it.
+dip_calibrate: true
 
 sft_num_train_epochs: 1.5
 sft_warmup_steps: 20

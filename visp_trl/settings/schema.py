@@ -56,6 +56,7 @@ class DIPSettings(Stage):
     text_model: str = setting(BERT, "The text tower.")
     image_model: str = setting(VIT, "The image tower.")
     freeze_image_tower: bool = setting(False, "Keep the image tower as it is, and cache its outputs on disk.")
+    calibrate: bool = setting(False, "After training, fit the output's bias to the validation split.")
     borrow_missing_images: bool = setting(False, "Lend a post whose image is missing a random one from the folder.")
 
 

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.optimize import brentq
+from scipy.special import expit, logit
 
 from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
 from visp_trl.evaluation.detector import detector_metrics
 from visp_trl.models.dip import DIPModel
 from visp_trl.models.dip_processor import DIPProcessor, image_state_cache
@@ -20,6 +24,7 @@ class DIPTrainingConfig(BaseConfig):
 
     learning_rate: float = 2e-5
     head_learning_rate: float = 5e-5
+    calibrate: bool = False
 
 
 class DIPTrainer(BaseTrainer):
@@ -27,10 +32,25 @@ class DIPTrainer(BaseTrainer):
 
     def __init__(self, model: DIPModel, args: DIPTrainingConfig, *, processing_class: DIPProcessor, **options: Any):
         super().__init__(model.train(), args, processing_class=processing_class, data_collator=self.collate, **options)
+        if args.calibrate and set(self.eval_dataset["label"] if self.eval_dataset else ()) != {0, 1}:
+            raise UserError("`calibrate` needs an `eval_dataset` with sarcastic and plain posts.")
         self.scorer = DIPReward(model, processing_class, args.precision)
         if model.config.freeze_image_tower:
             self.scorer.cache = image_state_cache(model, processing_class, args.precision)
             self.scorer.cache.fill(self.train_dataset["image"] if self.train_dataset else [])
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        result = super().train(*args, **options)
+        if self.args.calibrate:
+            self._calibrate(list(self.eval_dataset))
+        return result
+
+    def _calibrate(self, rows: list[Row]) -> None:
+        """The likeliest bias is the one at which the mean score is the share of sarcastic posts."""
+        self.model.eval()
+        scores = self.scorer.score([row["text"] for row in rows], [row["image"] for row in rows])
+        logits, share = logit(np.clip(scores, 1e-7, 1 - 1e-7)), np.mean([row["label"] for row in rows])
+        self.model.classifier.bias.data += brentq(lambda shift: expit(logits + shift).mean() - share, -50, 50)
 
     def collate(self, rows: list[Row]) -> dict[str, torch.Tensor]:
         inputs = self.processing_class.encode_texts([row["text"] for row in rows], with_polarities=True)
