@@ -23,7 +23,7 @@ Example = tuple[str, int]
 
 class _JudgeTrainer(BaseTrainer):
     def row_lengths(self) -> Sequence[int]:
-        return [len(text) for text, _ in self.train_dataset]
+        return [len(self.processing_class.tokenize(text)) for text, _ in self.train_dataset]
 
 
 def train_judge(
