@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Without cached bytecode, every process would compile PyTorch and Transformers again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test
 
 # Pass flags as: make run ARGS="--config smoke"
