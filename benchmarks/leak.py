@@ -1,0 +1,77 @@
+"""What is the leak of the paper's random split worth? One model's scores on posts that it has and has not seen.
+
+MSTI and MORE+ share many posts, with different targets, and a random split can train on one copy and test on the
+other. So this scores the copies that --data does not use: those of its training posts, and those of the rest.
+"""
+
+import argparse
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from visp_trl import SarcasmGenerator, load_posts
+from visp_trl.data.rows import Row
+from visp_trl.data.text import text_key, words
+from visp_trl.evaluation.floors import floor_comments
+from visp_trl.evaluation.measures import interval, resample_counts
+from visp_trl.evaluation.overlap import overlap_measures
+from visp_trl.preparation.sources import read_msti
+from visp_trl.runtime import tune_allocator
+
+METRICS = ("bleu1", "bleu4", "cider")
+
+
+def other_copies(rows: Sequence[Row], published: Sequence[Row]) -> list[Row]:
+    """Each post that is published with another target, with that target."""
+    targets = {text_key(one["text"]): one["target"] for one in published if one["target"]}
+    copies = [{**row, "target": targets.get(text_key(row["text"]), row["target"])} for row in rows]
+    return [copy for copy, row in zip(copies, rows, strict=True) if words(copy["target"]) != words(row["target"])]
+
+
+def compare(texts: Sequence[str], rows: Sequence[Row], seen: int, seed: int) -> dict[str, Any]:
+    """The first `seen` posts against the others. The groups hold different posts, so each is resampled by itself."""
+    groups = {"seen": slice(seen), "new": slice(seen, None)}
+    values, draws = {}, {}
+    for offset, (name, group) in enumerate(groups.items()):
+        measures = overlap_measures(texts[group], [row["text"] for row in rows[group]])
+        counts = resample_counts(len(texts[group]), seed + offset)
+        values[name] = {key: measures[key].value() for key in METRICS}
+        draws[name] = {key: measures[key].resampled(counts) for key in METRICS}
+    differences = {
+        key: {
+            "difference": values["seen"][key] - values["new"][key],
+            "interval": interval(draws["seen"][key] - draws["new"][key]),
+        }
+        for key in METRICS
+    }
+    return values | {"differences": differences}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True, help="A model that was trained on --data.")
+    parser.add_argument("--data", required=True, help="Posts with MORE+'s target where both sources have one.")
+    parser.add_argument("--msti", required=True, type=Path, help="MSTI as published.")
+    parser.add_argument("--seed", type=int, default=42, help="That of the model's run.")
+    arguments = parser.parse_args()
+    tune_allocator()
+    posts = {name: list(split) for name, split in load_posts(arguments.data, seed=arguments.seed).items()}
+    published = [record.cells for record in read_msti(arguments.msti, [])]
+    seen, new = (other_copies(rows, published) for rows in (posts["train"], posts["validation"] + posts["test"]))
+    count = min(len(seen), len(new))
+    if not count:
+        parser.error("--data needs training and held-out posts that MSTI gives another target")
+    rows = [row for group in (seen, new) for row in random.Random(arguments.seed).sample(group, count)]
+    generator = SarcasmGenerator.from_pretrained(arguments.model)
+    generator.ranker = None
+    generator.cache_images()
+    written = [candidates[0].text for candidates in generator.batch(rows, k=1, seed=arguments.seed)]
+    systems = {"model": written} | floor_comments(rows, posts["train"])
+    scores = {name: compare(texts, rows, count, arguments.seed) for name, texts in systems.items()}
+    print(json.dumps({"posts_in_each_group": count, "systems": scores}))
+
+
+if __name__ == "__main__":
+    main()
