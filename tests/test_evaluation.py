@@ -19,7 +19,7 @@ from visp_trl.evaluation.floors import floor_comments
 from visp_trl.evaluation.measures import interval, mean, resample_counts
 from visp_trl.evaluation.overlap import MeteorScorer, overlap_measures
 
-FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity"]
+FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
 
 
 @pytest.fixture(scope="module")

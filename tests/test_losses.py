@@ -13,6 +13,7 @@ from visp_trl.losses.affective import polarity_loss, sentiment_contrast_loss
 from visp_trl.losses.contrastive import contrastive_loss
 from visp_trl.losses.cross_entropy import cross_entropy
 from visp_trl.losses.ppo import clipped_policy_loss, clipped_value_loss, ppo_weight, token_kl, token_rewards
+from visp_trl.losses.ranking import ranking_loss
 
 T = torch.tensor
 
@@ -104,3 +105,12 @@ def test_sentiment_contrast_by_hand():
     loss = sentiment_contrast_loss(torch.eye(2), T([[3.0, 4.0], [0.0, 2.0]]), T([1.0, 0.0]), T([0.5, -1.0]), 0.2)
     rows = kl([math.exp(-0.5), math.exp(-2)], [0.6, 0]), kl([math.exp(-0.5), math.exp(-1)], [0.8, 1])
     assert loss.item() == approx(sum(rows) / 2, abs=1e-6)
+
+
+def test_the_ranking_loss_by_hand_and_its_direction():
+    logprobs = torch.tensor([[[-1.0, -3.0], [-1.0, -9.0], [-4.0, -4.0]]] * 2, requires_grad=True)
+    mask = torch.tensor([[[True, True], [True, False], [True, True]]] * 2)
+    loss = ranking_loss(logprobs, mask, torch.tensor([[1.0, 0.0, 0.0], [0.5, 0.5, 0.5]]))
+    assert loss.item() == approx((math.log(1 + math.e) + math.log(1 + math.exp(-2))) / 2 / 2)
+    loss.backward()
+    assert logprobs.grad.sign().tolist() == [[[-1, -1], [1, 0], [1, 1]], [[0, 0]] * 3]

@@ -40,6 +40,15 @@ def test_ppo_raises_a_known_reward(tmp_path, posts, options):
     assert fmean(rewards[-6:]) > 0.7
 
 
+def test_the_ranking_loss_alone_raises_a_known_reward(tmp_path, posts):
+    policy = tiny_policy(fusion="none", max_new_tokens=4)
+    settings = {"max_steps": 60, "k": 8, "per_device_train_batch_size": 8, "learning_rate": 1e-2, "weight": 0}
+    trainer = ppo_trainer(tmp_path, posts, letter_reward, policy, ranking_weight=1, **ALONE, **settings)
+    trainer.train()
+    rewards = logged(trainer, "reward")
+    assert fmean(rewards[:4]) < 0.35 and fmean(rewards[-6:]) > 0.7
+
+
 def test_a_higher_kl_price_keeps_the_policy_nearer_the_reference(tmp_path, posts):
     def final_kl(price):
         policy = tiny_policy(fusion="none", max_new_tokens=4)

@@ -5,9 +5,9 @@ import pytest
 from helpers import SMOKE, read_lines, write_lines
 from PIL import Image
 
+from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.text import text_key
 from visp_trl.preparation import leaks
-from visp_trl.preparation.spelling import natural_spelling, paper_spelling
 
 NO_CONTEXT = ["--prompt_parts"]
 

@@ -2,9 +2,13 @@
 
 import json
 import math
+import os
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import asdict, fields
+from importlib.util import find_spec
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from visp_trl.errors import UserError
@@ -175,6 +179,33 @@ def ablations(arguments: Namespace) -> None:
 
     if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
         print(f"{ablation_summary(report)}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
+
+
+def adversarial(arguments: Namespace) -> None:
+    start = arguments.start
+    if not (start / "run.json").is_file():
+        raise UserError(f"--start {start} is not a run's folder.")
+    arguments.config = start / "config.yaml"
+    # A round is too short for the first training's warm-up, and must not be uploaded over its model unasked.
+    defaults = {"output_dir": f"{start.resolve()}-adversarial", "dip_warmup_steps": 0.1, "push_to_hub": False}
+    settings = _settings(Namespace(**defaults | vars(arguments)))
+    _quiet_libraries()
+    from visp_trl.experiments.adversarial import run_adversarial
+
+    run_adversarial(settings, start, arguments.rounds, arguments.posts)
+
+
+def serve(arguments: Namespace) -> None:
+    if not find_spec("gradio"):
+        raise UserError('The page needs Gradio. In the visp-trl checkout, run: pip install ".[serve]".')
+    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+    generator = _generator(arguments)
+    from visp_trl.serving import serve
+
+    serve(generator, arguments.port)
+    print(f"Open http://127.0.0.1:{arguments.port} in a browser. Ctrl-C stops the server.", flush=True)
+    with suppress(KeyboardInterrupt):
+        Event().wait()
 
 
 def push(arguments: Namespace) -> None:

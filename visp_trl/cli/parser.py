@@ -101,6 +101,11 @@ def _add_extractors(parser: argparse.ArgumentParser) -> None:
 
 def _add_inference(parser: argparse.ArgumentParser) -> None:
     _add_settings(parser, InferenceSettings.model_fields, defaults=False)
+    _add_table(parser)
+    _add_generator(parser)
+
+
+def _add_generator(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reward",
         nargs="+",
@@ -110,7 +115,6 @@ def _add_inference(parser: argparse.ArgumentParser) -> None:
         help="The model's plug-ins, or another ranker.",
     )
     _add_extractors(parser)
-    _add_table(parser)
     _add_machine(parser)
 
 
@@ -237,6 +241,26 @@ def _ablations(parser: argparse.ArgumentParser) -> None:
     _train(parser)
 
 
+def _adversarial(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--start", type=Path, required=True, metavar="DIR", help="A finished run. Its settings are the defaults.")
+    add("--rounds", type=_count, default=2, metavar="N", help="(default: 2)")
+    add("--posts", type=_count, default=1000, metavar="N", help="Comments that DIP sees in a round. (default: 1000)")
+    _add_settings(parser, flat_fields(), defaults=False)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID")
+    parser.add_argument("--port", type=_port, default=7860, metavar="N", help="On 127.0.0.1. (default: 7860)")
+    _add_generator(parser)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
 def _count(text: str) -> int:
     if not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -276,5 +300,7 @@ _COMMANDS = {
     "import-ratings": ("Unblind and sum up the filled sheets.", _import_ratings),
     "baselines": ("Run a baseline of the paper's Table 2.", _baselines),
     "ablations": ("Run the ablations of the paper's Table 3.", _ablations),
+    "adversarial": ("Train a run's detector and its policy against each other, in rounds.", _adversarial),
+    "serve": ("Try a model on a local web page.", _serve),
     "push": ("Upload a run or a model to the Hugging Face Hub.", _push),
 }

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -48,22 +48,32 @@ def load_labelled(
     return by_split(clean_rows(records, ("text", "label"), skip_bad_rows=skip_bad_rows, finish=_read_label), seed)
 
 
+def read_sarcastic_texts(source: str | Path) -> list[Row]:
+    """The sarcastic rows of such a table's training split, or of all of it if it has no split. No image is read."""
+    records = read_table(source, ("text", "label"), ("id", "split", "image", "image_id"))
+    for record in records:
+        record.cells.pop("image", None)
+        if "image_id" in record.cells:
+            record.cells["id"] = record.cells.pop("image_id")
+    rows = clean_rows(records, ("text", "label"), finish=_read_label)
+    return [row for row in rows if row["label"] and row.get("split", "train") == "train"]
+
+
 def without_posts(labelled: Any, posts: Iterable[Row]) -> Any:
-    """The rows that match none of `posts` by id, by image file or by text."""
+    is_post = matcher(posts)
+    return labelled.select([index for index, row in enumerate(labelled) if not is_post(row)])
+
+
+def matcher(posts: Iterable[Row]) -> Callable[[Row], bool]:
+    """Whether a row is one of `posts`, by id, by image file or by text."""
     ids, files, texts = set(), set(), set()
     for post in posts:
         ids |= {post["id"], Path(post["image"]).stem, *(post.get("source_ids") or ())}
         files.add(post["image"])
         texts.add(text_key(post["text"]))
     ids = {name for name in ids if not name.startswith("row-")}  # made-up ids are only row numbers
-    return labelled.select(
-        [
-            index
-            for index, row in enumerate(labelled)
-            if row["id"] not in ids
-            and text_key(row["text"]) not in texts
-            and (row["borrowed"] or row["image"] not in files)
-        ]
+    return lambda row: (
+        row["id"] in ids or text_key(row["text"]) in texts or (row.get("image") in files and not row["borrowed"])
     )
 
 
@@ -77,7 +87,7 @@ def _locate_image(record: Record, source: str | Path, images: str | Path | None)
         cells["image"] = f"{cells['id']}.jpg"
         folder = folder if images else folder / "dataset_image"
     name = "(no image)" if is_blank(cells["image"]) else str(cells["image"]).strip().replace("\\", "/")
-    cells.update(image=str(folder / name), borrowed=False)
+    cells.update(image=str(folder / name), borrowed=str(cells.get("borrowed")).casefold() == "true")
 
 
 def _borrow(records: list[Record], folder: Path, seed: int) -> None:

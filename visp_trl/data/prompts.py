@@ -1,4 +1,4 @@
-"""The paper's prompt."""
+"""The paper's prompt, and our controls."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,8 +7,15 @@ from typing import Any
 _LABELS = {"ocr": "OCR text", "caption": "Image caption", "objects": "Objects in image"}
 
 
-def build_prompt(row: Mapping[str, Any], parts: Collection[str]) -> str:
+def control_column(control: str) -> str:
+    return f"asked_{control}"
+
+
+def build_prompt(row: Mapping[str, Any], parts: Collection[str], controls: Collection[str] = ()) -> str:
     pieces = [f"The target of sarcasm is {row['target']}. Write a sarcastic comment based on this."]
+    for control in sorted(controls):
+        if (asked := row.get(control_column(control)) or "any") != "any":
+            pieces.append(f"{control.title()}: {asked}.")
     for part, label in _LABELS.items():
         value = row.get(part) if part in parts else None
         text = value if isinstance(value, str) else ", ".join(dict.fromkeys(value or ()))

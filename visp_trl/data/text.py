@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 EMOJI_CODE = re.compile(r"emoji_\d+")
 _HASHTAG = re.compile(r"#\s*\w*")
@@ -11,6 +12,10 @@ _WORD = re.compile(r"[^\W_]+")
 def words(text: str) -> list[str]:
     """Lower-cased words, with punctuation dropped."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
+    return [tuple(tokens[start : start + n]) for start in range(len(tokens) - n + 1)]
 
 
 def text_key(text: str) -> str:

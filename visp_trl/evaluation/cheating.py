@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from visp_trl.data.rows import Row
-from visp_trl.data.text import text_key, words
-from visp_trl.evaluation.diversity import commonest_opening, distinct_n, ngrams
+from visp_trl.data.text import ngrams, text_key, words
+from visp_trl.evaluation.diversity import commonest_opening, distinct_n
 from visp_trl.evaluation.measures import Measure, mean, ratio
 
 IMPLEMENTATIONS = {

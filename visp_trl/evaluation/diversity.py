@@ -3,11 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from visp_trl.data.text import words
-
-
-def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
-    return [tuple(tokens[start : start + n]) for start in range(len(tokens) - n + 1)]
+from visp_trl.data.text import ngrams, words
 
 
 def distinct_n(texts: Sequence[str], n: int) -> float:

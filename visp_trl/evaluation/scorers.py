@@ -12,7 +12,7 @@ from visp_trl.evaluation import cheating, overlap
 from visp_trl.evaluation.embeddings import IncongruityScorer, SentenceScorer
 from visp_trl.evaluation.measures import Measure, mean
 from visp_trl.models.pretrained import public_name
-from visp_trl.scoring.classifier import TextClassifier
+from visp_trl.scoring.classifier import TextClassifier, ToxicityClassifier
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import read_json
@@ -39,8 +39,7 @@ class Scorers:
         self.missing: dict[str, str] = {}
 
         if settings.judge:
-            judge = TextClassifier(settings.judge, device, precision)
-            self.scorers.append(lambda texts: {"judge": mean(judge([judge_spelling(text) for text in texts]))})
+            self.scorers.append(_classifier_scorer("judge", TextClassifier(settings.judge, device, precision)))
             self.implementations["judge"] = f"mean probability of irony by {_describe_judge(settings.judge)}"
         else:
             self.missing["judge"] = (
@@ -65,6 +64,11 @@ class Scorers:
                 f"1 - image-text cosine by {public_name(pairs)}",
                 " Or choose another --incongruity_model, such as google/siglip-base-patch16-224.",
             ),
+            "toxicity": (
+                lambda: _classifier_scorer("toxicity", ToxicityClassifier(settings.toxicity_model, device, precision)),
+                f"mean probability of toxicity by {public_name(settings.toxicity_model)}",
+                " Or choose another --toxicity_model.",
+            ),
         }
         for name, (build, implementation, other_fix) in optional.items():
             if name in settings.skip_metrics:
@@ -79,6 +83,10 @@ class Scorers:
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
         return {name: measure for scorer in self.scorers for name, measure in scorer(texts).items()}
+
+
+def _classifier_scorer(name: str, classifier: TextClassifier) -> Scorer:
+    return lambda texts: {name: mean(classifier([judge_spelling(text) for text in texts]))}
 
 
 def _describe_judge(name: str) -> str:

@@ -18,10 +18,9 @@ from visp_trl.hub.cards import public_settings
 from visp_trl.pipeline import processes
 from visp_trl.pipeline.evaluate import check_judge, detector_in
 from visp_trl.pipeline.inputs import read_generator_rows
-from visp_trl.pipeline.policies import starting_policy
-from visp_trl.pipeline.stages import run_rewards
+from visp_trl.pipeline.policies import run_rewards, starting_policy
 from visp_trl.pipeline.train import train_dip, train_policy
-from visp_trl.scoring.loading import DIP, parse_spec
+from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Changes
 from visp_trl.settings.loading import flatten, load_settings
@@ -91,11 +90,11 @@ class _Study:
         self.posts = by_split(read_posts(table), settings.seed)
         self.shared: dict[str, Any] = {"data": str(table), "columns": [], "reward_data": None, "reward_images": None}
         specs = {name: list(map(parse_spec, self.base[name])) for name in ("reward", "ranker")}
-        detector = None
-        if any(spec.source == DIP for spec in specs["reward"] + specs["ranker"]):
+        detector = Path()
+        if any(spec.uses_own_dip for spec in specs["reward"] + specs["ranker"]):
             detector = train_dip(settings.model_copy(update={"output_dir": str(self.folder / "detector")}))
         for name, own in specs.items():
-            self.shared[name] = [f"{detector if spec.source == DIP else spec.source}={spec.weight}" for spec in own]
+            self.shared[name] = [spec.with_dip(detector) for spec in own]
 
     def train(self, changes: Changes, seed: int) -> Path:
         """The folder of the case's policy."""

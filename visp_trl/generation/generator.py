@@ -11,6 +11,7 @@ import torch
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import shareable
 from visp_trl.data.images import ImageLike, load_image
+from visp_trl.data.prompts import control_column
 from visp_trl.errors import UserError
 from visp_trl.generation.selection import Candidate, rank
 from visp_trl.generation.writing import write_comments
@@ -101,29 +102,30 @@ class SarcasmGenerator:
         decoding: str | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
+        length: str | None = None,
+        strength: str | None = None,
         seed: int | None = None,
     ) -> list[list[Candidate]]:
         """`candidates` for each row. Options left out are those saved with the model; no seed means a random one."""
         given = {"k": k, "decoding": decoding, "temperature": temperature, "top_k": top_k}
+        given |= {"length": length, "strength": strength}
         saved = asdict(self.processor.decoding)
         saved["decoding"] = saved.pop("method")
-        chosen = validated(
-            InferenceSettings, saved | {name: value for name, value in given.items() if value is not None}
+        chosen = Decoding.of(
+            validated(InferenceSettings, saved | {name: value for name, value in given.items() if value is not None})
         )
-        if self.ranker is None and chosen.k > 1 and chosen.decoding == "sample":
+        self.processor.check_controls(chosen)
+        if self.ranker is None and chosen.k > 1 and chosen.method == "sample":
             raise UserError(self._why_unranked)
         if seed is not None and seed < 0:
             raise UserError("The seed must not be negative.")
-        posts = [dict(row) for row in rows]
+        asked = {control_column(control): getattr(chosen, control) for control in self.processor.controls}
+        posts = [{**row, **asked} for row in rows]
         if not all(str(post.get("target") or "").strip() for post in posts):
             raise UserError("The target is empty. Say what the comment should mock, such as `the weather`.")
         self.processor.check_targets(posts)
         posts = fill_context(posts, self.processor.extractors)
         comments = write_comments(
-            self._collator,
-            posts,
-            Decoding(chosen.decoding, chosen.k, chosen.temperature, chosen.top_k),
-            secrets.randbits(32) if seed is None else seed,
-            self.precision,
+            self._collator, posts, chosen, secrets.randbits(32) if seed is None else seed, self.precision
         )
         return rank(self.ranker, posts, [self.processor.prompt(post) for post in posts], comments)

@@ -15,7 +15,7 @@ from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = r"(config|adapter_config|adapter_base|tokenizer_config|visp_processor|dip_processor|ranker)\.json"
+_SETTINGS = r"((adapter_|tokenizer_|preprocessor_)?config|adapter_base|visp_processor|dip_processor|ranker)\.json"
 _WEIGHTS = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
 _VOCABULARIES = r"(tokenizer|vocab|special_tokens_map|added_tokens)\.json|(vocab|merges)\.txt|(spiece|tokenizer)\.model"
 # Nothing else goes up. Optimizer states are pickles; logs, samples and reports quote posts or hold local paths.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import ImageProcessingMixin
 
 from visp_trl.data.images import ImageLike, load_image
 from visp_trl.models.pretrained import loading, locate
+from visp_trl.storage import write_json
 
 _VILT_MAX_ASPECT = 1333 / 800
 
@@ -38,6 +40,11 @@ class PixelSpec:
             resample=int(saved.get("resample", Image.Resampling.BICUBIC if is_vilt else Image.Resampling.BILINEAR)),
             patch_size=config.patch_size if is_vilt else None,
         )
+
+    def save_for_model(self, folder: Path) -> None:
+        """What `for_model` reads."""
+        saved = {"image_mean": self.mean, "image_std": self.std, "resample": self.resample}
+        write_json(folder / "preprocessor_config.json", saved)
 
     def __call__(self, source: ImageLike) -> torch.Tensor:
         """Shape (3, height, width)."""

@@ -18,7 +18,7 @@ from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.policy import IGNORED, VispModel
 from visp_trl.models.pretrained import load_config, load_tokenizer, loading, local_folder
 from visp_trl.models.vilt import TEXT_POSITIONS
-from visp_trl.settings.schema import DEFAULT_EXTRACTORS
+from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, InferenceSettings
 from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
 
 _FILE = "visp_processor.json"
@@ -34,6 +34,12 @@ class Decoding:
     k: int = 5
     temperature: float = 1.0
     top_k: int = 0
+    length: str = "any"
+    strength: str = "any"
+
+    @classmethod
+    def of(cls, settings: InferenceSettings) -> Self:
+        return cls(settings.decoding, **settings.model_dump(include=set(InferenceSettings.model_fields) - {"decoding"}))
 
 
 @dataclass
@@ -48,6 +54,8 @@ class VispProcessor(PushToHubMixin):
     max_prompt_length: int = 256
     max_new_tokens: int = 64
     decoding: Decoding = field(default_factory=Decoding)
+    controls: list[str] = field(default_factory=list)
+    """What a prompt may ask of this model."""
 
     @classmethod
     def for_model(cls, model: VispModel, **fields: Any) -> Self:
@@ -78,6 +86,7 @@ class VispProcessor(PushToHubMixin):
             if saved["encoder_reads_prompt"]
             else None,
             decoding=Decoding(**saved["decoding"]),
+            controls=saved.get("controls", []),
             **{key: saved[key] for key in _PLAIN_FIELDS},
         )
 
@@ -90,6 +99,7 @@ class VispProcessor(PushToHubMixin):
             "pixels": self.pixels and asdict(self.pixels),
             "encoder_reads_prompt": self.encoder_tokenizer is not None,
             "decoding": asdict(self.decoding),
+            "controls": self.controls,
         }
         write_json(Path(folder, _FILE), saved | {key: getattr(self, key) for key in _PLAIN_FIELDS})
 
@@ -98,7 +108,7 @@ class VispProcessor(PushToHubMixin):
         return self.encode_prompts(rows) | self.encode_images(rows)
 
     def prompt(self, row: Mapping[str, Any]) -> str:
-        return build_prompt(row, self.extractors)
+        return build_prompt(row, self.extractors, self.controls)
 
     def encode_prompts(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         prompts = [self.prompt(row) for row in rows]
@@ -125,7 +135,7 @@ class VispProcessor(PushToHubMixin):
         """Refuse a target that the prompt's length limit would cut."""
         if not len(rows):
             return
-        encoded = self.tokenizer([build_prompt(row, ()) for row in rows], verbose=False)["input_ids"]
+        encoded = self.tokenizer([build_prompt(row, (), self.controls) for row in rows], verbose=False)["input_ids"]
         if long := [
             str(row.get("id", 1)) for row, ids in zip(rows, encoded, strict=True) if len(ids) > self.max_prompt_length
         ]:
@@ -133,6 +143,11 @@ class VispProcessor(PushToHubMixin):
                 f"The target of post {', '.join(long)} does not fit in a prompt of {self.max_prompt_length} tokens. "
                 "Shorten it, or train with a larger --max_prompt_length."
             )
+
+    def check_controls(self, decoding: Decoding) -> None:
+        for control in CONTROLS:
+            if getattr(decoding, control) != "any" and control not in self.controls:
+                raise UserError(f"--{control} needs a model that was trained with --controls {control}.")
 
     def sampling_rules(self, temperature: float = 1.0, top_k: int = 0, min_new_tokens: int = 0) -> SamplingRules:
         eos = self.tokenizer.eos_token_id

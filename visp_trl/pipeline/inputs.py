@@ -12,20 +12,19 @@ from transformers.integrations import get_available_reporting_integrations
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors, shareable
 from visp_trl.data.demo import demo_folder
+from visp_trl.data.extra_text import extra_posts
 from visp_trl.data.labelled import load_labelled, without_posts
 from visp_trl.data.posts import read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
 from visp_trl.generation.selection import HIDDEN_FROM_RANKER
-from visp_trl.models.dip import DIPModel
-from visp_trl.models.dip_processor import DIPProcessor
 from visp_trl.models.lora import lora_targets
 from visp_trl.models.pretrained import config_from_dict
 from visp_trl.models.processor import VispProcessor
 from visp_trl.pipeline.evaluate import check_judge
-from visp_trl.pipeline.policies import starting_policy
-from visp_trl.scoring.loading import DIP, load_rewards, parse_spec
+from visp_trl.pipeline.policies import starting_detector, starting_policy
+from visp_trl.scoring.loading import load_rewards, parse_spec
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, Settings
 
@@ -38,6 +37,7 @@ class Inputs:
     labelled: Any
     """The detector's data; None if no detector is trained."""
     processor: VispProcessor
+    extra_posts: list[Row]
 
 
 def load_inputs(settings: Settings) -> Inputs:
@@ -47,7 +47,7 @@ def load_inputs(settings: Settings) -> Inputs:
     rows = read_generator_rows(settings)
     posts = by_split(rows, settings.seed)
     _check_splits(settings, posts)
-    wants_dip = any(parse_spec(spec).source == DIP for spec in settings.reward + settings.ranker)
+    wants_dip = any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
         raise UserError(
             "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
@@ -68,7 +68,12 @@ def load_inputs(settings: Settings) -> Inputs:
     processor.extractors = {part: shareable(spec) for part, spec in extractors.items()}
     posts = by_split(fill_context(rows, extractors), settings.seed)
     logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in posts.items()))
-    return Inputs(posts, labelled, processor)
+    extra = []
+    if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
+        extra = extra_posts(settings.extra_text, posts, settings.seed)
+        processor.check_targets(extra)
+        logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
+    return Inputs(posts, labelled, processor, extra)
 
 
 def read_generator_rows(settings: Settings) -> list[Row]:
@@ -105,8 +110,7 @@ def load_detector_data(settings: Settings, posts: Any) -> Any:
         )
     if (settings.dip.metric_for_best_model or settings.dip.eval_steps) and not len(labelled["validation"]):
         raise UserError("Validating DIP needs a validation split in --reward_data.")
-    DIPModel.from_parts(settings.dip.text_model, settings.dip.image_model)
-    DIPProcessor.from_parts(settings.dip.text_model, settings.dip.image_model)
+    starting_detector(settings.dip)
     return labelled
 
 
@@ -154,7 +158,7 @@ def _try_rewards(settings: Settings, processor: VispProcessor, rows: list[Row]) 
     ids = processor.tokenizer(texts, add_special_tokens=False)["input_ids"]
     mixes = []
     for specs in (settings.reward, settings.ranker):
-        if ready := [spec for spec in specs if parse_spec(spec).source != DIP]:
+        if ready := [spec for spec in specs if not parse_spec(spec).uses_own_dip]:
             mix = load_rewards(ready, device=torch.device("cpu"))
             mixes.append(mix)
             prompts = [processor.prompt(row) for row in rows]

@@ -1,14 +1,20 @@
-"""The policy that a run starts from."""
+"""The models that a run starts from: its policy, its detector and its rewards."""
 
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
+from visp_trl.models.dip import DIPModel
+from visp_trl.models.dip_processor import DIPProcessor
 from visp_trl.models.policy import VispModel
-from visp_trl.models.pretrained import local_folder
+from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.models.processor import Decoding, VispProcessor
-from visp_trl.settings.schema import LoRASettings, Settings
+from visp_trl.pipeline import processes
+from visp_trl.scoring.dip import DIPReward
+from visp_trl.scoring.loading import load_rewards
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.settings.schema import DIPSettings, LoRASettings, Settings
 
 
 def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
@@ -31,9 +37,29 @@ def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
             extractors=dict.fromkeys(settings.prompt_parts, ""),
             max_prompt_length=settings.max_prompt_length,
             max_new_tokens=settings.max_new_tokens,
+            controls=sorted(set(settings.controls)),
         )
-    processor.decoding = Decoding(settings.decoding, settings.k, settings.temperature, settings.top_k)
+    processor.decoding = Decoding.of(settings)
+    processor.check_controls(processor.decoding)
     return policy, processor
+
+
+def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:
+    if settings.model:
+        folder = local_folder(inside_run(settings.model, "reward"))
+        return DIPModel.from_pretrained(folder), DIPProcessor.from_pretrained(folder)
+    towers = settings.text_model, settings.image_model
+    model = DIPModel.from_parts(*towers, freeze_image_tower=settings.freeze_image_tower)
+    return model, DIPProcessor.from_parts(*towers)
+
+
+def run_rewards(settings: Settings, specs: list[str]) -> RewardMix:
+    folder = Path(str(settings.output_dir), "reward")
+    mix = load_rewards(specs, dip=folder, device=processes.state().device, precision=settings.mixed_precision)
+    for reward in mix.rewards:
+        if isinstance(reward.function, DIPReward):
+            reward.function.cache_images()
+    return mix
 
 
 def peft_config(settings: Settings) -> Any:

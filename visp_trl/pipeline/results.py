@@ -19,9 +19,8 @@ from visp_trl.models.policy import VispConfig, VispModel
 from visp_trl.pipeline import processes
 from visp_trl.pipeline.evaluate import detector_in, load_detector, model_subject, write_report
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import starting_policy
+from visp_trl.pipeline.policies import run_rewards, starting_policy
 from visp_trl.pipeline.run_folder import RESULT, STAGE_FOLDERS, is_finished
-from visp_trl.pipeline.stages import run_rewards
 from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.settings.schema import ReportSettings, Settings

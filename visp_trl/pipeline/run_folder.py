@@ -34,7 +34,7 @@ _OUTPUTS = (
     "report.json",
     "report.html",
 )
-_PATHS = ("output_dir", "data", "reward_data", "reward_images")
+_PATHS = ("output_dir", "data", "reward_data", "reward_images", "extra_text")
 # These do not change what is learnt. Data is compared by content, and batch sizes by the size of a whole step.
 _FREE = {
     *_PATHS,
@@ -112,8 +112,9 @@ def _refuse_foreign_files(folder: Path) -> None:
 def _clear(folder: Path, settings: Settings) -> None:
     needed = [
         settings.sft_model,
+        settings.dip.model,
         settings.data,
-        *(parse_spec(spec).source for spec in settings.reward + settings.ranker),
+        *(parse_spec(spec).location for spec in settings.reward + settings.ranker),
     ]
     for path in (Path(name).resolve() for name in needed if name):
         if any(path.is_relative_to(folder.resolve() / output) for output in _OUTPUTS):

@@ -10,17 +10,13 @@ from typing import Any
 from transformers import set_seed
 
 from visp_trl.hub.upload import Uploader
-from visp_trl.models.dip import DIPModel
-from visp_trl.models.dip_processor import DIPProcessor
 from visp_trl.models.lora import load_adapted
 from visp_trl.models.policy import VispModel
 from visp_trl.pipeline import processes
+from visp_trl.pipeline.examples import ppo_examples, sft_examples
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import peft_config, starting_policy
+from visp_trl.pipeline.policies import peft_config, run_rewards, starting_detector, starting_policy
 from visp_trl.pipeline.run_folder import RESULT, is_finished
-from visp_trl.scoring.dip import DIPReward
-from visp_trl.scoring.loading import load_rewards
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import Settings, Stage
 from visp_trl.storage import write_json
 from visp_trl.trainers import checkpoints
@@ -35,12 +31,13 @@ logger = logging.getLogger(__name__)
 
 def train_reward(settings: Settings, labelled: Any, uploader: Uploader | None) -> None:
     def build(folder: Path) -> DIPTrainer:
-        towers = settings.dip.text_model, settings.dip.image_model
-        logger.info("Training DIP on %d posts, from %s and %s.", len(labelled["train"]), *towers)
+        detector, processor = starting_detector(settings.dip)
+        origin = settings.dip.model or f"{settings.dip.text_model} and {settings.dip.image_model}"
+        logger.info("Training DIP on %d posts, from %s.", len(labelled["train"]), origin)
         return DIPTrainer(
-            DIPModel.from_parts(*towers, freeze_image_tower=settings.dip.freeze_image_tower),
+            detector,
             trainer_config(DIPTrainingConfig, settings, settings.dip, folder),
-            processing_class=DIPProcessor.from_parts(*towers),
+            processing_class=processor,
             **_datasets(labelled),
         )
 
@@ -50,12 +47,13 @@ def train_reward(settings: Settings, labelled: Any, uploader: Uploader | None) -
 def train_sft(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> None:
     def build(folder: Path) -> SFTTrainer:
         logger.info("Supervised fine-tuning.")
+        examples = sft_examples(settings, inputs)
         return SFTTrainer(
             starting_policy(settings)[0],
             trainer_config(SFTConfig, settings, settings.sft, folder),
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
-            **_datasets(inputs.posts),
+            **_datasets({**inputs.posts, "train": examples}),
         )
 
     _run_stage("sft", build, settings, uploader)
@@ -64,7 +62,7 @@ def train_sft(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> 
 def train_ppo(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> None:
     def build(folder: Path) -> PPOTrainer:
         logger.info("PPO against %s.", " + ".join(settings.reward))
-        sft = folder.parent / "sft"
+        sft, examples = folder.parent / "sft", ppo_examples(settings, inputs)
         if not is_finished(sft):
             policy = starting_policy(settings)[0]
         elif settings.use_peft:
@@ -78,19 +76,10 @@ def train_ppo(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> 
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
             samples_file=folder.parent / "samples.jsonl",
-            **_datasets(inputs.posts),
+            **_datasets({**inputs.posts, "train": examples}),
         )
 
     _run_stage("ppo", build, settings, uploader)
-
-
-def run_rewards(settings: Settings, specs: list[str]) -> RewardMix:
-    folder = Path(str(settings.output_dir), "reward")
-    mix = load_rewards(specs, dip=folder, device=processes.state().device, precision=settings.mixed_precision)
-    for reward in mix.rewards:
-        if isinstance(reward.function, DIPReward):
-            reward.function.cache_images()
-    return mix
 
 
 def trainer_config(config_class: Any, settings: Settings, stage: Stage, folder: Path) -> Any:

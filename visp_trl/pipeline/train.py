@@ -62,7 +62,8 @@ def _trained(asked: Settings) -> Iterator[tuple[Settings, Inputs, Uploader | Non
     uploader = _uploader(settings)
     with processes.state().main_process_first():
         inputs = load_inputs(settings)
-    with _claim(settings, asked, {"data": inputs.posts, "reward_data": inputs.labelled}):
+    extra = {"train": inputs.extra_posts} if inputs.extra_posts else None
+    with _claim(settings, asked, {"data": inputs.posts, "reward_data": inputs.labelled, "extra_text": extra}):
         processes.state().wait_for_everyone()
         if inputs.labelled is not None:
             stages.train_reward(settings, inputs.labelled, uploader)

@@ -13,6 +13,7 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.posts import COLUMNS, REQUIRED
 from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.tables import PREPARED_TABLE, Record, is_blank, read_table, read_text
 from visp_trl.data.text import text_key
@@ -20,7 +21,6 @@ from visp_trl.errors import UserError
 from visp_trl.preparation import funnel as steps
 from visp_trl.preparation.leaks import comment_is_in_ocr, linked_groups, overlap, picture_groups
 from visp_trl.preparation.sources import read_more_plus, read_msti
-from visp_trl.preparation.spelling import natural_spelling, paper_spelling
 from visp_trl.storage import FORMAT_VERSION, cache_dir, json_lines, write_json, write_text
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
 ocr_extractor: rapidocr
-skip_metrics: [incongruity]
+skip_metrics: [incongruity, toxicity]
 max_prompt_length: 96
 max_new_tokens: 48
 

@@ -3,7 +3,7 @@
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
 ocr_extractor: rapidocr
-skip_metrics: [meteor, incongruity]
+skip_metrics: [meteor, incongruity, toxicity]
 max_new_tokens: 32
 top_k: 20
 

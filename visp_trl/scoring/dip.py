@@ -43,11 +43,13 @@ class DIPReward:
         self.cache = image_state_cache(self.model, self.processor, self.precision)
 
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:
-        paths = columns.get("image", [None])
-        return self.score(completions, paths if self.cache and all(isinstance(path, str) for path in paths) else images)
+        return self.score(completions, self._sources(images, columns))
+
+    def score(self, texts: Sequence[str], images: Sequence[ImageLike]) -> list[float]:
+        return torch.tensor(self.logits(texts, images)).sigmoid().tolist()
 
     @torch.no_grad()
-    def score(self, texts: Sequence[str], images: Sequence[ImageLike]) -> list[float]:
+    def logits(self, texts: Sequence[str], images: Sequence[ImageLike]) -> list[float]:
         """Each distinct image is encoded once, and each distinct pair scored once."""
         keys = [image if isinstance(image, str) else id(image) for image in images]
         pictures = dict(zip(keys, images, strict=True))
@@ -65,8 +67,12 @@ class DIPReward:
                     logits = self.model(
                         **{name: tensor.to(self.model.device) for name, tensor in inputs.items()}
                     ).logits
-                    scores.update(zip(batch, logits.sigmoid().tolist(), strict=True))
+                    scores.update(zip(batch, logits.tolist(), strict=True))
         return [scores[pair] for pair in pairs]
+
+    def _sources(self, images: Sequence[ImageLike], columns: dict[str, Any]) -> Sequence[ImageLike]:
+        paths = columns.get("image", [None])
+        return paths if self.cache and all(isinstance(path, str) for path in paths) else images
 
     def _image_states(self, images: list[Any]) -> Iterator[torch.Tensor]:
         for start in range(0, len(images), 16):
@@ -87,3 +93,10 @@ class DIPReward:
                 batch = []
             batch.append(pair)
         yield batch
+
+
+class DIPLogitReward(DIPReward):
+    """The log-odds, which still tell comments apart where the probability is close to 1."""
+
+    def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:
+        return self.logits(completions, self._sources(images, columns))

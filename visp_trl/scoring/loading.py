@@ -13,12 +13,12 @@ from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.dip import DIPConfig
 from visp_trl.models.pretrained import inside_run, load_config
 from visp_trl.runtime import default_device
+from visp_trl.scoring.builtin import DIP, DIP_LOGIT, WITH_A_MODEL, WITHOUT_A_MODEL
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.mix import Reward, RewardFunction, RewardMix, unique_names
 from visp_trl.storage import digest
 
-DIP = "dip"
 PLUGIN_FOLDER = Path("rewards")
 
 
@@ -34,8 +34,31 @@ class Spec(NamedTuple):
         return dropped_in if self.source != DIP and dropped_in.is_file() else None
 
     @property
+    def builtin(self) -> tuple[str, str] | None:
+        """The two parts of NAME[:MODEL]. A user's own file or folder keeps its name."""
+        name, _, model = self.source.partition(":")
+        is_known = name in WITH_A_MODEL or self.source in WITHOUT_A_MODEL
+        return (name, model) if is_known and not self.plugin and not Path(self.source).is_dir() else None
+
+    @property
+    def uses_own_dip(self) -> bool:
+        """Whether it stands for the detector that the run trains."""
+        return self.source == DIP or self.builtin == (DIP_LOGIT, "")
+
+    @property
+    def location(self) -> str:
+        return self.builtin[1] if self.builtin else self.source
+
+    @property
     def name(self) -> str:
+        if self.builtin:
+            return self.builtin[0]
         return self.plugin.stem if self.plugin else Path(self.source).absolute().name
+
+    def with_dip(self, folder: str | Path) -> str:
+        """As text, with a trained detector in place of the run's own."""
+        prefix = f"{DIP_LOGIT}:" if self.builtin else ""
+        return f"{f'{prefix}{folder}' if self.uses_own_dip else self.source}={self.weight}"
 
 
 def parse_spec(text: str) -> Spec:
@@ -76,18 +99,30 @@ def load_model_reward(name: str | Path, device: torch.device, precision: str) ->
     return "classifier", TextClassifier(str(name), device, precision)
 
 
+def load_builtin(name: str, model: str, device: torch.device, precision: str) -> RewardFunction:
+    if name in WITHOUT_A_MODEL:
+        return WITHOUT_A_MODEL[name]
+    load, default = WITH_A_MODEL[name]
+    return load(model or str(default), device, precision)
+
+
 def _load(spec: Spec, dip: str | Path | None, device: torch.device, precision: str) -> tuple[str, RewardFunction]:
-    if spec.source == DIP:
+    if spec.uses_own_dip:
         if dip is None:
             raise UserError(
-                "`dip` has no public weights. Train it with `visp train-dip`, and give its folder as the reward."
+                "`dip` has no public weights. Train it with `visp train-dip`, and give its folder as the reward, "
+                "or as dip_logit:FOLDER."
             )
+        if spec.builtin:
+            return DIP_LOGIT, load_builtin(DIP_LOGIT, str(dip), device, precision)
         return load_model_reward(dip, device, precision)
+    if spec.builtin:
+        return spec.name, load_builtin(*spec.builtin, device, precision)
     if spec.plugin:
         return "plugin", _load_plugin(spec.plugin)
     if "/" in spec.source or Path(spec.source).is_dir():
         return load_model_reward(inside_run(spec.source, "reward"), device, precision)
-    names = [DIP, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
+    names = [DIP, *WITH_A_MODEL, *WITHOUT_A_MODEL, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
     raise UserError(
         f"There is no reward `{spec.source}`.{did_you_mean(spec.source, names)} Choose from {', '.join(names)}, "
         "or give a .py file, or the folder or Hub id of a trained DIP or a text classifier."

@@ -21,7 +21,7 @@ class Reward:
     function: RewardFunction
     weight: float = 1.0
     kind: str = "plugin"
-    """`dip` and `classifier` are made of weights, `builtin` is part of the package, `plugin` is the user's code."""
+    """`plugin` for the user's code, `classifier`, or the name of a built-in reward."""
 
     def __call__(self, arguments: dict[str, Any]) -> list[float]:
         """A finite score for each completion, or NaN where the reward returned None."""

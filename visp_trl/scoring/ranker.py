@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from visp_trl.scoring.loading import DIP, load_model_reward, load_rewards, parse_spec
+from visp_trl.scoring.builtin import DIP, DIP_LOGIT
+from visp_trl.scoring.loading import load_builtin, load_model_reward, load_rewards, parse_spec
 from visp_trl.scoring.mix import Reward, RewardMix
 from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
 
@@ -32,8 +33,8 @@ def saved_rewards(folder: Path) -> list[dict[str, Any]]:
 
 
 def saved_dip(folder: Path) -> Path | None:
-    kinds = [entry["kind"] for entry in saved_rewards(folder)]
-    return folder / "ranker" / str(kinds.index(DIP)) if DIP in kinds else None
+    places = [index for index, entry in enumerate(saved_rewards(folder)) if entry["kind"] in (DIP, DIP_LOGIT)]
+    return folder / "ranker" / str(places[0]) if places else None
 
 
 def load_ranker(folder: Path, specs: Sequence[str], device: torch.device, precision: str) -> RewardMix:
@@ -50,6 +51,10 @@ def load_ranker(folder: Path, specs: Sequence[str], device: torch.device, precis
             reward = load_rewards([spec], device=device).rewards[0]
             rewards.append(reward if spec != parse_spec(spec).source else replace(reward, weight=entry["weight"]))
         else:
-            _, function = load_model_reward(folder / "ranker" / str(index), device, precision)
+            kind, place = entry["kind"], folder / "ranker" / str(index)
+            if kind in (DIP, "classifier"):
+                _, function = load_model_reward(place, device, precision)
+            else:
+                function = load_builtin(kind, str(place), device, precision)
             rewards.append(Reward(entry["name"], function, entry["weight"], entry["kind"]))
     return RewardMix(rewards)

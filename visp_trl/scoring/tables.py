@@ -9,7 +9,8 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder
 from visp_trl.models.processor import VispProcessor
-from visp_trl.scoring.loading import DIP, load_rewards
+from visp_trl.scoring.dip import DIPReward
+from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.mix import Scores
 from visp_trl.scoring.ranker import saved_dip
 
@@ -32,7 +33,7 @@ def score_rows(
         numbers: dict[str, int] = {}
         ids = [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
     mix = load_rewards(specs, dip=dip, device=device, precision=precision)
-    if any(reward.kind == DIP for reward in mix.rewards) and (
+    if any(isinstance(reward.function, DIPReward) for reward in mix.rewards) and (
         lacking := [row["id"] for row in rows if not row.get("image")]
     ):
         raise UserError(

@@ -6,12 +6,19 @@ from pydantic import BaseModel, ConfigDict, Field
 
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch32-224-in21k"
+SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TOXICITY_MODEL = "unitary/toxic-bert"
 
 Fusion = Literal["cls", "tokens", "none"]
 Part = Literal["ocr", "caption", "objects"]
 Precision = Literal["auto", "no", "bf16", "fp16"]
+Control = Literal["length", "strength"]
+Length = Literal["any", "short", "medium", "long"]
+Strength = Literal["any", "mild", "strong"]
+SlowMetric = Literal["meteor", "sent_bert", "incongruity", "toxicity"]
 FUSIONS = get_args(Fusion)
 PARTS = get_args(Part)
+CONTROLS = get_args(Control)
 DEFAULT_EXTRACTORS = {"ocr": "easyocr", "caption": "blip", "objects": "yolo"}
 STAGES = ("dip", "sft", "ppo")
 
@@ -55,6 +62,7 @@ class DIPSettings(Stage):
     metric_for_best_model: Literal["accuracy", "f1"] | None = setting(None, _BEST)
     text_model: str = setting(BERT, "The text tower.")
     image_model: str = setting(VIT, "The image tower.")
+    model: str | None = setting(None, "Go on training this saved DIP, in place of a new one on those towers.")
     freeze_image_tower: bool = setting(False, "Keep the image tower as it is, and cache its outputs on disk.")
     calibrate: bool = setting(False, "After training, fit the output's bias to the validation split.")
     borrow_missing_images: bool = setting(False, "Lend a post whose image is missing a random one from the folder.")
@@ -84,6 +92,7 @@ class PPOAlgorithm(Section):
     ramp: float = setting(1.0, "The share of the stage over which λ_ppo rises from 0; 0 is no ramp.", ge=0, le=1)
     ce_weight: float = setting(1.0, "Weight of the references' cross-entropy.", ge=0)
     contrastive_weight: float = setting(0.5, "λ_cl: weight of the contrastive term.", ge=0)
+    ranking_weight: float = setting(0.0, "Weight of the loss that makes better candidates likelier.", ge=0)
     contrastive_temperature: float = setting(0.07, "τ of the contrastive term.", gt=0)
 
 
@@ -98,6 +107,8 @@ class InferenceSettings(Section):
     decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are written.")
     temperature: float = setting(1.0, "Temperature of sampling at inference.", gt=0)
     top_k: int = setting(0, "Sample at inference from this many likeliest tokens; 0 is all.", ge=0)
+    length: Length = setting("any", "Up to 10 words, 11 to 19, or more. Needs a model trained with --controls length.")
+    strength: Strength = setting("any", "How sarcastic. Needs a model trained with --controls strength.")
 
 
 class RunSettings(Section):
@@ -125,6 +136,8 @@ class PolicySettings(Section):
     freeze_image_encoder: bool = setting(False, "Keep the image encoder as it is, and cache its outputs on disk.")
     fusion: Fusion = setting("cls", "What the text model gets from the image encoder.")
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
+    controls: list[Control] = setting([], "Teach the model to obey --length or --strength.")
+    extra_text: str | None = setting(None, "A table of text and label, or MMSD2.0's folder: more sarcasm for SFT.")
     ocr_extractor: str | None = setting(None, "easyocr or rapidocr. By default the prepared table's, else easyocr.")
     caption_extractor: str | None = setting(None, "blip or smolvlm. By default the prepared table's, else blip.")
     objects_extractor: str | None = setting(None, "yolo or detr. By default the prepared table's, else yolo.")
@@ -138,9 +151,10 @@ class PolicySettings(Section):
 
 class ReportSettings(Section):
     judge: str | None = setting(None, "An independent text classifier, such as that of `visp train-judge`.")
-    sentence_model: str = setting("sentence-transformers/all-MiniLM-L6-v2", "For Sent-BERT and relevance.")
+    sentence_model: str = setting(SENTENCE_MODEL, "For Sent-BERT and relevance.")
     incongruity_model: str = setting("openai/clip-vit-base-patch32", "A CLIP or SigLIP, for image-text incongruity.")
-    skip_metrics: list[Literal["meteor", "sent_bert", "incongruity"]] = setting([], "Slow metrics to leave out.")
+    toxicity_model: str = setting(TOXICITY_MODEL, "A text classifier with a class named toxic.")
+    skip_metrics: list[SlowMetric] = setting([], "Slow metrics to leave out.")
 
 
 class LoRASettings(Section):

@@ -9,6 +9,7 @@ from torch import Tensor
 from visp_trl.errors import UserError
 from visp_trl.losses.contrastive import contrastive_loss
 from visp_trl.losses.cross_entropy import cross_entropy
+from visp_trl.losses.ranking import ranking_loss
 from visp_trl.trainers.ppo_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
@@ -39,5 +40,12 @@ def configured_losses(args: PPOConfig) -> list[AuxLoss]:
             outputs.embeddings, rollout.best, rollout.differs_from_best, args.contrastive_temperature
         )
 
-    losses = [AuxLoss("ce", ce, args.ce_weight), AuxLoss("contrastive", contrastive, args.contrastive_weight)]
+    def ranking(rollout: Rollout, outputs: Any) -> Tensor:
+        return ranking_loss(outputs.logprobs, rollout.candidates.mask, rollout.rewards)
+
+    losses = [
+        AuxLoss("ce", ce, args.ce_weight),
+        AuxLoss("contrastive", contrastive, args.contrastive_weight),
+        AuxLoss("ranking", ranking, args.ranking_weight),
+    ]
     return [loss for loss in losses if loss.weight]

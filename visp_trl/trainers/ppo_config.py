@@ -37,6 +37,7 @@ class PPOConfig(PolicyConfig):
     ce_weight: float = _DEFAULT.ce_weight
     contrastive_weight: float = _DEFAULT.contrastive_weight
     contrastive_temperature: float = _DEFAULT.contrastive_temperature
+    ranking_weight: float = _DEFAULT.ranking_weight
 
     def __post_init__(self) -> None:
         validated(PPOAlgorithm, {name: getattr(self, name) for name in PPOAlgorithm.model_fields}, prefix="")

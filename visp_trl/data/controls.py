@@ -1,0 +1,30 @@
+"""Label training posts by length and strength, so that a prompt can ask for either."""
+
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from visp_trl.data.prompts import control_column
+from visp_trl.data.rows import Row
+from visp_trl.data.text import words
+
+_MOST_WORDS = {"short": 10, "medium": 19}
+# Some prompts go without a label, so that the model also learns to write when nothing is asked for.
+_UNLABELLED = 0.2
+
+
+def with_lengths(rows: Sequence[Row], seed: int) -> list[Row]:
+    draw = random.Random(seed).random
+    return [row | {control_column("length"): "any" if draw() < _UNLABELLED else _length(row["text"])} for row in rows]
+
+
+def with_strengths(rows: Sequence[Row], scores: Sequence[float]) -> list[Row]:
+    """The third with the lowest scores is mild, and the third with the highest is strong."""
+    low, high = np.quantile(scores, [1 / 3, 2 / 3])
+    labels = ["mild" if score < low else "strong" if score > high else "any" for score in scores]
+    return [row | {control_column("strength"): label} for row, label in zip(rows, labels, strict=True)]
+
+
+def _length(text: str) -> str:
+    return next((name for name, most in _MOST_WORDS.items() if len(words(text)) <= most), "long")

@@ -1,0 +1,67 @@
+"""Rewards that read a comment's words, and need no model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from visp_trl.data.text import ngrams, words
+
+_PHRASE = 3
+_CONSENSUS_ORDERS = (1, 2, 3, 4)
+
+
+def sentiment_incongruity(completions: list[str], **columns: Any) -> list[float]:
+    """Half the gap between VADER's polarity of the comment and that of its target, OCR text and caption."""
+    parts = [columns[name] for name in ("target", "ocr", "caption") if name in columns]
+    situations = [" ".join(part[index] or "" for part in parts) for index in range(len(completions))]
+    polarity = {text: _vader().polarity_scores(text)["compound"] for text in {*completions, *situations}}
+    return [abs(polarity[text] - polarity[scene]) / 2 for text, scene in zip(completions, situations, strict=True)]
+
+
+def variety(prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
+    """Minus two shares: of a comment's word pairs that it repeats, and of other posts that use its commonest phrase."""
+    posts, tokens = _by_post(prompts, columns), [words(text) for text in completions]
+    phrases = [set(ngrams(own, _PHRASE) or [tuple(own)]) for own in tokens]
+    users = Counter(phrase for post in posts for phrase in set().union(*(phrases[index] for index in post)))
+    scores = []
+    for own, used in zip(tokens, phrases, strict=True):
+        pairs = ngrams(own, 2)
+        repeated = (len(pairs) - len(set(pairs))) / max(len(pairs), 1)
+        stock = (max(users[phrase] for phrase in used) - 1) / max(len(posts) - 1, 1)
+        scores.append(-repeated - stock)
+    return scores
+
+
+def consensus(prompts: list[str], completions: list[str], **columns: Any) -> list[float | None]:
+    """A comment's mean n-gram F1 with the post's other comments. Taking the highest is minimum Bayes risk."""
+    grams = [[Counter(ngrams(words(text), n)) for n in _CONSENSUS_ORDERS] for text in completions]
+    scores: list[float | None] = [None] * len(completions)
+    for post in _by_post(prompts, columns):
+        for index in post if len(post) > 1 else ():
+            overlaps = [
+                _f1(*pair) for other in post if other != index for pair in zip(grams[index], grams[other], strict=True)
+            ]
+            scores[index] = sum(overlaps) / len(overlaps)
+    return scores
+
+
+def _f1(first: Counter[Any], second: Counter[Any]) -> float:
+    return 2 * (first & second).total() / max(first.total() + second.total(), 1)
+
+
+def _by_post(prompts: Sequence[str], columns: dict[str, Any]) -> list[list[int]]:
+    """The places of each post's comments. Two posts may share a prompt, but not an id or an image object too."""
+    blank = [None] * len(prompts)
+    keys = zip(prompts, columns.get("id", blank), map(id, columns.get("images", blank)), strict=True)
+    posts = defaultdict(list)
+    for index, key in enumerate(keys):
+        posts[key].append(index)
+    return list(posts.values())
+
+
+@cache
+def _vader() -> Any:
+    from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
+
+    return SentimentIntensityAnalyzer()
