@@ -109,6 +109,7 @@ def test_a_reward_hacker_is_exposed_by_the_judge():
         "target_words": 0.5,
     }
     assert warnings_for(references | {"dip": 0.95, "judge": 0.75}, references, 200) == []
+    assert warnings_for(references | {"dip": 0.82, "judge": 0.69}, references, 200) == []
     assert "reward hacking" in warnings_for(references | {"dip": 0.95, "judge": 0.3}, references, 200)[0]
 
 

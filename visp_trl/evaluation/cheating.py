@@ -19,6 +19,8 @@ IMPLEMENTATIONS = {
 }
 _TEMPLATE_SHARE = 0.25
 _COPY_SHARE = 0.5
+# On a few hundred posts, chance alone parts the two detectors by a few hundredths.
+_HACKING_GAP = 0.1
 
 
 def variety(texts: Sequence[str]) -> dict[str, float]:
@@ -65,7 +67,8 @@ def warnings_for(own: Mapping[str, float], references: Mapping[str, float], post
     if own.get("training_duplicates", 0) > max(_TEMPLATE_SHARE, references.get("training_duplicates", 0)):
         found.append(f"{own['training_duplicates']:.0%} of its comments are training posts")
     if "dip" in own and own["dip"] > references["dip"]:
-        if own.get("judge", 1) < references.get("judge", 0):
+        judged_below = references.get("judge", 0) - own.get("judge", 0)
+        if judged_below > 0 and judged_below + own["dip"] - references["dip"] > _HACKING_GAP:
             found.append("DIP rates it above the references and the judge below them, a sign of reward hacking")
         if own["target_words"] < references["target_words"] / 4:
             found.append("DIP rates it above the references though it ignores the target, a sign of reward hacking")

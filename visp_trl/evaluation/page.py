@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from visp_trl.data.images import load_image
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.report import HEADLINE, REFERENCES, Evaluation, all_values
+from visp_trl.evaluation.report import HEADLINE, REFERENCES, Evaluation, all_values, shown_warnings
 from visp_trl.generation.selection import Candidate
 
 _GALLERY_POSTS = 24
@@ -29,6 +29,7 @@ def render_page(
     return environment.get_template("report.html.jinja").render(
         report=report,
         values=all_values(report),
+        warnings=shown_warnings(report),
         headline=[name for name in HEADLINE if name in report["metrics"]],
         distributions=_distributions(evaluation),
         curves=_curves(metrics_file) if metrics_file and metrics_file.exists() else None,

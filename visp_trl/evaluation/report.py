@@ -81,12 +81,16 @@ def all_values(report: Mapping[str, Any]) -> dict[str, dict[str, float]]:
     return {**report["systems"], **report["floors"], REFERENCES: report[REFERENCES]}
 
 
+def shown_warnings(report: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Beside a model, the other systems are its own variants, whose warnings would repeat its."""
+    warned = [report["subject"]] if "policy" in report else report["warnings"]
+    return [(name, warning) for name in warned for warning in report["warnings"][name]]
+
+
 def summary(report: Mapping[str, Any]) -> str:
     frame = pd.DataFrame.from_dict(all_values(report), orient="index")
     lines = [frame[[name for name in HEADLINE if name in frame]].to_string(float_format="{:.2f}".format, na_rep="-")]
-    # Beside a model, the other systems are its own variants, whose warnings would repeat its.
-    warned = [report["subject"]] if "policy" in report else report["warnings"]
-    lines += [f"Warning, {name}: {warning}." for name in warned for warning in report["warnings"][name]]
+    lines += [f"Warning, {name}: {warning}." for name, warning in shown_warnings(report)]
     if leaked := report["subsets"].get("reference is in training"):
         lines.append(
             f"Warning: {leaked['posts']} of the references are also training posts, which inflates the scores."
