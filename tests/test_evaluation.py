@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 
 import evaluate
@@ -133,7 +134,8 @@ def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts,
     assert report["subsets"]["source: synthetic"]["posts"] == 19
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert not [tag for tag in ("<script", "<b>bold", "<i>", "<u>", "://") if tag in page]
+    assert not [tag for tag in ("<script", "<b>bold", "<i>", "<u>", "url(", "@import") if tag in page]
+    assert set(re.findall(r"(?:src|href)=.?(\w*:?)", page)) == {"data:"}, "the page must load nothing"
 
 
 def test_the_report_exposes_a_hacker_that_searched_dip_for_its_favourite_words(visp, posts, judge, tmp_path):
