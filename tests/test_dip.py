@@ -7,6 +7,7 @@ import torch
 from helpers import QUIET, write_lines
 from PIL import Image
 from pytest import approx
+from torch.testing import assert_close
 
 from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError
 from visp_trl.data.labelled import load_labelled, without_posts
@@ -71,7 +72,9 @@ def test_a_score_ignores_its_batch_and_survives_saving(trained, posts, tmp_path)
     processor.save_pretrained(tmp_path)
     loaded = DIPModel.from_pretrained(tmp_path)
     assert loaded.banks.seen.sum() == 200 * 16
-    assert loaded(**DIPProcessor.from_pretrained(tmp_path)(texts, images)).logits.tolist() == approx(together, abs=1e-6)
+    assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    # Weights mapped from a file are aligned differently, which moves the last bits of a sum on some CPUs.
+    assert loaded(**DIPProcessor.from_pretrained(tmp_path)(texts, images)).logits.tolist() == approx(together, abs=1e-5)
 
 
 def test_each_image_and_each_pair_is_computed_once(trained, posts):
