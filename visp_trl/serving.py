@@ -60,7 +60,7 @@ def build_page(generator: SarcasmGenerator) -> Any:
         return table, "\n".join(f"{part}: {_read(post[part])}" for part in processor.extractors)
 
     with gr.Blocks(title="visp-trl", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
-        gr.Markdown("# Sarcastic comments\nA model that learnt from tweets writes these. It can be offensive.")
+        gr.Markdown("# Sarcastic comments\nA model writes these, and nothing filters them. They can be offensive.")
         with gr.Row():
             with gr.Column(scale=1):
                 upload = gr.File(label="Picture", height=120)
