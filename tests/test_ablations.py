@@ -63,3 +63,45 @@ def test_a_study_grows_by_seeds_on_one_split(visp, refused, command, tmp_path):
     assert case["metrics"]["dip"] == pytest.approx((case["seeds"]["42"]["dip"] + case["seeds"]["7"]["dip"]) / 2)
     assert "--sft_max_steps: was 1, now 2" in refused(*command, "--cases", "f", "--sft_max_steps", 2)
     assert "There is no case `g`" in refused(*command, "--cases", "g")
+
+
+def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
+    (tmp_path / "long.py").write_text("def reward(completions, **_):\n    return list(map(len, completions))\n")
+    parts = {
+        "ranker": {
+            "long": {"ranker": str(tmp_path / "long.py")},
+            "short": {"ranker": [f"{tmp_path / 'long.py'}=-1"]},
+            "logit": {"ranker": "dip_logit"},
+        },
+        "length": {name: {"controls": "length", "length": name, "ppo_max_steps": 0} for name in ("short", "long")},
+    }
+    (tmp_path / "cases.yaml").write_text(json.dumps(parts))
+    log = visp(*command, "--cases_file", tmp_path / "cases.yaml").err
+    assert [log.count(line) for line in ("Training DIP", "Supervised fine-tuning", "PPO against")] == [1, 2, 1]
+    run = tmp_path / "study/seed-42/ppo"
+    (drawn,) = (json.loads(path.read_text())["texts"] for path in run.glob("candidates-*"))
+    groups = [drawn[start : start + 5] for start in range(0, len(drawn), 5)]
+    chosen = [[line["prediction"] for line in read_lines(path)] for path in run.glob("predictions-*")]
+    assert len(chosen) == 3
+    assert [max(group, key=len) for group in groups] in chosen and [min(group, key=len) for group in groups] in chosen
+    assert len(list((tmp_path / "study/seed-42/sft,controls-length").glob("candidates-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold parts"),
+        ("a: [x, y]", "must hold parts"),
+        ("a: {x: 3}", "a:x: a case is settings"),
+        ("a: {x: {ppo_kk: 3}}", "a:x: There is no setting `ppo_kk`"),
+        ("a: {x: {k: many}}", "a:x: --k is 'many'"),
+        ("a: {x: {seed: 3}}", "all cases share `seed`"),
+        ("a: {x: , y: {ranker: consensos}}", "There is no reward `consensos`"),
+        ("a: {x: , y: {length: short}}", "--controls length"),
+        ("a: {x: , y: {sft_max_steps: 0, ppo_max_steps: 0}}", "nothing to train"),
+    ],
+)
+def test_a_wrong_case_is_refused_before_any_training(refused, command, tmp_path, text, message):
+    (tmp_path / "cases.yaml").write_text(text)
+    assert message in refused(*command, "--cases_file", tmp_path / "cases.yaml")
+    assert not (tmp_path / "study").exists()

@@ -172,7 +172,7 @@ def baselines(arguments: Namespace) -> None:
 
 def ablations(arguments: Namespace) -> None:
     vars(arguments).setdefault("output_dir", Path("runs", f"{Path(arguments.config).stem}-ablations"))
-    settings, cases = _settings(arguments), choose_cases(arguments.cases)
+    settings, cases = _settings(arguments), choose_cases(arguments.cases, arguments.cases_file)
     _quiet_libraries()
     from visp_trl.experiments.ablations import run_ablations
     from visp_trl.experiments.comparison import ablation_summary

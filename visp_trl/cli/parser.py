@@ -237,6 +237,7 @@ def _ablations(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cases", nargs="+", default=[], metavar="PART[:CASE]", help="Of a to f, such as b or a:ocr. By default all."
     )
+    parser.add_argument("--cases_file", type=Path, metavar="FILE", help="Your own parts, in place of a to f: YAML.")
     parser.add_argument("--seeds", nargs="+", type=_seed, metavar="N", help="Training seeds. By default --seed.")
     _train(parser)
 

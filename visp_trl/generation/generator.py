@@ -8,13 +8,11 @@ from typing import Any, Self
 
 import torch
 
-from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import shareable
 from visp_trl.data.images import ImageLike, load_image
-from visp_trl.data.prompts import control_column
 from visp_trl.errors import UserError
 from visp_trl.generation.selection import Candidate, rank
-from visp_trl.generation.writing import write_comments
+from visp_trl.generation.writing import as_prompted, write_comments
 from visp_trl.models.collation import PromptCollator
 from visp_trl.models.policy import VispModel
 from visp_trl.models.pretrained import local_folder
@@ -114,17 +112,11 @@ class SarcasmGenerator:
         chosen = Decoding.of(
             validated(InferenceSettings, saved | {name: value for name, value in given.items() if value is not None})
         )
-        self.processor.check_controls(chosen)
         if self.ranker is None and chosen.k > 1 and chosen.method == "sample":
             raise UserError(self._why_unranked)
         if seed is not None and seed < 0:
             raise UserError("The seed must not be negative.")
-        asked = {control_column(control): getattr(chosen, control) for control in self.processor.controls}
-        posts = [{**row, **asked} for row in rows]
-        if not all(str(post.get("target") or "").strip() for post in posts):
-            raise UserError("The target is empty. Say what the comment should mock, such as `the weather`.")
-        self.processor.check_targets(posts)
-        posts = fill_context(posts, self.processor.extractors)
+        posts = as_prompted(rows, self.processor, chosen)
         comments = write_comments(
             self._collator, posts, chosen, secrets.randbits(32) if seed is None else seed, self.precision
         )

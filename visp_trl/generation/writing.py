@@ -1,19 +1,22 @@
 """Write comments for any number of posts, by sampling, greedily or with beams."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.prompts import control_column
 from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
 from visp_trl.generation.sampler import sample
 from visp_trl.models.collation import PromptCollator, to_device
 from visp_trl.models.distribution import SamplingRules
 from visp_trl.models.policy import VispModel
-from visp_trl.models.processor import Decoding
+from visp_trl.models.processor import Decoding, VispProcessor
 from visp_trl.models.seq2seq import Memory
 from visp_trl.runtime import autocast, derive_seed
 
@@ -26,6 +29,17 @@ class Comments(NamedTuple):
     texts: list[str]
     ids: list[list[int]]
     k: int
+
+
+def as_prompted(rows: Sequence[Mapping[str, Any]], processor: VispProcessor, decoding: Decoding) -> list[Row]:
+    """The rows with all that their prompts need: the controls asked for, and what is read from the image."""
+    decoding.check_controls(processor.controls)
+    asked = {control_column(control): getattr(decoding, control) for control in processor.controls}
+    posts = [{**row, **asked} for row in rows]
+    if not all(str(post.get("target") or "").strip() for post in posts):
+        raise UserError("The target is empty. Say what the comment should mock, such as `the weather`.")
+    processor.check_targets(posts)
+    return fill_context(posts, processor.extractors)
 
 
 @torch.no_grad()

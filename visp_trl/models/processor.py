@@ -41,6 +41,11 @@ class Decoding:
     def of(cls, settings: InferenceSettings) -> Self:
         return cls(settings.decoding, **settings.model_dump(include=set(InferenceSettings.model_fields) - {"decoding"}))
 
+    def check_controls(self, taught: Sequence[str]) -> None:
+        for control in CONTROLS:
+            if getattr(self, control) != "any" and control not in taught:
+                raise UserError(f"--{control} needs a model that was trained with --controls {control}.")
+
 
 @dataclass
 class VispProcessor(PushToHubMixin):
@@ -143,11 +148,6 @@ class VispProcessor(PushToHubMixin):
                 f"The target of post {', '.join(long)} does not fit in a prompt of {self.max_prompt_length} tokens. "
                 "Shorten it, or train with a larger --max_prompt_length."
             )
-
-    def check_controls(self, decoding: Decoding) -> None:
-        for control in CONTROLS:
-            if getattr(decoding, control) != "any" and control not in self.controls:
-                raise UserError(f"--{control} needs a model that was trained with --controls {control}.")
 
     def sampling_rules(self, temperature: float = 1.0, top_k: int = 0, min_new_tokens: int = 0) -> SamplingRules:
         eos = self.tokenizer.eos_token_id

@@ -40,7 +40,7 @@ def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
             controls=sorted(set(settings.controls)),
         )
     processor.decoding = Decoding.of(settings)
-    processor.check_controls(processor.decoding)
+    processor.decoding.check_controls(processor.controls)
     return policy, processor
 
 

@@ -82,6 +82,13 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
     return columns
 
 
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
 def _as_meant(value: Any, field: FieldInfo) -> Any:
     if isinstance(value, Path):
         value = str(value)
@@ -97,10 +104,7 @@ def _read_config(config: str | Path) -> dict[str, Any]:
         raise UserError(
             f"`{config}` is neither a file nor a preset ({', '.join(presets())}).{did_you_mean(str(config), presets())}"
         )
-    try:
-        values = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    values = read_yaml(path) or {}
     if not isinstance(values, dict) or not isinstance(version := values.pop("format_version", FORMAT_VERSION), int):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     check_format(version, path)
