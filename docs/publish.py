@@ -26,11 +26,10 @@ def public(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
-def verdict(*gains: Mapping[str, Any]) -> str:
-    """A claim that each of these differences is positive."""
-    if any(gain["interval"][1] < 0 for gain in gains):
-        return "failed"
-    return "held" if all(gain["interval"][0] > 0 for gain in gains) else "within noise"
+def verdict(gain: Mapping[str, Any]) -> str:
+    """On a claim that this difference is positive."""
+    low, high = gain["interval"]
+    return "held" if low > 0 else "failed" if high < 0 else "within noise"
 
 
 def with_interval(gain: Mapping[str, Any], digits: int = 1) -> str:

@@ -15,18 +15,11 @@ def test_the_pages_are_current():
 
 
 @pytest.mark.parametrize(
-    ("intervals", "expected"),
-    [
-        ([(0.1, 2)], "held"),
-        ([(-0.1, 2)], "within noise"),
-        ([(0, 0)], "within noise"),
-        ([(-2, -0.1)], "failed"),
-        ([(1, 2), (-1, 2)], "within noise"),
-        ([(1, 2), (-2, -1)], "failed"),
-    ],
+    ("interval", "expected"),
+    [((0.1, 2), "held"), ((-0.1, 2), "within noise"), ((0, 0), "within noise"), ((-2, -0.1), "failed")],
 )
-def test_a_claim_holds_only_if_every_interval_is_above_zero(intervals, expected):
-    assert verdict(*({"interval": interval} for interval in intervals)) == expected
+def test_a_claim_holds_only_if_its_interval_is_above_zero(interval, expected):
+    assert verdict({"interval": interval}) == expected
 
 
 def test_a_record_holds_no_post_and_no_local_folder():
