@@ -1,4 +1,4 @@
-"""Read a file of predictions, matched to posts by id."""
+"""Files of predictions, matched to posts by id."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from visp_trl.data.rows import Row
 from visp_trl.data.tables import read_table
 from visp_trl.errors import UserError
 from visp_trl.scoring.mix import unique_names
+from visp_trl.storage import json_lines, write_text
 
 _RESERVED = ("echo", "template", "nearest", "references")
 
@@ -39,3 +40,7 @@ def read_predictions(path: Path, rows: Sequence[Row]) -> list[str]:
         )
     by_id = {str(one["id"]).strip(): str(one["prediction"]) for one in cells}
     return [by_id[row["id"]] for row in rows]
+
+
+def write_predictions(path: Path, rows: Sequence[Row], texts: Sequence[str]) -> None:
+    write_text(path, json_lines({"id": row["id"], "prediction": text} for row, text in zip(rows, texts, strict=True)))

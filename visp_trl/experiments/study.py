@@ -11,6 +11,7 @@ from visp_trl.context.specs import choose_extractors
 from visp_trl.data.posts import read_posts
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
+from visp_trl.evaluation.predictions import write_predictions
 from visp_trl.generation.selection import rank
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
 from visp_trl.models.collation import PromptCollator
@@ -41,6 +42,7 @@ class Study:
         self.base, self.folder = flatten(settings), Path(str(settings.output_dir)).absolute()
         self.precision = precision
         self.trained: set[Path] = set()
+        self.chosen: dict[tuple[Path, tuple[str, ...]], list[str]] = {}
         each = [load_settings(None, **self.base | changes) for changes in cases]
         specs = {spec for one in (settings, *each) for spec in one.reward + one.ranker}
         _check_cases(each, [spec for spec in sorted(specs) if not parse_spec(spec).uses_own_dip])
@@ -68,25 +70,28 @@ class Study:
 
     def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
         """The best comment for each scored post. Cases that differ in the ranker alone rank the same candidates."""
-        settings, processor = self._settings(changes), VispProcessor.from_pretrained(model)
-        decoding, new = Decoding.of(settings), self._new(changes)
-        posts = as_prompted(self.scored_posts, processor, decoding)
+        settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
         drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
-        stem = _label(f"{self.split}-k{settings.k}", drawn)
-        candidates = model.parent / f"candidates-{stem}.json"
+        drawing = _label(f"{self.split}-k{settings.k}", drawn)
+        ranking = _label(drawing, {"ranker": new["ranker"]} if "ranker" in new else {})
+        candidates = model.parent / f"candidates-{drawing}.json"
+        # Kept in memory alone, since a ranker's code may change between runs.
+        key = (candidates, tuple(settings.ranker or settings.reward))
+        if key not in self.chosen:
+            self.chosen[key] = self._best(model, settings, seed, candidates)
+        write_predictions(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, self.chosen[key])
+        return self.chosen[key]
+
+    def _best(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[str]:
+        processor, decoding = VispProcessor.from_pretrained(model), Decoding.of(settings)
+        posts = as_prompted(self.scored_posts, processor, decoding)
         if not candidates.exists():
             policy = VispModel.from_pretrained(model).to(processes.state().device).eval()
             collator = PromptCollator(policy, processor, self.precision)
             write_json(candidates, write_comments(collator, posts, decoding, seed, self.precision)._asdict())
-        comments, ranker = Comments(**read_json(candidates)), None
-        if comments.k > 1:
-            machine = settings.model_copy(update={"mixed_precision": self.precision})
-            ranker = run_rewards(machine, settings.ranker or settings.reward)
-        best = [own[0].text for own in rank(ranker, posts, [processor.prompt(post) for post in posts], comments)]
-        stem = _label(stem, {"ranker": new["ranker"]} if "ranker" in new else {})
-        lines = ({"id": post["id"], "prediction": text} for post, text in zip(posts, best, strict=True))
-        write_text(model.parent / f"predictions-{stem}.jsonl", json_lines(lines))
-        return best
+        comments = Comments(**read_json(candidates))
+        ranker = run_rewards(settings, settings.ranker or settings.reward) if comments.k > 1 else None
+        return [own[0].text for own in rank(ranker, posts, [processor.prompt(post) for post in posts], comments)]
 
     def _new(self, changes: Changes) -> Changes:
         return {name: value for name, value in changes.items() if value != self.base[name]}

@@ -12,7 +12,7 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.page import render_page
-from visp_trl.evaluation.predictions import read_systems
+from visp_trl.evaluation.predictions import read_systems, write_predictions
 from visp_trl.evaluation.report import evaluate_systems
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.generation.generator import SarcasmGenerator
@@ -21,7 +21,7 @@ from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import json_lines, write_json, write_text
+from visp_trl.storage import write_json, write_text
 
 
 @dataclass
@@ -98,10 +98,7 @@ def write_report(
     evaluation = evaluate_systems(subject.systems, rows, training, scorers, seed)
     evaluation.report.update(subject.facts, split=split, seed=seed)
     if "model" in subject.systems and "policy" in subject.facts:
-        lines = [
-            {"id": row["id"], "prediction": text} for row, text in zip(rows, subject.systems["model"], strict=True)
-        ]
-        write_text(folder / "predictions.jsonl", json_lines(lines))
+        write_predictions(folder / "predictions.jsonl", rows, subject.systems["model"])
     write_text(folder / "report.html", render_page(evaluation, rows, subject.ranked, metrics_file))
     write_json(folder / "report.json", evaluation.report)
     return evaluation.report
