@@ -15,7 +15,12 @@ def tiny_policy(text="bart", encoder="vit", fusion="cls", frozen=False, lively=F
     """`lively` gives weights large enough that every input matters, and comments that end at varied lengths."""
     torch.manual_seed(0)
     model = VispModel.from_parts(
-        f"tiny:{text}", f"tiny:{encoder}", fusion=fusion, freeze_image_encoder=frozen, vilt_tokenizer="tiny:bert"
+        f"tiny:{text}",
+        f"tiny:{encoder}",
+        fusion=fusion,
+        freeze_image_encoder=frozen,
+        vilt_tokenizer="tiny:bert",
+        control_vectors="controls" in processor,
     )
     if lively:
         with torch.no_grad():

@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
+import torch
 from helpers import SMOKE, sft_trainer, tiny_policy, write_lines
 
-from visp_trl import SarcasmGenerator, load_posts
+from visp_trl import SarcasmGenerator, VispModel, load_posts
 from visp_trl.data.controls import with_lengths, with_strengths
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.extra_text import extra_posts
@@ -44,6 +46,45 @@ def test_a_model_learns_to_obey_both_controls(tmp_path, posts):
             generator(posts[0]["image"], posts[0]["target"], length=length, strength=strength, decoding="greedy")
             == text
         )
+
+
+@pytest.mark.parametrize("text", ["bart", "t5"])
+def test_each_label_shifts_the_encoded_prompt_by_its_own_vector(posts, text):
+    model, processor = tiny_policy(text, controls=["length", "strength"])
+    asked = [{}, {"asked_length": "any"}, {"asked_length": "short"}, {"asked_length": "long", "asked_strength": "mild"}]
+    prompt = processor([posts[0] | labels for labels in asked])
+    with torch.no_grad():
+        model.control_vectors.weight.zero_()
+        before = model.encode(**prompt).states
+        model.control_vectors.weight += torch.tensor([1, 2, 4, 8, 16]) / 30
+        shift = model.encode(**prompt).states - before
+    torch.testing.assert_close(shift, torch.tensor([0.0, 0, 1, 12])[:, None, None].expand_as(shift))
+
+
+@pytest.mark.parametrize("flags", [[], ["--use_peft"]])
+def test_a_run_with_controls_and_no_vectors_resumes_and_loads(visp, monkeypatch, posts, tmp_path, flags):
+    command = [*SMOKE, *flags, "--controls", "length", "--reward", "variety", "--output_dir", tmp_path]
+    build = VispModel.from_parts
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            VispModel, "from_parts", lambda *names, **more: build(*names, **more | {"control_vectors": False})
+        )
+        visp(*command)
+    expected = (tmp_path / "predictions.jsonl").read_text()
+    for name in ("ppo", "model"):
+        shutil.rmtree(tmp_path / name)
+    for name in ("sft/result.json", "report.json", "predictions.jsonl"):
+        (tmp_path / name).unlink()
+    assert "Resuming from" in visp(*command).err
+    assert VispModel.from_pretrained(tmp_path / "model").control_vectors is None
+    assert (tmp_path / "predictions.jsonl").read_text() == expected
+
+
+def test_lora_trains_and_saves_the_control_vectors(visp, tmp_path):
+    flags = ["--use_peft", "--lora_export", "adapter", "--controls", "length", "--reward", "variety"]
+    visp(*SMOKE, *flags, "--output_dir", tmp_path)
+    short, _, _, mild, strong = VispModel.from_pretrained(tmp_path / "model").control_vectors.weight.T
+    assert short.any() and not mild.any() and not strong.any()
 
 
 def test_a_model_without_controls_refuses_them(refused, run, posts, tmp_path):

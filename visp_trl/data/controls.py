@@ -1,5 +1,6 @@
 """Label training posts by length and strength, so that a prompt can ask for either."""
 
+import math
 import random
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from visp_trl.data.prompts import control_column
 from visp_trl.data.rows import Row
 from visp_trl.data.text import words
 
-_MOST_WORDS = {"short": 10, "medium": 19}
+WORD_RANGES = {"short": (0, 10), "medium": (11, 19), "long": (20, math.inf)}
 # Some prompts go without a label, so that the model also learns to write when nothing is asked for.
 _UNLABELLED = 0.2
 
@@ -27,4 +28,4 @@ def with_strengths(rows: Sequence[Row], scores: Sequence[float]) -> list[Row]:
 
 
 def _length(text: str) -> str:
-    return next((name for name, most in _MOST_WORDS.items() if len(words(text)) <= most), "long")
+    return next(name for name, (_, most) in WORD_RANGES.items() if len(words(text)) <= most)

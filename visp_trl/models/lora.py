@@ -25,7 +25,7 @@ def add_lora(policy: VispModel, config: Any) -> Any:
     config = copy.deepcopy(config)
     config.task_type = None
     config.target_modules = lora_targets(policy.text_model, config.target_modules)
-    parts = {"image_projection": policy.image_projection, "value_head": policy.value_head}
+    parts = {name: getattr(policy, name) for name in ("image_projection", "value_head", "control_vectors")}
     if not policy.config.freeze_image_encoder:
         parts["image_encoder"] = policy.image_encoder
     config.modules_to_save = [name for name, part in parts.items() if part is not None] or None
@@ -71,7 +71,10 @@ def load_adapted(folder: Path, value_head: bool = False) -> Any:
         policy = VispModel.from_pretrained(saved["base"]["policy"])
     else:
         policy = VispModel.from_parts(
-            **saved["base"], fusion=config.fusion, freeze_image_encoder=config.freeze_image_encoder
+            **saved["base"],
+            fusion=config.fusion,
+            freeze_image_encoder=config.freeze_image_encoder,
+            control_vectors=config.control_vectors,
         )
     policy.remove_value_head()
     if config.value_head or value_head:

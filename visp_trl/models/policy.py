@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig
 from transformers.utils import ModelOutput
 
-from visp_trl.data.prompts import build_prompt
+from visp_trl.data.prompts import CONTROL_LABELS, build_prompt
 from visp_trl.errors import UserError
 from visp_trl.models.distribution import Targets
 from visp_trl.models.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_towers
@@ -31,6 +31,8 @@ from visp_trl.storage import FORMAT_VERSION
 
 IGNORED = -100
 ADAPTER_BASE = "adapter_base.json"
+# Adam moves a weight by about the learning rate a step. At that pace a control would take many epochs to matter.
+_CONTROL_GAIN = 30
 
 
 class VispConfig(PreTrainedConfig):
@@ -43,6 +45,8 @@ class VispConfig(PreTrainedConfig):
     encoder_towers: list[dict[str, Any]] | None = None
     freeze_image_encoder: bool = False
     value_head: bool = False
+    control_vectors: bool = False
+    """Each label that a prompt asks for adds a learnt vector to all of the prompt's encoded tokens."""
     decoder_prefix: list[int] | None = None
     """The tokens that open every comment. They are fed, never drawn or scored."""
     sources: dict[str, str] | None = None
@@ -88,6 +92,11 @@ class VispModel(CompositeModel):
             self.image_projection = nn.Linear(
                 self.image_encoder.width, self.text_model.get_input_embeddings().embedding_dim
             )
+        self.control_vectors: nn.Linear | None = None
+        if config.control_vectors:
+            width = self.text_model.get_input_embeddings().embedding_dim
+            self.control_vectors = nn.Linear(len(CONTROL_LABELS), width, bias=False)
+            nn.init.zeros_(self.control_vectors.weight)
         if config.value_head:
             self.add_value_head()
         # What to load again to get these weights, which is all that an adapter saves of them.
@@ -103,6 +112,7 @@ class VispModel(CompositeModel):
         fusion: str = "cls",
         freeze_image_encoder: bool = False,
         vilt_tokenizer: str = BERT,
+        control_vectors: bool = False,
     ) -> Self:
         """An untrained policy from an encoder-decoder and a ViLT, ViT or SigLIP checkpoint."""
         if fusion not in FUSIONS:
@@ -113,6 +123,7 @@ class VispModel(CompositeModel):
             fusion=fusion,
             text_tower=config_to_dict(text.config),
             freeze_image_encoder=freeze_image_encoder,
+            control_vectors=control_vectors,
             decoder_prefix=_decoder_prefix(text, tokenizer),
             sources={"text_model": public_name(text_model)},
         )
@@ -191,8 +202,12 @@ class VispModel(CompositeModel):
         encoder_input_ids: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         image_states: Tensor | None = None,
+        asked: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The text encoder's input embeddings and their mask. `image_states` stands in for a frozen encoder."""
+        """The text encoder's input embeddings and their mask.
+
+        `image_states` stands in for a frozen encoder. `asked` acts later, in `encode`.
+        """
         if self.image_encoder is None or self.image_projection is None:
             return self.seq2seq.embed(input_ids), attention_mask.bool()
         if image_states is None:
@@ -214,7 +229,12 @@ class VispModel(CompositeModel):
         return embeddings + (torch.cat([added[1:2], added[:-1]]) - added)
 
     def encode(self, **prompt: Any) -> Memory:
-        return self.seq2seq.encode(*self.fuse(**prompt))
+        memory = self.seq2seq.encode(*self.fuse(**prompt))
+        if self.control_vectors is None or "asked" not in prompt:
+            return memory
+        # The decoder seldom attends to a label's word. This reaches it wherever it looks.
+        shift = _CONTROL_GAIN * self.control_vectors(prompt["asked"])
+        return Memory(memory.states + shift[:, None], memory.mask)
 
     def forward(self, labels: Tensor | None = None, candidates: Targets | None = None, **prompt: Any) -> PolicyOutput:
         """Score reference comments, candidates or both, encoding each prompt once. `prompt` is from the processor."""

@@ -7,7 +7,7 @@ from transformers import set_seed
 
 from visp_trl.models.dip import DIPModel
 from visp_trl.models.dip_processor import DIPProcessor
-from visp_trl.models.policy import VispModel
+from visp_trl.models.policy import VispConfig, VispModel
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.models.processor import Decoding, VispProcessor
 from visp_trl.pipeline import processes
@@ -17,7 +17,8 @@ from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import DIPSettings, LoRASettings, Settings
 
 
-def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
+def starting_policy(settings: Settings, checkpoint: Path | None = None) -> tuple[VispModel, VispProcessor]:
+    """With a `checkpoint`, the policy that its weights fit: a run may have controls and no vectors for them."""
     set_seed(settings.seed)
     if settings.sft_model:
         folder = local_folder(settings.sft_model)
@@ -25,12 +26,14 @@ def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
         if not Path(settings.sft_model).is_dir():
             policy.origin = {"policy": settings.sft_model}
     else:
+        vectors = VispConfig.from_pretrained(checkpoint).control_vectors if checkpoint else bool(settings.controls)
         policy = VispModel.from_parts(
             settings.text_model,
             settings.image_encoder,
             fusion=settings.fusion,
             freeze_image_encoder=settings.freeze_image_encoder,
             vilt_tokenizer=settings.vilt_tokenizer,
+            control_vectors=vectors,
         )
         processor = VispProcessor.for_model(
             policy,
@@ -38,6 +41,7 @@ def starting_policy(settings: Settings) -> tuple[VispModel, VispProcessor]:
             max_prompt_length=settings.max_prompt_length,
             max_new_tokens=settings.max_new_tokens,
             controls=sorted(set(settings.controls)),
+            clean_ocr=settings.clean_ocr,
         )
     processor.decoding = Decoding.of(settings)
     processor.decoding.check_controls(processor.controls)

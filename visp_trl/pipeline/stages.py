@@ -49,7 +49,7 @@ def train_sft(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> 
         logger.info("Supervised fine-tuning.")
         examples = sft_examples(settings, inputs)
         return SFTTrainer(
-            starting_policy(settings)[0],
+            starting_policy(settings, checkpoints.last_checkpoint(folder))[0],
             trainer_config(SFTConfig, settings, settings.sft, folder),
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
@@ -64,7 +64,7 @@ def train_ppo(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> 
         logger.info("PPO against %s.", " + ".join(settings.reward))
         sft, examples = folder.parent / "sft", ppo_examples(settings, inputs)
         if not is_finished(sft):
-            policy = starting_policy(settings)[0]
+            policy = starting_policy(settings, checkpoints.last_checkpoint(folder))[0]
         elif settings.use_peft:
             policy = load_adapted(sft, value_head=settings.ppo.estimator == "gae")
         else:
