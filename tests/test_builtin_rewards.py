@@ -15,7 +15,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.hub.upload import listed_files
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.wording import consensus, variety
+from visp_trl.scoring.wording import consensus, length_fit, variety
 
 
 def score(spec, rows, texts, **options):
@@ -47,6 +47,28 @@ def test_consensus_by_hand_and_within_a_post(posts):
 def test_variety_by_hand(posts):
     texts = ["i just love rain", "i just love it", "I just love queues!", "oh good oh good oh", "fine day", "nice"]
     assert score("variety", posts[:3], texts)["variety"] == approx([-0.5, -0.5, -0.5, -0.5, 0, 0])
+
+
+def test_coverage_by_hand(posts):
+    row = posts[0] | {"target": "the late, late Train"}
+    assert score("coverage", [row], ["THE train is late", "trains? late!", ""])["coverage"] == approx([1, 1 / 3, 0])
+    with pytest.raises(UserError, match="needs a `target`"):
+        score("coverage", [row | {"target": None}], ["late"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("short", [0, 0, -0.1, -0.9, -1, -1]),
+        ("medium", [-0.8, -0.1, 0, 0, -0.1, -1]),
+        ("long", [-1, -1, -0.9, -0.1, 0, 0]),
+        ("any", [0] * 6),
+    ],
+)
+def test_length_fit_by_hand(posts, asked, expected):
+    texts = ["word ! " * count for count in (3, 10, 11, 19, 20, 40)]
+    assert score("length_fit", [posts[0] | {"asked_length": asked}], texts)["length_fit"] == approx(expected)
+    assert length_fit(texts) == [0] * 6
 
 
 @given(st.lists(st.text("ab ", max_size=12), min_size=4, max_size=4))

@@ -30,6 +30,8 @@ WITH_A_MODEL = {
 }
 WITHOUT_A_MODEL: dict[str, RewardFunction] = {
     "sentiment_incongruity": wording.sentiment_incongruity,
+    "coverage": wording.coverage,
+    "length_fit": wording.length_fit,
     "variety": wording.variety,
     "consensus": wording.consensus,
 }

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from visp_trl.data.controls import WORD_RANGES
 from visp_trl.data.text import ngrams, words
+from visp_trl.errors import UserError
 
 _PHRASE = 3
 _CONSENSUS_ORDERS = (1, 2, 3, 4)
+_WORDS_FOR_FULL_PENALTY = 10
 
 
 def sentiment_incongruity(completions: list[str], **columns: Any) -> list[float]:
@@ -17,6 +20,24 @@ def sentiment_incongruity(completions: list[str], **columns: Any) -> list[float]
     situations = [" ".join(part[index] or "" for part in parts) for index in range(len(completions))]
     polarity = {text: _vader().polarity_scores(text)["compound"] for text in {*completions, *situations}}
     return [abs(polarity[text] - polarity[scene]) / 2 for text, scene in zip(completions, situations, strict=True)]
+
+
+def coverage(completions: list[str], target: Sequence[str | None] = (), **_: Any) -> list[float]:
+    """The share of the target's words that the comment holds."""
+    wanted = [set(words(text)) for text in target if text]
+    if len(wanted) < len(completions):
+        raise UserError("The reward `coverage` needs a `target` in every row.")
+    return [len(own & set(words(text))) / max(len(own), 1) for text, own in zip(completions, wanted, strict=True)]
+
+
+def length_fit(completions: list[str], asked_length: Sequence[str | None] = (), **_: Any) -> list[float]:
+    """Minus a tenth for each word by which a comment misses the length that its prompt asks for, down to -1."""
+    scores = []
+    for text, asked in zip(completions, asked_length or [None] * len(completions), strict=True):
+        count = len(words(text))
+        fewest, most = WORD_RANGES.get(asked or "any", (count, count))
+        scores.append(-min(max(fewest - count, count - most, 0) / _WORDS_FOR_FULL_PENALTY, 1))
+    return scores
 
 
 def variety(prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
