@@ -73,7 +73,8 @@ class Study:
         settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
         drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
         drawing = _label(f"{self.split}-k{settings.k}", drawn)
-        ranking = _label(drawing, {"ranker": new["ranker"]} if "ranker" in new else {})
+        ranks_by = "ranker" if settings.ranker else "reward"
+        ranking = _label(drawing, {ranks_by: new[ranks_by]} if ranks_by in new else {})
         candidates = model.parent / f"candidates-{drawing}.json"
         # Kept in memory alone, since a ranker's code may change between runs.
         key = (candidates, tuple(settings.ranker or settings.reward))
