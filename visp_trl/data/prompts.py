@@ -1,7 +1,5 @@
 """The paper's prompt, and our controls."""
 
-import re
-import unicodedata
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,8 +14,6 @@ CONTROL_LABELS = (
 
 # The target leads, so cutting a long prompt at its end takes the extras first.
 _LABELS = {"ocr": "OCR text", "caption": "Image caption", "objects": "Objects in image"}
-_LATIN_WORD = re.compile(r"[a-zà-öø-ÿ]+(?:'[a-z]+)?")
-_STATUS_BAR = re.compile(r"\d:\d\d ?[ap]m\b|\b(?:lte|[345]g|o{3,})\b")
 
 
 def control_column(control: str) -> str:
@@ -26,14 +22,6 @@ def control_column(control: str) -> str:
 
 def asked_labels(row: Mapping[str, Any], controls: Collection[str]) -> list[bool]:
     return [control in controls and row.get(control_column(control)) == label for control, label in CONTROL_LABELS]
-
-
-def cleaned_ocr(text: str) -> str:
-    """Its Latin words in lower case, without numbers, symbols, stray letters or a phone's status bar."""
-    found = _LATIN_WORD.findall(
-        _STATUS_BAR.sub(" ", unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'"))
-    )
-    return " ".join(word for word in found if len(word) > 1 or word in "ai")
 
 
 def build_prompt(row: Mapping[str, Any], parts: Collection[str], controls: Collection[str] = ()) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import PushToHubMixin
 
-from visp_trl.data.prompts import asked_labels, build_prompt, cleaned_ocr
+from visp_trl.data.prompts import asked_labels, build_prompt
 from visp_trl.errors import UserError
 from visp_trl.models.distribution import SamplingRules
 from visp_trl.models.encoders import encoder_tokenizer, reads_prompt
@@ -61,7 +61,6 @@ class VispProcessor(PushToHubMixin):
     decoding: Decoding = field(default_factory=Decoding)
     controls: list[str] = field(default_factory=list)
     """What a prompt may ask of this model."""
-    clean_ocr: bool = False
 
     @classmethod
     def for_model(cls, model: VispModel, **fields: Any) -> Self:
@@ -93,7 +92,6 @@ class VispProcessor(PushToHubMixin):
             else None,
             decoding=Decoding(**saved["decoding"]),
             controls=saved.get("controls", []),
-            clean_ocr=saved.get("clean_ocr", False),
             **{key: saved[key] for key in _PLAIN_FIELDS},
         )
 
@@ -107,7 +105,6 @@ class VispProcessor(PushToHubMixin):
             "encoder_reads_prompt": self.encoder_tokenizer is not None,
             "decoding": asdict(self.decoding),
             "controls": self.controls,
-            "clean_ocr": self.clean_ocr,
         }
         write_json(Path(folder, _FILE), saved | {key: getattr(self, key) for key in _PLAIN_FIELDS})
 
@@ -116,8 +113,6 @@ class VispProcessor(PushToHubMixin):
         return self.encode_prompts(rows) | self.encode_images(rows)
 
     def prompt(self, row: Mapping[str, Any]) -> str:
-        if self.clean_ocr:
-            row = {**row, "ocr": cleaned_ocr(row.get("ocr") or "")}
         return build_prompt(row, self.extractors, self.controls)
 
     def encode_prompts(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

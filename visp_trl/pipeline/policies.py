@@ -41,7 +41,6 @@ def starting_policy(settings: Settings, checkpoint: Path | None = None) -> tuple
             max_prompt_length=settings.max_prompt_length,
             max_new_tokens=settings.max_new_tokens,
             controls=sorted(set(settings.controls)),
-            clean_ocr=settings.clean_ocr,
         )
     processor.decoding = Decoding.of(settings)
     processor.decoding.check_controls(processor.controls)

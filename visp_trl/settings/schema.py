@@ -136,7 +136,6 @@ class PolicySettings(Section):
     freeze_image_encoder: bool = setting(False, "Keep the image encoder as it is, and cache its outputs on disk.")
     fusion: Fusion = setting("cls", "What the text model gets from the image encoder.")
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
-    clean_ocr: bool = setting(False, "Keep only the OCR text's Latin words, in lower case.")
     controls: list[Control] = setting([], "Teach the model to obey --length or --strength.")
     extra_text: str | None = setting(None, "A table of text and label, or MMSD2.0's folder: more sarcasm for SFT.")
     ocr_extractor: str | None = setting(None, "easyocr or rapidocr. By default the prepared table's, else easyocr.")
