@@ -7,6 +7,7 @@ import torch
 from helpers import SMOKE, read_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from pycocoevalcap.cider.cider import Cider
 from pytest import approx
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -15,7 +16,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.hub.upload import listed_files
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.wording import consensus, length_fit, variety
+from visp_trl.scoring.wording import cider_consensus, consensus, length_fit, variety
 
 
 def score(spec, rows, texts, **options):
@@ -42,6 +43,18 @@ def test_consensus_by_hand_and_within_a_post(posts):
     pair = (2 / 3 + 1 / 2 + 0 + 0) / 4
     assert score("consensus", posts[:2], texts)["consensus"] == approx([pair / 2, pair / 2, 0, 0, 1 / 8, 1 / 8])
     assert consensus(["one", "two"], ["a", "a"]) == [None, None]
+
+
+def test_cider_consensus_is_pycocoevalcaps_cider_when_every_phrase_is_as_rare(posts):
+    texts = [
+        "oh good oh good more rain",
+        "oh good more rain for the picnic today and all week",
+        "rain rain rain",
+        "a b",
+    ]
+    for index, own in enumerate(score("cider_consensus", posts[:1], texts)["cider_consensus"]):
+        references = {0: texts[:index] + texts[index + 1 :], 1: ["unrelated"]}
+        assert own == approx(Cider().compute_score(references, {0: [texts[index]], 1: ["x"]})[1][0] / 10)
 
 
 def test_variety_by_hand(posts):
@@ -74,7 +87,7 @@ def test_length_fit_by_hand(posts, asked, expected):
 @given(st.lists(st.text("ab ", max_size=12), min_size=4, max_size=4))
 def test_the_word_rewards_are_bounded_and_ignore_order(texts):
     prompts = list("ppqq")
-    for reward, low, high in ((variety, -2, 0), (consensus, 0, 1)):
+    for reward, low, high in ((variety, -2, 0), (consensus, 0, 1), (cider_consensus, 0, 1 + 1e-9)):
         scores = reward(prompts, texts)
         assert all(low <= one <= high for one in scores)
         assert reward(prompts[::-1], texts[::-1]) == approx(scores[::-1])
@@ -138,7 +151,7 @@ def test_a_plugin_keeps_a_name_that_is_also_built_in(posts, tmp_path, monkeypatc
 def test_every_built_in_trains_and_is_saved_with_the_model(visp, posts, toxic_model, tmp_path):
     toxic = shutil.copytree(toxic_model, tmp_path / "toxic")
     specs = ["dip_logit", "relevance:tiny:bert=0.5", "image_relevance:tiny:siglip", f"toxicity:{toxic}=2"]
-    specs += ["sentiment_incongruity", "variety", "consensus=3"]
+    specs += ["sentiment_incongruity", "variety", "consensus=3", "cider_consensus", "coverage", "length_fit"]
     visp(*SMOKE, "--reward", *specs, "--ppo_ranking_weight", 0.1, "--output_dir", tmp_path / "run")
     mix = load_rewards(specs, dip=tmp_path / "run/reward")
     logged = {key for line in read_lines(tmp_path / "run/metrics.jsonl") for key in line}

@@ -34,4 +34,5 @@ WITHOUT_A_MODEL: dict[str, RewardFunction] = {
     "length_fit": wording.length_fit,
     "variety": wording.variety,
     "consensus": wording.consensus,
+    "cider_consensus": wording.cider_consensus,
 }

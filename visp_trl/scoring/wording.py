@@ -1,16 +1,21 @@
 """Rewards that read a comment's words, and need no model."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 from visp_trl.data.controls import WORD_RANGES
 from visp_trl.data.text import ngrams, words
 from visp_trl.errors import UserError
 
+Grams = list[Counter[tuple[str, ...]]]
+
 _PHRASE = 3
-_CONSENSUS_ORDERS = (1, 2, 3, 4)
+_ORDERS = (1, 2, 3, 4)
+_CIDER_SIGMA = 6
 _WORDS_FOR_FULL_PENALTY = 10
 
 
@@ -56,19 +61,36 @@ def variety(prompts: list[str], completions: list[str], **columns: Any) -> list[
 
 def consensus(prompts: list[str], completions: list[str], **columns: Any) -> list[float | None]:
     """A comment's mean n-gram F1 with the post's other comments. Taking the highest is minimum Bayes risk."""
-    grams = [[Counter(ngrams(words(text), n)) for n in _CONSENSUS_ORDERS] for text in completions]
+    return _mean_likeness(_f1, prompts, completions, columns)
+
+
+def cider_consensus(prompts: list[str], completions: list[str], **columns: Any) -> list[float | None]:
+    """`consensus` by CIDEr-D's formula. It has no document frequencies, which would depend on the other posts."""
+    return _mean_likeness(_cider, prompts, completions, columns)
+
+
+def _mean_likeness(
+    likeness: Callable[[Grams, Grams], float], prompts: list[str], completions: list[str], columns: dict[str, Any]
+) -> list[float | None]:
+    grams = [[Counter(ngrams(words(text), n)) for n in _ORDERS] for text in completions]
     scores: list[float | None] = [None] * len(completions)
     for post in _by_post(prompts, columns):
         for index in post if len(post) > 1 else ():
-            overlaps = [
-                _f1(*pair) for other in post if other != index for pair in zip(grams[index], grams[other], strict=True)
-            ]
-            scores[index] = sum(overlaps) / len(overlaps)
+            scores[index] = fmean(likeness(grams[index], grams[other]) for other in post if other != index)
     return scores
 
 
-def _f1(first: Counter[Any], second: Counter[Any]) -> float:
-    return 2 * (first & second).total() / max(first.total() + second.total(), 1)
+def _f1(own: Grams, other: Grams) -> float:
+    return fmean(2 * (a & b).total() / max(a.total() + b.total(), 1) for a, b in zip(own, other, strict=True))
+
+
+def _cider(own: Grams, other: Grams) -> float:
+    cosine = fmean(
+        sum(count * b[gram] for gram, count in (a & b).items())
+        / (math.hypot(*a.values()) * math.hypot(*b.values()) or 1)
+        for a, b in zip(own, other, strict=True)
+    )
+    return cosine * math.exp(-(((own[0].total() - other[0].total()) / _CIDER_SIGMA) ** 2) / 2)
 
 
 def _by_post(prompts: Sequence[str], columns: dict[str, Any]) -> list[list[int]]:
