@@ -221,7 +221,7 @@ def test_a_flag_beats_the_file_and_the_file_is_type_checked(tmp_path):
 
 def test_the_presets_configs_and_public_names_load():
     assert {name: load_settings(name).output_dir for name in presets()} == {
-        name: str(Path("runs", name)) for name in ("cpu", "demo", "paper", "smoke")
+        name: str(Path("runs", name)) for name in ("best", "cpu", "demo", "paper", "smoke")
     }
     assert PPOAlgorithm.model_fields.keys() <= PPOConfig.__dataclass_fields__.keys()
     assert all(callable(getattr(visp_trl, name)) for name in visp_trl.__all__)
