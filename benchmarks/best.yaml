@@ -1,4 +1,4 @@
-# Cases for recipes/ablations.py; docs/results.md has the command. Each is compared with the first of its part.
+# Cases for recipes/ablations.py; docs/tuning.md has the command. Each is compared with the first of its part.
 training:
   SFT alone: {ppo_max_steps: 0}
   DIP: &ppo
@@ -23,7 +23,7 @@ ranker:
 decoding:
   16 samples: *mbr
   32 samples: {<<: *mbr, k: 32}
-  32 samples at temperature 0.5: {<<: *mbr, k: 32, temperature: 0.5}
+  16 samples at temperature 0.5: {<<: *mbr, temperature: 0.5}
   16 short samples: {<<: *mbr, length: short}
   5 beams: {<<: *mbr, k: 5, decoding: beam}
   16 samples of SFT alone: {ppo_max_steps: 0, k: 16, ranker: cider_consensus}

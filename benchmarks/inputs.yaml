@@ -1,4 +1,4 @@
-# Cases for recipes/ablations.py; docs/results.md has the command. Each is compared with the first.
+# Cases for recipes/ablations.py; docs/tuning.md has the command. Each is compared with the first.
 inputs:
   plain: {}
   captions: {prompt_parts: [ocr, caption]}

@@ -1,4 +1,4 @@
-"""Make docs/results.md and docs/performance.md from the JSON files in docs/results/.
+"""Make a page of docs/ for each file in docs/templates/, from the JSON files in docs/results/.
 
 `python docs/publish.py cpu=runs/cpu/report.json` first records that file as docs/results/cpu.json.
 """

@@ -9,7 +9,7 @@ from publish import pages, public, verdict
 
 def test_the_pages_are_current():
     made = pages()
-    assert set(made) == {"results.md", "performance.md"}
+    assert set(made) == {"results.md", "tuning.md", "performance.md"}
     for name, page in made.items():
         assert (ROOT / "docs" / name).read_text(encoding="utf-8") == page, "run python docs/publish.py"
 
