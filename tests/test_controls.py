@@ -32,14 +32,14 @@ def test_strength_is_the_outer_thirds():
 
 
 def test_a_model_learns_to_obey_both_controls(tmp_path, posts):
-    policy = tiny_policy(fusion="none", lively=True, controls=["length", "strength"], extractors={})
+    policy = tiny_policy(fusion="none", controls=["length", "strength"], extractors={})
     answers = {("short", "mild"): "rain", ("long", "mild"): "rain again today"}
     answers |= {("short", "strong"): "great", ("long", "strong"): "great lovely day"}
     rows = [
         posts[0] | {"text": text, "asked_length": length, "asked_strength": strength}
         for (length, strength), text in answers.items()
     ]
-    sft_trainer(tmp_path, rows, policy, max_steps=300, per_device_train_batch_size=4, learning_rate=5e-3).train()
+    sft_trainer(tmp_path, rows, policy, max_steps=200, per_device_train_batch_size=4, learning_rate=5e-3).train()
     generator = SarcasmGenerator(*policy, precision="no")
     for (length, strength), text in answers.items():
         assert (
