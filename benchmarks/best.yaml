@@ -33,3 +33,6 @@ length:
 strength:
   mild: {<<: *best, strength: mild}
   strong: {<<: *best, strength: strong}
+inputs:
+  best: &shipped {<<: *mbr, ranker: [cider_consensus, toxicity=0.2]}
+  with captions and SigLIP: {<<: *shipped, prompt_parts: [ocr, caption], image_encoder: google/siglip-base-patch16-224}
