@@ -19,7 +19,7 @@ ranker:
   sentiment_incongruity: {<<: *best, k: 16, ranker: sentiment_incongruity}
   consensus: {<<: *best, k: 16, ranker: consensus}
   cider_consensus: &mbr {<<: *best, k: 16, ranker: cider_consensus}
-  cider_consensus toxicity=0.2: {<<: *mbr, ranker: [cider_consensus, toxicity=0.2]}
+  cider_consensus toxicity=0.2: &shipped {<<: *mbr, ranker: [cider_consensus, toxicity=0.2]}
 decoding:
   16 samples: *mbr
   32 samples: {<<: *mbr, k: 32}
@@ -34,5 +34,5 @@ strength:
   mild: {<<: *best, strength: mild}
   strong: {<<: *best, strength: strong}
 inputs:
-  best: &shipped {<<: *mbr, ranker: [cider_consensus, toxicity=0.2]}
+  best: *shipped
   with captions and SigLIP: {<<: *shipped, prompt_parts: [ocr, caption], image_encoder: google/siglip-base-patch16-224}
