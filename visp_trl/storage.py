@@ -16,6 +16,10 @@ from visp_trl.errors import UserError
 FORMAT_VERSION = 1
 
 
+class DamagedFile(UserError):
+    """A file that cannot be read as what it should be."""
+
+
 def check_format(version: int, source: object) -> None:
     if version > FORMAT_VERSION:
         raise UserError(
@@ -73,7 +77,10 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise DamagedFile(f"{path} is damaged: it is not valid JSON ({error}). Restore it, or make it again.") from None
 
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:

@@ -1,4 +1,4 @@
-"""The tools that read an image. Each is built from optional weights, and maps a batch of pictures to results."""
+"""The tools that read an image. Each is built from optional weights and a device, and maps pictures to results."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from PIL import Image
 
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_weights, loading
-from visp_trl.runtime import autocast, default_device, resolve_precision
+from visp_trl.runtime import autocast, resolve_precision
 from visp_trl.storage import cache_dir
 
 Extractor = Callable[[Sequence[Image.Image]], list[Any]]
@@ -21,39 +21,43 @@ _DETR_THRESHOLD = 0.9
 _MAX_ASPECT = 8
 
 
-def easyocr(weights: str | None) -> Extractor:
+def easyocr(weights: str | None, device: torch.device) -> Extractor:
     """`weights` is a folder with EasyOCR's two English checkpoints."""
     from easyocr import Reader
 
     reader = Reader(
         ["en"],
-        gpu=default_device().type != "cpu",
+        gpu=device.type != "cpu" and str(device),
         model_storage_directory=weights,
         user_network_directory=str(cache_dir("easyocr")),
         download_enabled=weights is None,
         verbose=False,
     )
+    if device.type != "cpu":  # EasyOCR wraps both in DataParallel, which would take every visible GPU
+        reader.detector, reader.recognizer = reader.detector.module, reader.recognizer.module
     return lambda images: [" ".join(reader.readtext(_for_ocr(image), detail=0, batch_size=16)) for image in images]
 
 
-def rapidocr(weights: str | None) -> Extractor:
+def rapidocr(weights: str | None, device: torch.device) -> Extractor:
+    """Runs on the CPU, whatever the device."""
     from rapidocr import RapidOCR
 
-    engine = RapidOCR(params={"Global.log_level": "error"})
+    threads = {"EngineConfig.onnxruntime.intra_op_num_threads": torch.get_num_threads()}
+    engine = RapidOCR(params={"Global.log_level": "error"} | threads)
     return lambda images: [" ".join(getattr(engine(_for_ocr(image)), "txts", None) or ()) for image in images]
 
 
-def blip(weights: str | None) -> Extractor:
+def blip(weights: str | None, device: torch.device) -> Extractor:
     from transformers import BlipForConditionalGeneration
 
-    model, processor = _load(BlipForConditionalGeneration, weights or "Salesforce/blip-image-captioning-base")
+    model, processor = _load(BlipForConditionalGeneration, weights or "Salesforce/blip-image-captioning-base", device)
     return lambda images: _generate(model, processor, processor(images=list(images), return_tensors="pt"))
 
 
-def smolvlm(weights: str | None) -> Extractor:
+def smolvlm(weights: str | None, device: torch.device) -> Extractor:
     from transformers import AutoModelForImageTextToText
 
-    model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct")
+    model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct", device)
     request = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
     prompt = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
     processor.image_processor.do_image_splitting = False  # tiles cost 17 times as much, for detail a caption omits
@@ -65,7 +69,7 @@ def smolvlm(weights: str | None) -> Extractor:
     return caption
 
 
-def yolo(weights: str | None) -> Extractor:
+def yolo(weights: str | None, device: torch.device) -> Extractor:
     # Unless told otherwise, ultralytics sends analytics, installs packages and replaces PIL's `open`.
     os.environ.update(
         YOLO_AUTOINSTALL="false",
@@ -85,17 +89,17 @@ def yolo(weights: str | None) -> Extractor:
 
     def detect(images: Sequence[Image.Image]) -> list[list[str]]:
         # Letterboxing to a square keeps a result independent of the other pictures' shapes.
-        results = model.predict(list(images), verbose=False, rect=False)
+        results = model.predict(list(images), verbose=False, rect=False, device=device)
         torch.set_num_threads(threads)
         return [list(dict.fromkeys(result.names[int(label)] for label in result.boxes.cls)) for result in results]
 
     return detect
 
 
-def detr(weights: str | None) -> Extractor:
+def detr(weights: str | None, device: torch.device) -> Extractor:
     from transformers import AutoModelForObjectDetection
 
-    model, processor = _load(AutoModelForObjectDetection, weights or "facebook/detr-resnet-50")
+    model, processor = _load(AutoModelForObjectDetection, weights or "facebook/detr-resnet-50", device)
 
     @torch.no_grad()
     def detect(image: Image.Image) -> list[str]:
@@ -108,14 +112,14 @@ def detr(weights: str | None) -> Extractor:
     return lambda images: [detect(_pad_strip(image)) for image in images]
 
 
-def _load(model_class: Any, name: str) -> tuple[Any, Any]:
+def _load(model_class: Any, name: str, device: torch.device) -> tuple[Any, Any]:
     from transformers import AutoProcessor
 
     with loading(name):
         processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
     if not hasattr(processor, "image_processor") and not hasattr(processor, "post_process_object_detection"):
         raise UserError(f"`{name}` is not a model that reads images.")
-    return load_weights(model_class, name).to(default_device()).eval(), processor
+    return load_weights(model_class, name).to(device).eval(), processor
 
 
 def _generate(model: Any, processor: Any, inputs: Any, skip: int = 0) -> list[str]:

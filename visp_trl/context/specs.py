@@ -59,11 +59,16 @@ def shareable(spec: str) -> str:
     return f"{name}:{OWN_WEIGHTS}" if is_private else spec
 
 
-def choose_extractors(parts: Sequence[str], asked: Mapping[str, str | None], rows: Sequence[Any]) -> dict[str, str]:
-    """For each part: the user's choice, else the tool that `visp prepare` noted in the table, else the paper's."""
-    chosen = {}
+def choose_extractors(
+    parts: Sequence[str],
+    asked: Mapping[str, str | None],
+    rows: Sequence[Any],
+    default_ocr: str = DEFAULT_EXTRACTORS["ocr"],
+) -> dict[str, str]:
+    """For each part: the user's choice, else the tool that `visp prepare` noted in the table, else the default."""
+    chosen, defaults = {}, DEFAULT_EXTRACTORS | {"ocr": default_ocr}
     for part in parts:
         noted = next((row[f"{part}_extractor"] for row in rows if row.get(f"{part}_extractor")), None)
-        chosen[part] = asked.get(part) or shareable(str(noted or DEFAULT_EXTRACTORS[part]))
+        chosen[part] = asked.get(part) or (shareable(str(noted)) if noted else defaults[part])
         check_name(part, chosen[part])
     return chosen

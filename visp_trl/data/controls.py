@@ -2,17 +2,33 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from visp_trl.data.prompts import control_column
 from visp_trl.data.rows import Row
 from visp_trl.data.text import words
 
+# Saved control vectors are in this order.
+CONTROL_LABELS = (
+    ("length", "short"),
+    ("length", "medium"),
+    ("length", "long"),
+    ("strength", "mild"),
+    ("strength", "strong"),
+)
 WORD_RANGES = {"short": (0, 10), "medium": (11, 19), "long": (20, math.inf)}
 # Some prompts go without a label, so that the model also learns to write when nothing is asked for.
 _UNLABELLED = 0.2
+
+
+def control_column(control: str) -> str:
+    return f"asked_{control}"
+
+
+def asked_labels(row: Mapping[str, Any], controls: Collection[str]) -> list[bool]:
+    return [control in controls and row.get(control_column(control)) == label for control, label in CONTROL_LABELS]
 
 
 def with_lengths(rows: Sequence[Row], seed: int) -> list[Row]:
@@ -22,7 +38,7 @@ def with_lengths(rows: Sequence[Row], seed: int) -> list[Row]:
 
 def with_strengths(rows: Sequence[Row], scores: Sequence[float]) -> list[Row]:
     """The third with the lowest scores is mild, and the third with the highest is strong."""
-    low, high = np.quantile(scores, [1 / 3, 2 / 3])
+    low, high = np.nanquantile(scores, [1 / 3, 2 / 3])
     labels = ["mild" if score < low else "strong" if score > high else "any" for score in scores]
     return [row | {control_column("strength"): label} for row, label in zip(rows, labels, strict=True)]
 

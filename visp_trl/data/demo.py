@@ -25,17 +25,20 @@ def demo_texts() -> list[str]:
     return [text for scene in _scenes() for post in scene["posts"] for text in post]
 
 
-def demo_folder() -> Path:
-    """Holds `posts.jsonl` for the generator, `labelled.jsonl` for the detector, and their pictures."""
-    folder = cache_dir("demo") / file_digest(_SCENES)[:8]
+def demo_folder(format_1: bool = False) -> Path:
+    """Holds `posts.jsonl` for the generator, `labelled.jsonl` for the detector, and their pictures.
+
+    `format_1` gives the pictures with no wallpaper, on which runs of that format were trained.
+    """
+    folder = cache_dir("demo") / f"{file_digest(_SCENES)[:8]}{'' if format_1 else '-wallpaper'}"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as scratch:
-                _write(scratch)
+                _write(scratch, with_wallpaper=not format_1)
     return folder
 
 
-def _write(folder: Path) -> None:
+def _write(folder: Path, with_wallpaper: bool) -> None:
     (folder / "images").mkdir(parents=True)
     chance = random.Random(0)
     posts, labelled = [], []
@@ -43,9 +46,9 @@ def _write(folder: Path) -> None:
         for index, (target, sarcastic, plain) in enumerate(scene["posts"]):
             name = f"{scene['icon']}-{index}"
             lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], chance), line) for line in scene["lines"]]
-            draw_picture(scene["title"], scene["icon"], scene["colour"], lines, chance).save(
-                folder / f"images/{name}.png"
-            )
+            wallpaper = random.Random(name) if with_wallpaper else None
+            picture = draw_picture(scene["title"], scene["icon"], scene["colour"], lines, chance, wallpaper)
+            picture.save(folder / f"images/{name}.png")
             row = {
                 "id": name,
                 "split": _HELD_OUT.get(index, "train"),

@@ -2,10 +2,12 @@
 
 import random
 from collections.abc import Sequence
+from itertools import product
 
 from PIL import Image, ImageDraw, ImageFont
 
 _SIZE = 320
+_TILE = 64
 # Shapes in a 100 by 100 box; those marked True are red.
 _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
     "rain": [("ellipse", (5, 20, 60, 55), False), ("ellipse", (35, 5, 95, 55), False)]
@@ -27,9 +29,15 @@ _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
 }
 
 
-def draw_picture(title: str, icon: str, colour: str, lines: Sequence[str], chance: random.Random) -> Image.Image:
+def draw_picture(
+    title: str, icon: str, colour: str, lines: Sequence[str], chance: random.Random, wallpaper: random.Random | None
+) -> Image.Image:
     image = Image.new("RGB", (_SIZE, _SIZE), tuple(chance.randint(228, 255) for _ in range(3)))
     pen = ImageDraw.Draw(image)
+    if wallpaper:  # without it, the pictures of a scene are near-identical by their perceptual hashes
+        for x, y in product(range(0, _SIZE, _TILE), repeat=2):
+            light = wallpaper.choice((185, 245))
+            pen.rectangle((x, y, x + _TILE, y + _TILE), fill=tuple(light + wallpaper.randint(0, 10) for _ in range(3)))
     pen.rectangle((0, 0, _SIZE, 52), fill=colour)
     pen.text((16, 12), title, fill="white", font=ImageFont.load_default(26))
     left, top = chance.randint(30, 190), chance.randint(64, 80)

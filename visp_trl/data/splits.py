@@ -1,13 +1,77 @@
-"""Seeded 8:1:1 splits that keep related posts together."""
+"""Seeded 8:1:1 splits in which no held-out post has a training post's text or picture."""
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from visp_trl.data.giveaways import without_giveaways
+from visp_trl.data.likeness import Marks, comments_of, has_own_picture, linked_groups, picture_groups
 from visp_trl.data.rows import Row, to_dataset
 from visp_trl.data.tables import SPLITS
-from visp_trl.data.text import text_key
+from visp_trl.data.text import copy_key, text_key
+
+logger = logging.getLogger(__name__)
+
+LINKED_BY = "linked_by"
+"""The column in which `visp prepare` notes that the user asked for a laxer split."""
+BY_TEXT, BY_NOTHING = "text", "nothing"
+
+
+def by_split(rows: Sequence[Row], seed: int) -> Any:
+    """A `DatasetDict` with all three splits, and no leak between them or from a prompt."""
+    return as_datasets(without_giveaways(split_rows(rows, seed)))
+
+
+def split_rows(rows: Sequence[Row], seed: int, kind: str = "training posts") -> list[Row]:
+    """The rows in their order, each with its `split`. A table's own split loses its leaking training rows."""
+    if "split" not in rows[0]:
+        return with_splits(rows, seed)
+    leaks = training_leaks(rows)
+    if ids := [row["id"] for row, is_leak in zip(rows, leaks, strict=True) if is_leak]:
+        logger.warning(
+            "%d %s have a held-out post's text or picture, and are left out: %s", len(ids), kind, ", ".join(ids)
+        )
+    return [row for row, is_leak in zip(rows, leaks, strict=True) if not is_leak]
+
+
+def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
+    """Copies of a post count once, so a table is split alike before and after `visp prepare` merges them."""
+    keys = [(example_key(row), picture) for row, picture in zip(rows, own_pictures(rows), strict=True)]
+    groups = dict(zip(keys, post_groups(rows), strict=True))
+    splits = dict(zip(groups, assign_splits(list(groups.values()), seed), strict=True))
+    return [row | {"split": splits[key]} for row, key in zip(rows, keys, strict=True)]
+
+
+def training_leaks(rows: Sequence[Row]) -> list[bool]:
+    """Whether each row is a training post with the text or the picture of a held-out one."""
+    linked_by = rows[0].get(LINKED_BY)
+    held_out = Marks.of(row for row in rows if row["split"] != "train" and linked_by != BY_NOTHING)
+    found = held_out.match(rows, by_text_alone=linked_by == BY_TEXT)
+    return [is_found and row["split"] == "train" for row, is_found in zip(rows, found, strict=True)]
+
+
+def example_key(row: Row) -> Hashable:
+    """Equal for copies of a post on one picture. Another target, or another label, is another example.
+
+    Rows with no comment are never copies: they may differ in any other column.
+    """
+    if not row.get("text"):
+        return row["id"]
+    return copy_key(row["text"]), copy_key(str(row.get("target") or row.get("label")))
+
+
+def post_groups(rows: Sequence[Row]) -> list[int]:
+    """A number for each row, shared by those that must share a split."""
+    texts = [text_key(own[0]) if (own := comments_of(row)) else place for place, row in enumerate(rows)]
+    return linked_groups(texts) if rows[0].get(LINKED_BY) == BY_TEXT else linked_groups(texts, own_pictures(rows))
+
+
+def own_pictures(rows: Sequence[Row]) -> list[Hashable]:
+    """A value for each row, shared by those with near-identical pictures of their own."""
+    groups = iter(picture_groups([row["image"] for row in rows if has_own_picture(row)]))
+    return [next(groups) if has_own_picture(row) else f"none {index}" for index, row in enumerate(rows)]
 
 
 def assign_splits(groups: Sequence[Hashable], seed: int) -> list[str]:
@@ -28,12 +92,24 @@ def assign_splits(groups: Sequence[Hashable], seed: int) -> list[str]:
     return splits
 
 
-def by_split(rows: Sequence[Row], seed: int) -> Any:
-    """A `DatasetDict` with all three splits. Rows without a `split` get one, with equal texts kept together."""
+def why_empty(rows: Sequence[Row], split: str) -> str:
+    """Why these rows, as they were read, leave a split with no post, and what to do about it."""
+    laxer = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
+    if "split" in rows[0]:
+        if any(row["split"] == split for row in rows):
+            return f"Each of its {split} rows has the text or the picture of a held-out row. {laxer}"
+        return f"The table's own split puts no row in {split}. Mark some, or remove the split to get 8:1:1."
+    groups = len(set(post_groups(rows)))
+    if groups == len(rows):
+        return f"It has only {len(rows)} posts, and three splits need at least 3. Add posts."
+    return (
+        f"Posts with equal texts or near-identical pictures share a split, and its {len(rows)} posts form only "
+        f"{groups} such group(s), too few or too large to hold out a tenth. Add posts that differ. {laxer}"
+    )
+
+
+def as_datasets(rows: Sequence[Row]) -> Any:
     from datasets import DatasetDict
 
-    if "split" not in rows[0]:
-        splits = assign_splits([text_key(row["text"]) for row in rows], seed)
-        rows = [row | {"split": split} for row, split in zip(rows, splits, strict=True)]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     return DatasetDict({name: to_dataset([row for row in rows if row["split"] == name], columns) for name in SPLITS})

@@ -1,28 +1,30 @@
 """Read a table, a folder of tables or a Hub data set into rows whose cells are as typed."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import pandas as pd
+from visp_trl.data.arrow_tables import read_hub, read_parquet, read_saved_dataset
+from visp_trl.data.cells import Rows, fold, is_blank
+from visp_trl.data.json_tables import read_json_table
+from visp_trl.data.sheets import Columns, read_delimited, read_workbook
+from visp_trl.data.table_sources import (
+    PREPARED_TABLE,
+    SPLIT_NAMES,
+    SPLITS,
+    SUFFIXES,
+    folder_tables,
+    is_hub_id,
+    is_saved_dataset,
+    table_files,
+)
+from visp_trl.errors import UserError, did_you_mean
 
-from visp_trl.data.stored_images import store_image_cells
-from visp_trl.errors import UserError, did_you_mean, first_line
+__all__ = ["PREPARED_TABLE", "SPLITS", "Record", "is_blank", "read_table", "read_text", "table_files"]
 
-SPLITS = ("train", "validation", "test")
-SPLIT_NAMES = {name: name for name in SPLITS} | dict.fromkeys(("val", "valid", "dev"), "validation")
-PREPARED_TABLE = "data.jsonl"
-MAX_CELL_LENGTH = 100_000
-
-_DELIMITED = (".csv", ".tsv", ".txt")
-_TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_LINES = 30
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,94 +36,153 @@ class Record:
     cells: dict[str, Any]
 
 
+class _Part(NamedTuple):
+    label: str
+    folder: Path
+    split: str | None
+    rows: Rows
+
+
 def read_table(
     source: str | Path,
     required: Collection[str],
     optional: Collection[str] = (),
     columns: Mapping[str, str] | None = None,
+    *,
+    has_columns_flag: bool = True,
+    expected: Collection[str] = (),
+    fields: Collection[str] = (),
 ) -> list[Record]:
-    """Every non-empty row. Known columns are found in any letter case; `columns` maps our names to the table's."""
-    known = {*required, *optional}
-    for ours in columns or {}:
-        if ours not in known:
-            raise UserError(f"--columns names `{ours}`, which is not one of {', '.join(sorted(known))}.")
-    mapped = {_fold(theirs): ours for ours, theirs in (columns or {}).items()}
-    names = {name: name for name in known - set(mapped.values())} | mapped
+    """Every non-empty row. Known columns are found in any letter case; `columns` maps our names to the table's.
 
-    records: list[Record] = []
-    for label, folder, split, rows in _parts(source, names):
-        header = list(dict.fromkeys(key for _, row in rows for key in row))
-        renamed = _rename(label, header, names, known)
-        needed = [name for name in (*required, *mapped.values()) if name not in renamed.values()]
-        if rows and needed:
-            name = (columns or {}).get(needed[0], needed[0])
-            raise UserError(
-                f"{label} has no `{name}` column; it has {', '.join(map(repr, header))}.{did_you_mean(name, header)} "
-                f"Rename the column, or map it with --columns {needed[0]}=NAME."
-            )
-        for place, row in rows:
-            cells = {name: row.get(key) for key, name in renamed.items()}
-            if all(is_blank(cell) for cell in cells.values()):
-                continue
-            if split and is_blank(cells.get("split")):
-                cells["split"] = split
-            records.append(Record(f"{label} {place}", folder, cells))
-    if not records:
+    `expected` columns may be absent, but help to find the header. `fields` are required by a prompt template.
+    """
+    known = {fold(name): name for name in (*required, *optional, *fields)}
+    for ours in columns or ():
+        if fold(ours) not in known:
+            raise UserError(f"--columns names `{ours}`, which is not one of {', '.join(sorted(known.values()))}.")
+    columns = {known[fold(ours)]: theirs for ours, theirs in (columns or {}).items()}
+    names = {key: name for key, name in known.items() if name not in columns}
+    names |= {fold(theirs): ours for ours, theirs in columns.items()}
+    needed = [*required, *fields, *columns]
+    wanted = Columns(names, frozenset(needed), frozenset(expected))
+
+    parts = _parts(source, wanted)
+    records = [_records(part, names, needed, columns, has_columns_flag, fields) for part in parts]
+    if not any(records):
         raise UserError(f"{source} has no rows.")
-    return records
-
-
-def is_blank(cell: object) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    for part, own in zip(parts, records, strict=True):
+        if not own:
+            logger.warning("%s has no rows.", part.label)
+    if "split" in known:
+        _check_all_or_none_split(parts, records)
+    return [record for own in records for record in own]
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise UserError(f"{path} line {line} has a zero byte, so it is damaged or not UTF-8 text. Save it again.")
+    return text
 
 
-Rows = list[tuple[str, dict[str, Any]]]
-
-
-def _parts(source: str | Path, names: Collection[str]) -> Iterator[tuple[str, Path, str | None, Rows]]:
+def _parts(source: str | Path, columns: Columns) -> list[_Part]:
     path = Path(source).expanduser()
     if path.is_file():
-        yield str(path), path.absolute().parent, None, _read_file(path, names)
-    elif path.is_dir():
-        for file in _tables_in(path):
-            yield str(file), file.absolute().parent, _split_in_name(file), _read_file(file, names)
-    elif re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) and not (path.suffix in _TABLES or path.parent.exists()):
-        yield from _read_hub(str(source))
+        return [_read_file(path, None, columns)]
+    if path.is_dir() and is_saved_dataset(path):
+        return _dataset_parts(str(path), path.absolute(), read_saved_dataset(path))
+    if path.is_dir():
+        return [_read_file(file, split, columns) for file, split in folder_tables(path)]
+    if is_hub_id(str(source)):
+        return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
+    raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
+
+
+def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:
+    # A lone `train` split is that library's name for "not split".
+    return [
+        _Part(f"{name} ({split})", folder, split if len(splits) > 1 else None, rows) for split, rows in splits.items()
+    ]
+
+
+def _read_file(path: Path, split: str | None, columns: Columns) -> _Part:
+    suffix = path.suffix.lower()
+    is_imagefolder = path.stem == "metadata" and "image" in columns.names and "file_name" not in columns.names
+    if is_imagefolder:
+        columns = replace(columns, names={**columns.names, "file_name": "image"})
+    if suffix in (".csv", ".tsv", ".txt"):
+        rows = read_delimited(path, read_text(path), columns)
+    elif suffix == ".xlsx":
+        rows = read_workbook(path, columns)
+    elif suffix == ".parquet":
+        rows = read_parquet(path)
+    elif suffix in SUFFIXES:
+        rows = read_json_table(path, read_text(path))
     else:
-        raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
+        raise UserError(f"{path} is not a table that can be read ({', '.join(SUFFIXES)}). Save it as CSV UTF-8.")
+    if is_imagefolder:
+        rows = [(place, _imagefolder_row(row)) for place, row in rows]
+    return _Part(str(path), path.absolute().parent, split, rows)
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    if (folder / PREPARED_TABLE).is_file():
-        return [folder / PREPARED_TABLE]
-    files = sorted(file for file in folder.iterdir() if file.suffix.lower() in _TABLES and file.name[0] not in ".~")
-    if not files:
-        raise UserError(f"{folder} holds no table ({', '.join(_TABLES)}).")
-    return files
+def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:
+    """An `imagefolder` names each picture in `file_name`, and the picture's folder may name its split."""
+    titles = set(map(fold, row))
+    if "file_name" not in row or "image" in titles:
+        return row
+    row = {"image" if key == "file_name" else key: cell for key, cell in row.items()}
+    split = next((name for name in Path(str(row["image"])).parts[:-1] if fold(name) in SPLIT_NAMES), None)
+    return row | {"split": split} if split and "split" not in titles else row
 
 
-def _split_in_name(file: Path) -> str | None:
-    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", file.stem.lower()) if word in SPLIT_NAMES), None)
+def _records(
+    part: _Part,
+    names: Mapping[str, str],
+    needed: Sequence[str],
+    mapped: Mapping[str, str],
+    has_flag: bool,
+    fields: Collection[str],
+) -> list[Record]:
+    header = list(dict.fromkeys(key for _, row in part.rows for key in row))
+    renamed = _rename(part.label, header, names)
+    if part.rows and (lacking := [name for name in needed if name not in renamed.values()]):
+        title = mapped.get(lacking[0], lacking[0])
+        suggestion = did_you_mean(title, [key for key in header if fold(key) not in names])
+        why = ", which the prompt template names" if lacking[0] in fields else ""
+        raise UserError(
+            f"{part.label} has no `{title}` column{why}; it has {', '.join(map(repr, header))}.{suggestion} "
+            f"Rename the column{f', or map it with --columns {lacking[0]}=NAME' if has_flag else ''}."
+        )
+    ids = [name for name in renamed.values() if name in names.values() and name.rpartition("_")[2] == "id"]
+    records = []
+    for place, row in part.rows:
+        cells = {name: row.get(key) for key, name in renamed.items()}
+        if all(is_blank(cell) for cell in cells.values()):
+            continue
+        # A larger float has lost digits, which `int` would make up.
+        cells |= {name: int(cell) for name in ids if isinstance(cell := cells[name], float) and _is_exact(cell)}
+        if part.split and is_blank(cells.get("split")):
+            cells["split"] = part.split
+        records.append(Record(f"{part.label} {place}", part.folder, cells))
+    return records
 
 
-def _fold(name: str) -> str:
-    return name.strip().casefold()
+def _is_exact(number: float) -> bool:
+    return number.is_integer() and abs(number) < 2**53
 
 
-def _rename(label: str, header: list[str], names: Mapping[str, str], known: set[str]) -> dict[str, str]:
+def _rename(label: str, header: list[str], names: Mapping[str, str]) -> dict[str, str]:
     renamed: dict[str, str] = {}
     for key in header:
-        name = names.get(_fold(key), key.strip())
-        if _fold(key) not in names and name in known:  # --columns gave its name to another column
+        name = names.get(fold(key), key.strip())
+        if fold(key) not in names and name in names.values():  # --columns gave its name to another column
             name = f"original_{name}"
         if name in renamed.values():
             raise UserError(f"{label} has two columns that are both read as `{name}`. Rename one.")
@@ -129,117 +190,14 @@ def _rename(label: str, header: list[str], names: Mapping[str, str], known: set[
     return renamed
 
 
-def _read_file(path: Path, names: Collection[str]) -> Rows:
-    suffix = path.suffix.lower()
-    if suffix in _DELIMITED:
-        return _read_delimited(path, read_text(path), names)
-    if suffix == ".xlsx":
-        return _read_delimited(path, _worksheet_as_csv(path), names)
-    if suffix == ".parquet":
-        return _read_parquet(path)
-    if suffix in _TABLES:
-        return _read_json(path)
-    raise UserError(f"{path} is not a table that can be read ({', '.join(_TABLES)}, .xlsx). Save it as CSV UTF-8.")
-
-
-def _worksheet_as_csv(path: Path) -> str:
-    try:
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
-    except Exception as error:  # zipfile, the XML parser and openpyxl each have their own types
-        raise UserError(f"{path} is not a readable workbook: {first_line(error)}. Save it as CSV UTF-8.") from None
-    used = {name: sheet for name, sheet in sheets.items() if not sheet.empty}
-    if len(used) > 1:
-        raise UserError(f"{path} has several sheets ({', '.join(used)}). Save the one with the table by itself.")
-    return "".join(sheet.to_csv(index=False, header=False, lineterminator="\n") for sheet in used.values())
-
-
-def _read_delimited(path: Path, text: str, names: Collection[str]) -> Rows:
-    lines = text.split("\n")
-
-    def known_names(line: str) -> int:
-        return len({_fold(cell.strip(" \"'")) for cell in re.split(f"[{_SEPARATORS}]", line)} & set(names))
-
-    top = [number for number, line in enumerate(lines[:_MAX_TITLE_LINES]) if line.strip()]
-    if not top:
-        return []
-    start = max(top, key=lambda number: known_names(lines[number]))
-    try:
-        # The Python engine is strict about quotes, where the C engine would change the text silently.
-        frame = pd.read_csv(
-            io.StringIO("\n".join(lines[start:])),
-            sep=max(_SEPARATORS, key=lines[start].count),
-            engine="python",
-            header=None,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
+def _check_all_or_none_split(parts: Sequence[_Part], records: Sequence[list[Record]]) -> None:
+    has_split = {
+        part.label: any(not is_blank(record.cells.get("split")) for record in own)
+        for part, own in zip(parts, records, strict=True)
+        if own
+    }
+    if any(has_split.values()) and (unsplit := [label for label, has in has_split.items() if not has]):
+        raise UserError(
+            f"{next(filter(has_split.get, has_split))} has a split, and {', '.join(unsplit)} has none. Name each "
+            "file for its split (train, validation or test), give it a `split` column, or move it out of the folder."
         )
-    except (pd.errors.ParserError, csv.Error) as error:
-        if "field limit" in str(error):
-            raise UserError(f"{path} has a cell over {MAX_CELL_LENGTH:,} characters, or an unclosed quote.") from None
-        cause = re.sub(r"line (\d+)", lambda match: f"row {int(match[1]) + start}", first_line(error))
-        raise UserError(
-            f"{path} is not a well-formed table: {cause}. Put a cell that holds the separator or a quote in "
-            'double quotes, and write its own quotes twice ("").'
-        ) from None
-    header, *body = [[cell if isinstance(cell, str) else "" for cell in row] for row in frame.to_numpy().tolist()]
-    titles = [title.strip() or f"column_{index + 1}" for index, title in enumerate(header)]
-    if repeated := [title for title in titles if titles.count(title) > 1]:
-        raise UserError(f"{path} has two columns named `{repeated[0]}`. Rename one.")
-    used = [index for index, title in enumerate(header) if title.strip() or any(row[index].strip() for row in body)]
-    return [
-        (f"row {number}", {titles[index]: row[index] for index in used})
-        for number, row in enumerate(body, start + 2)
-        if row != header
-    ]
-
-
-def _read_json(path: Path) -> Rows:
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        items = [(f"item {number}", item) for number, item in enumerate(_parse_json(text, path, 1), 1)]
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        items = [(f"line {number}", _parse_json(line, path, number)) for number, line in lines if line.strip()]
-    for place, item in items:
-        if not isinstance(item, dict):
-            raise UserError(f"{path} {place} is not an object with one key for each column.")
-    return items
-
-
-def _parse_json(text: str, path: Path, line: int) -> Any:
-    try:
-        # Python's own exporters write NaN for a missing value.
-        return json.loads(text, parse_constant=lambda _: None)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path} line {line + error.lineno - 1} is not valid JSON: {error.msg}. "
-            "Write one object a line, or one list of objects."
-        ) from None
-
-
-def _read_parquet(path: Path) -> Rows:
-    import pyarrow
-    from datasets import Dataset
-
-    try:
-        return _dataset_rows(Dataset.from_parquet(str(path)))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
-
-
-def _read_hub(name: str) -> Iterator[tuple[str, Path, str | None, Rows]]:
-    from datasets import load_dataset
-
-    try:
-        splits = load_dataset(name)
-    except Exception as error:  # the client raises many types for a missing or refused data set
-        raise UserError(f"{name} is not a local path, and the Hub did not give it: {first_line(error)}") from None
-    for split, dataset in splits.items():
-        # A lone `train` split is the Hub's name for "not split".
-        yield f"{name} ({split})", Path.cwd(), split if len(splits) > 1 else None, _dataset_rows(dataset)
-
-
-def _dataset_rows(dataset: Any) -> Rows:
-    return [(f"row {number}", row) for number, row in enumerate(store_image_cells(dataset), 1)]

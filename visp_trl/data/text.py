@@ -1,17 +1,40 @@
-"""Compare posts by their words, whichever way a source tokenised them."""
+"""Compare posts by their words, in any script and whichever way a source tokenised them."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
+import regex
+
 EMOJI_CODE = re.compile(r"emoji_\d+")
-_HASHTAG = re.compile(r"#\s*\w*")
-_WORD = re.compile(r"[^\W_]+")
+
+# Chinese, Japanese, Thai and its neighbours put no space between words, so each character stands for one.
+_UNSPACED = r"[[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}]&&[\p{L}\p{N}]]"
+_LETTER = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+_PICTOGRAPH = r"[[\p{Extended_Pictographic}\p{Regional_Indicator}]--[©®]]"
+
+_UNSPACED_CHARACTER = regex.compile(_UNSPACED, regex.V1)
+_LATIN = regex.compile(r"\p{Latin}")
+_EMOJI = regex.compile(_PICTOGRAPH, regex.V1)
+_WORD = regex.compile(rf"{_LETTER}[{_LETTER}\p{{M}}]*|{_UNSPACED}\p{{M}}*|(?={_PICTOGRAPH})\X", regex.V1)
+# Variation selectors, and joiners inside a word, change only how it is drawn.
+_DRAWING_HINTS = regex.compile(r"[\ufe0e\ufe0f]|(?<=[\p{L}\p{M}])[\u200c\u200d](?=\p{L})")
+# In the middle of unspaced text, a # closes a topic, and the sentence goes on after it.
+_HASHTAG = regex.compile(rf"(?<!\S)#\s*[\p{{L}}\p{{N}}\p{{M}}_]*|#\s*[{_LETTER}\p{{M}}_]*", regex.V1)
 
 
 def words(text: str) -> list[str]:
-    """Lower-cased words, with punctuation dropped."""
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    """Lower-cased words and emoji, with punctuation dropped."""
+    return _WORD.findall(_DRAWING_HINTS.sub("", unicodedata.normalize("NFKC", text).casefold()))
+
+
+def spaced_words(text: str) -> list[str]:
+    """What stands between spaces, as the paper counts words; in a script without spaces, each character."""
+    return [word for piece in text.split() for word in (words(piece) if _UNSPACED_CHARACTER.search(piece) else [piece])]
+
+
+def is_latin(word: str) -> bool:
+    return word.isascii() or bool(_LATIN.search(word))
 
 
 def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
@@ -19,14 +42,26 @@ def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
 
 
 def text_key(text: str) -> str:
-    """Equal for two copies of a post that differ in case, spacing, punctuation, emoji or closing hashtags."""
+    """Equal for two texts that differ in case, spacing, punctuation, closing hashtags, or emoji beside their words.
+
+    Sources drop or encode emoji, and a post that lost them is still a leak.
+    """
     plain = EMOJI_CODE.sub(" ", text.replace("<user>", "@user"))
     end = len(plain)
     for tag in reversed(list(_HASHTAG.finditer(plain))):
-        if words(plain[tag.end() : end]):
+        if _letters(plain[tag.end() : end]):
             break
         end = tag.start()
-    return "".join(words(plain[:end])) or "".join(words(plain)) or text.strip()
+    return _letters(plain[:end]) or _letters(plain) or "".join(words(plain)) or text.strip()
+
+
+def copy_key(text: str) -> str:
+    """`text_key` for dropping a row as a copy: another emoji makes another comment."""
+    return text_key(text) + "".join(word for word in words(text) if _EMOJI.match(word))
+
+
+def _letters(text: str) -> str:
+    return "".join(word for word in words(text) if not _EMOJI.match(word))
 
 
 def judge_spelling(text: str) -> str:

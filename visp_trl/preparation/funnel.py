@@ -9,9 +9,11 @@ import pandas as pd
 
 from visp_trl.data.rows import Row
 from visp_trl.data.tables import SPLITS
+from visp_trl.data.text import spaced_words
 
 PLACE = "_place"
 WITH_TARGET, SHORT_ENOUGH, DIP_KEPT = "with a target", "of at most 40 words", "kept by the DIP filter"
+APART = "apart from held-out posts"
 
 _PAPER_FUNNEL = {WITH_TARGET: (3510, 3419), SHORT_ENOUGH: (3512, 3385), DIP_KEPT: (2279, 2678)}
 _PAPER_TABLE_1 = {
@@ -57,7 +59,7 @@ def statistics(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
         posts = [row for row in rows if row["split"] == split]
         figures: list[Any] = [len(posts)]
         for column in ("text", "target"):
-            cells = [row[column].lower().split() for row in posts]
+            cells = [spaced_words(row[column].lower()) for row in posts if row.get(column)]
             figures += [
                 round(fmean(map(len, cells)), 2) if cells else 0,
                 len({word for cell in cells for word in cell}),

@@ -1,8 +1,5 @@
 """Read, clean, merge, split, filter, extract, write."""
 
-import logging
-import os
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,19 +8,31 @@ from typing import Any
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
-from visp_trl.data.posts import COLUMNS, REQUIRED
+from visp_trl.data.cells import id_key
+from visp_trl.data.giveaways import giveaways, without_giveaways
+from visp_trl.data.likeness import picture_groups
+from visp_trl.data.posts import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.spelling import natural_spelling, paper_spelling
-from visp_trl.data.splits import assign_splits
-from visp_trl.data.tables import PREPARED_TABLE, Record, is_blank, read_table, read_text
+from visp_trl.data.splits import (
+    BY_NOTHING,
+    BY_TEXT,
+    LINKED_BY,
+    assign_splits,
+    example_key,
+    post_groups,
+    training_leaks,
+    why_empty,
+    with_splits,
+)
+from visp_trl.data.tables import PREPARED_TABLE, Record, is_blank, read_text, table_files
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.preparation import funnel as steps
-from visp_trl.preparation.leaks import comment_is_in_ocr, linked_groups, overlap, picture_groups
+from visp_trl.preparation.folder import check_folder, write_prepared
+from visp_trl.preparation.leaks import overlap
 from visp_trl.preparation.sources import read_more_plus, read_msti
-from visp_trl.storage import FORMAT_VERSION, cache_dir, json_lines, write_json, write_text
-
-logger = logging.getLogger(__name__)
+from visp_trl.storage import FORMAT_VERSION, digest, file_digest
 
 _MAX_WORDS = 40
 _WORKING_COLUMNS = (steps.PLACE, "_picture", "_published")
@@ -40,6 +49,7 @@ class Preparation:
     images: Sequence[Path] = ()
     columns: dict[str, str] = field(default_factory=dict)
     skip_bad_rows: bool = False
+    optional_target: bool = False
     published_spelling: bool = False
     random_split: bool = False
     image_grouping: bool = True
@@ -52,36 +62,50 @@ class Preparation:
     overwrite: bool = False
 
 
-def prepare(options: Preparation) -> str:
+def prepare(options: Preparation, device: Any = None) -> str:
     """Writes `data.jsonl`, `prepare.json` and `dropped.jsonl`, and returns the summary to show."""
     _check(options)
+    check_folder(options.output_dir, _input_files(options), options.overwrite)
     funnel = steps.Funnel(public=options.data is None)
     records = _read_public(options, funnel) if funnel.public else _read_own(options, funnel)
     images = options.images[0] if options.images and not funnel.public else None
-    rows = clean_rows(records, REQUIRED, images=images, skip_bad_rows=options.skip_bad_rows)
+    filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
+    if options.dip and "text" not in filled:
+        raise UserError(f"--dip scores a post's comment, and {options.data} has no `text`. Drop --dip.")
+    rows = clean_rows(
+        records, filled, images=images, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public
+    )
     funnel.record("usable", rows)
     extractors = choose_extractors(options.prompt_parts, options.extractors, rows)
-    for row, picture in zip(rows, picture_groups([row["image"] for row in rows]), strict=True):
-        row["_picture"] = picture
     if options.id_lists:
         _split_by_lists(rows, options.id_lists)
+    made_from = _made_from(options, rows, extractors)
+    check_folder(options.output_dir, [row["image"] for row in rows], options.overwrite, made_from)
+    for row, picture in zip(rows, picture_groups([row["image"] for row in rows]), strict=True):
+        row["_picture"] = picture
+        row.pop(LINKED_BY, None)
+        if options.random_split or not options.image_grouping:
+            row[LINKED_BY] = BY_NOTHING if options.random_split else BY_TEXT
     if not options.random_split:
         rows = _merge_copies(rows, funnel.public)
         funnel.record("left after merging copies", rows)
-    method, largest = _split(rows, options)
+    largest = max(Counter(post_groups(rows)).values())
+    rows, method = _split(rows, options, funnel)
     if options.dip:  # after the split, so that a filter moves no post to another split
-        rows = _filter_by_dip(rows, options.dip, options.dip_threshold)
+        rows = _filter_by_dip(rows, options.dip, options.dip_threshold, device)
         funnel.record(steps.DIP_KEPT, rows)
-    rows = fill_context(rows, extractors)
+    rows = fill_context(rows, extractors, device)
     report = {
         "format_version": FORMAT_VERSION,
+        "made_from": made_from,
         "funnel": funnel.steps,
         "split": {"method": method, "seed": options.seed, "largest_group": largest},
         "overlap": overlap(rows, [row["_picture"] for row in rows]),
         "statistics": steps.statistics(rows),
-        "comment_in_ocr": [row["id"] for row in rows if comment_is_in_ocr(row)],
+        "comment_in_ocr": [row["id"] for row in rows if giveaways(row)],
     }
-    _write(options, rows, report, funnel)
+    rows = [{name: row[name] for name in row if name not in _WORKING_COLUMNS} for row in without_giveaways(rows)]
+    write_prepared(options.output_dir, rows, report, funnel.dropped, options.overwrite)
     return _summary(options, report, funnel)
 
 
@@ -94,13 +118,23 @@ def _check(options: Preparation) -> None:
         raise UserError("With --data, --images is the one folder that the table's paths start from.")
     if options.random_split and options.id_lists:
         raise UserError("Choose either --random_split or id lists.")
-    table = (options.output_dir / PREPARED_TABLE).resolve()
-    if options.data and table.exists() and Path(options.data).resolve() in (table, table.parent):
-        raise UserError(f"{table} is the input. Choose another --output_dir.")
+
+
+def _input_files(options: Preparation) -> list[Path]:
+    files = [*(table_files(options.data) if options.data else ()), *options.id_lists.values()]
+    files += options.more_plus.glob("*_df.tsv") if options.more_plus else ()
+    return files + [options.msti / name for name in ("train", "val", "test", "image_ids.csv") if options.msti]
+
+
+def _made_from(options: Preparation, rows: Sequence[Row], extractors: dict[str, str]) -> str:
+    """A hash of all that decides the prepared table."""
+    content = [row | {"image": file_digest(row["image"]), steps.PLACE: None} for row in rows]
+    choices = (options.random_split, options.image_grouping, options.dip, options.dip_threshold, options.seed)
+    return digest(content, extractors, choices)
 
 
 def _read_own(options: Preparation, funnel: steps.Funnel) -> list[Record]:
-    records = read_table(str(options.data), REQUIRED, COLUMNS, options.columns)
+    records = read_records(str(options.data), ("image",), (), options.columns)
     _start(records, funnel)
     return records
 
@@ -145,7 +179,7 @@ def _merge_copies(rows: list[Row], public: bool) -> list[Row]:
     """The two sources word one post's target differently. In a user's table, another target is another example."""
     merged: dict[tuple[Any, ...], Row] = {}
     for row in rows:
-        key = (text_key(row["text"]), row["_picture"], row.get("split"), None if public else text_key(row["target"]))
+        key = (text_key(row["text"]) if public else example_key(row), row["_picture"], row.get("split"))
         first = merged.setdefault(key, row)
         if first is not row:
             ids = [*(first.get("source_ids") or ()), row["id"], *(row.get("source_ids") or ())]
@@ -157,32 +191,33 @@ def _split_by_lists(rows: list[Row], lists: dict[str, Path]) -> None:
     listed: dict[str, str] = {}
     for split, path in lists.items():
         for name in filter(None, (line.strip(' \t",;') for line in read_text(path).splitlines())):
-            if name.casefold() != "id" and listed.setdefault(name, split) != split:
+            if name.casefold() != "id" and listed.setdefault(id_key(name), split) != split:
                 raise UserError(f"The id {name} is in both the {listed[name]} and the {split} list.")
-    names = [[row["id"], *(row.get("source_ids") or ())] for row in rows]
+    names = [[id_key(name) for name in (row["id"], *(row.get("source_ids") or ()))] for row in rows]
     if unknown := sorted(listed.keys() - {name for own in names for name in own}):
         raise UserError(f"{len(unknown)} listed ids belong to no usable post: {', '.join(unknown)}.")
     for row, own in zip(rows, names, strict=True):
         row["split"] = next((listed[name] for name in own if name in listed), "train")
 
 
-def _split(rows: list[Row], options: Preparation) -> tuple[str, int]:
-    texts, pictures = [text_key(row["text"]) for row in rows], [row["_picture"] for row in rows]
-    groups = linked_groups(texts, *([pictures] if options.image_grouping else []))
-    largest = max(Counter(groups).values())
-    if "split" in rows[0] and not options.random_split:
-        return "id lists" if options.id_lists else "the table's own", largest
-    splits = assign_splits(range(len(rows)) if options.random_split else groups, options.seed)
-    for row, split in zip(rows, splits, strict=True):
-        row["split"] = split
-    return "random" if options.random_split else "grouped", largest
+def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple[list[Row], str]:
+    if options.random_split:
+        splits = assign_splits(range(len(rows)), options.seed)
+        return [row | {"split": split} for row, split in zip(rows, splits, strict=True)], "random"
+    if "split" not in rows[0]:
+        return with_splits(rows, options.seed), "grouped"
+    kept = [row for row, is_leak in zip(rows, training_leaks(rows), strict=True) if not is_leak]
+    if any(row["split"] == "train" for row in rows) and not any(row["split"] == "train" for row in kept):
+        raise UserError(f"No training post would be left. {why_empty(rows, 'train')}")
+    funnel.record(steps.APART, kept)
+    return kept, "id lists" if options.id_lists else "the table's own"
 
 
-def _filter_by_dip(rows: list[Row], name: str, threshold: float) -> list[Row]:
+def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: Any) -> list[Row]:
     from visp_trl.runtime import default_device
     from visp_trl.scoring.dip import DIPReward
 
-    detector = DIPReward.from_pretrained(name, default_device(), "no")
+    detector = DIPReward.from_pretrained(name, device or default_device(), "no")
     detector.cache_images()
     # The detector learnt from text in the sources' own spelling.
     scores = detector.score([row.get("_published") or row["text"] for row in rows], [row["image"] for row in rows])
@@ -191,29 +226,7 @@ def _filter_by_dip(rows: list[Row], name: str, threshold: float) -> list[Row]:
     return kept
 
 
-def _write(options: Preparation, rows: list[Row], report: dict[str, Any], funnel: steps.Funnel) -> None:
-    folder, table = options.output_dir, []
-    for row in rows:
-        image = Path(row["image"])
-        if image.parent == cache_dir("images"):  # it came from an image column, and a cache may be emptied
-            (folder / "images").mkdir(parents=True, exist_ok=True)
-            image = Path(shutil.copy(image, folder / "images"))
-        known = {name: row[name] for name in COLUMNS if name in row}
-        others = {name: cell for name, cell in row.items() if name not in _WORKING_COLUMNS}
-        table.append(known | others | {"image": Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()})
-    path, text = folder / PREPARED_TABLE, json_lines(table)
-    if path.exists() and not options.overwrite and path.read_bytes() != text.encode():
-        raise UserError(f"{path} holds other data. Choose another --output_dir, or pass --overwrite.")
-    write_text(path, text)
-    write_text(folder / "dropped.jsonl", json_lines(funnel.dropped))
-    write_json(folder / "prepare.json", report)
-
-
 def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel) -> str:
-    if leaked := report["comment_in_ocr"]:
-        logger.warning(
-            "Warning: the comment is inside its own OCR text in %d posts: %s", len(leaked), ", ".join(leaked)
-        )
     linked_by = "text or picture" if options.image_grouping else "text"
     lines = [funnel.table(), "", steps.statistics_table(report["statistics"], funnel.public), ""]
     lines.append(
@@ -225,6 +238,9 @@ def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel)
             f"Of {shared['posts']} {split} posts, {shared['text_in_train']} have a training post's text "
             f"and {shared['image_in_train']} its picture."
         )
+    if steps.APART in funnel.steps:
+        leaks = sum(row["not"] == steps.APART for row in funnel.dropped)
+        lines.append(f"{leaks} training posts had a held-out post's text or picture, and are left out.")
     lines.append(
         f"Wrote {options.output_dir / PREPARED_TABLE}. dropped.jsonl lists the {len(funnel.dropped)} rows left out."
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from visp_trl.data.cells import id_key
 from visp_trl.data.tables import Record, read_table, read_text
 from visp_trl.errors import UserError
 
@@ -10,8 +11,10 @@ from visp_trl.errors import UserError
 def read_more_plus(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
     records = []
     for name in ("train_df.tsv", "val_df.tsv", "test_df.tsv"):
-        for record in read_table(_required(folder, name, "MORE+"), ("pid", "text", "target_of_sarcasm")):
-            pid = record.cells["pid"].strip()
+        for record in read_table(
+            _required(folder, name, "MORE+"), ("pid", "text", "target_of_sarcasm"), has_columns_flag=False
+        ):
+            pid = id_key(record.cells["pid"])
             cells = {"id": pid, "text": record.cells["text"], "target": record.cells["target_of_sarcasm"]}
             image = _find_image([pid], image_folders or [folder / "images"])
             records.append(
@@ -24,8 +27,8 @@ def read_msti(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
     """An `image_ids.csv` of `msti_id` and `post_id` in the folder lets images be found by post id too."""
     post_ids = {}
     if (folder / "image_ids.csv").exists():
-        pairs = read_table(folder / "image_ids.csv", ("msti_id", "post_id"))
-        post_ids = {pair.cells["msti_id"].strip(): pair.cells["post_id"].strip() for pair in pairs}
+        pairs = read_table(folder / "image_ids.csv", ("msti_id", "post_id"), has_columns_flag=False)
+        post_ids = {id_key(pair.cells["msti_id"]): id_key(pair.cells["post_id"]) for pair in pairs}
     records = []
     for name in ("train", "val", "test"):
         path = _required(folder, name, "MSTI")

@@ -1,0 +1,57 @@
+"""What a table's cell holds, whichever kind of file it came from."""
+
+import re
+import unicodedata
+from typing import Any
+
+from visp_trl.errors import UserError
+
+MAX_CELL_LENGTH = 100_000
+
+Rows = list[tuple[str, dict[str, Any]]]
+"""Each row's place in its file, such as `row 7`, and its cells by column."""
+
+_NO_BREAK_SPACE = re.compile("[\u00a0\u2007\u202f]")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_INVISIBLE = "\0\u200b\u2060\ufeff"
+
+
+class SpreadsheetError(str):
+    """What a spreadsheet left in place of a value, such as #NAME?."""
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and not trimmed(cell))
+
+
+def trimmed(text: str) -> str:
+    return text.strip().strip(_INVISIBLE).strip()
+
+
+def fold(name: str) -> str:
+    """The form in which names of columns and splits are compared."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", trimmed(name)).casefold())
+
+
+def plain_spaces(text: str) -> str:
+    """Text pasted from a page has non-breaking spaces, which a tokenizer takes for other characters."""
+    return _NO_BREAK_SPACE.sub(" ", text)
+
+
+def whole_characters(text: str) -> str:
+    """Without the half of an emoji that is left where a text was cut, which no encoding can write."""
+    return _HALF_CHARACTER.sub("", text)
+
+
+def cell_text(name: str, cell: object) -> str:
+    """A cell that must hold text, as typed."""
+    if isinstance(cell, list | dict):
+        raise UserError(f"`{name}` must be text, not a list or an object")
+    if isinstance(cell, SpreadsheetError):
+        raise UserError(f"`{name}` holds the spreadsheet error {cell}")
+    return str(cell)
+
+
+def id_key(cell: object) -> str:
+    """Equal for 101 and 101.0, which is what a column of numbers with a gap in it is exported as."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", trimmed(str(cell)))

@@ -1,0 +1,97 @@
+"""The rows on which a run of format 1 trained, leaks and all, so that it resumes exactly and its leaks are known."""
+
+import random
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from visp_trl.data import labelled
+from visp_trl.data.extra_text import MAX_WORDS, as_posts, content_phrases
+from visp_trl.data.posts import COLUMNS, REQUIRED
+from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.splits import as_datasets, assign_splits
+from visp_trl.data.tables import Record, read_table
+from visp_trl.data.text import EMOJI_CODE
+
+_RECORD = "_record"
+
+
+def read_posts(source: str | Path, columns: Mapping[str, str], skip_bad_rows: bool) -> list[Row]:
+    records = read_table(source, REQUIRED, COLUMNS, columns)
+    return _as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=skip_bad_rows))
+
+
+def split_posts(rows: Sequence[Row], seed: int) -> Any:
+    """The table's own split as it is, or one by text alone."""
+    if "split" not in rows[0]:
+        splits = assign_splits([_text_key(row["text"]) for row in rows], seed)
+        rows = [row | {"split": split} for row, split in zip(rows, splits, strict=True)]
+    return as_datasets(rows)
+
+
+def detector_data(
+    source: str | Path, images: str | None, held_out: Iterable[Row], *, seed: int, borrow: bool, skip_bad_rows: bool
+) -> Any:
+    """Any picture in the folder may be borrowed, and only the training split loses the `held_out` posts."""
+    records = labelled.read_labelled(source, images)
+    if borrow and (missing := labelled.without_image(records)):
+        pool, choice = labelled.usable_images(labelled.lending_folder(missing, images)), random.Random(seed).choice
+        for record in missing:
+            record.cells.update(image=choice(pool), borrowed=True)
+    rows = _as_typed(records, lambda: labelled.labelled_rows(records, skip_bad_rows))
+    splits, is_held_out = split_posts(rows, seed), _matcher(held_out)
+    splits["train"] = splits["train"].select([at for at, row in enumerate(splits["train"]) if not is_held_out(row)])
+    return splits
+
+
+def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> list[Row]:
+    is_known = _matcher(post for split in posts.values() for post in split)
+    records = labelled.read_texts(source)
+    texts = labelled.sarcastic_training(_as_typed(records, lambda: labelled.labelled_rows(records)))
+    return as_posts([row for row in texts if not is_known(row)], posts["train"], seed, _subjects)
+
+
+def _as_typed(records: Sequence[Record], clean: Callable[[], list[Row]]) -> list[Row]:
+    """The cleaned rows, with their non-breaking spaces and invisible characters still in them."""
+    for index, record in enumerate(records):
+        record.cells[_RECORD] = index
+    rows = clean()
+    for row in rows:
+        cells = records[row.pop(_RECORD)].cells
+        row |= {name: str(cells[name]).strip() for name in ("target", "text", "ocr", "caption") if cells.get(name)}
+    return rows
+
+
+def _subjects(text: str) -> list[str]:
+    tokens = re.findall(r"<\w+>|[\w']+|\S", text) if len(text.split()) <= MAX_WORDS else []
+    return content_phrases(tokens, str.isalpha)
+
+
+def _text_key(text: str) -> str:
+    """It drops vowel signs and emoji, so it joins posts that today's keeps apart."""
+
+    def letters(part: str) -> str:
+        return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", part).casefold())
+
+    plain = EMOJI_CODE.sub(" ", text.replace("<user>", "@user"))
+    end = len(plain)
+    for tag in reversed(list(re.finditer(r"#\s*\w*", plain))):
+        if letters(plain[tag.end() : end]):
+            break
+        end = tag.start()
+    return letters(plain[:end]) or letters(plain) or text.strip()
+
+
+def _matcher(posts: Iterable[Row]) -> Callable[[Row], bool]:
+    """Whether a row is one of `posts`, by any id, by image file or by text."""
+    ids, files, texts = set(), set(), set()
+    for post in posts:
+        ids |= {post["id"], Path(post["image"]).stem, *(post.get("source_ids") or ())}
+        files.add(post["image"])
+        texts.add(_text_key(post["text"]))
+    ids = {name for name in ids if not name.startswith("row-")}
+    return lambda row: (
+        row["id"] in ids or _text_key(row["text"]) in texts or (row.get("image") in files and not row["borrowed"])
+    )

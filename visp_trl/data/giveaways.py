@@ -1,0 +1,40 @@
+"""Keep a post's comment out of its own prompt."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from visp_trl.data.likeness import comments_of
+from visp_trl.data.rows import Row
+from visp_trl.data.text import text_key, words
+
+logger = logging.getLogger(__name__)
+
+_READ_FROM_PICTURE = ("ocr", "caption")
+_MIN_WORDS_TO_LEAK = 3
+
+
+def giveaways(row: Row) -> list[str]:
+    """The parts that hold the row's comment. Spaces are ignored, since OCR often loses them."""
+    return sorted({part for comment in comments_of(row) for part in _parts_with(comment, row)}, reverse=True)
+
+
+def _parts_with(comment: str, row: Row) -> list[str]:
+    parts = [part for part in _READ_FROM_PICTURE if row.get(part)]
+    if not parts or len(words(comment)) < _MIN_WORDS_TO_LEAK:
+        return []
+    # A word or two before the hashtags would be in many a picture by chance.
+    is_long = len(words(re.sub(r"#\s*\S+", " ", comment))) >= _MIN_WORDS_TO_LEAK
+    answer = text_key(comment) if is_long else "".join(words(comment))
+    return [part for part in parts if answer in "".join(words(row[part])) or answer in text_key(row[part])]
+
+
+def without_giveaways(rows: Sequence[Row]) -> list[Row]:
+    """The rows with each such part emptied: a model would learn to copy it, and score well by doing so."""
+    found = [giveaways(row) for row in rows]
+    if ids := [str(row.get("id")) for row, parts in zip(rows, found, strict=True) if parts]:
+        logger.warning(
+            "The comment is inside its own OCR text or caption in %d posts, which go without it: %s",
+            *(len(ids), ", ".join(ids)),
+        )
+    return [row | dict.fromkeys(parts, "") for row, parts in zip(rows, found, strict=True)]

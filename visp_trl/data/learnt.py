@@ -1,0 +1,63 @@
+"""`learnt.json`: the hashes of the posts that a model or a detector has learnt from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from visp_trl.data.likeness import Marks
+from visp_trl.errors import UserError
+from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+
+LEARNT = "learnt.json"
+_SETS = ("trained", "tuned", "through_rewards")
+
+
+@dataclass(frozen=True)
+class Learnt:
+    trained: Marks = field(default_factory=Marks)
+    tuned: Marks = field(default_factory=Marks)
+    """Validation posts that chose a checkpoint or calibrated a detector."""
+    through_rewards: Marks = field(default_factory=Marks)
+    """What the detectors that rewarded it were trained on."""
+    reward_models: frozenset[str] = frozenset()
+    """A hash of the weights of each model that rewarded it."""
+    unchecked: frozenset[str] = frozenset()
+    """A sentence for each part of its past that has no record."""
+    seed: int | None = None
+    """That of its data's split."""
+
+    def __or__(self, other: Self) -> Self:
+        """The seed is the left one's, if it has one."""
+        joined = {name: getattr(self, name) | getattr(other, name) for name in (*_SETS, "reward_models", "unchecked")}
+        return type(self)(**joined, seed=other.seed if self.seed is None else self.seed)
+
+    def as_reward(self) -> Self:
+        """A detector's record, as part of that of a policy which it rewards, ranks or scores."""
+        return type(self)(tuned=self.tuned, through_rewards=self.trained, unchecked=self.unchecked)
+
+    def save(self, folder: Path) -> None:
+        sets = {
+            name: {kind: sorted(f"{one:016x}" for one in hashes) for kind, hashes in vars(getattr(self, name)).items()}
+            for name in _SETS
+        }
+        facts = {"seed": self.seed, "reward_models": sorted(self.reward_models), "unchecked": sorted(self.unchecked)}
+        write_json(folder / LEARNT, {"format_version": FORMAT_VERSION, **facts, **sets})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a model that has no record."""
+        if not (folder / LEARNT).exists():
+            return None
+        try:
+            saved = read_json(folder / LEARNT)
+            check_format(saved["format_version"], folder)
+            trained, tuned, through_rewards = (
+                Marks(**{kind: frozenset(int(one, 16) for one in hashes) for kind, hashes in saved[name].items()})
+                for name in _SETS
+            )
+            models, unchecked = frozenset(saved["reward_models"]), frozenset(saved["unchecked"])
+            return cls(trained, tuned, through_rewards, models, unchecked, saved["seed"])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(
+                f"{folder / LEARNT} is damaged. Restore it, or delete it to go on with no check for learnt posts."
+            ) from None

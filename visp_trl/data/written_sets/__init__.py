@@ -1,0 +1,90 @@
+"""The package's model-written comments and model-labelled ratings. docs/sarcasm.md has their origin and format."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from visp_trl.data.descriptions import description_card
+from visp_trl.data.rows import Row
+
+logger = logging.getLogger(__name__)
+
+OTHER_TEXTS = "other_texts"
+"""A column of further comments for the same prompt, which SFT learns beside `text`."""
+FOLDER = Path(__file__).parent
+
+
+def scene_posts() -> list[Row]:
+    """Described scenes, with a split of their own."""
+    return [
+        _described(scene) | _comments(scene) | {"id": f"scene-{number}", "split": scene.get("split", "train")}
+        for number, scene in enumerate(_records("scenes"), 1)
+    ]
+
+
+def with_scenes(rows: Sequence[Row]) -> list[Row]:
+    scenes = [scene for scene in scene_posts() if scene["split"] == "train"]
+    logger.info("%d described scenes with model-written comments join the training posts.", len(scenes))
+    return [*rows, *scenes]
+
+
+def with_written_comments(rows: Sequence[Row]) -> list[Row]:
+    """If the split `rows` have most of the set's pictures, its comments take the place of the training posts' own."""
+    records, training = _records("posts"), _by_picture(rows, is_training=True)
+    written = [
+        _on_post(one, training[one["picture"]]) | _comments(one) for one in records if one["picture"] in training
+    ]
+    if 2 * len(written) < len(records):
+        logger.info("These are not the posts that the package has comments for, so SFT learns their own.")
+        return list(rows)
+    logger.info(
+        "Training on model-written comments on %d of the training posts, in place of the table's own comments. "
+        "For those, pass --own_comments.",
+        len({row["image"] for row in written}),
+    )
+    return [*written, *(row for row in rows if row["split"] != "train")]
+
+
+def rated_prompts(name: str, rows: Sequence[Row]) -> list[Row]:
+    """Prompts with `rated` comments, on a training post of `rows` or else a description. Held-out posts get none."""
+    training, held_out = _by_picture(rows, is_training=True), _by_picture(rows, is_training=False)
+    return [
+        (_on_post(one, training[one["picture"]]) if one["picture"] in training else _described(one))
+        | {"id": f"rated-{number}", "text": None, "rated": one["rated"]}
+        for number, one in enumerate(_records(f"{name}_ratings"), 1)
+        if one["picture"] not in held_out
+    ]
+
+
+def rated_comments() -> Iterator[list[list[str]]]:
+    """For each set, the comments that a policy wrote on each picture."""
+    for name in ("scenes", "posts"):
+        by_picture: dict[str, list[str]] = defaultdict(list)
+        for record in _records(f"{name}_ratings"):
+            by_picture[record["picture"]] += [text for text, *_ in record["rated"]]
+        yield list(by_picture.values())
+
+
+def _records(name: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (FOLDER / f"{name}.jsonl").read_bytes().splitlines()]
+
+
+def _by_picture(rows: Sequence[Row], is_training: bool) -> dict[str, Row]:
+    own = [row for row in rows if (row["split"] == "train") == is_training]
+    return {name: row for row in own for name in (row["id"], Path(row["image"]).stem)}
+
+
+def _on_post(record: dict[str, Any], post: Row) -> Row:
+    return post if record.get("aimed") else post | {"id": f"{post['id']}-no-target", "target": None}
+
+
+def _described(record: dict[str, Any]) -> Row:
+    read = {"ocr": "", "caption": record["description"], "objects": []}
+    return {"image": description_card(record["description"]), "target": record.get("target"), **read}
+
+
+def _comments(record: dict[str, Any]) -> Row:
+    return {"text": record["comments"][0], OTHER_TEXTS: record["comments"][1:]}
