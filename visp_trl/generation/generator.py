@@ -11,27 +11,33 @@ import torch
 from visp_trl.context.specs import shareable
 from visp_trl.data.images import ImageLike, load_image
 from visp_trl.errors import UserError
-from visp_trl.generation.selection import Candidate, rank
+from visp_trl.generation.selection import rank
+from visp_trl.generation.withholding import Candidates, withhold
 from visp_trl.generation.writing import as_prompted, write_comments
-from visp_trl.models.collation import PromptCollator
-from visp_trl.models.policy import VispModel
 from visp_trl.models.pretrained import local_folder
-from visp_trl.models.processor import Decoding, VispProcessor
+from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.interface import Policy
+from visp_trl.policies.loading import load_policy, load_processor
+from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import default_device, resolve_precision
+from visp_trl.scoring.learnt import PictureReward
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.scoring.ranker import load_ranker, saved_rewards
+from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
+from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.settings.loading import validated
+from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import InferenceSettings
 
 
 class SarcasmGenerator:
-    """A policy, its processor and the reward that ranks its comments."""
+    """A policy, its processor, the reward that ranks its comments and any filter that withholds toxic ones."""
 
-    def __init__(self, model: VispModel, processor: VispProcessor, ranker: Any = None, precision: str = "auto") -> None:
+    def __init__(self, model: Policy, processor: PolicyProcessor, ranker: Any = None, precision: str = "auto") -> None:
         self.model, self.processor = model.eval(), processor
         self.ranker = None if ranker is None else RewardMix.of(ranker)
+        self.toxicity_filter: ToxicityFilter | None = None
         self.precision = resolve_precision(precision, model.device)
-        self._collator = PromptCollator(model, processor, self.precision, use_cache=False)
+        self._reader = PromptReader(model, processor, self.precision, use_cache=False)
         self._why_unranked = "There is no reward to rank several comments with. Pass one (--reward SPEC), or use --k 1."
 
     @classmethod
@@ -40,57 +46,71 @@ class SarcasmGenerator:
         name: str | Path,
         *,
         reward: Any = (),
+        reward_options: RewardOptions | str | None = None,
         extractors: Mapping[str, str] | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
+        show_toxic: bool = False,
     ) -> Self:
         """From a folder or a Hub id.
 
-        `reward` is SPECs or a function: the model's plug-ins again, or another ranker. `extractors` replaces the
-        tools that the model was trained with, as in `{"ocr": "rapidocr"}`.
+        `reward` is SPECs or a function: the model's plug-ins again, or another ranker. `reward_options` are laid
+        over the saved ones. `extractors` replaces the tools that the model was trained with, as in
+        `{"ocr": "rapidocr"}`. `show_toxic` keeps the comments that the model would withhold.
         """
         folder, place = local_folder(name), torch.device(device or default_device())
-        processor = VispProcessor.from_pretrained(folder)
+        processor = load_processor(folder)
         processor.extractors = {
             part: (extractors or {}).get(part) or shareable(spec) for part, spec in processor.extractors.items()
         }
-        generator = cls(VispModel.from_pretrained(folder).to(place), processor, precision=precision)
+        generator = cls(
+            load_policy(folder, resolve_precision(precision, place), device=place), processor, precision=precision
+        )
+        if not show_toxic:
+            generator.toxicity_filter = load_filter(folder, place, generator.precision)
         specs = [reward] if isinstance(reward, str) else reward
-        saved = saved_rewards(folder)
         if not isinstance(specs, list | tuple) or not all(isinstance(spec, str) for spec in specs):
+            if reward_options:
+                raise UserError("`reward_options` go with SPECs. Give a function its options with functools.partial.")
             generator.ranker = RewardMix.of(reward)
-        elif specs or (saved and all(entry["kind"] != "plugin" for entry in saved)):
-            generator.ranker = load_ranker(folder, specs, place, generator.precision)
-        elif saved:
-            plugins = " ".join(entry["name"] for entry in saved if entry["kind"] == "plugin")
-            generator._why_unranked = (
-                f"This model ranks its comments with a plug-in, whose code is not saved with it. "
-                f"Pass it again (--reward {plugins}), or ask for one unranked comment (--k 1)."
-            )
+        elif specs or reward_options or saved_rewards(folder):
+            try:
+                ranker = load_ranker(folder, specs, place, generator.precision, reward_options)
+                generator.ranker = ranker if ranker.rewards else None
+            except IncompleteRanker as error:
+                generator._why_unranked = str(error)
         return generator
 
     def cache_images(self) -> None:
         """Keep a frozen encoder's outputs on disk, for images that are given as paths and met again."""
-        self._collator = PromptCollator(self.model, self.processor, self.precision)
+        self._reader = PromptReader(self.model, self.processor, self.precision)
+        for reward in self.ranker.rewards if self.ranker else ():
+            if isinstance(reward.function, PictureReward):
+                reward.function.cache_images()
 
-    def __call__(self, image: ImageLike, target: str, **options: Any) -> str:
-        """The best comment. The options are those of `candidates`."""
-        return self.candidates(image, target, **options)[0].text
+    def __call__(self, image: ImageLike, target: str | None = None, **options: Any) -> str:
+        """The best comment, or a `UserError` if all are withheld. The options are those of `candidates`."""
+        return self.candidates(image, target, **options).best().text
 
     def candidates(
         self,
         image: ImageLike,
-        target: str,
+        target: str | None = None,
         *,
         ocr: str | None = None,
         caption: str | None = None,
         objects: Sequence[str] | None = None,
+        fields: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> list[Candidate]:
-        """All k comments, best first. What the prompt needs and is not given is read from the image."""
+    ) -> Candidates:
+        """The k comments, best first, without those withheld as toxic, which the list's `withheld` counts.
+
+        What the prompt needs and is not given is read from the image. `fields` are the other columns of a model's
+        prompt template.
+        """
         load_image(image)
         row = {"image": image, "target": target, "ocr": ocr, "caption": caption, "objects": objects}
-        return self.batch([row], **options)[0]
+        return self.batch([row | dict(fields or {})], **options)[0]
 
     def batch(
         self,
@@ -103,8 +123,12 @@ class SarcasmGenerator:
         length: str | None = None,
         strength: str | None = None,
         seed: int | None = None,
-    ) -> list[list[Candidate]]:
-        """`candidates` for each row. Options left out are those saved with the model; no seed means a random one."""
+        first_row: int = 0,
+    ) -> list[Candidates]:
+        """`candidates` for each row. Options left out are those saved with the model; no seed means a random one.
+
+        `first_row` is the place of `rows[0]` in a table that is written in parts.
+        """
         given = {"k": k, "decoding": decoding, "temperature": temperature, "top_k": top_k}
         given |= {"length": length, "strength": strength}
         saved = asdict(self.processor.decoding)
@@ -116,8 +140,14 @@ class SarcasmGenerator:
             raise UserError(self._why_unranked)
         if seed is not None and seed < 0:
             raise UserError("The seed must not be negative.")
-        posts = as_prompted(rows, self.processor, chosen)
+        posts = as_prompted(rows, self.processor, chosen, self.model.device)
         comments = write_comments(
-            self._collator, posts, chosen, secrets.randbits(32) if seed is None else seed, self.precision
+            self._reader,
+            posts,
+            chosen,
+            secrets.randbits(32) if seed is None else seed,
+            self.precision,
+            first_row=first_row,
         )
-        return rank(self.ranker, posts, [self.processor.prompt(post) for post in posts], comments)
+        ranked = rank(self.ranker, posts, [self.processor.prompt(post) for post in posts], comments)
+        return withhold(self.toxicity_filter, ranked)

@@ -1,15 +1,14 @@
 """Draw k comments for each prompt, exactly from the policy's distribution."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from visp_trl.models.distribution import SamplingRules, Targets
-from visp_trl.models.policy import VispModel
-from visp_trl.models.seq2seq import Memory
+from visp_trl.policies.distribution import SamplingRules, Targets
+from visp_trl.policies.interface import Policy
 
 _BLOCK = 256
 # Finding the finished rows makes the host wait for an accelerator, so it is done less often there.
@@ -24,15 +23,26 @@ class Samples(NamedTuple):
     logprobs: Tensor
     values: Tensor | None
 
+    def split(self, prompts: int) -> list["Samples"]:
+        """Parts of so many prompts each, padded to their own longest comments."""
+        parts, whole = [], self.candidates
+        longest = whole.mask.sum(-1).amax(1).tolist()
+        for start in range(0, len(longest), prompts):
+            own = slice(start, start + prompts), slice(None), slice(max(longest[start : start + prompts]))
+            support, values = (None if one is None else one[own] for one in (whole.support, self.values))
+            parts.append(
+                Samples(Targets(whole.ids[own], whole.mask[own], whole.rules, support), self.logprobs[own], values)
+            )
+        return parts
+
     def token_lists(self) -> list[list[int]]:
-        lengths = self.candidates.mask.sum(-1).flatten().tolist()
-        return [ids[:length] for ids, length in zip(self.candidates.ids.flatten(0, 1).tolist(), lengths, strict=True)]
+        return [comment for own in self.candidates.token_lists() for comment in own]
 
 
 @torch.no_grad()
-def sample(policy: VispModel, memory: Memory, k: int, rules: SamplingRules, seeds: Sequence[int]) -> Samples:
+def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules, seeds: Sequence[int]) -> Samples:
     """A prompt's comments depend on its own seed alone. One that reaches the length limit is cut, with no end token."""
-    device, prompts, limit = memory.mask.device, len(seeds), rules.max_new_tokens
+    device, prompts, limit = policy.device, len(seeds), rules.max_new_tokens
     noise = torch.cat([torch.rand(k, limit, 2, generator=torch.Generator().manual_seed(seed)) for seed in seeds]).to(
         device
     )
@@ -40,9 +50,7 @@ def sample(policy: VispModel, memory: Memory, k: int, rules: SamplingRules, seed
     logprobs, values = torch.zeros(2, *ids.shape, device=device)
     support = ids.new_zeros(*ids.shape, rules.top_k)
 
-    stepper = policy.seq2seq.stepper(memory)
-    for token in policy.config.decoder_prefix:
-        logits, states = stepper.step(ids.new_full((prompts,), token))
+    stepper, (logits, states) = policy.start(**prompt)
     active = torch.arange(prompts * k, device=device)
     stepper.select(active // k)
     logits, states = logits[active // k], states[active // k]
@@ -60,7 +68,7 @@ def sample(policy: VispModel, memory: Memory, k: int, rules: SamplingRules, seed
         if policy.value_head is not None:
             values[active, position] = policy.values(states)
         if (position + 1) % drop_every == 0:
-            going = (ids[active] != rules.eos_token_id).all(1).nonzero().squeeze(1)
+            going = (~rules.is_end(ids[active, : position + 1]).any(1)).nonzero().squeeze(1)
             if not len(going):
                 break
             if len(going) < len(active):
@@ -69,7 +77,7 @@ def sample(policy: VispModel, memory: Memory, k: int, rules: SamplingRules, seed
         if position + 1 < limit:
             logits, states = stepper.step(tokens)
 
-    is_end = ids == rules.eos_token_id
+    is_end = rules.is_end(ids)
     mask = is_end.cumsum(1) - is_end.long() == 0
     longest = int(mask.sum(1).max())
 

@@ -16,7 +16,7 @@ HIDDEN_FROM_RANKER = ("text",)
 class Candidate:
     text: str
     score: float | None = None
-    """The ranker's weighted total; None if nothing ranked it."""
+    """The ranker's weighted total; None, which ranks last, if no reward applies."""
     rewards: dict[str, float | None] = field(default_factory=dict)
 
 
@@ -26,14 +26,19 @@ def rank(
     """Each post's candidates, best first."""
     candidates = [Candidate(text) for text in comments.texts]
     if ranker is not None:
-        total, parts = ranker.score(rows, prompts, comments.texts, comments.ids, HIDDEN_FROM_RANKER)
+        scores = ranker.score(rows, prompts, comments.texts, comments.ids, HIDDEN_FROM_RANKER)
         candidates = [
-            Candidate(
-                text, total[at], {name: None if math.isnan(part[at]) else part[at] for name, part in parts.items()}
-            )
+            Candidate(text, or_none(scores.total[at]), {name: or_none(part[at]) for name, part in scores.parts.items()})
             for at, text in enumerate(comments.texts)
         ]
     return [
-        sorted(candidates[start : start + comments.k], key=lambda candidate: -(candidate.score or 0))
+        sorted(
+            candidates[start : start + comments.k],
+            key=lambda candidate: (candidate.score is None, -(candidate.score or 0)),
+        )
         for start in range(0, len(candidates), comments.k)
     ]
+
+
+def or_none(score: float) -> float | None:
+    return None if math.isnan(score) else score

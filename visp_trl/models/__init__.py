@@ -1,1 +1,1 @@
-"""The policy, its image-text encoders, and the DIP detector."""
+"""What policies, the detector and rewards share: pretrained parts, pixels, the feature cache and tiny models."""

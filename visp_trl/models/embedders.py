@@ -1,10 +1,10 @@
 """Pretrained models that turn texts and pictures into unit vectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModel
@@ -13,43 +13,46 @@ from visp_trl.data.images import ImageLike
 from visp_trl.errors import UserError
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import load_tokenizer, load_weights
+from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
 
 _BATCH_SIZE = 32
-_MAX_LENGTH = 128
 
 
 class _Embedder:
     def __init__(self, name: str, device: torch.device, precision: str) -> None:
-        self.model = load_weights(AutoModel, name, use_safetensors=True).to(device).eval()
+        self.model = load_weights(AutoModel, name).to(device).eval()
         self.tokenizer, self.precision = load_tokenizer(name), precision
+        self.max_length = longest_input(self.model, self.tokenizer)
 
     def save_pretrained(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def texts(self, texts: Sequence[str]) -> Tensor:
-        distinct = sorted(set(texts), key=lambda text: (len(text), text))
-        places = {text: index for index, text in enumerate(distinct)}
-        return self._in_batches(self._embed_texts, distinct)[[places[text] for text in texts]]
-
-    def _embed_texts(self, texts: Sequence[str]) -> Tensor:
-        raise NotImplementedError
-
     @torch.no_grad()
-    def _in_batches(self, embed: Callable[[Sequence[Any]], Tensor], items: Sequence[Any]) -> Tensor:
-        with autocast(self.model.device, self.precision):
-            batches = [embed(items[start : start + _BATCH_SIZE]) for start in range(0, len(items), _BATCH_SIZE)]
-        return F.normalize(torch.cat(batches).float(), dim=-1)
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        device = self.model.device
+        with autocast(device, self.precision):
+            vectors = run_unpadded(self._embed_texts, self._tokenize, texts, _BATCH_SIZE, device)
+        return F.normalize(vectors.float(), dim=-1)
+
+    def _tokenize(self, texts: list[str]) -> Encoded:
+        return encode_each(self.tokenizer, texts, self.max_length)
+
+    def _embed_texts(self, **inputs: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 class SentenceEmbedder(_Embedder):
     """The mean of a text encoder's states, as MiniLM and its kin are trained to be used."""
 
-    def _embed_texts(self, texts: Sequence[str]) -> Tensor:
-        inputs = self.tokenizer(list(texts), padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt")
-        inputs = inputs.to(self.model.device)
-        return (self.model(**inputs)[0] * inputs["attention_mask"][..., None]).sum(1)
+    def __init__(self, name: str, device: torch.device, precision: str) -> None:
+        super().__init__(name, device, precision)
+        with trying_out(name, "a sentence model"):
+            self.texts(SAMPLE_TEXTS)
+
+    def _embed_texts(self, **inputs: Tensor) -> Tensor:
+        return self.model(**inputs)[0].float().mean(1)
 
 
 class ImageTextEmbedder(_Embedder):
@@ -57,25 +60,32 @@ class ImageTextEmbedder(_Embedder):
 
     def __init__(self, name: str, device: torch.device, precision: str) -> None:
         super().__init__(name, device, precision)
-        if not hasattr(self.model, "get_image_features"):
+        if not (hasattr(self.model, "get_image_features") and hasattr(self.model, "get_text_features")):
             raise UserError(f"`{name}` is not an image-text model such as CLIP or SigLIP.")
         self.pixels = PixelSpec.for_model(name, self.model.config)
+        with trying_out(name, "an image-text model"):
+            torch.dot(self.texts(SAMPLE_TEXTS)[0], self.images([Image.new("RGB", (64, 64))])[0])
 
     def save_pretrained(self, folder: Path) -> None:
         super().save_pretrained(folder)
         self.pixels.save_for_model(folder)
 
+    @torch.no_grad()
     def images(self, images: Sequence[ImageLike]) -> Tensor:
-        def embed(batch: Sequence[ImageLike]) -> Tensor:
-            pixels = torch.stack([self.pixels(image) for image in batch]).to(self.model.device)
-            return self.model.get_image_features(pixel_values=pixels).pooler_output
+        vectors = []
+        for start in range(0, len(images), _BATCH_SIZE):
+            pixels = torch.stack([self.pixels(image) for image in images[start : start + _BATCH_SIZE]])
+            with autocast(self.model.device, self.precision):
+                vectors.append(self.model.get_image_features(pixel_values=pixels.to(self.model.device)).pooler_output)
+        return F.normalize(torch.cat(vectors).float(), dim=-1)
 
-        return self._in_batches(embed, images)
-
-    def _embed_texts(self, texts: Sequence[str]) -> Tensor:
+    def _tokenize(self, texts: list[str]) -> Encoded:
+        if not self.model.config.model_type.startswith("siglip"):
+            return super()._tokenize(texts)
         # SigLIP reads its vector at the last position, so it needs the full padding that it was trained with.
         length = self.model.config.text_config.max_position_embeddings
-        inputs = self.tokenizer(
-            list(texts), padding="max_length", max_length=length, truncation=True, return_tensors="pt"
-        )
-        return self.model.get_text_features(input_ids=inputs["input_ids"].to(self.model.device)).pooler_output
+        padded = self.tokenizer(texts, padding="max_length", max_length=length, truncation=True)
+        return {"input_ids": padded["input_ids"]}
+
+    def _embed_texts(self, **inputs: Tensor) -> Tensor:
+        return self.model.get_text_features(**inputs).pooler_output

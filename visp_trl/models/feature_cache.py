@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from tqdm.auto import tqdm
 
@@ -17,8 +18,42 @@ Item = TypeVar("Item")
 _BATCH_SIZE = 16
 
 
+class FeatureStore:
+    """One file for each key, under a hash of the tower's weights, the precision and `settings`. It holds no model."""
+
+    def __init__(self, tower: torch.nn.Module, precision: str, settings: object) -> None:
+        weights = hashlib.sha256()
+        for tensor in tower.state_dict().values():
+            weights.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        self.folder = cache_dir("features", digest(weights.hexdigest(), precision, settings))
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / key).exists()
+
+    def read(self, key: str) -> dict[str, torch.Tensor] | None:
+        """None for an entry that is missing or damaged."""
+        try:
+            return load((self.folder / key).read_bytes())
+        except (FileNotFoundError, SafetensorError):
+            return None
+
+    def write(self, key: str, features: dict[str, torch.Tensor]) -> None:
+        with atomic(self.folder / key) as scratch:
+            save_file({name: tensor.cpu().contiguous() for name, tensor in features.items()}, scratch)
+
+    def unfinished_batches(self, items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[list[Item]]:
+        """The batches are fixed, so a resumed fill stores the same bits. Each process starts at a place of its own."""
+        unique = list({key(item): item for item in items}.items())
+        starts = list(range(0, len(unique), _BATCH_SIZE))
+        first = len(starts) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+        for start in tqdm(starts[first:] + starts[:first], desc="Encoding images", delay=2, leave=False):
+            batch = unique[start : start + _BATCH_SIZE]
+            if not all(name in self for name, _ in batch):
+                yield [item for _, item in batch]
+
+
 class FeatureCache(Generic[Item]):
-    """One file for each item, under a hash of the tower's weights, the precision and `settings`."""
+    """A store with the function that fills it, for a tower that gives one tensor for each item."""
 
     def __init__(
         self,
@@ -28,30 +63,22 @@ class FeatureCache(Generic[Item]):
         precision: str,
         settings: object,
     ) -> None:
-        weights = hashlib.sha256()
-        for tensor in tower.state_dict().values():
-            weights.update(tensor.detach().float().cpu().contiguous().numpy().data)
-        self.folder = cache_dir("features", digest(weights.hexdigest(), precision, settings))
+        self.store = FeatureStore(tower, precision, settings)
         self.tower, self.compute, self.key, self.precision = tower, compute, key, precision
 
     def __call__(self, items: Sequence[Item]) -> list[torch.Tensor]:
-        self._store(items)
-        return [load((self.folder / self.key(item)).read_bytes())["states"].float() for item in items]
+        found = [self.store.read(self.key(item)) for item in items]
+        missing = [item for item, entry in zip(items, found, strict=True) if entry is None]
+        made = iter(self._make(missing) if missing else ())
+        return [(next(made) if entry is None else entry["states"]).float() for entry in found]
 
     def fill(self, items: Sequence[Item]) -> None:
-        """Compute what is missing. The batches are fixed, so a resumed fill stores the same bits."""
-        unique = list({self.key(item): item for item in items}.values())
-        starts = list(range(0, len(unique), _BATCH_SIZE))
-        first = len(starts) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
-        for start in tqdm(starts[first:] + starts[:first], desc="Encoding images", delay=2, leave=False):
-            self._store(unique[start : start + _BATCH_SIZE])
+        for batch in self.store.unfinished_batches(items, self.key):
+            self._make(batch)
 
-    def _store(self, items: Sequence[Item]) -> None:
-        paths = [self.folder / self.key(item) for item in items]
-        if all(path.exists() and path.stat().st_size for path in paths):
-            return
+    def _make(self, items: Sequence[Item]) -> list[torch.Tensor]:
         with torch.no_grad(), autocast(next(self.tower.parameters()).device, self.precision):
-            features = self.compute(items)
-        for path, states in zip(paths, features, strict=True):
-            with atomic(path) as scratch:
-                save_file({"states": states.cpu().contiguous()}, scratch)
+            features = [states.cpu() for states in self.compute(items)]
+        for item, states in zip(items, features, strict=True):
+            self.store.write(self.key(item), {"states": states})
+        return features

@@ -1,29 +1,88 @@
 """Load pretrained parts and saved models strictly: the named weights, all of them, or an error."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
+from huggingface_hub.errors import IncompleteSnapshotError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from visp_trl.errors import UserError, first_line
+from visp_trl.models.hub_ids import HubId
 from visp_trl.storage import check_format
 
 TINY = "tiny:"
 
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja")
+_OTHER_MODELS = ("reward/*", "sft/*", "ppo/*", "checkpoint-*/*", "last-checkpoint/*", "onnx/*", "consolidated*")
 
-def locate(name: str) -> str:
+
+def locate(name: str, weights: bool = True) -> str:
     """What `from_pretrained` needs for a model name. `tiny:bart` and its kin are built here, with random weights."""
     if name.startswith(TINY):
         from visp_trl.models.tiny import tiny_model
 
         return str(tiny_model(name.removeprefix(TINY)))
-    return name
+    hub_id = HubId.parse(name)
+    if not hub_id or not (hub_id.subfolder or hub_id.revision):
+        return name
+    with loading(name):
+        try:
+            return str(_download(hub_id, weights))
+        except IncompleteSnapshotError as error:  # offline; Transformers caches only the files that it reads
+            return str(Path(error.snapshot_path, hub_id.subfolder))
+
+
+def local_folder(name: str | Path) -> Path:
+    """The folder of a saved model, downloaded first if `name` is a Hub id."""
+    if Path(name).is_dir():
+        return Path(name)
+    if str(name).startswith(TINY):
+        return Path(locate(str(name)))
+    hub_id = HubId.parse(name)
+    if not hub_id or Path(hub_id.repo).parent.exists():
+        raise UserError(f"{name} is not a folder, nor a Hub id of the form owner/name[/subfolder][@revision].")
+    with loading(name):
+        return _download(hub_id, weights=True)
+
+
+def pinned(name: str) -> str:
+    """A name that means the same model from any folder, and whatever is pushed later."""
+    if name.startswith(TINY):
+        return name
+    hub_id = HubId.parse(name)
+    if not hub_id:
+        return str(local_folder(name).absolute())
+    with loading(name):
+        return str(hub_id._replace(revision=_snapshot(hub_id, ["config.json", "adapter_config.json"]).name))
+
+
+def _download(hub_id: HubId, weights: bool) -> Path:
+    snapshot = _snapshot(hub_id, [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
+    folder = snapshot / hub_id.subfolder
+    if not folder.is_dir():
+        raise UserError(f"There is no model at `{hub_id}` on the Hub. Check the subfolder and the revision.")
+    if weights and not any(folder.glob("*.safetensors")):
+        _snapshot(hub_id._replace(revision=snapshot.name), ["pytorch_model*.bin"])
+    return folder
+
+
+def _snapshot(hub_id: HubId, patterns: Sequence[str]) -> Path:
+    """The cache's folder for the repository, which is named after the commit."""
+    prefix = f"{hub_id.subfolder}/".lstrip("/")
+    return Path(
+        snapshot_download(
+            hub_id.repo,
+            revision=hub_id.revision,
+            allow_patterns=[prefix + pattern for pattern in patterns],
+            ignore_patterns=[prefix + pattern for pattern in _OTHER_MODELS],
+        )
+    )
 
 
 def public_name(name: str) -> str:
@@ -33,17 +92,23 @@ def public_name(name: str) -> str:
 
 @contextmanager
 def loading(name: object) -> Iterator[None]:
-    """Turn the libraries' many errors for a wrong name into one, and silence their reports of unused heads."""
+    """Turn the libraries' many errors for a wrong name or a damaged file into one, and silence their reports."""
+    # For weights that are only in .bin, Transformers would ask a service to open a pull request on the repository.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     try:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # `tokenizers` raises the bare class, and a damaged config can raise anything
+        advice = (
+            "a file of it is missing, damaged or of another kind. Restore it, or give another model's folder"
+            if Path(str(name)).is_dir()
+            else "give a model's folder, or a Hub id that this machine can download"
+        )
         raise UserError(
-            f"Cannot load the model `{name}`: give a model's folder, or a Hub id that this machine can download. "
-            f"({first_line(error)})"
+            f"Cannot load the model `{name}`: {advice}. ({type(error).__name__}: {first_line(error)})"
         ) from None
     finally:
         transformers_logging.set_verbosity(verbosity)
@@ -51,13 +116,15 @@ def loading(name: object) -> Iterator[None]:
 
 def load_config(name: str) -> Any:
     with loading(name):
-        return AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
+        return AutoConfig.from_pretrained(locate(name, weights=False), trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Any:
     with loading(name):
         # Text that spells a special token, such as </s>, stays text.
-        tokenizer = AutoTokenizer.from_pretrained(locate(name), split_special_tokens=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            locate(name, weights=False), split_special_tokens=True, trust_remote_code=False
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"`{name}` has no tokenizer files.")
     return tokenizer
@@ -66,7 +133,7 @@ def load_tokenizer(name: str) -> Any:
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     with loading(name):
         model, report = model_class.from_pretrained(
-            locate(name), output_loading_info=True, **{"dtype": torch.float32, **options}
+            locate(name), output_loading_info=True, weights_only=True, **{"dtype": torch.float32, **options}
         )
     _refuse_keys(name, "lacks", report["missing_keys"])
     return model
@@ -77,29 +144,17 @@ def config_to_dict(config: Any) -> dict[str, Any]:
 
 
 def config_from_dict(values: dict[str, Any]) -> Any:
-    """Without the keys that could make Transformers fetch and run code."""
-    plain = {
-        key: value
+    return AutoConfig.for_model(**_architecture(values))
+
+
+def _architecture(values: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that could make Transformers fetch and run code, or build a part in its published type."""
+    return {
+        key: _architecture(value) if isinstance(value, dict) and "model_type" in value else value
         for key, value in values.items()
-        if not key.startswith("_") and not key.endswith("_implementation") and key != "auto_map"
+        if not key.startswith("_") and not key.endswith("_implementation")
+        if key not in ("auto_map", "dtype", "torch_dtype")
     }
-    return AutoConfig.for_model(**plain)
-
-
-def local_folder(name: str | Path) -> Path:
-    """The folder of a saved model, downloaded first if `name` is a Hub id."""
-    if Path(name).is_dir():
-        return Path(name)
-    if Path(name).is_absolute() or str(name).count("/") != 1 or Path(name).parent.exists():
-        raise UserError(f"{name} is not a folder, nor a Hub id of the form owner/name.")
-    with loading(name):
-        return Path(
-            snapshot_download(
-                str(name),
-                allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model"],
-                ignore_patterns=["reward/*", "sft/*", "ppo/*"],
-            )
-        )
 
 
 def inside_run(name: str | Path, part: str) -> str:
@@ -132,11 +187,14 @@ class CompositeModel(PreTrainedModel):
     def from_pretrained(cls, name: str | Path, **options: Any) -> Self:
         wants_report = options.pop("output_loading_info", False)
         with loading(name):
-            saved, _ = cls.config_class.get_config_dict(name, **options)
+            place = locate(str(name))
+            saved, _ = cls.config_class.get_config_dict(place, **options)
             if saved.get("model_type") != cls.config_class.model_type:
                 raise UserError(f"{name} does not hold a saved {cls.__name__}.")
             check_format(saved["format_version"], name)
-            model, report = super().from_pretrained(name, use_safetensors=True, output_loading_info=True, **options)
+            model, report = super().from_pretrained(
+                place, use_safetensors=True, output_loading_info=True, **{"dtype": torch.float32, **options}
+            )
         _refuse_keys(name, "lacks", report["missing_keys"])
         _refuse_keys(name, "has no place for", report["unexpected_keys"])
         return (model, report) if wants_report else model  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """Tiny random models, laid out like the real checkpoints, for the `smoke` preset. They need no download."""
 
 import string
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from visp_trl.data.demo import demo_texts
 from visp_trl.data.text import words
 from visp_trl.errors import UserError
-from visp_trl.storage import atomic, cache_dir, digest, write_json
+from visp_trl.models import tiny_vlm
+from visp_trl.storage import atomic, cache_dir, digest, file_digest, write_json
 
 _SPECIALS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
@@ -35,25 +37,35 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def tiny_model(family: str) -> Path:
-    if family not in _FAMILIES:
-        raise UserError(f"There is no tiny:{family}. The tiny models are {', '.join(_FAMILIES)}.")
-    class_name, sizes = _FAMILIES[family]
-    pieces = _word_pieces()
-    folder = cache_dir("tiny", digest(sizes, pieces)) / f"tiny-{family}"
-    with FileLock(folder.with_suffix(".lock")):
+    known = [*_FAMILIES, *tiny_vlm.FAMILIES]
+    if family not in known:
+        raise UserError(f"There is no tiny:{family}. The tiny models are {', '.join(known)}.")
+    sizes = _FAMILIES[family][1] if family in _FAMILIES else file_digest(tiny_vlm.__file__)
+    folder = cache_dir("tiny", digest(sizes, _word_pieces())) / f"tiny-{family}"
+    with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            model_class = getattr(transformers, class_name)
-            config = model_class.config_class(**sizes)
-            if family != "vit":
-                config.get_text_config().vocab_size = len(pieces)
             with atomic(folder) as scratch, torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                model_class(config).save_pretrained(scratch)
-                _tokenizer(pieces, "$A </s>" if family == "t5" else "<s> $A </s>").save_pretrained(scratch)
-                write_json(scratch / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+                if family in _FAMILIES:
+                    _save_part(family, scratch)
+                else:
+                    for part in tiny_vlm.build_vlm(family, list(demo_texts())):
+                        part.save_pretrained(scratch)
     return folder
 
 
+def _save_part(family: str, folder: Path) -> None:
+    class_name, sizes = _FAMILIES[family]
+    model_class, pieces = getattr(transformers, class_name), _word_pieces()
+    config = model_class.config_class(**sizes)
+    if family != "vit":
+        config.get_text_config().vocab_size = len(pieces)
+    model_class(config).save_pretrained(folder)
+    _tokenizer(pieces, "$A </s>" if family == "t5" else "<s> $A </s>").save_pretrained(folder)
+    write_json(folder / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+
+
+@cache
 def _word_pieces() -> list[str]:
     letters = string.ascii_lowercase + string.digits
     known = sorted({word for text in demo_texts() for word in words(text)})

@@ -1,36 +1,36 @@
 """The policy: an image-text encoder whose output leads the input of a text encoder-decoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig
-from transformers.utils import ModelOutput
 
-from visp_trl.data.prompts import CONTROL_LABELS, build_prompt
+from visp_trl.data.controls import CONTROL_LABELS
 from visp_trl.errors import UserError
-from visp_trl.models.distribution import Targets
-from visp_trl.models.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_towers
-from visp_trl.models.packed_bart import PackedBart
 from visp_trl.models.pretrained import (
     CompositeModel,
     config_from_dict,
     config_to_dict,
-    load_config,
-    load_tokenizer,
-    load_weights,
+    loading,
+    local_folder,
+    pinned,
     public_name,
 )
-from visp_trl.models.seq2seq import Memory, Seq2Seq
+from visp_trl.policies.distribution import Targets
+from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
+from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, merged
+from visp_trl.policies.prompts import build_prompt
+from visp_trl.policies.visp.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_towers
+from visp_trl.policies.visp.seq2seq import Memory, Seq2Seq
+from visp_trl.policies.visp.text_models import decoder_prefix, load_text_model, runner
 from visp_trl.settings.schema import BERT, FUSIONS
 from visp_trl.storage import FORMAT_VERSION
 
-IGNORED = -100
-ADAPTER_BASE = "adapter_base.json"
 # Adam moves a weight by about the learning rate a step. At that pace a control would take many epochs to matter.
 _CONTROL_GAIN = 30
 
@@ -61,23 +61,7 @@ class VispConfig(PreTrainedConfig):
         return f"{names['text_model']} with {encoder}, `{self.fusion}` fusion"
 
 
-@dataclass
-class PolicyOutput(ModelOutput):
-    """Per-token tensors are 0 at padding."""
-
-    loss: Tensor | None = None
-    """Mean cross-entropy of `labels`."""
-    label_logprobs: Tensor | None = None
-    """(prompts, tokens)"""
-    logprobs: Tensor | None = None
-    """(prompts, k, tokens), of the candidates under the sampling rules."""
-    values: Tensor | None = None
-    """(prompts, k, tokens), if there is a value head."""
-    embeddings: Tensor | None = None
-    """(prompts, k, width): the masked mean of the decoder's last states."""
-
-
-class VispModel(CompositeModel):
+class VispModel(Policy, CompositeModel):
     config_class = VispConfig
     base_model_prefix = "visp"
 
@@ -86,7 +70,7 @@ class VispModel(CompositeModel):
         self.text_model = text_model or AutoModelForSeq2SeqLM.from_config(config_from_dict(config.text_tower or {}))
         self.image_encoder: Any = None
         self.image_projection: nn.Linear | None = None
-        self.value_head: nn.Linear | None = None
+        self.value_head = None
         if config.fusion != "none":
             self.image_encoder = build_encoder(config, towers)
             self.image_projection = nn.Linear(
@@ -97,11 +81,9 @@ class VispModel(CompositeModel):
             width = self.text_model.get_input_embeddings().embedding_dim
             self.control_vectors = nn.Linear(len(CONTROL_LABELS), width, bias=False)
             nn.init.zeros_(self.control_vectors.weight)
-        if config.value_head:
-            self.add_value_head()
-        # What to load again to get these weights, which is all that an adapter saves of them.
-        self.origin: dict[str, Any] = {}
-        self.post_init()
+        self.set_value_head(config.value_head)
+        self.origin = {}
+        CompositeModel.post_init(self)
 
     @classmethod
     def from_parts(
@@ -117,14 +99,13 @@ class VispModel(CompositeModel):
         """An untrained policy from an encoder-decoder and a ViLT, ViT or SigLIP checkpoint."""
         if fusion not in FUSIONS:
             raise UserError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}.")
-        _check_text_model(text_model)
-        text, tokenizer = load_weights(AutoModelForSeq2SeqLM, text_model), load_tokenizer(text_model)
+        text, tokenizer = load_text_model(text_model)
         config = VispConfig(
             fusion=fusion,
             text_tower=config_to_dict(text.config),
             freeze_image_encoder=freeze_image_encoder,
             control_vectors=control_vectors,
-            decoder_prefix=_decoder_prefix(text, tokenizer),
+            decoder_prefix=decoder_prefix(text, tokenizer),
             sources={"text_model": public_name(text_model)},
         )
         towers = None
@@ -136,21 +117,34 @@ class VispModel(CompositeModel):
         model = cls(config, text, towers)
         model._start_projection(tokenizer)
         names = {"text_model": text_model, "image_encoder": image_encoder, "vilt_tokenizer": vilt_tokenizer}
-        model.origin = {key: _reloadable(name) for key, name in names.items()}
+        used = {"text_model", *(["image_encoder"] if towers else [])}
+        used |= {"vilt_tokenizer"} if config.encoder_kind == "vilt_from_vit" else set()
+        model.origin = {key: pinned(name) if key in used else name for key, name in names.items()}
         return model.eval()
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **options: Any) -> Self:
-        """A saved policy. A local adapter is merged into its base."""
-        if Path(name, ADAPTER_BASE).exists():
-            from visp_trl.models.lora import load_adapted
-
-            model = load_adapted(Path(name)).merge_and_unload().requires_grad_(True).eval()
+        """A saved policy. An adapter is merged into its base."""
+        # Transformers' own options, such as `revision`, choose the files themselves.
+        folder = None if options.keys() & {"revision", "subfolder"} else local_folder(name)
+        if folder and is_adapter(folder):
+            model = merged(attach_adapter(cls.under_adapter(folder), folder))
         else:
-            model = super().from_pretrained(name, **options)
-        if isinstance(model, cls):
-            model.origin = {"policy": _reloadable(str(name))}
+            model = super().from_pretrained(folder or name, **options)
+        if folder and isinstance(model, cls):
+            model.origin = {"policy": pinned(str(name))}
         return model
+
+    @classmethod
+    def under_adapter(cls, folder: Path) -> Self:
+        """The policy that a saved adapter was trained on."""
+        base = adapter_base(folder)
+        if "policy" in base:
+            return cls.from_pretrained(base["policy"])
+        with loading(folder):
+            config = VispConfig.from_pretrained(folder)
+        frozen, vectors = config.freeze_image_encoder, config.control_vectors
+        return cls.from_parts(**base, fusion=config.fusion, freeze_image_encoder=frozen, control_vectors=vectors)
 
     def _start_projection(self, tokenizer: Any) -> None:
         if self.image_projection is None:
@@ -164,21 +158,15 @@ class VispModel(CompositeModel):
                 self.image_projection.bias.zero_()
             else:
                 # The image starts as a copy of the prompt's first word, which tells the pretrained model nothing new.
-                first_word = tokenizer(build_prompt({"target": ""}, ()), add_special_tokens=False)["input_ids"][0]
+                first_word = tokenizer(build_prompt({"target": "it"}, ()), add_special_tokens=False)["input_ids"][0]
                 self.image_projection.weight.zero_()
                 self.image_projection.bias.copy_(embed(torch.tensor(first_word)))
 
-    def add_value_head(self) -> None:
-        if self.value_head is None:
-            self.value_head = nn.Linear(
-                self.text_model.get_output_embeddings().in_features, 1, device=self.text_model.device
-            )
-            nn.init.zeros_(self.value_head.weight)
-            nn.init.zeros_(self.value_head.bias)
-        self.config.value_head = True
+    def describe(self) -> str:
+        return self.config.describe()
 
-    def remove_value_head(self) -> None:
-        self.value_head, self.config.value_head = None, False
+    def vocabulary_head(self) -> nn.Linear:
+        return self.text_model.get_output_embeddings()
 
     def get_input_embeddings(self) -> nn.Module:
         return self.text_model.get_input_embeddings()
@@ -191,7 +179,6 @@ class VispModel(CompositeModel):
 
     @property
     def seq2seq(self) -> Seq2Seq:
-        runner = PackedBart if PackedBart.supports(self.text_model) else Seq2Seq
         return runner(self.text_model, self.config.decoder_prefix)
 
     def fuse(
@@ -229,57 +216,47 @@ class VispModel(CompositeModel):
         return embeddings + (torch.cat([added[1:2], added[:-1]]) - added)
 
     def encode(self, **prompt: Any) -> Memory:
-        memory = self.seq2seq.encode(*self.fuse(**prompt))
+        embeddings, mask = self.fuse(**prompt)
+        # Some encoders count positions from the ids, so each input needs one: a word's, or that of padding.
+        ids = prompt["input_ids"]
+        padding = self.text_model.get_encoder().config.pad_token_id or 0
+        memory = self.seq2seq.encode(embeddings, mask, torch.where(mask, ids[:, :1], padding))
         if self.control_vectors is None or "asked" not in prompt:
             return memory
         # The decoder seldom attends to a label's word. This reaches it wherever it looks.
         shift = _CONTROL_GAIN * self.control_vectors(prompt["asked"])
         return Memory(memory.states + shift[:, None], memory.mask)
 
-    def forward(self, labels: Tensor | None = None, candidates: Targets | None = None, **prompt: Any) -> PolicyOutput:
-        """Score reference comments, candidates or both, encoding each prompt once. `prompt` is from the processor."""
-        groups = [] if candidates is None else [candidates]
-        if labels is not None:
-            groups.append(Targets(labels[:, None], labels[:, None] != IGNORED))
-        scored = self.seq2seq.score(self.encode(**prompt), groups)
-        fields = {}
-        if labels is not None:
-            fields["label_logprobs"] = scored[-1].logprobs[:, 0]
-            fields["loss"] = -fields["label_logprobs"].sum() / groups[-1].mask.sum()
-        if candidates is not None:
-            logprobs, states = scored[0]
-            fields["logprobs"] = logprobs
-            fields["embeddings"] = states.float().sum(2) / candidates.mask.sum(2, keepdim=True).clamp(min=1)
-            if self.value_head is not None:
-                fields["values"] = self.values(states) * candidates.mask
-        return PolicyOutput(**fields)
+    def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
+        return self.seq2seq.score(self.encode(**prompt), groups)
 
-    def values(self, states: Tensor) -> Tensor:
-        assert self.value_head is not None
-        with torch.autocast(states.device.type, enabled=False):
-            return self.value_head(states.float()).squeeze(-1)
+    def start(self, **prompt: Any) -> tuple[Stepper, Step]:
+        return self.seq2seq.start(self.encode(**prompt))
 
+    def frozen_tower(self) -> Tower | None:
+        if self.image_encoder is None or not self.config.freeze_image_encoder:
+            return None
+        return Tower(self.image_encoder, (self.config.fusion, self.config.encoder_kind), batched=True)
 
-def _check_text_model(name: str) -> None:
-    config = load_config(name)
-    if not config.is_encoder_decoder:
-        raise UserError(
-            f"The text model must be an encoder-decoder such as BART or T5; `{name}` is {config.model_type}."
-        )
+    def read_pictures(self, pictures: Sequence[Picture]) -> list[Picture]:
+        pixels = [picture["pixel_values"].to(self.device) for picture in pictures]
+        if "ids" not in pictures[0]:
+            return [{"states": states} for states in self.image_encoder(pixels, None, None)]
+        texts = [picture["ids"].to(self.device) for picture in pictures]
+        ids, mask = (pad_sequence(rows, batch_first=True) for rows in (texts, list(map(torch.ones_like, texts))))
+        states = self.image_encoder(pixels, ids, mask)
+        return [{"states": row[: 1 + len(text)]} for row, text in zip(states, texts, strict=True)]
 
+    def lora_scope(self) -> LoraScope:
+        """The new layers, and an image encoder that is not frozen, train in full."""
+        parts = ["image_projection", "value_head", "control_vectors"]
+        parts += [] if self.config.freeze_image_encoder else ["image_encoder"]
+        return LoraScope(["text_model"], [name for name in parts if getattr(self, name) is not None])
 
-def _decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
-    """The start token, then whatever the tokenizer puts before a text: `</s><s>` for BART, `<pad>` for T5."""
-    start = getattr(model.config, "decoder_start_token_id", None)
-    if start is None:
-        start = model.generation_config.decoder_start_token_id
-    wrapped = tokenizer(text_target="a")["input_ids"]
-    first = wrapped.index(tokenizer(text_target="a", add_special_tokens=False)["input_ids"][0])
-    return [tokenizer.pad_token_id if start is None else start, *wrapped[:first]]
-
-
-def _reloadable(name: str) -> str:
-    return str(Path(name).absolute()) if Path(name).exists() else name
+    def check_lengths(self, prompt: int, comment: int) -> None:
+        positions = getattr(self.text_model.get_encoder().config, "max_position_embeddings", None)
+        if positions and max(prompt + 1, comment + len(self.config.decoder_prefix)) > positions:
+            raise UserError(f"The text model has {positions} positions. Lower --max_prompt_length or --max_new_tokens.")
 
 
 AutoConfig.register(VispConfig.model_type, VispConfig)

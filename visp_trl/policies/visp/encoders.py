@@ -9,7 +9,7 @@ from transformers import SiglipTextModel, SiglipVisionModel, ViltModel
 
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import config_from_dict, load_config, load_tokenizer, load_weights
-from visp_trl.models.vilt import ViltEncoder, vilt_from_vit
+from visp_trl.policies.visp.vilt import ViltEncoder, vilt_from_vit
 
 DESCRIPTIONS = {"vilt": "pretrained ViLT", "vilt_from_vit": "a ViLT started from a ViT", "siglip": "SigLIP"}
 _KINDS = {"vilt": "vilt", "vit": "vilt_from_vit", "siglip": "siglip"}

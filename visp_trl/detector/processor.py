@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers import AutoModel
 from transformers.utils import PushToHubMixin
 
 from visp_trl.data.images import ImageLike
-from visp_trl.models.dip import DIPModel
+from visp_trl.detector.model import DIPModel
 from visp_trl.models.feature_cache import FeatureCache
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import load_config, load_tokenizer, loading, local_folder
+from visp_trl.models.texts import longest_input, spare_token
 from visp_trl.storage import FORMAT_VERSION, check_format, file_digest, read_json, write_json
 
 _FILE = "dip_processor.json"
@@ -27,15 +29,18 @@ class DIPProcessor(PushToHubMixin):
 
     @classmethod
     def from_parts(cls, text_model: str, image_model: str) -> Self:
-        return cls(load_tokenizer(text_model), PixelSpec.for_model(image_model, load_config(image_model)))
+        tokenizer, text = load_tokenizer(text_model), load_config(text_model)
+        with loading(text_model), torch.device("meta"):
+            length = min(cls.max_length, longest_input(AutoModel.from_config(text), tokenizer))
+        return cls(tokenizer, PixelSpec.for_model(image_model, load_config(image_model)), length)
 
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
         folder = local_folder(name)
         with loading(name):
             saved = read_json(folder / _FILE)
-        check_format(saved["format_version"], name)
-        return cls(load_tokenizer(str(folder)), PixelSpec(**saved["pixels"]), saved["max_length"])
+            check_format(saved["format_version"], name)
+            return cls(load_tokenizer(str(folder)), PixelSpec(**saved["pixels"]), saved["max_length"])
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -49,17 +54,20 @@ class DIPProcessor(PushToHubMixin):
         return torch.stack([self.pixels(image) for image in images])
 
     def encode_texts(self, texts: Sequence[str], with_polarities: bool = False) -> dict[str, torch.Tensor]:
-        encoded = self.tokenizer(
-            list(texts), padding=True, padding_side="right", truncation=True, max_length=self.max_length
-        )
-        inputs = {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask")}
+        encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)
+        spare = spare_token(self.tokenizer)
+        ids = [row or [spare] for row in encoded["input_ids"]]
+        width = max(map(len, ids))
+        inputs = {
+            "input_ids": _padded(ids, spare, width),
+            "attention_mask": _padded([[1] * len(row) for row in ids], 0, width),
+        }
         if with_polarities:
-            inputs["word_polarities"] = torch.tensor(
-                [
-                    [_polarity(text, encoded, row, word) for word in encoded.word_ids(row)]
-                    for row, text in enumerate(texts)
-                ]
-            )
+            polarities = [
+                [_polarity(text, encoded, row, word) for word in encoded.word_ids(row)]
+                for row, text in enumerate(texts)
+            ]
+            inputs["word_polarities"] = _padded(polarities, 0.0, width)
         return inputs
 
 
@@ -70,6 +78,10 @@ def image_state_cache(model: DIPModel, processor: DIPProcessor, precision: str) 
         return list(model.encode_images(processor.encode_images(paths).to(model.device)))
 
     return FeatureCache(model.image_tower, compute, file_digest, precision, processor.pixels)
+
+
+def _padded(rows: Sequence[Sequence[float]], filler: float, width: int) -> torch.Tensor:
+    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
 
 
 def _polarity(text: str, encoded: Any, row: int, word: int | None) -> float:

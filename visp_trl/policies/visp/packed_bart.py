@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from visp_trl.models import kernels
-from visp_trl.models.distribution import Targets, projected_logprobs
-from visp_trl.models.packing import PackedAttention, run_layer, unpack
-from visp_trl.models.seq2seq import Memory, Scored, Seq2Seq, Stepper
+from visp_trl.policies import kernels
+from visp_trl.policies.distribution import Targets, projected_logprobs
+from visp_trl.policies.interface import Scored, Step, Stepper
+from visp_trl.policies.packing import PackedAttention, run_layer, unpack
+from visp_trl.policies.visp.seq2seq import Memory, Seq2Seq
 from visp_trl.runtime import compute_dtype
 
 
@@ -28,7 +29,7 @@ class PackedBart(Seq2Seq):
         is_tied = table.weight is self.model.lm_head.weight
         return F.embedding(ids, table.weight, table.padding_idx, sparse=is_tied) * table.embed_scale
 
-    def encode(self, embeddings: Tensor, mask: Tensor) -> Memory:
+    def encode(self, embeddings: Tensor, mask: Tensor, ids: Tensor) -> Memory:
         encoder = self.model.get_encoder()
         lengths = mask.sum(1).tolist()
         attention = PackedAttention(lengths, lengths, mask.device)
@@ -78,12 +79,12 @@ class _Stepper:
         counts = self.owners.bincount(minlength=len(self.prompt_lengths)).tolist()
         self.cross = PackedAttention(counts, self.prompt_lengths, rows.device)
 
-    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, tokens: Tensor) -> Step:
         states = _add_positions(self.decoder, self.decoder.embed_tokens(tokens), torch.full_like(tokens, self.position))
         self.position += 1
         for layer in self.layers:
             states = layer(states, self.cross)
-        return self.head(states), states
+        return Step(self.head(states), states)
 
 
 class _StepLayer:
@@ -105,7 +106,8 @@ class _StepLayer:
         layer = self.layer
         new = self.project(states).unflatten(-1, (3, self.heads, -1))
         self.history = torch.cat([self.history, new[:, None, 1:]], dim=1)
-        attended = F.scaled_dot_product_attention(new[:, 0, :, None], *self.history.permute(2, 0, 3, 1, 4))
+        keys, values = self.history.permute(2, 0, 3, 1, 4)
+        attended = kernels.attention(new[:, 0, :, None], keys, values, None, 0.0)
         states = layer.self_attn_layer_norm(states + self.own_out(attended.flatten(1)))
         attended = cross(self.cross_query(states), *self.prompt, self.heads)
         states = layer.encoder_attn_layer_norm(states + self.cross_out(attended))

@@ -10,17 +10,19 @@ from torch.nn import functional as F
 from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import ModelOutput
 
+from visp_trl.detector.layers import CorrelationPooling, CosineBanks, SentimentHead, VarianceWeighting
 from visp_trl.errors import UserError
 from visp_trl.losses.affective import polarity_loss, sentiment_contrast_loss
-from visp_trl.models.dip_layers import CorrelationPooling, CosineBanks, SentimentHead, VarianceWeighting
 from visp_trl.models.pretrained import (
     CompositeModel,
     config_from_dict,
     config_to_dict,
     load_config,
+    load_tokenizer,
     load_weights,
     public_name,
 )
+from visp_trl.models.texts import SAMPLE_TEXTS, spare_token, trying_out
 from visp_trl.storage import FORMAT_VERSION
 
 
@@ -76,11 +78,9 @@ class DIPModel(CompositeModel):
             sources={"text_model": public_name(text_model), "image_model": public_name(image_model)},
             freeze_image_tower=freeze_image_tower,
         )
-        return cls(
-            config,
-            load_weights(AutoModel, text_model, **_without_pooler(text)),
-            load_weights(AutoModel, image_model, **_without_pooler(image)),
-        )
+        text_tower = load_weights(AutoModel, text_model, **_without_pooler(text))
+        _check_text_tower(text_model, text_tower)
+        return cls(config, text_tower, load_weights(AutoModel, image_model, **_without_pooler(image)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -137,7 +137,8 @@ class DIPModel(CompositeModel):
 
 def _tower_configs(text_model: str, image_model: str) -> tuple[Any, Any]:
     text, image = load_config(text_model), load_config(image_model)
-    if text.is_encoder_decoder or not hasattr(text, "vocab_size") or hasattr(text, "patch_size"):
+    is_text = all(hasattr(text, name) for name in ("vocab_size", "hidden_size")) and not hasattr(text, "patch_size")
+    if text.is_encoder_decoder or not is_text or type(text) not in MODEL_MAPPING:
         raise UserError(f"DIP's text model must be an encoder such as BERT, and `{text_model}` is {text.model_type}.")
     if not hasattr(image, "patch_size") or hasattr(image, "vocab_size"):
         raise UserError(f"DIP's image model must be a ViT, and `{image_model}` is {image.model_type}.")
@@ -149,6 +150,28 @@ def _tower_configs(text_model: str, image_model: str) -> tuple[Any, Any]:
     return text, image
 
 
+def _check_text_tower(name: str, tower: Any) -> None:
+    """A text's states must not depend on the padding that the rest of its batch calls for."""
+    tokenizer = load_tokenizer(name)
+    if not tokenizer.is_fast:
+        raise UserError(f"DIP needs to know which word a token is part of, and the tokenizer of `{name}` cannot say.")
+    with trying_out(name, "DIP's text model"):
+        for text in SAMPLE_TEXTS:
+            ids = tokenizer(text, return_tensors="pt")["input_ids"]
+            mask, length = torch.ones_like(ids), ids.shape[1]
+            alone = tower(input_ids=ids, attention_mask=mask).last_hidden_state
+            padded = tower(
+                input_ids=F.pad(ids, (0, 9), value=spare_token(tokenizer)), attention_mask=F.pad(mask, (0, 9))
+            )
+            if alone.shape[1:] != (length, tower.config.hidden_size):
+                raise UserError(f"`{name}` cannot be DIP's text model: it gives no state of its width for each token.")
+            if not torch.allclose(padded.last_hidden_state[:, :length], alone, rtol=0, atol=2e-5 * alone.abs().max()):
+                raise UserError(
+                    f"`{name}` cannot be DIP's text model: padding changes its states, so a score would depend on "
+                    "the batch. Choose an encoder such as BERT."
+                )
+
+
 def _without_pooler(config: Any) -> dict[str, bool]:
     has_pooler = "add_pooling_layer" in inspect.signature(MODEL_MAPPING[type(config)].__init__).parameters
     return {"add_pooling_layer": False} if has_pooler else {}
@@ -156,7 +179,7 @@ def _without_pooler(config: Any) -> dict[str, bool]:
 
 def _build_tower(values: Any) -> Any:
     config = config_from_dict(values)
-    return AutoModel.from_config(config, **_without_pooler(config))
+    return AutoModel.from_config(config, dtype=torch.float32, **_without_pooler(config))
 
 
 AutoConfig.register(DIPConfig.model_type, DIPConfig)

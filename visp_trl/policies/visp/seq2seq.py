@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers.modeling_outputs import BaseModelOutput
 
-from visp_trl.models.distribution import Targets, token_logprobs
-from visp_trl.models.packing import unpack
+from visp_trl.policies.distribution import Targets, token_logprobs
+from visp_trl.policies.interface import Scored, Step, Stepper
+from visp_trl.policies.packing import unpack
 
 
 class Memory(NamedTuple):
@@ -20,32 +21,27 @@ class Memory(NamedTuple):
     mask: Tensor
 
 
-class Scored(NamedTuple):
-    """Shaped like the targets, with zeros for padding. A state is the one that predicted its token."""
-
-    logprobs: Tensor
-    states: Tensor
-
-
-class Stepper(Protocol):
-    """Decodes one token at a time. It starts with one row for each prompt."""
-
-    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Feed (rows,) tokens; get (rows, vocabulary) logits and (rows, width) states."""
-
-    def select(self, rows: Tensor) -> None:
-        """Go on with these rows, in ascending order. A row may be repeated."""
-
-
 class Seq2Seq:
     def __init__(self, model: Any, prefix: Sequence[int]) -> None:
         self.model, self.prefix = model, prefix
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(ids)
+        return self.model.get_encoder().get_input_embeddings()(ids)
 
-    def encode(self, embeddings: Tensor, mask: Tensor) -> Memory:
-        return Memory(self.model.get_encoder()(inputs_embeds=embeddings, attention_mask=mask.long())[0], mask)
+    def encode(self, embeddings: Tensor, mask: Tensor, ids: Tensor) -> Memory:
+        """`embeddings` take the place of the rows that `ids` look up.
+
+        Given `inputs_embeds`, some encoders skip their scale, or take padding for text when they count positions.
+        """
+        encoder = self.model.get_encoder()
+        with encoder.get_input_embeddings().register_forward_hook(lambda *_: embeddings):
+            return Memory(encoder(input_ids=ids, attention_mask=mask.long())[0], mask)
+
+    def start(self, memory: Memory) -> tuple[Stepper, Step]:
+        stepper = self.stepper(memory)
+        for token in self.prefix:
+            step = stepper.step(memory.mask.new_full((len(memory.mask),), token, dtype=torch.long))
+        return stepper, step
 
     def stepper(self, memory: Memory) -> Stepper:
         return _Stepper(self.model, memory)
@@ -88,7 +84,7 @@ class _Stepper:
         # Transformers is renaming this argument and its output.
         self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
-    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, tokens: Tensor) -> Step:
         was_training = self.model.training
         self.model.eval()  # in training mode, gradient checkpointing would turn the cache off
         outputs = self.model(
@@ -101,7 +97,7 @@ class _Stepper:
         )
         self.model.train(was_training)
         self.cache = getattr(outputs, self.cache_name)
-        return outputs.logits[:, -1], outputs.decoder_hidden_states[-1][:, -1]
+        return Step(outputs.logits[:, -1], outputs.decoder_hidden_states[-1][:, -1])
 
     def select(self, rows: Tensor) -> None:
         self.memory = Memory(self.memory.states[rows], self.memory.mask[rows])

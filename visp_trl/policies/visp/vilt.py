@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import ViltConfig, ViltModel, ViTModel
 
 from visp_trl.errors import UserError
-from visp_trl.models.packing import PackedAttention, run_layer
 from visp_trl.models.pretrained import load_weights
+from visp_trl.policies.packing import PackedAttention, run_layer
 
 TEXT_POSITIONS = 40
 

@@ -1,0 +1,1 @@
+"""The policy interface, its families, and what they share."""

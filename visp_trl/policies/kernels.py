@@ -1,0 +1,118 @@
+"""Operations whose stock CPU versions are slow. On other devices each is the stock one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from visp_trl.errors import UserError
+from visp_trl.runtime import compute_dtype
+
+_PRIVATE_OPERATORS = ("_reorder_linear_weight", "_linear_pointwise")
+_TYPICAL_ROWS = 64
+_FEW_ROWS = 32
+_FEW_QUERIES = 8  # with so few, converting the keys would cost more than it saves
+
+
+def dropout(states: Tensor, rate: float) -> Tensor:
+    """The CPU's generator is serial, so each 64-bit draw decides four elements. The rate is kept to 1/65,536."""
+    if not 0 < rate < 1 or states.device.type != "cpu":
+        return F.dropout(states, rate)
+    draws = torch.empty(-(-states.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    kept = draws.view(torch.int16)[: states.numel()].view(states.shape) >= int(rate * 2**16) - 2**15
+    return states * kept * (1 / (1 - rate))
+
+
+def without_cudnn_plans() -> AbstractContextManager[None]:
+    """cuDNN's attention builds and keeps a plan for each shape, and some calls bring new shapes without end."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float | None = None
+) -> Tensor:
+    """`scaled_dot_product_attention`, which on a CPU is faster in fp32 than in bf16 at these sizes."""
+    if query.device.type != "cpu":
+        with without_cudnn_plans():
+            return F.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
+    if query.shape[2] <= _FEW_QUERIES and not torch.is_grad_enabled() and not rate:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    with torch.autocast("cpu", enabled=False):
+        if not rate:
+            with _saving_as(query.dtype):
+                return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, scale=scale).to(
+                    query.dtype
+                )
+        scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
+        weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+        return (dropout(weights, rate) @ value.float()).to(query.dtype)
+
+
+def _saving_as(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Keep attention's inputs and output for the backward pass at their own precision, not as fp32 copies."""
+    if dtype == torch.float32:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.detach().to(dtype if tensor.ndim == 4 else tensor.dtype), tensor.dtype),
+        lambda saved: saved[0].to(saved[1]),
+    )
+
+
+def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear map for many small calls with no gradient. oneDNN would lay the weight out anew at each."""
+    dtype = compute_dtype(weight)
+    weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    if weight.device.type == "cpu" and is_native and _has_onednn():
+        check_operators()
+        laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+        return lambda states: torch.ops.mkldnn._linear_pointwise(states.to(dtype), laid_out, bias, "none", [], "")
+    return lambda states: F.linear(states.to(dtype), weight, bias)
+
+
+class DecodingLinear(torch.nn.Linear):
+    """For a few rows, most of a CPU's time goes on laying the weight out. Here the rows are laid out in its place."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        rows = states.numel() // self.in_features
+        is_plain = states.device.type == "cpu" and compute_dtype(states) == self.weight.dtype == torch.float32
+        if torch.is_grad_enabled() or not (1 < rows <= _FEW_ROWS and is_plain and _has_onednn()):
+            return F.linear(states, self.weight, self.bias)
+        product = torch.ops.mkldnn._linear_pointwise(self.weight, states.reshape(rows, -1), None, "none", [], "").T
+        product = product.contiguous() if self.bias is None else (product + self.bias).contiguous()
+        return product.view(*states.shape[:-1], -1)
+
+
+def tune_for_decoding(model: torch.nn.Module) -> None:
+    """No weight is copied or renamed."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = DecodingLinear
+
+
+@cache
+def _has_onednn() -> bool:
+    return torch.cpu._is_avx2_supported() and torch.backends.mkldnn.is_available()
+
+
+def check_operators() -> None:
+    """PyTorch has no public call for these."""
+    gone = [name for name in _PRIVATE_OPERATORS if not hasattr(torch.ops.mkldnn, name)]
+    if gone and torch.backends.mkldnn.is_available():
+        raise UserError(
+            f"torch {torch.__version__} lacks the operator mkldnn.{gone[0]}, which the sampler uses. "
+            "Upgrade visp-trl, or install an earlier torch."
+        )
+
+
+def frozen_layers(layers: Sequence[torch.nn.Module]) -> Callable[[Tensor], Tensor]:
+    """The outputs of several linear layers side by side, as one product unless LoRA has wrapped any."""
+    plain = [layer for layer in layers if type(layer) is torch.nn.Linear]
+    if len(plain) < len(layers):
+        return lambda states: torch.cat([layer(states) for layer in layers], dim=-1)
+    dtype = compute_dtype(plain[0].weight)
+    return frozen_linear(torch.cat([one.weight.to(dtype) for one in plain]), torch.cat([one.bias for one in plain]))

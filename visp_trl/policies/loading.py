@@ -1,0 +1,113 @@
+"""Build a new policy, or open a saved one, of any family."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from visp_trl.data.templates import template_fields
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import loading, local_folder, pinned
+from visp_trl.policies.interface import Policy, PolicySummary
+from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
+from visp_trl.policies.processor import PolicyProcessor, read_settings
+from visp_trl.policies.visp.model import VispConfig, VispModel
+from visp_trl.policies.visp.processor import VispProcessor
+from visp_trl.policies.vlm.model import VLMPolicy
+from visp_trl.policies.vlm.processor import VLMProcessor
+from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
+from visp_trl.settings.schema import PARTS, PolicySettings
+from visp_trl.storage import read_json
+
+
+def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
+    """A vision-language model's weights are held in `precision`; ViSP's are always fp32."""
+    template = settings.prompt_template
+    parts = settings.prompt_parts if template is None else [one for one in template_fields(template) if one in PARTS]
+    fields = settings.model_dump(include={"max_prompt_length", "max_new_tokens", "prompt_template"})
+    fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
+    fields["needs_target"] = template is None or "target" in template_fields(template)
+    if name := settings.policy_model:
+        policy = VLMPolicy.from_base(
+            name, freeze_image_encoder=settings.freeze_image_encoder, precision=precision, load_in_4bit=load_in_4bit
+        )
+        return policy, VLMProcessor.for_model(policy, max_image_tokens=settings.max_image_tokens, **fields)
+    model = VispModel.from_parts(
+        settings.text_model,
+        settings.image_encoder,
+        fusion=settings.fusion,
+        freeze_image_encoder=settings.freeze_image_encoder,
+        vilt_tokenizer=settings.vilt_tokenizer,
+        control_vectors=bool(settings.controls),
+    )
+    return model, VispProcessor.for_model(model, **fields)
+
+
+def load_policy(
+    name: str | Path, precision: str = "no", trainable: bool = False, device: torch.device | None = None
+) -> Policy:
+    """From a folder or a Hub id, with any adapter applied. `trainable` undoes quantisation, to merge it."""
+    policy = (
+        VispModel.from_pretrained(name)
+        if _is_visp(name)
+        else VLMPolicy.from_pretrained(name, precision, trainable, device)
+    )
+    return policy if device is None else policy.to(device)
+
+
+def load_processor(name: str | Path) -> PolicyProcessor:
+    if _config_of(name).get("scores_comments"):
+        raise UserError(f"{name} is a reward, and writes no comments. Give it as --reward, beside a run's `model`.")
+    return VispProcessor.from_pretrained(name) if _is_visp(name) else VLMProcessor.from_pretrained(name)
+
+
+def load_adapted(folder: Path, precision: str = "no", value_head: bool | None = None) -> Any:
+    """A saved adapter on its base, ready to train on."""
+    base = VispModel.under_adapter(folder) if _is_visp(folder) else VLMPolicy.under_adapter(folder, precision)
+    return attach_adapter(base, folder, value_head)
+
+
+def load_for_lora(name: str | Path, precision: str, load_in_4bit: bool, value_head: bool) -> Any:
+    """A saved policy that LoRA will train on. A vision-language adapter goes on itself: merging would round it."""
+    if _is_visp(name):
+        return load_policy(name)
+    if is_adapter(folder := local_folder(name)):
+        return load_adapted(folder, precision, value_head)
+    return VLMPolicy.from_base(pinned(str(name)), precision=precision, load_in_4bit=load_in_4bit)
+
+
+def export_policy(stage: Path, folder: Path, processor: PolicyProcessor, as_adapter: bool) -> None:
+    """A stage's result as users get it: with no value head, and with the run's decoding settings."""
+    if as_adapter:
+        model = load_adapted(stage, "no" if _is_visp(stage) else "bf16", value_head=False)
+    else:
+        model = load_policy(stage, trainable=True, device=torch.device("cpu"))
+        model.set_value_head(False)
+    save_policy(model, folder)
+    processor.save_pretrained(folder)
+    if isinstance(processor, VLMProcessor):
+        write_generation_config(processor, folder)
+
+
+def policy_summary(folder: Path) -> PolicySummary:
+    if not _is_visp(folder):
+        return summarise(folder)
+    with loading(folder):
+        config = VispConfig.from_pretrained(folder)
+    return PolicySummary(config.describe(), config.sources or {})
+
+
+def base_models(folder: Path) -> list[str]:
+    """The models that a saved adapter loads."""
+    return [name for key, name in adapter_base(folder).items() if key != "quantization"] if is_adapter(folder) else []
+
+
+def _is_visp(name: str | Path) -> bool:
+    if _config_of(name).get("model_type") == "visp":
+        return True
+    return read_settings(local_folder(name), name)[1].get("family") != VLMProcessor.family
+
+
+def _config_of(name: str | Path) -> dict[str, Any]:
+    path = local_folder(name) / "config.json"
+    return read_json(path) if path.exists() else {}

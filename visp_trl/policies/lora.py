@@ -1,0 +1,132 @@
+"""LoRA on a policy, through PEFT."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import Linear as LoraLinear
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import loading
+from visp_trl.policies.interface import Policy
+from visp_trl.policies.kernels import DecodingLinear
+from visp_trl.runtime import compute_dtype
+from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+
+_BASE = "adapter_base.json"
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def base_policy(model: Any) -> Policy:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def add_lora(policy: Policy, config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.task_type = None
+    config.target_modules = lora_targets(policy, config.target_modules)
+    config.modules_to_save = list(policy.lora_scope().trained) or None
+    vars(policy)["name_or_path"] = ""  # PEFT would copy a local path into the adapter's config
+    model = get_peft_model(policy, config)
+    for layer in model.modules():
+        if (
+            type(layer) is LoraLinear
+            and type(layer.base_layer) is DecodingLinear
+            and not (layer.lora_variant or config.lora_bias)
+        ):
+            layer.__class__ = _FusedLora
+    return model
+
+
+class _FusedLora(LoraLinear):
+    """PEFT's layer, with the update scaled and added inside its product: two passes over the output fewer."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        if self.merged or self.disable_adapters or compute_dtype(states) != compute_dtype(down):
+            return super().forward(states)
+        rows = states.flatten(0, -2)
+        narrow = F.linear(self.lora_dropout["default"](rows), down)
+        return torch.addmm(self.base_layer(rows), narrow, up.T, alpha=self.scaling["default"]).unflatten(
+            0, states.shape[:-1]
+        )
+
+
+def lora_targets(policy: Policy, wanted: Any) -> str:
+    """A pattern for the named linear layers in the policy's scope; by default all but the vocabulary projection."""
+    scopes = policy.lora_scope().adapted
+    if isinstance(wanted, str) and "\\" in wanted:  # a saved adapter's own pattern
+        return wanted
+    head = policy.vocabulary_head()
+    layers = [
+        name
+        for name, module in policy.named_modules()
+        if isinstance(module, nn.Linear) and name.startswith(tuple(f"{scope}." for scope in scopes))
+    ]
+    heads = [name for name in layers if policy.get_submodule(name) is head]
+    linear = {name.rpartition(".")[2] for name in layers if name not in heads}
+    names = {wanted} if isinstance(wanted, str) else set(wanted or ())
+    if names in (set(), {"all-linear"}):
+        names = linear
+    if unknown := names - linear:
+        raise UserError(f"--lora_target_modules names {min(unknown)}, but the model has {', '.join(sorted(linear))}.")
+    # A tower's layer may have the name of something else, as a patch convolution called `proj` has.
+    others = [name for name, _ in policy.named_modules() if name.rpartition(".")[2] in names and name not in layers]
+    spared = "".join(f"(?!{re.escape(name)}$)" for name in [*others, *heads] if name.startswith(tuple(scopes)))
+    return rf"{spared}({'|'.join(map(re.escape, scopes))})\.(.*\.)?({'|'.join(sorted(names))})"
+
+
+def save_policy(model: Any, folder: Path) -> None:
+    """All the weights, or a PEFT adapter and the names of the models that it adapts."""
+    if not isinstance(model, PeftModel):
+        model.save_pretrained(folder)
+        return
+    policy = base_policy(model)
+    policy.config.save_pretrained(folder)
+    model.peft_config["default"].save_pretrained(folder)
+    save_file(get_peft_model_state_dict(model, save_embedding_layers=False), folder / _WEIGHTS, {"format": "pt"})
+    write_json(folder / _BASE, {"format_version": FORMAT_VERSION, "base": policy.origin})
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / _BASE).exists()
+
+
+def adapter_base(folder: Path) -> dict[str, Any]:
+    """The `origin` of the policy that a saved adapter was trained on."""
+    with loading(folder):
+        saved = read_json(folder / _BASE)
+        check_format(saved["format_version"], folder)
+        return saved["base"]
+
+
+def attach_adapter(policy: Policy, folder: Path, value_head: bool | None = None) -> Any:
+    """A saved adapter on its base, ready to train on. `value_head` adds or drops one; None keeps what was saved."""
+    with loading(folder):
+        lora = LoraConfig.from_pretrained(folder)
+    saved = "value_head" in (lora.modules_to_save or ())
+    policy.set_value_head(False)
+    policy.set_value_head(saved if value_head is None else value_head)
+    model = add_lora(policy, lora)
+    load_adapter_weights(model, folder, may_lack=() if saved == policy.config.value_head else ("value_head",))
+    return model
+
+
+def merged(model: Any) -> Any:
+    base_policy(model).config.holds_merged_adapter = True
+    return model.merge_and_unload().requires_grad_(True).eval()
+
+
+def load_adapter_weights(model: Any, folder: Path, may_lack: tuple[str, ...] = ()) -> None:
+    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    with loading(folder):
+        saved = load_file(folder / _WEIGHTS)
+    if wrong := [name for name in own.keys() ^ saved.keys() if not any(part in name for part in may_lack)]:
+        raise UserError(f"{folder} does not fit this model: {len(wrong)} weights differ, such as {min(wrong)}.")
+    set_peft_model_state_dict(model, {name: saved.get(name, weight) for name, weight in own.items()})

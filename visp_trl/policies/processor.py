@@ -1,0 +1,190 @@
+"""What every family's processor shares: the prompt's wording and limits, and how comments are decoded."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import PushToHubMixin
+
+from visp_trl.data.templates import template_fields
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import loading
+from visp_trl.policies.distribution import SamplingRules
+from visp_trl.policies.interface import IGNORED, Picture
+from visp_trl.policies.prompts import build_prompt
+from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings
+from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+
+PROCESSOR_FILE = "visp_processor.json"
+_PLAIN_FIELDS = (
+    *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
+    *("controls", "prompt_template", "needs_target"),
+)
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How comments are written at inference."""
+
+    method: str = "sample"
+    k: int = 5
+    temperature: float = 1.0
+    top_k: int = 0
+    length: str = "any"
+    strength: str = "any"
+
+    @classmethod
+    def of(cls, settings: InferenceSettings) -> Self:
+        return cls(settings.decoding, **settings.model_dump(include=set(InferenceSettings.model_fields) - {"decoding"}))
+
+    def check_controls(self, taught: Sequence[str]) -> None:
+        for control in CONTROLS:
+            if getattr(self, control) != "any" and control not in taught:
+                raise UserError(f"--{control} needs a model that was trained with --controls {control}.")
+
+
+@dataclass
+class PolicyProcessor(PushToHubMixin):
+    """A family gives the methods that raise here, and `from_pretrained` and `save_pretrained`."""
+
+    reads_descriptions: ClassVar[bool] = False
+    """Whether a description's words can take a picture's place."""
+
+    tokenizer: Any
+    vocabulary_size: int
+    extractors: dict[str, str] = field(default_factory=lambda: {"ocr": DEFAULT_EXTRACTORS["ocr"]})
+    """The prompt's parts that come from the picture, each with the tool that reads it from a new one."""
+    max_prompt_length: int = 256
+    max_new_tokens: int = 64
+    decoding: Decoding = field(default_factory=Decoding)
+    controls: list[str] = field(default_factory=list)
+    """What a prompt may ask of this model."""
+    prompt_template: str | None = None
+    """None is the paper's prompt."""
+    needs_target: bool = True
+    """Whether every post that the model learnt from had one, and its prompt shows it."""
+
+    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+        """All that the image tower reads of a row."""
+        raise NotImplementedError
+
+    def picture_key(self, row: Mapping[str, Any]) -> str:
+        """Equal for rows with equal results of `encode_picture`."""
+        raise NotImplementedError
+
+    def picture_settings(self) -> object:
+        """The settings that `encode_picture` depends on."""
+        raise NotImplementedError
+
+    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+        """The policy's `prompt`."""
+        raise NotImplementedError
+
+    def count_tokens(self, prompt: str) -> int:
+        raise NotImplementedError
+
+    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without an end token."""
+        raise NotImplementedError
+
+    def end_token_ids(self) -> list[int]:
+        """References end with the first."""
+        raise NotImplementedError
+
+    def control_token_ids(self) -> set[int]:
+        """Tokens that are no text."""
+        return set(self.tokenizer.all_special_ids)
+
+    def __call__(self, rows: Rows) -> dict[str, Any]:
+        """The policy's `prompt`, for rows with `image` and the prompt's other parts."""
+        return self.assemble(rows, [self.encode_picture(row) for row in rows])
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The template's fields that a row must bring, since no tool reads them from its picture."""
+        return [name for name in template_fields(self.prompt_template or "") if name not in PARTS]
+
+    def prompt(self, row: Mapping[str, Any]) -> str:
+        return build_prompt(row, self.extractors, self.controls, self.prompt_template)
+
+    def fitted_prompt(self, row: Mapping[str, Any]) -> str:
+        """The prompt within its length limit: the longest of what was read from the picture loses its end."""
+
+        def cut_to(characters: int) -> str:
+            parts = {part: row.get(part) or "" for part in self.extractors}
+            return self.prompt({**row, **{part: _joined(cell)[:characters] for part, cell in parts.items()}})
+
+        def is_long(prompt: str) -> bool:
+            return self.count_tokens(prompt) > self.max_prompt_length
+
+        whole = self.prompt(row)
+        if not is_long(whole):
+            return whole
+        return cut_to(bisect_left(range(1, len(whole)), True, key=lambda characters: is_long(cut_to(characters))))
+
+    def overlong(self, rows: Rows) -> list[int]:
+        """The places of the rows whose prompts pass the length limit with nothing read from the picture."""
+        bare = (build_prompt(row, (), self.controls, self.prompt_template) for row in rows)
+        return [place for place, prompt in enumerate(bare) if self.count_tokens(prompt) > self.max_prompt_length]
+
+    def check_targets(self, rows: Rows) -> None:
+        """Refuse a target, or another field, that the prompt's length limit would cut."""
+        if long := [str(rows[place].get("id", place + 1)) for place in self.overlong(rows)]:
+            raise UserError(
+                f"The {'target' if self.prompt_template is None else 'filled template'} of post {', '.join(long)} "
+                f"does not fit in a prompt of {self.max_prompt_length} tokens. "
+                "Shorten it, or train with a larger --max_prompt_length."
+            )
+
+    def encode_comments(self, texts: Sequence[str | None]) -> Tensor:
+        """Labels: each text and the end token, cut at `max_new_tokens` and padded with -100. None has no token."""
+        encoded, end = self.comment_ids([text or "" for text in texts]), self.end_token_ids()[0]
+        rows = [
+            torch.tensor([IGNORED] if text is None else [*ids, end][: self.max_new_tokens])
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+        return pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+
+    def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        ends = self.end_token_ids()
+        words = [[token for token in own if token not in ends] for own in ids]
+        return [
+            self.tokenizer.decode(own, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+            for own in words
+        ]
+
+    def sampling_rules(self, temperature: float = 1.0, top_k: int = 0, min_new_tokens: int = 0) -> SamplingRules:
+        ends, size = self.end_token_ids(), self.vocabulary_size
+        # These would vanish from the text, so the reward could not see them.
+        banned = {*self.control_token_ids(), *range(len(self.tokenizer), size)} - set(ends)
+        in_order = tuple(sorted(token for token in banned if token < size))
+        return SamplingRules(tuple(ends), in_order, temperature, min(top_k, size), min_new_tokens, self.max_new_tokens)
+
+    def save_pretrained(self, folder: str | Path, **_: Any) -> None:
+        raise NotImplementedError
+
+    def write_settings(self, folder: str | Path, **own: Any) -> None:
+        shared = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"decoding": asdict(self.decoding)}
+        write_json(Path(folder, PROCESSOR_FILE), {"format_version": FORMAT_VERSION, **own, **shared})
+
+
+def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What `write_settings` wrote: the shared fields, and the whole file."""
+    if not (folder / PROCESSOR_FILE).exists():
+        raise UserError(f"{name} does not hold a saved policy. In a run's folder, that is `model`, `sft` or `ppo`.")
+    with loading(name):
+        saved = read_json(folder / PROCESSOR_FILE)
+        check_format(saved["format_version"], name)
+        shared = {key: saved[key] for key in _PLAIN_FIELDS if key in saved}
+        return shared | {"decoding": Decoding(**saved["decoding"])}, saved
+
+
+def _joined(cell: str | Sequence[str]) -> str:
+    return cell if isinstance(cell, str) else ", ".join(dict.fromkeys(cell))

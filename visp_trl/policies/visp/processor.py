@@ -1,0 +1,128 @@
+"""Turn posts into a ViSP policy's inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from visp_trl.data.controls import asked_labels
+from visp_trl.models.pixels import PixelSpec
+from visp_trl.models.pretrained import load_config, load_tokenizer, local_folder
+from visp_trl.policies.interface import Picture
+from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
+from visp_trl.policies.visp.encoders import encoder_tokenizer, reads_prompt
+from visp_trl.policies.visp.model import VispModel
+from visp_trl.policies.visp.text_models import end_token_id
+from visp_trl.policies.visp.vilt import TEXT_POSITIONS
+from visp_trl.storage import digest, file_digest
+
+_ENCODER_TOKENIZER = "encoder_tokenizer"
+
+
+@dataclass
+class VispProcessor(PolicyProcessor):
+    pixels: PixelSpec | None = None
+    encoder_tokenizer: Any = None
+    encoder_max_length: int = TEXT_POSITIONS
+
+    @classmethod
+    def for_model(cls, model: VispModel, **fields: Any) -> Self:
+        """The processor of a policy that `VispModel.from_parts` has just built."""
+        config, origin = model.config, model.origin
+        if config.fusion != "none":
+            encoder = load_config(origin["image_encoder"])
+            fields["pixels"] = PixelSpec.for_model(origin["image_encoder"], encoder)
+            if reads_prompt(config.encoder_kind, config.fusion, config.freeze_image_encoder):
+                fields["encoder_tokenizer"] = encoder_tokenizer(origin["image_encoder"], origin["vilt_tokenizer"])
+                positions = config.encoder_towers[-1]["max_position_embeddings"]
+                fields["encoder_max_length"] = min(TEXT_POSITIONS, positions)
+        vocabulary_size = model.vocabulary_head().out_features
+        return cls(load_tokenizer(origin["text_model"]), vocabulary_size, **fields)
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path) -> Self:
+        folder = local_folder(name)
+        shared, saved = read_settings(folder, name)
+        if saved["encoder_reads_prompt"]:
+            shared["encoder_tokenizer"] = load_tokenizer(str(folder / _ENCODER_TOKENIZER))
+        pixels = saved["pixels"] and PixelSpec(**saved["pixels"])
+        return cls(load_tokenizer(str(folder)), pixels=pixels, encoder_max_length=saved["encoder_max_length"], **shared)
+
+    def save_pretrained(self, folder: str | Path, **_: Any) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if self.encoder_tokenizer is not None:
+            self.encoder_tokenizer.save_pretrained(Path(folder, _ENCODER_TOKENIZER))
+        self.write_settings(
+            folder,
+            pixels=self.pixels and asdict(self.pixels),
+            encoder_reads_prompt=self.encoder_tokenizer is not None,
+            encoder_max_length=self.encoder_max_length,
+        )
+
+    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+        return {"pixel_values": self.pixels(row["image"]), **self._for_encoder(row)} if self.pixels else {}
+
+    def picture_key(self, row: Mapping[str, Any]) -> str:
+        return digest(file_digest(row["image"]), [ids.tolist() for ids in self._for_encoder(row).values()])
+
+    def picture_settings(self) -> object:
+        return self.pixels
+
+    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+        inputs = self.encode_prompts(rows)
+        if "states" in pictures[0]:
+            inputs["image_states"] = pad_sequence([picture["states"].float() for picture in pictures], batch_first=True)
+        elif self.pixels:
+            inputs["pixel_values"] = [picture["pixel_values"] for picture in pictures]
+        return inputs
+
+    def encode_prompts(self, rows: Rows) -> dict[str, Any]:
+        prompts = [self._wording(row) for row in rows]
+        inputs = _tokenize(self.tokenizer, prompts, self.max_prompt_length)
+        if self.encoder_tokenizer is not None:
+            encoded = _tokenize(self.encoder_tokenizer, prompts, self.encoder_max_length)
+            inputs |= {f"encoder_{name}": tensor for name, tensor in encoded.items()}
+        if self.controls:
+            inputs["asked"] = torch.tensor([asked_labels(row, self.controls) for row in rows], dtype=torch.float32)
+        return inputs
+
+    def count_tokens(self, prompt: str) -> int:
+        return len(self.tokenizer(_defused(self.tokenizer, prompt), verbose=False)["input_ids"])
+
+    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        plain = [_defused(self.tokenizer, text) for text in texts]
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return self.tokenizer(text_target=plain, **options)["input_ids"]
+
+    def end_token_ids(self) -> list[int]:
+        return [end_token_id(self.tokenizer)]
+
+    def _wording(self, row: Mapping[str, Any]) -> str:
+        # The paper's prompt has the target first, so the tokenizer's own cut takes the right end.
+        return self.prompt(row) if self.prompt_template is None else self.fitted_prompt(row)
+
+    def _for_encoder(self, row: Mapping[str, Any]) -> Picture:
+        if self.encoder_tokenizer is None:
+            return {}
+        return {"ids": _tokenize(self.encoder_tokenizer, [self._wording(row)], self.encoder_max_length)["input_ids"][0]}
+
+
+def _tokenize(tokenizer: Any, prompts: list[str], max_length: int) -> dict[str, Tensor]:
+    tokenizer.truncation_side = "right"
+    plain = [_defused(tokenizer, prompt) for prompt in prompts]
+    encoded = tokenizer(
+        plain, padding=True, padding_side="right", truncation=True, max_length=max_length, return_attention_mask=True
+    )
+    return {name: torch.tensor(encoded[name]) for name in ("input_ids", "attention_mask")}
+
+
+def _defused(tokenizer: Any, text: str) -> str:
+    """A SentencePiece vocabulary holds `</s>` as a piece, and finds it even when told to split special tokens."""
+    for token in (token for token in tokenizer.all_special_tokens if token in text):
+        if tokenizer.convert_tokens_to_ids(token) in tokenizer(token, add_special_tokens=False)["input_ids"]:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text

@@ -1,0 +1,82 @@
+"""Load an encoder-decoder that gives its own logits through our code, or refuse it by name."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from visp_trl.errors import UserError, first_line
+from visp_trl.models.pretrained import load_config, load_tokenizer, load_weights
+from visp_trl.policies.distribution import Targets
+from visp_trl.policies.visp.packed_bart import PackedBart
+from visp_trl.policies.visp.seq2seq import Seq2Seq
+
+_TRIAL_PROMPTS = ["so much rain", "what a great day for a picnic in the park"]
+_TOLERANCE = 1e-3
+
+
+def load_text_model(name: str) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    config = load_config(name)
+    if not config.is_encoder_decoder:
+        raise UserError(
+            f"The text model must be an encoder-decoder such as BART or T5; `{name}` is {config.model_type}. "
+            "A vision-language model is given as --policy_model."
+        )
+    model, tokenizer = load_weights(AutoModelForSeq2SeqLM, name), load_tokenizer(name)
+    if end_token_id(tokenizer) is None or tokenizer.pad_token_id is None:
+        raise UserError(f"The tokenizer of `{name}` needs an end token and a padding token.")
+    rows = model.get_input_embeddings().num_embeddings
+    if max(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids)) >= rows:
+        raise UserError(
+            f"The tokenizer of `{name}` has {len(tokenizer)} tokens, and the model has embeddings for {rows}. "
+            "Call the model's `resize_token_embeddings`, and save it again."
+        )
+    try:
+        problem = "its logits differ from its own" if _largest_gap(model, tokenizer) > _TOLERANCE else None
+    except Exception as error:  # an architecture that we have never met can fail in any way
+        problem = f"{type(error).__name__}: {first_line(error)}"
+    if problem:
+        raise UserError(f"`{name}` ({config.model_type}) cannot be the text model ({problem}). Choose a BART or a T5.")
+    return model, tokenizer
+
+
+def runner(model: Any, prefix: list[int]) -> Seq2Seq:
+    return (PackedBart if PackedBart.supports(model) else Seq2Seq)(model, prefix)
+
+
+def end_token_id(tokenizer: Any) -> int:
+    """BERT's tokenizer ends a text with [SEP]."""
+    return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+
+
+def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
+    """The start token, then whatever the tokenizer puts before a text: `</s><s>` for BART, `<pad>` for T5."""
+    start = getattr(model.config, "decoder_start_token_id", None)
+    if start is None:
+        start = model.generation_config.decoder_start_token_id
+    wrapped = tokenizer(text_target="a")["input_ids"]
+    first = wrapped.index(tokenizer(text_target="a", add_special_tokens=False)["input_ids"][0])
+    return [tokenizer.pad_token_id if start is None else start, *wrapped[:first]]
+
+
+@torch.no_grad()
+def _largest_gap(model: Any, tokenizer: Any) -> float:
+    """Between the model's log-probabilities for each prompt alone, and ours in a batch: scored, and step by step."""
+    ours = runner(model, prefix := decoder_prefix(model, tokenizer))
+    batch = tokenizer(_TRIAL_PROMPTS, padding=True, padding_side="right", return_tensors="pt")
+    ids, mask = batch["input_ids"], batch["attention_mask"].bool()
+    comments = ids[:, :3]
+    memory = ours.encode(ours.embed(ids), mask, ids)
+    scored = ours.score(memory, [Targets(comments[:, None], torch.ones_like(comments[:, None], dtype=torch.bool))])
+    stepper, first = ours.start(memory)
+    stepper.select(torch.arange(len(ids)))
+    stepped = torch.stack([first.logits, *(stepper.step(tokens).logits for tokens in comments.T[:-1])], dim=1)
+    gaps = []
+    for row, comment in enumerate(comments):
+        inputs = torch.tensor([[*prefix, *comment[:-1].tolist()]])
+        prompt = ids[row, mask[row]][None]
+        logits = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), decoder_input_ids=inputs).logits
+        own = logits[0, len(prefix) - 1 :].log_softmax(-1)
+        gaps += [own - stepped[row].log_softmax(-1), own.gather(1, comment[:, None])[:, 0] - scored[0].logprobs[row, 0]]
+    return max(gap.abs().max().item() for gap in gaps)

@@ -1,0 +1,1 @@
+"""Transformers' image-text-to-text models as policies."""

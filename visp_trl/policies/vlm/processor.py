@@ -1,0 +1,93 @@
+"""Turn posts into a vision-language policy's inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from transformers import AutoProcessor
+
+from visp_trl.data.images import DESCRIPTION, load_image
+from visp_trl.errors import UserError, first_line
+from visp_trl.models.pretrained import loading, local_folder, locate
+from visp_trl.policies.interface import Picture
+from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
+from visp_trl.policies.vlm.chat import Chat, ChatPrompt
+from visp_trl.policies.vlm.model import VLMPolicy
+from visp_trl.storage import file_digest
+
+
+@dataclass(kw_only=True)
+class VLMProcessor(PolicyProcessor):
+    """`max_prompt_length` counts the prompt's wording: the picture and the chat template come on top."""
+
+    family: ClassVar[str] = "vlm"
+    reads_descriptions: ClassVar[bool] = True
+
+    chat: Chat
+    ends: list[int]
+
+    @classmethod
+    def for_model(cls, model: VLMPolicy, max_image_tokens: int = 256, **fields: Any) -> Self:
+        """The processor of a policy that `VLMPolicy.from_base` has just loaded."""
+        chat = _load_chat(model.origin["policy_model"])
+        model.architecture.limit_picture(chat.processor.image_processor, max_image_tokens)
+        own = model.generation_config.eos_token_id
+        ends = dict.fromkeys([chat.end_token_id, *([own] if isinstance(own, int) else own or [])])
+        return cls(chat.tokenizer, model.lm_head.out_features, chat=chat, ends=list(ends), **fields)
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path) -> Self:
+        folder = local_folder(name)
+        shared, saved = read_settings(folder, name)
+        chat = _load_chat(str(folder))
+        return cls(chat.tokenizer, chat=chat, ends=saved["end_token_ids"], **shared)
+
+    def save_pretrained(self, folder: str | Path, **_: Any) -> None:
+        self.chat.processor.save_pretrained(folder)
+        self.write_settings(folder, family=self.family, end_token_ids=self.ends)
+
+    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+        image = load_image(row["image"])
+        if DESCRIPTION in image.info:
+            return self.chat.encode_description(image.info[DESCRIPTION])
+        try:
+            return self.chat.encode_picture(image)
+        except ValueError as error:
+            raise UserError(f"The model cannot read the picture {row['image']}: {first_line(error)}") from None
+
+    def picture_key(self, row: Mapping[str, Any]) -> str:
+        return file_digest(row["image"])
+
+    def picture_settings(self) -> object:
+        return self.chat.processor.image_processor.to_dict(), self.chat.processor.chat_template, self.chat.controls
+
+    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+        texts = [torch.tensor(self.chat.after_picture(self.fitted_prompt(row))) for row in rows]
+        pairs = zip(pictures, texts, strict=True)
+        return {"chats": [ChatPrompt(torch.cat([picture["opening"], text]), picture) for picture, text in pairs]}
+
+    def count_tokens(self, prompt: str) -> int:
+        return len(self.chat.encode(prompt))
+
+    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self.chat.encode(text, self.chat.before_answer) for text in texts]
+
+    def end_token_ids(self) -> list[int]:
+        return self.ends
+
+    def control_token_ids(self) -> set[int]:
+        return set(self.chat.controls)
+
+
+def _load_chat(name: str) -> Chat:
+    with loading(name):
+        try:
+            processor = AutoProcessor.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+        except ImportError as error:
+            raise UserError(
+                f'The processor of `{name}` needs more packages. In the visp-trl checkout: pip install ".[vision]". '
+                f"({first_line(error)})"
+            ) from None
+    return Chat(processor, name)
