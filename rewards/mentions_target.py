@@ -1,13 +1,14 @@
 """The share of the target's words that a comment uses. It shows how to read a column of the data."""
 
-import re
 from typing import Any
+
+import regex
 
 FILLERS = {"a", "an", "the", "my", "of", "in", "on", "for", "to", "and", "s"}
 
 
 def words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower())) - FILLERS
+    return set(regex.findall(r"\p{Han}|[^\W\p{Han}]+", text.lower())) - FILLERS
 
 
 def reward(prompts: list[str], completions: list[str], target: list[str], **kwargs: Any) -> list[float | None]:

@@ -16,21 +16,23 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
 def leave_one_out(rewards: Tensor, mask: Tensor) -> Tensor:
     """A comment's return minus the mean return of its prompt's other comments, at each of its tokens.
 
-    With k = 1 there is no other comment, and the baseline is 0.
+    A comment with no token in `mask` is none of them. With no other comment, the baseline is 0.
     """
-    returns = rewards.sum(-1)
-    others = (returns.sum(-1, keepdim=True) - returns) / max(returns.shape[-1] - 1, 1)
+    counts = mask.any(-1)
+    returns = rewards.sum(-1) * counts
+    others = (returns.sum(-1, keepdim=True) - returns) / (counts.sum(-1, keepdim=True) - 1).clamp(min=1)
     return (returns - others)[..., None] * mask
 
 
 def moments(values: Tensor, mask: Tensor) -> Tensor:
     """Count, sum and sum of squares, which add up over micro-batches and processes."""
-    chosen = values[mask].float()
+    chosen = values.float() * mask
     return torch.stack([mask.sum().float(), chosen.sum(), chosen.square().sum()])
 
 
 def whiten(values: Tensor, mask: Tensor, totals: Tensor) -> Tensor:
     """Mean 0 and variance 1 by `moments`. The floor on the variance keeps equal rewards from amplifying rounding."""
-    mean = totals[1] / totals[0]
-    variance = (totals[2] / totals[0] - mean.square()).clamp(min=0)
+    count = totals[0].clamp(min=1)
+    mean = totals[1] / count
+    variance = (totals[2] / count - mean.square()).clamp(min=0)
     return (values - mean) * torch.rsqrt(variance + 1e-6) * mask

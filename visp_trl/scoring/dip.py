@@ -1,5 +1,6 @@
 """A trained DIP as a reward."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,11 +9,13 @@ import torch
 from tqdm.auto import tqdm
 
 from visp_trl.data.images import ImageLike
-from visp_trl.models.dip import DIPModel
-from visp_trl.models.dip_processor import DIPProcessor, image_state_cache
+from visp_trl.data.learnt import LEARNT
+from visp_trl.detector.model import DIPModel
+from visp_trl.detector.processor import DIPProcessor, image_state_cache
 from visp_trl.models.feature_cache import FeatureCache
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.runtime import DTYPES, autocast
+from visp_trl.scoring.arguments import also_for_trl, one_picture_each
 
 _TOKENS_PER_BATCH = 640
 _PAIRS_IN_MEMORY = 256
@@ -24,6 +27,8 @@ class DIPReward:
     def __init__(self, model: DIPModel, processor: DIPProcessor, precision: str = "no") -> None:
         self.model, self.processor, self.precision = model, processor, precision
         self.cache: FeatureCache[str] | None = None
+        self.folder: Path | None = None
+        """Where it was loaded from."""
 
     @classmethod
     def from_pretrained(cls, name: str | Path, device: torch.device, precision: str) -> Self:
@@ -32,16 +37,21 @@ class DIPReward:
         for module in model.text_tower.modules():
             if isinstance(module, torch.nn.Linear):  # autocast would make this copy at every call
                 module.to(DTYPES[precision])
-        return cls(model, DIPProcessor.from_pretrained(folder), precision)
+        reward = cls(model, DIPProcessor.from_pretrained(folder), precision)
+        reward.folder = folder
+        return reward
 
     def save_pretrained(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.processor.save_pretrained(folder)
+        if self.folder and (self.folder / LEARNT).exists():
+            shutil.copyfile(self.folder / LEARNT, folder / LEARNT)
 
     def cache_images(self) -> None:
         """Keep patch states on disk, for a run that meets the same images again and again."""
         self.cache = image_state_cache(self.model, self.processor, self.precision)
 
+    @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:
         return self.score(completions, self._sources(images, columns))
 
@@ -72,7 +82,8 @@ class DIPReward:
 
     def _sources(self, images: Sequence[ImageLike], columns: dict[str, Any]) -> Sequence[ImageLike]:
         paths = columns.get("image", [None])
-        return paths if self.cache and all(isinstance(path, str) for path in paths) else images
+        is_cached = self.cache and all(isinstance(path, str) for path in paths)
+        return paths if is_cached else one_picture_each("dip", images)
 
     def _image_states(self, images: list[Any]) -> Iterator[torch.Tensor]:
         for start in range(0, len(images), 16):
@@ -98,5 +109,6 @@ class DIPReward:
 class DIPLogitReward(DIPReward):
     """The log-odds, which still tell comments apart where the probability is close to 1."""
 
+    @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:
         return self.logits(completions, self._sources(images, columns))

@@ -1,23 +1,39 @@
 """From a SPEC to a reward."""
 
-import importlib.util
 import math
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from visp_trl.detector.model import DIPConfig
 from visp_trl.errors import UserError, did_you_mean
-from visp_trl.models.dip import DIPConfig
+from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import inside_run, load_config
+from visp_trl.policies.scorer import is_picture_scorer
 from visp_trl.runtime import default_device
-from visp_trl.scoring.builtin import DIP, DIP_LOGIT, WITH_A_MODEL, WITHOUT_A_MODEL
+from visp_trl.scoring.builtin import DIP, DIP_LOGIT, OPTIONS, READER, WITH_A_MODEL, WITHOUT_A_MODEL
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.scoring.dip import DIPReward
+from visp_trl.scoring.learnt import PICTURE_REWARD, PictureReward
+from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.mix import Reward, RewardFunction, RewardMix, unique_names
-from visp_trl.storage import digest
+from visp_trl.scoring.options import with_options
+from visp_trl.scoring.plugins import load_plugin
+from visp_trl.settings.reward_options import (
+    JUDGE,
+    LLM_JUDGE,
+    ClassOptions,
+    JudgeOptions,
+    Options,
+    RewardOptions,
+    checked,
+    read_options,
+    refuse_unknown,
+    refuse_unknown_rewards,
+)
+from visp_trl.settings.schema import Section
 
 PLUGIN_FOLDER = Path("rewards")
 
@@ -37,13 +53,22 @@ class Spec(NamedTuple):
     def builtin(self) -> tuple[str, str] | None:
         """The two parts of NAME[:MODEL]. A user's own file or folder keeps its name."""
         name, _, model = self.source.partition(":")
-        is_known = name in WITH_A_MODEL or self.source in WITHOUT_A_MODEL
+        is_known = name in (*WITH_A_MODEL, LLM_JUDGE) or self.source in WITHOUT_A_MODEL
         return (name, model) if is_known and not self.plugin and not Path(self.source).is_dir() else None
 
     @property
     def uses_own_dip(self) -> bool:
         """Whether it stands for the detector that the run trains."""
         return self.source == DIP or self.builtin == (DIP_LOGIT, "")
+
+    @property
+    def uses_own_reader(self) -> bool:
+        """Whether it stands for the reward that the run learns from ratings."""
+        return self.source == READER and not self.plugin and not Path(READER).is_dir()
+
+    @property
+    def is_trained_by_run(self) -> bool:
+        return self.uses_own_dip or self.uses_own_reader
 
     @property
     def location(self) -> str:
@@ -53,7 +78,11 @@ class Spec(NamedTuple):
     def name(self) -> str:
         if self.builtin:
             return self.builtin[0]
-        return self.plugin.stem if self.plugin else Path(self.source).absolute().name
+        return (
+            self.plugin.stem
+            if self.plugin
+            else Path(self.source.partition("@")[0] if HubId.parse(self.source) else self.source).absolute().name
+        )
 
     def with_dip(self, folder: str | Path) -> str:
         """As text, with a trained detector in place of the run's own."""
@@ -75,38 +104,121 @@ def parse_spec(text: str) -> Spec:
     return Spec(source, weight)
 
 
+def option_keys(specs: Sequence[str]) -> list[tuple[str, str]]:
+    """Where each reward's options may stand: under its SPEC, or else under its name, which is numbered if repeated."""
+    parsed = [parse_spec(text) for text in specs]
+    names = unique_names([spec.name for spec in parsed])
+    return [(name if spec.source == spec.name else spec.source, name) for spec, name in zip(parsed, names, strict=True)]
+
+
+def own_options(specs: Sequence[str], options: RewardOptions) -> list[Options]:
+    return [options.get(source, options.get(name, {})) for source, name in option_keys(specs)]
+
+
+def option_names(*mixes: Sequence[str], judge: str | None = None) -> list[str]:
+    """All that `reward_options` may name, for these lists of SPECs and this --judge."""
+    names = [key for specs in mixes for keys in option_keys(specs) for key in reversed(keys)]
+    return [*names, JUDGE] if judge else names
+
+
 def load_rewards(
-    specs: Sequence[str], *, dip: str | Path | None = None, device: torch.device | None = None, precision: str = "no"
+    specs: Sequence[str],
+    *,
+    options: RewardOptions | str | None = None,
+    dip: str | Path | None = None,
+    reader: str | Path | None = None,
+    device: torch.device | None = None,
+    precision: str = "no",
 ) -> RewardMix:
-    """A weighted mix from `SPEC[=WEIGHT]` strings. `dip` is the trained detector that the name `dip` stands for."""
-    parsed = [parse_spec(text) for text in ([specs] if isinstance(specs, str) else specs)]
-    loaded = [_load(spec, dip, device or default_device(), precision) for spec in parsed]
-    names = unique_names([DIP if kind == DIP else spec.name for spec, (kind, _) in zip(parsed, loaded, strict=True)])
+    """A weighted mix from `SPEC[=WEIGHT]` strings. `dip` and `reader` are the folders that those names stand for.
+
+    `options` maps a reward's name to its keyword arguments.
+    """
+    specs, given = [specs] if isinstance(specs, str) else specs, read_options(options)
+    refuse_unknown_rewards(given, option_names(specs))
+    return load_mix(specs, given, dip=dip, reader=reader, device=device or default_device(), precision=precision)
+
+
+def load_mix(
+    specs: Sequence[str],
+    options: RewardOptions,
+    *,
+    device: torch.device,
+    dip: str | Path | None = None,
+    reader: str | Path | None = None,
+    precision: str = "no",
+    skip: Callable[[Spec], object] = lambda _: False,
+) -> RewardMix:
+    """`load_rewards` for a run, whose `options` also hold those of its other rewards."""
+    parsed = list(zip(map(parse_spec, specs), own_options(specs, options), strict=True))
+    for spec, own in parsed:
+        if spec.is_trained_by_run:  # it is skipped until it is trained
+            refuse_unknown(own, (), spec.name)
+    kept = [(spec, own) for spec, own in parsed if not skip(spec)]
+    loaded = [_load(spec, own, dip, reader, device, precision) for spec, own in kept]
+    names = unique_names([DIP if kind == DIP else spec.name for (spec, _), (kind, _) in zip(kept, loaded, strict=True)])
     return RewardMix(
         [
-            Reward(name, function, spec.weight, kind)
-            for name, spec, (kind, function) in zip(names, parsed, loaded, strict=True)
+            named_reward(name, function, spec.weight, kind, own)
+            for name, (spec, own), (kind, function) in zip(names, kept, loaded, strict=True)
         ]
     )
 
 
-def load_model_reward(name: str | Path, device: torch.device, precision: str) -> tuple[str, RewardFunction]:
+def named_reward(name: str, function: RewardFunction, weight: float, kind: str, options: Options) -> Reward:
+    if isinstance(function, LLMJudge):
+        function.name = name
+    return Reward(name, function, weight, kind, options)
+
+
+def load_judge(name: str, options: RewardOptions, device: torch.device, precision: str) -> LLMJudge | TextClassifier:
+    """A report's --judge."""
+    kind, _, model = name.partition(":")
+    if kind == LLM_JUDGE and not Path(name).is_dir():
+        return LLMJudge(model, checked(JudgeOptions, options.get(JUDGE, {}), JUDGE), device, precision, JUDGE)
+    return TextClassifier(name, device, precision, checked(ClassOptions, options.get(JUDGE, {}), JUDGE).label)
+
+
+def load_model_reward(
+    name: str | Path, options: Options, device: torch.device, precision: str
+) -> tuple[str, RewardFunction]:
     config = load_config(str(name))
+    if isinstance(config, DIPConfig) or is_picture_scorer(config):
+        refuse_unknown(options, (), str(name))
     if isinstance(config, DIPConfig):
         return DIP, DIPReward.from_pretrained(name, device, precision)
+    if is_picture_scorer(config):
+        return PICTURE_REWARD, PictureReward(name, device, precision)
     if not any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or ()):
-        raise UserError(f"`{name}` is neither a trained DIP nor a text classifier, so it cannot be a reward.")
-    return "classifier", TextClassifier(str(name), device, precision)
+        raise UserError(
+            f"`{name}` is neither a trained DIP nor a text classifier, so it cannot be a reward. "
+            "The detector of a run on the Hub is owner/name/reward."
+        )
+    return "classifier", TextClassifier(str(name), device, precision, checked(ClassOptions, options, str(name)).label)
 
 
-def load_builtin(name: str, model: str, device: torch.device, precision: str) -> RewardFunction:
+def load_builtin(name: str, model: str, options: Options, device: torch.device, precision: str) -> RewardFunction:
+    if name == LLM_JUDGE:
+        return LLMJudge(model, checked(JudgeOptions, options, name), device, precision)
+    keywords = checked(OPTIONS.get(name, Section), options, name).model_dump()
     if name in WITHOUT_A_MODEL:
-        return WITHOUT_A_MODEL[name]
+        return WITHOUT_A_MODEL[name](**keywords)
     load, default = WITH_A_MODEL[name]
-    return load(model or str(default), device, precision)
+    return load(model or str(default), device, precision, **keywords)
 
 
-def _load(spec: Spec, dip: str | Path | None, device: torch.device, precision: str) -> tuple[str, RewardFunction]:
+def _load(
+    spec: Spec,
+    options: Options,
+    dip: str | Path | None,
+    reader: str | Path | None,
+    device: torch.device,
+    precision: str,
+) -> tuple[str, RewardFunction]:
+    if spec.uses_own_reader:
+        if reader is None:
+            raise UserError(f"`{READER}` is learnt by a run, such as --config photos. Give that run's reward folder.")
+        return load_model_reward(reader, options, device, precision)
     if spec.uses_own_dip:
         if dip is None:
             raise UserError(
@@ -114,31 +226,23 @@ def _load(spec: Spec, dip: str | Path | None, device: torch.device, precision: s
                 "or as dip_logit:FOLDER."
             )
         if spec.builtin:
-            return DIP_LOGIT, load_builtin(DIP_LOGIT, str(dip), device, precision)
-        return load_model_reward(dip, device, precision)
+            return DIP_LOGIT, load_builtin(DIP_LOGIT, str(dip), options, device, precision)
+        return load_model_reward(dip, options, device, precision)
     if spec.builtin:
-        return spec.name, load_builtin(*spec.builtin, device, precision)
+        return spec.name, load_builtin(*spec.builtin, options, device, precision)
     if spec.plugin:
-        return "plugin", _load_plugin(spec.plugin)
+        return "plugin", with_options(load_plugin(spec.plugin), options, spec.plugin)
     if "/" in spec.source or Path(spec.source).is_dir():
-        return load_model_reward(inside_run(spec.source, "reward"), device, precision)
-    names = [DIP, *WITH_A_MODEL, *WITHOUT_A_MODEL, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
+        return load_model_reward(inside_run(spec.source, "reward"), options, device, precision)
+    names = [
+        DIP,
+        READER,
+        *WITH_A_MODEL,
+        *WITHOUT_A_MODEL,
+        LLM_JUDGE,
+        *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py")),
+    ]
     raise UserError(
         f"There is no reward `{spec.source}`.{did_you_mean(spec.source, names)} Choose from {', '.join(names)}, "
-        "or give a .py file, or the folder or Hub id of a trained DIP or a text classifier."
+        "or give a .py file, or the folder or Hub id of a learnt reward, a trained DIP or a text classifier."
     )
-
-
-def _load_plugin(path: Path) -> RewardFunction:
-    if not path.is_file():
-        raise UserError(f"The reward file {path} does not exist.")
-    module_spec = importlib.util.spec_from_file_location(f"visp_reward_{digest(path.absolute())}", path)
-    assert module_spec and module_spec.loader
-    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
-    try:
-        module_spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"The reward file {path} failed to load: {type(error).__name__}: {error}") from error
-    if not callable(getattr(module, "reward", None)):
-        raise UserError(f"{path} must define `reward(prompts, completions, **kwargs)`.")
-    return module.reward

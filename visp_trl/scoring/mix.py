@@ -2,13 +2,15 @@
 
 import math
 import traceback
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from visp_trl.data.images import load_image
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
+from visp_trl.scoring.calling import RewardLog, finished, started
 
 RewardFunction = Callable[..., Any]
 
@@ -22,22 +24,29 @@ class Reward:
     weight: float = 1.0
     kind: str = "plugin"
     """`plugin` for the user's code, `classifier`, or the name of a built-in reward."""
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What `function` was set up with."""
 
-    def __call__(self, arguments: dict[str, Any]) -> list[float]:
+    @property
+    def __name__(self) -> str:
+        """What TRL logs it as."""
+        return self.name
+
+    def __call__(self, **arguments: Any) -> list[float | None]:
+        """As one of TRL's `reward_funcs`. The weight is not applied."""
+        return _with_none(self.finish(self.start(arguments), arguments))
+
+    def start(self, arguments: dict[str, Any]) -> Any:
+        with self._blamed(arguments):
+            return started(self.function(**_part(arguments, slice(None))))
+
+    def finish(self, pending: Any, arguments: dict[str, Any]) -> list[float]:
         """A finite score for each completion, or NaN where the reward returned None."""
         count = len(arguments["completions"])
-        try:
-            result = self.function(**{name: list(values) for name, values in arguments.items()})
-        except UserError:
-            raise
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise UserError(
-                f"The reward `{self.name}` raised {type(error).__name__}: {error} ({place.filename}, line "
-                f"{place.lineno}) on {_describe(arguments, self._culprit(arguments))}. A reward is called as "
-                "reward(prompts=..., completions=..., **kwargs)."
-            ) from error
-        scores = result.tolist() if hasattr(result, "tolist") else result
+        with self._blamed(arguments):
+            result = finished(pending)
+            scores = list(result) if isinstance(result, Iterator) else result
+        scores = scores.tolist() if hasattr(scores, "tolist") else scores
         if not isinstance(scores, list | tuple) or len(scores) != count:
             got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:80]
             raise UserError(
@@ -52,20 +61,42 @@ class Reward:
                 )
         return [math.nan if score is None else float(score) for score in scores]
 
+    @contextmanager
+    def _blamed(self, arguments: dict[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(
+                f"The reward `{self.name}` raised {type(error).__name__}: {error} ({place.filename}, line "
+                f"{place.lineno}) on {_describe(arguments, self._culprit(arguments))}. A reward is called as "
+                "reward(prompts=..., completions=..., **kwargs)."
+            ) from error
+
     def _culprit(self, arguments: dict[str, Any]) -> int:
         """The first sample that fails by itself; the first of all if only the batch does."""
         for index in range(len(arguments["completions"])):
             try:
-                self.function(**{name: [values[index]] for name, values in arguments.items()})
+                finished(started(self.function(**_part(arguments, slice(index, index + 1)))))
             except Exception:
                 return index
         return 0
 
 
-class Scores(NamedTuple):
+@dataclass(frozen=True)
+class Scores:
     total: list[float]
-    """The weighted sum of the rewards that apply."""
+    """The weighted sum of the rewards that apply, or NaN where none does."""
     parts: dict[str, list[float]]
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The mean of what rewards gave `log_metric`, by name."""
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    """What they gave `log_extra`: a cell for each completion, by column."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.total, self.parts))
 
 
 @dataclass(frozen=True)
@@ -81,6 +112,10 @@ class RewardMix:
         names = unique_names([getattr(function, "__name__", type(function).__name__) for function in functions])
         return cls([Reward(name, function) for name, function in zip(names, functions, strict=True)])
 
+    def __call__(self, **arguments: Any) -> list[float | None]:
+        """The weighted sum, as one of TRL's `reward_funcs`."""
+        return _with_none(self._total(self._parts(arguments)))
+
     def score(
         self,
         rows: Sequence[Row],
@@ -88,10 +123,12 @@ class RewardMix:
         completions: Sequence[str],
         completion_ids: Sequence[list[int]] | None,
         hidden: Collection[str] = (),
+        trainer_state: Any = None,
     ) -> Scores:
         """Each row has the same number of consecutive completions. The `hidden` columns are not passed on."""
         k = len(completions) // max(len(rows), 1)
         parts: dict[str, list[float]] = {reward.name: [] for reward in self.rewards}
+        log = RewardLog(len(completions))
         for start in range(0, len(rows), _POSTS_PER_CALL):
             posts, own = slice(start, start + _POSTS_PER_CALL), slice(start * k, (start + _POSTS_PER_CALL) * k)
             names = dict.fromkeys(name for row in rows[posts] for name in row if name not in hidden)
@@ -102,15 +139,32 @@ class RewardMix:
             arguments["completions"] = list(completions[own])
             if completion_ids is not None:
                 arguments["completion_ids"] = list(completion_ids[own])
-            for reward in self.rewards:
-                parts[reward.name] += reward(arguments)
+            hooks = log.hooks(start * k, len(arguments["completions"]), trainer_state)
+            for name, scores in self._parts(arguments | hooks).items():
+                parts[name] += scores
+        return Scores(self._total(parts), parts, log.means(), dict(log.columns))
+
+    def _parts(self, arguments: dict[str, Any]) -> dict[str, list[float]]:
+        pending = [(reward, reward.start(arguments)) for reward in self.rewards]
+        return {reward.name: reward.finish(result, arguments) for reward, result in pending}
+
+    def _total(self, parts: dict[str, list[float]]) -> list[float]:
         weighted = [[reward.weight * score for score in parts[reward.name]] for reward in self.rewards]
-        total = [math.fsum(term for term in terms if not math.isnan(term)) for terms in zip(*weighted, strict=True)]
-        return Scores(total, parts)
+        applying = [[term for term in terms if not math.isnan(term)] for terms in zip(*weighted, strict=True)]
+        return [math.fsum(terms) if terms else math.nan for terms in applying]
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
     return [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
+
+
+def _part(arguments: dict[str, Any], places: slice) -> dict[str, Any]:
+    """The lists are copies, so that one reward cannot change what the next is given."""
+    return {name: value[places] if isinstance(value, list) else value for name, value in arguments.items()}
+
+
+def _with_none(scores: list[float]) -> list[float | None]:
+    return [None if math.isnan(score) else score for score in scores]
 
 
 def _describe(arguments: dict[str, Any], index: int) -> str:

@@ -3,28 +3,35 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from visp_trl.data.images import ImageLike
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
+from visp_trl.scoring.arguments import also_for_trl, one_picture_each
 
 
 class TargetRelevance(SentenceEmbedder):
     """The cosine of a comment and its target. Echoing the target gets 1, so it is no use alone."""
 
-    def __call__(self, completions: list[str], target: Sequence[str | None] = (), **_: Any) -> list[float]:
-        targets = [text for text in target if text]
+    def __init__(self, name: str, device: torch.device, precision: str = "no", column: str = "target") -> None:
+        super().__init__(name, device, precision)
+        self.column = column
+
+    @also_for_trl
+    def __call__(self, completions: list[str], **columns: Any) -> list[float]:
+        targets = [str(text) for text in columns.get(self.column, ()) if text]
         if len(targets) < len(completions):
-            raise UserError("The reward `relevance` needs a `target` in every row.")
+            raise UserError(f"The reward `relevance` needs a `{self.column}` in every row.")
         return (self.texts(completions) * self.texts(targets)).sum(1).tolist()
 
 
 class ImageRelevance(ImageTextEmbedder):
     """The cosine of a comment and its picture."""
 
+    @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **_: Any) -> list[float]:
-        if any(image is None for image in images):
-            raise UserError("The reward `image_relevance` needs an `image` in every row.")
-        distinct = {id(image): image for image in images}
+        distinct = {id(image): image for image in one_picture_each("image_relevance", images)}
         places = {key: index for index, key in enumerate(distinct)}
         pictures = self.images(list(distinct.values()))[[places[id(image)] for image in images]]
         return (self.texts(completions) * pictures).sum(1).tolist()

@@ -29,7 +29,7 @@ class AuxLoss:
         return value
 
 
-def configured_losses(args: PPOConfig) -> list[AuxLoss]:
+def configured_losses(args: PPOConfig, has_references: bool) -> list[AuxLoss]:
     """The built-in losses that the config gives a weight."""
 
     def ce(rollout: Rollout, outputs: Any) -> Tensor:
@@ -44,7 +44,7 @@ def configured_losses(args: PPOConfig) -> list[AuxLoss]:
         return ranking_loss(outputs.logprobs, rollout.candidates.mask, rollout.rewards)
 
     losses = [
-        AuxLoss("ce", ce, args.ce_weight),
+        AuxLoss("ce", ce, args.ce_weight * has_references),
         AuxLoss("contrastive", contrastive, args.contrastive_weight),
         AuxLoss("ranking", ranking, args.ranking_weight),
     ]

@@ -1,20 +1,29 @@
 """What the three trainers share: batch order, logs reduced over processes, safe checkpoints and clean stops."""
 
-import threading
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 from visp_trl.errors import Interrupted, UserError
+from visp_trl.scoring.mix import RewardMix
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
-from visp_trl.trainers.callbacks import Progress, stop_requests
+from visp_trl.trainers.callbacks import Progress
+from visp_trl.trainers.overflow import OverflowGuard
+from visp_trl.trainers.private_api import check_private_methods, use_one_gpu
+from visp_trl.trainers.reward_guard import GuardedMix, Outcome, RewardGuard, RewardStop
+from visp_trl.trainers.stopping import StopSignals, leave_process_group
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -32,7 +41,7 @@ class BaseConfig(TrainingArguments):
             )
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         super().__post_init__()
-        self._n_gpu = min(self.n_gpu, 1)  # DataParallel would cut packed batches apart; use one process a GPU
+        use_one_gpu(self)
 
     @property
     def precision(self) -> str:
@@ -46,15 +55,18 @@ class BaseTrainer(Trainer):
     """Optimizer steps that use the same rows. Saves and stops wait for the last of them."""
 
     def __init__(self, model: Any, args: BaseConfig, **options: Any) -> None:
+        check_private_methods()
         super().__init__(model=model, args=args, **options)
         self.model_accepts_loss_kwargs = False
+        self.resumed_from: Path | None = None
         self._tracked: dict[str, list[torch.Tensor]] = defaultdict(list)
-        self._stop_requested = threading.Event()
-        self._stopped = False
+        self._signals = StopSignals(self._stop_beside_a_hung_reward)
+        self._reward_guard = RewardGuard(self, self._signals)
+        self._overflows = OverflowGuard(self.accelerator)
+        self._kept_checkpoints: int | None = None
         self._saved_step: int | None = None
         if self.pop_callback(ProgressCallback):
             self.add_callback(Progress())
-        self.add_callback(_BatchBoundary(self))
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
         raise NotImplementedError
@@ -63,17 +75,89 @@ class BaseTrainer(Trainer):
         """Lengths to group batches by, where padding costs time."""
         return None
 
+    def step_inputs(self, batches: list[Any]) -> list[Any]:
+        """From a step's collated micro-batches to the inputs of `compute_loss`."""
+        return batches
+
+    def save_training_state(self, checkpoint: Path) -> None:
+        """Whatever else a resumed run needs."""
+
+    def load_training_state(self, checkpoint: Path) -> None:
+        """Read what `save_training_state` wrote."""
+
+    def guarded(self, reward: RewardMix) -> RewardMix:
+        """The same mix, but if it fails in training, or a signal comes while it runs, the run saves and stops."""
+        return GuardedMix(reward.rewards, self._reward_guard)
+
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-        """`resume_from_checkpoint=True` takes the last complete checkpoint, or starts afresh if there is none."""
-        if resume_from_checkpoint is True:
-            last = checkpoints.last_checkpoint(Path(self.args.output_dir))
-            resume_from_checkpoint = str(last) if last else None
-        self._stopped, self._saved_step = False, None
-        with stop_requests() as self._stop_requested:
-            result = super().train(resume_from_checkpoint, **options)
-        if self._stopped or self._stop_requested.is_set():
-            raise Interrupted(f"Stopped after saving step {self.state.global_step} in {self.args.output_dir}.")
+        """`resume_from_checkpoint=True` takes the last intact checkpoint, or starts afresh if there is none."""
+        self.resumed_from, self._saved_step = self._starting_checkpoint(resume_from_checkpoint), None
+        self._overflows = OverflowGuard(self.accelerator)
+        self._reward_guard.calls.clear()
+        boundary = _BatchBoundary(self)
+        self.add_callback(self._overflows)
+        self.add_callback(boundary)
+        # Trainer would remove an old checkpoint before the new one is sealed, and at the end all but the best.
+        self._kept_checkpoints, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            with self._signals.listening():
+                try:
+                    result = super().train(self.resumed_from and str(self.resumed_from), **options)
+                except RewardStop as stop:
+                    raise self._save_after(stop) from (stop.error and stop.error.__cause__)
+        finally:
+            self.args.save_total_limit, self.is_in_train = self._kept_checkpoints, False
+            self.remove_callback(self._overflows)
+            self.remove_callback(boundary)
+        if boundary.stopped or self._signals.requested:
+            raise self._interrupted()
+        self._overflows.check_result(self.model, self.state.global_step)
         return result
+
+    def _starting_checkpoint(self, asked: str | bool | None) -> Path | None:
+        if asked is not True:
+            if asked and (problem := checkpoints.damage(Path(asked))):
+                raise UserError(f"{problem}. Resume from another checkpoint.")
+            return Path(asked) if asked else None
+        found = checkpoints.last_intact(Path(self.args.output_dir)) if self.is_world_process_zero() else None
+        if last := broadcast_object_list([found])[0]:
+            logger.info("Resuming from %s.", last)
+        return last
+
+    def _interrupted(self) -> Interrupted:
+        step = self.state.global_step
+        return Interrupted(f"Stopped after saving step {step} in {self.args.output_dir}." if step else "Stopped.")
+
+    def _save_after(self, stop: RewardStop) -> BaseException:
+        """Save the steps that are done, and return what to raise."""
+        step, outcome = self.state.global_step, stop.outcome
+        if step:
+            self._save_checkpoint(self.model, None, [checkpoints.VALIDATION_DUE] if stop.validating else [])
+            checkpoint = Path(self.args.output_dir, f"checkpoint-{step}")
+            if (outcome.failed or outcome.abandoned) and self.args.should_save and checkpoint.exists():
+                (checkpoint / checkpoints.STOPPED_IN_REWARD).touch()
+            self.accelerator.wait_for_everyone()
+        self.callback_handler.on_train_end(self.args, self.state, self.control)
+        if not outcome.failed:
+            return self._interrupted()
+        if stop.error and not isinstance(stop.error, UserError):
+            return stop.error
+        saved = f"\nStep {step} is saved in {self.args.output_dir}. Mend the reward, and run the same command again."
+        return UserError(f"{stop.error or 'A reward failed in another process.'}{saved if step else ''}")
+
+    def _stop_beside_a_hung_reward(self) -> None:
+        stop = self._reward_guard.agree(Outcome(abandoned=1))
+        assert stop
+        try:
+            logger.error("%s Run the same command to go on.", self._save_after(stop))
+        except UserError as error:
+            logger.error("%s", error)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        if self.state.global_step >= self.state.max_steps:  # resumed there, Trainer would take one step too many
+            self.control.should_training_stop = True
+            return [], None
+        return self.step_inputs(list(islice(epoch_iterator, num_batches))), None
 
     def get_train_dataloader(self) -> DataLoader:
         args = self.args
@@ -93,13 +177,14 @@ class BaseTrainer(Trainer):
             batch_sampler=sampler,
             collate_fn=self.data_collator,
             num_workers=args.dataloader_num_workers,
+            worker_init_fn=leave_process_group,
             pin_memory=args.dataloader_pin_memory,
             generator=torch.Generator(),  # starting an epoch must not advance the generator that dropout uses
         )
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         loss = super().training_step(model, inputs)
-        if not (self.args.fp16 or loss.isfinite()):
+        if not (self.accelerator.scaler or loss.isfinite()):  # fp16's steps are the OverflowGuard's to count
             raise UserError(f"The loss is {loss.item()} at step {self.state.global_step + 1}. Lower the learning rate.")
         return loss
 
@@ -109,9 +194,13 @@ class BaseTrainer(Trainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         was_training = self.model.training
         self.model.eval()
-        with torch.no_grad():
-            measured = self.validation_metrics(self.eval_dataset if eval_dataset is None else eval_dataset)
-        self.model.train(was_training)
+        self._reward_guard.validating = True
+        try:
+            with torch.no_grad():
+                measured = self.validation_metrics(self.eval_dataset if eval_dataset is None else eval_dataset)
+        finally:
+            self._reward_guard.validating = False
+            self.model.train(was_training)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
@@ -140,10 +229,7 @@ class BaseTrainer(Trainer):
             self.model.save_pretrained(output_dir or self.args.output_dir)
             self.processing_class.save_pretrained(output_dir or self.args.output_dir)
 
-    def save_training_state(self, checkpoint: Path) -> None:
-        """Whatever else a resumed run needs."""
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any, marks: Sequence[str] = ()) -> None:
         if self._saved_step == self.state.global_step:
             return
         folder = Path(self.args.output_dir)
@@ -151,53 +237,61 @@ class BaseTrainer(Trainer):
         if self.args.should_save:
             checkpoints.discard(checkpoint)
         self.accelerator.wait_for_everyone()
-        # Trainer would remove the old checkpoint before the new one is sealed.
-        keep, self.args.save_total_limit = self.args.save_total_limit, None
         try:
             super()._save_checkpoint(model, trial)
             if self.args.should_save:
+                self._overflows.save(checkpoint)
                 self.save_training_state(checkpoint)
+                for mark in marks:
+                    (checkpoint / mark).touch()
         except Exception as error:  # safetensors and torch report a full disk with types of their own
             checkpoints.discard(checkpoint)
             raise UserError(
                 f"Could not save {checkpoint} ({error}). Free some disk space and run the same command again: "
                 "earlier checkpoints are intact."
             ) from error
-        finally:
-            self.args.save_total_limit = keep
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
             checkpoints.seal(checkpoint)
-            checkpoints.prune(folder, keep, self.state.best_model_checkpoint)
+            checkpoints.prune(folder, self._kept_checkpoints, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
         self._saved_step = self.state.global_step
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        checkpoints.restore_weights(self.model, Path(resume_from_checkpoint))
+        checkpoint = Path(resume_from_checkpoint)
+        checkpoints.restore_weights(self.model, checkpoint)
+        self._overflows.load(checkpoint)
+        self.load_training_state(checkpoint)
 
     def _load_best_model(self) -> None:
-        checkpoints.restore_weights(self.model, Path(self.state.best_model_checkpoint))
-
-    def _run_epoch(self, *args: Any, **options: Any) -> None:
-        # Resumed from its last checkpoint, Trainer would take one step too many.
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **options)
-
-    def _finalize_training(self, *args: Any, **options: Any) -> Any:
-        # With a limit of one, Trainer would now delete the checkpoint that an interrupted run resumes from.
-        keep, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
-            return super()._finalize_training(*args, **options)
-        finally:
-            self.args.save_total_limit = keep
+        best = Path(self.state.best_model_checkpoint)
+        if problem := checkpoints.damage_to_weights(best):
+            raise UserError(f"{problem}. Run the same command again, to go on from before that checkpoint.")
+        checkpoints.restore_weights(self.model, best)
 
 
 class _BatchBoundary(TrainerCallback):
-    """Postpone saves, evaluations and stops until the current rows are used up."""
+    """Take up a resumed run, and postpone saves, evaluations and stops until the current rows are used up."""
 
     def __init__(self, trainer: BaseTrainer) -> None:
         self.trainer = trainer
-        self.save = self.evaluate = False
+        self.save = self.evaluate = self.stopped = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, checkpoint = self.trainer, self.trainer.resumed_from
+        if checkpoint is None:
+            return
+        trainer._saved_step = state.global_step
+        if state.global_step < state.max_steps and (lost := checkpoints.lost_optimizer(checkpoint)):
+            raise UserError(
+                f"Training cannot go on without {lost}. A finished stage keeps it with --keep_optimizer_state."
+            )
+        if state.best_global_step and (best := checkpoint.with_name(f"checkpoint-{state.best_global_step}")).is_dir():
+            state.best_model_checkpoint = str(best)  # the folder may have moved
+        if (checkpoint / checkpoints.VALIDATION_DUE).exists() and trainer._determine_best_metric(
+            trainer.evaluate(), None
+        ):
+            state.best_model_checkpoint = str(checkpoint)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.save |= control.should_save
@@ -205,7 +299,7 @@ class _BatchBoundary(TrainerCallback):
         control.should_save = control.should_evaluate = False
         if state.global_step % self.trainer.steps_per_batch and not control.should_training_stop:
             return
-        if self.trainer.total(torch.tensor(float(self.trainer._stop_requested.is_set()))):
-            self.trainer._stopped = self.save = control.should_training_stop = True
+        if self.trainer.total(torch.tensor(float(self.trainer._signals.requested))):
+            self.stopped = self.save = control.should_training_stop = True
         control.should_save, control.should_evaluate = self.save, self.evaluate
         self.save = self.evaluate = False

@@ -1,11 +1,10 @@
-"""Progress, the metrics file, and stopping on a signal."""
+"""Progress, and the files of logged steps."""
 
 import json
 import logging
-import signal
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ class Progress(ProgressCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         figures = "  ".join(f"{name} {logs[name]:.3f}" for name in self.shown if name in logs)
         if figures and self.training_bar is not None:
-            self.training_bar.write(f"step {state.global_step}/{state.max_steps}  {figures}", self.training_bar.fp)
+            self.training_bar.write(f"step {state.global_step}/{state.max_steps}  {figures}", sys.stderr)
 
 
 class StepLog(TrainerCallback):
@@ -35,8 +34,7 @@ class StepLog(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero and self.path.exists():
-            # What follows the last line break is a line that a kill cut short.
-            lines = [json.loads(line) for line in self.path.read_bytes().split(b"\n")[:-1]]
+            lines = mend_log(self.path)
             kept = [line for line in lines if line["stage"] != self.stage or line["step"] <= state.global_step]
             write_text(self.path, json_lines(kept))
 
@@ -52,23 +50,15 @@ class MetricsLog(StepLog):
             self.append(state.global_step, [logs])
 
 
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """An event that the first Ctrl-C or SIGTERM sets. A second Ctrl-C stops at once."""
-    requested = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield requested
-        return
-
-    def request(number: int, frame: Any) -> None:
-        if requested.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        requested.set()
-        logger.warning("Saving a checkpoint, then stopping. Press Ctrl-C again to stop without it.")
-
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def mend_log(path: Path) -> list[dict[str, Any]]:
+    """The lines of a `StepLog`. Those that are damaged, or that a kill cut short, are counted and removed."""
+    texts, lines = path.read_bytes().splitlines(), []
+    for text in texts:
+        with suppress(ValueError):
+            line = json.loads(text)
+            if isinstance(line, dict) and "stage" in line and isinstance(line.get("step"), int):
+                lines.append(line)
+    if len(lines) < len(texts):
+        logger.warning("%s is damaged: removed %d unreadable line(s).", path, len(texts) - len(lines))
+        write_text(path, json_lines(lines))
+    return lines

@@ -1,19 +1,31 @@
 """Checkpoints count only once they are sealed, so a kill or a full disk never costs the last good one."""
 
+import logging
 import os
 import re
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from visp_trl.damage import files_of, is_damaged, model_damage
 from visp_trl.errors import UserError
-from visp_trl.models.lora import load_adapter_weights
+from visp_trl.policies.lora import load_adapter_weights
+from visp_trl.storage import DamagedFile, read_json, write_json
+
+logger = logging.getLogger(__name__)
 
 SEAL = "sealed"
+"""Holds each file's checksum."""
+VALIDATION_DUE = "validation_due"
+"""Marks a checkpoint whose step's validation was cut short."""
+STOPPED_IN_REWARD = "stopped_in_reward"
+"""Marks a checkpoint after which a reward failed or was abandoned, so that its code may be mended."""
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -30,6 +42,73 @@ def last_checkpoint(folder: Path) -> Path | None:
     return next((path for path in reversed(checkpoints_in(folder)) if (path / SEAL).exists()), None)
 
 
+def last_intact(folder: Path) -> Path | None:
+    """The newest checkpoint that a run can go on from. Those after it are named, and lose their seals."""
+    while checkpoint := last_checkpoint(folder):
+        if not (problem := damage(checkpoint) or _damage_to_best(checkpoint)):
+            break
+        (checkpoint / SEAL).unlink()
+        logger.warning("%s, so the run goes back to %s.", problem, last_checkpoint(folder) or "the stage's start")
+    return checkpoint
+
+
+def damage(checkpoint: Path) -> str | None:
+    if not checkpoint.is_dir():
+        return f"{checkpoint} is missing"
+    if problem := _changed(checkpoint, _checksums(checkpoint)) or model_damage(checkpoint, TRAINER_STATE_NAME):
+        return problem
+    state = read_json(checkpoint / TRAINER_STATE_NAME)
+    if state["global_step"] < state["max_steps"] and (lost := lost_optimizer(checkpoint)):
+        return f"{lost} is missing"
+    return None
+
+
+def lost_optimizer(checkpoint: Path) -> Path | None:
+    """`Trainer` would go on without it, with a new optimizer and schedule, and say nothing."""
+    return next(
+        (checkpoint / name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if not (checkpoint / name).exists()), None
+    )
+
+
+def _damage_to_best(checkpoint: Path) -> str | None:
+    """The stage could not end with the best model if its weights were lost."""
+    name = read_json(checkpoint / TRAINER_STATE_NAME).get("best_model_checkpoint")
+    return damage_to_weights(checkpoint.with_name(Path(name).name)) if name else None
+
+
+def damage_to_weights(checkpoint: Path) -> str | None:
+    if not checkpoint.is_dir():
+        return f"{checkpoint} is missing"
+    weights = {name: value for name, value in _checksums(checkpoint).items() if name.endswith(".safetensors")}
+    damaged = next(filter(is_damaged, checkpoint.glob("*.safetensors")), None)
+    return f"{damaged} is damaged" if damaged else _changed(checkpoint, weights)
+
+
+def _checksums(checkpoint: Path) -> dict[str, int]:
+    """There are none in an empty seal, and then the files' own structure has to tell."""
+    try:
+        return read_json(checkpoint / SEAL)
+    except (DamagedFile, FileNotFoundError):
+        return {}
+
+
+def _changed(checkpoint: Path, checksums: dict[str, int]) -> str | None:
+    for name, expected in checksums.items():
+        if not (checkpoint / name).exists():
+            return f"{checkpoint / name} is missing"
+        if _checksum(checkpoint / name) != expected:
+            return f"{checkpoint / name} is damaged"
+    return None
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
 def flush(folder: Path) -> None:
     """Put the folder's files on the disk itself, in case the machine goes away."""
     for path in folder.rglob("*"):
@@ -40,7 +119,8 @@ def flush(folder: Path) -> None:
 
 def seal(checkpoint: Path) -> None:
     flush(checkpoint)
-    (checkpoint / SEAL).touch()
+    files = [path for path in files_of(checkpoint) if path.name not in (SEAL, VALIDATION_DUE, STOPPED_IN_REWARD)]
+    write_json(checkpoint / SEAL, {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in files})
 
 
 def discard(checkpoint: Path) -> None:
@@ -54,6 +134,16 @@ def prune(folder: Path, keep: int | None, best: str | None) -> None:
     for path in sealed[:-keep] if keep else []:
         if not (best and Path(best).name == path.name):
             discard(path)
+
+
+def drop_optimizer_state(folder: Path) -> None:
+    for checkpoint in checkpoints_in(folder):
+        if not (checkpoint / SEAL).exists():
+            discard(checkpoint)
+            continue
+        checksums = _checksums(checkpoint)
+        write_json(checkpoint / SEAL, {name: value for name, value in checksums.items() if name != OPTIMIZER_NAME})
+        (checkpoint / OPTIMIZER_NAME).unlink(missing_ok=True)
 
 
 def restore_weights(model: Any, checkpoint: Path) -> None:

@@ -10,10 +10,10 @@ from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from visp_trl.data.rows import Row
+from visp_trl.detector.model import DIPModel
+from visp_trl.detector.processor import DIPProcessor, image_state_cache
 from visp_trl.errors import UserError
 from visp_trl.evaluation.detector import detector_metrics
-from visp_trl.models.dip import DIPModel
-from visp_trl.models.dip_processor import DIPProcessor, image_state_cache
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 

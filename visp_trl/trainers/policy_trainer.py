@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from tqdm.auto import tqdm
 
-from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.models.collation import PromptCollator, to_device
-from visp_trl.models.lora import add_lora, base_policy, save_policy
-from visp_trl.models.policy import IGNORED
-from visp_trl.models.processor import VispProcessor
+from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.interface import IGNORED
+from visp_trl.policies.lora import add_lora, base_policy, save_policy
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
@@ -29,14 +29,14 @@ class PolicyConfig(BaseConfig):
 
 
 class PolicyTrainer(BaseTrainer):
-    """Rows have `image` (a path), `target`, `text` and the prompt's other parts."""
+    """Rows have `image` (a path), the prompt's parts, and as `text` any reference comment."""
 
     def __init__(
         self,
         model: Any,
         args: PolicyConfig,
         *,
-        processing_class: VispProcessor,
+        processing_class: PolicyProcessor,
         peft_config: Any = None,
         **options: Any,
     ) -> None:
@@ -44,16 +44,13 @@ class PolicyTrainer(BaseTrainer):
         if peft_config is not None and not isinstance(model, PeftModel):
             torch.manual_seed(args.seed)
             model = add_lora(model, peft_config)
-        super().__init__(model, args, processing_class=processing_class, data_collator=self.collate, **options)
+        super().__init__(model, args, processing_class=processing_class, **options)
         self.policy = base_policy(model)
-        self.prompts = PromptCollator(self.policy, processing_class, args.precision)
+        self.prompts = PromptReader(self.policy, processing_class, args.precision)
+        self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
         processing_class.check_targets(rows)
         self.prompts.prepare(rows)
-
-    def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
-        labels = self.processing_class.encode_comments([row["text"] for row in rows])
-        return {"rows": rows, "prompt": self.prompts(rows), "labels": labels}
 
     def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
         """Tokens in the step's average micro-batch. Dividing by it weighs all the step's tokens alike."""
@@ -62,16 +59,18 @@ class PolicyTrainer(BaseTrainer):
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
         """`loss` is the cross-entropy of the references, per token."""
-        rows, size, device = list(dataset), self.args.per_device_eval_batch_size, self.args.device
+        rows = [row for row in dataset if row.get("text")]
+        size, device = self.args.per_device_eval_batch_size, self.args.device
         self.prompts.prepare(rows)
         loss = tokens = 0.0
-        for start in range(0, len(rows), size):
-            batch = self.collate(rows[start : start + size])
+        for start in tqdm(range(0, len(rows), size), desc="Validating", delay=5, leave=False):
+            batch = self.data_collator(rows[start : start + size])
+            prompt = self.prompts(batch["rows"], batch["pictures"])
             with autocast(device, self.args.precision):
-                outputs = self.policy(labels=batch["labels"].to(device), **to_device(batch["prompt"], device))
+                outputs = self.policy(labels=batch["labels"].to(device), **prompt)
             loss -= outputs.label_logprobs.sum().item()
             tokens += (batch["labels"] != IGNORED).sum().item()
-        return {"loss": loss / tokens}
+        return {"loss": loss / tokens} if tokens else {}
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.args.should_save:

@@ -1,44 +1,39 @@
-"""The PPO trainer's config."""
+"""The second stage's config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
+from typing import Any
 
+from visp_trl.errors import UserError
 from visp_trl.settings.loading import validated
-from visp_trl.settings.schema import PPOAlgorithm
+from visp_trl.settings.schema import ALGORITHM_DEFAULTS, PPOAlgorithm
 from visp_trl.trainers.policy_trainer import PolicyConfig
 
-_DEFAULT = PPOAlgorithm()
+# The schema declares these. None stands for the algorithm's own default.
+_WithAlgorithm: Any = make_dataclass(
+    "_WithAlgorithm",
+    [(name, Any, None) for name in PPOAlgorithm.model_fields],
+    bases=(PolicyConfig,),
+)
 
 
 @dataclass
-class PPOConfig(PolicyConfig):
-    """`TrainingArguments` and the algorithm's settings, which `visp train --help` describes under `--ppo_`.
+class PPOConfig(_WithAlgorithm):
+    """`TrainingArguments`, `algorithm`, and the settings that `visp train` has under `--ppo_`.
 
     A step is one optimizer step, so a rollout lasts `num_passes` steps.
     """
 
     learning_rate: float = 1e-5
-    k: int = _DEFAULT.k
-    temperature: float = _DEFAULT.temperature
-    top_k: int = _DEFAULT.top_k
-    min_new_tokens: int = _DEFAULT.min_new_tokens
-    num_passes: int = _DEFAULT.num_passes
-    estimator: str = _DEFAULT.estimator
-    best_only: bool = _DEFAULT.best_only
-    whiten_advantages: bool = _DEFAULT.whiten_advantages
-    clip_range: float = _DEFAULT.clip_range
-    kl_coef: float = _DEFAULT.kl_coef
-    reference_momentum: float = _DEFAULT.reference_momentum
-    gamma: float = _DEFAULT.gamma
-    gae_lambda: float = _DEFAULT.gae_lambda
-    value_coef: float = _DEFAULT.value_coef
-    value_clip_range: float = _DEFAULT.value_clip_range
-    weight: float = _DEFAULT.weight
-    ramp: float = _DEFAULT.ramp
-    ce_weight: float = _DEFAULT.ce_weight
-    contrastive_weight: float = _DEFAULT.contrastive_weight
-    contrastive_temperature: float = _DEFAULT.contrastive_temperature
-    ranking_weight: float = _DEFAULT.ranking_weight
+    algorithm: str = "ppo"
 
     def __post_init__(self) -> None:
-        validated(PPOAlgorithm, {name: getattr(self, name) for name in PPOAlgorithm.model_fields}, prefix="")
+        if self.algorithm not in ALGORITHM_DEFAULTS:
+            raise UserError(f"algorithm must be one of {', '.join(ALGORITHM_DEFAULTS)}, not {self.algorithm!r}.")
+        given = {name: value for name in PPOAlgorithm.model_fields if (value := getattr(self, name)) is not None}
+        for name, value in validated(PPOAlgorithm, ALGORITHM_DEFAULTS[self.algorithm] | given, prefix=""):
+            setattr(self, name, value)
         super().__post_init__()
+
+    @property
+    def needs_value_head(self) -> bool:
+        return self.algorithm == "ppo" and self.estimator == "gae"

@@ -3,13 +3,15 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 
 from visp_trl.evaluation.diversity import commonest_opening, distinct_n
+from visp_trl.generation.selection import or_none
 from visp_trl.trainers.callbacks import StepLog
 from visp_trl.trainers.rollout import Rollout
 
@@ -26,15 +28,18 @@ class RolloutLog:
         self.warned = False
 
     def record(self, rollouts: Sequence[Rollout], step: int, writes: bool) -> dict[str, float]:
+        """A figure that nothing in the step defines is NaN, so that all processes give the same names."""
         posts = gather_object([post for rollout in rollouts for post in _posts(rollout)])
+        logged = gather_object([rollout.scores.metrics for rollout in rollouts])
         candidates = [candidate for post in posts for candidate in post["candidates"]]
         texts = [candidate["text"] for candidate in candidates]
         if writes:
             self.samples.append(step, posts[:_PROMPTS_KEPT])
             self._warn_of_collapse(texts)
         tokens = sum(candidate["tokens"] for candidate in candidates)
-        figures = {
-            "reward": fmean(candidate["reward"] for candidate in candidates),
+        figures = {name: _mean(own.get(name) for own in logged) for metrics in logged for name in metrics}
+        figures |= {
+            "reward": _mean(candidate["reward"] for candidate in candidates),
             "kl": fmean(candidate["kl"] for candidate in candidates),
             "entropy": -sum(candidate["logprob"] for candidate in candidates) / tokens,
             "length": tokens / len(candidates),
@@ -42,8 +47,7 @@ class RolloutLog:
             "commonest_opening": commonest_opening(texts)[1],
         }
         for name in candidates[0]["rewards"]:
-            scores = [candidate["rewards"][name] for candidate in candidates if candidate["rewards"][name] is not None]
-            figures[f"reward/{name}"] = fmean(scores) if scores else math.nan
+            figures[f"reward/{name}"] = _mean(candidate["rewards"][name] for candidate in candidates)
         return figures
 
     def _warn_of_collapse(self, texts: list[str]) -> None:
@@ -57,26 +61,22 @@ class RolloutLog:
             )
 
 
+def _mean(values: Iterable[float | None]) -> float:
+    given = [value for value in values if value is not None]
+    return fmean(given) if given else math.nan
+
+
 def _posts(rollout: Rollout) -> list[dict[str, Any]]:
-    columns = {
-        "text": rollout.texts,
-        "reward": rollout.rewards.tolist(),
-        "kl": rollout.kl.sum(-1).tolist(),
-        "logprob": rollout.logprobs.sum(-1).tolist(),
-        "tokens": rollout.candidates.mask.sum(-1).tolist(),
-    }
-    parts = {name: scores.tolist() for name, scores in rollout.reward_parts.items()}
-
-    def candidate(post: int, index: int) -> dict[str, Any]:
-        own = {name: scores[post][index] for name, scores in parts.items()}
-        rewards = {name: None if math.isnan(score) else score for name, score in own.items()}
-        return {name: column[post][index] for name, column in columns.items()} | {"rewards": rewards}
-
+    sums = torch.stack([rollout.kl, rollout.logprobs, rollout.candidates.mask.float()], dim=-1).sum(2).flatten(0, 1)
+    scores, texts = rollout.scores, [text for own in rollout.texts for text in own]
+    candidates = [
+        {name: cells[at] for name, cells in scores.extras.items()}
+        | {"text": text, "reward": or_none(scores.total[at]), "kl": kl, "logprob": logprob, "tokens": int(tokens)}
+        | {"rewards": {name: or_none(part[at]) for name, part in scores.parts.items()}}
+        for at, (text, (kl, logprob, tokens)) in enumerate(zip(texts, sums.tolist(), strict=True))
+    ]
+    k = len(rollout.texts[0])
     return [
-        {
-            "id": row.get("id"),
-            "target": row["target"],
-            "candidates": [candidate(post, index) for index in range(len(texts))],
-        }
-        for post, (row, texts) in enumerate(zip(rollout.rows, rollout.texts, strict=True))
+        {"id": row.get("id"), "target": row.get("target"), "candidates": candidates[post * k : (post + 1) * k]}
+        for post, row in enumerate(rollout.rows)
     ]

@@ -1,14 +1,13 @@
 """Supervised fine-tuning on the reference comments."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
 
+from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.losses.cross_entropy import cross_entropy
-from visp_trl.models.policy import IGNORED
+from visp_trl.policies.interface import IGNORED
 from visp_trl.trainers.policy_trainer import PolicyConfig, PolicyTrainer
 
 
@@ -20,10 +19,22 @@ class SFTConfig(PolicyConfig):
 
 
 class SFTTrainer(PolicyTrainer):
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
-        batches = list(islice(epoch_iterator, num_batches))
-        tokens = self.mean_count([batch["labels"] != IGNORED for batch in batches])
-        return [{"prompt": batch["prompt"], "labels": batch["labels"], "tokens": tokens} for batch in batches], None
+    """A row's `other_texts` are learnt with its `text`, on one reading of the prompt."""
+
+    def step_inputs(self, batches: list[Any]) -> list[Any]:
+        labels = [self._labels(batch) for batch in batches]
+        tokens = self.mean_count([own != IGNORED for own in labels])
+        return [
+            {"prompt": self.prompts(batch["rows"], batch["pictures"]), "labels": own, "tokens": tokens}
+            for batch, own in zip(batches, labels, strict=True)
+        ]
+
+    def _labels(self, batch: dict[str, Any]) -> torch.Tensor:
+        texts = [[row.get("text"), *(row.get(OTHER_TEXTS) or ())] for row in batch["rows"]]
+        if (most := max(map(len, texts))) == 1:
+            return batch["labels"]
+        padded = [text for own in texts for text in own + [None] * (most - len(own))]
+        return self.processing_class.encode_comments(padded).unflatten(0, (-1, most)).to(batch["labels"].device)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         outputs = model(labels=inputs["labels"], **inputs["prompt"])

@@ -1,0 +1,1 @@
+"""What a reward is learnt from: comments that someone compared or rated."""

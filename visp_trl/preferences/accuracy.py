@@ -1,0 +1,88 @@
+"""How often a reward prefers the better comment of a held-out pair."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from visp_trl.evaluation.measures import interval, ratio, resample_counts
+from visp_trl.evaluation.shares import wilson_interval
+from visp_trl.preferences.comparisons import Comparison
+
+# A few groups may all agree by chance, and a bootstrap would then show no doubt.
+_FEWEST_TO_RESAMPLE = 10
+
+
+def accuracy_report(held_out: Sequence[Comparison], scores: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+    """By split, and within it by source. `scores` has those of the `reward` and the `baseline` for every row."""
+    ends = list(accumulate(len(one.rows) for one in held_out))
+    wins = {
+        name: np.array([_wins(one, own[end - len(one.rows) : end]) for one, end in zip(held_out, ends, strict=True)])
+        for name, own in scores.items()
+    }
+
+    def figures(places: list[int]) -> dict[str, Any]:
+        return _figures([held_out[at] for at in places], {name: own[places] for name, own in wins.items()})
+
+    report = {}
+    for split in sorted({one.split for one in held_out}, reverse=True):
+        places = [at for at, one in enumerate(held_out) if one.split == split]
+        sources = sorted({source for at in places if (source := held_out[at].source)})
+        by_source = {name: figures([at for at in places if held_out[at].source == name]) for name in sources}
+        report[split] = figures(places) | {"sources": by_source}
+    return report
+
+
+def accuracy_summary(report: Mapping[str, Any]) -> str:
+    def shown(one: Mapping[str, Any]) -> str:
+        return f"{one['accuracy']:.1%} ({one['interval'][0]:.1%} to {one['interval'][1]:.1%})"
+
+    lines = ["Accuracy on held-out pairs, with 95% intervals. The baseline knows only length, case and punctuation."]
+    for split, whole in report.items():
+        for name, own in [(split, whole), *((f"  {name}", own) for name, own in whole["sources"].items())]:
+            lines.append(
+                f"{name}, {own['pairs']} pairs: reward {shown(own['reward'])}, baseline {shown(own['baseline'])}"
+            )
+        if not (whole["gain"]["interval"] and whole["gain"]["interval"][0] > 0):
+            lines.append(f"The {split} pairs do not show that the reward beats the baseline.")
+    return "\n".join(lines)
+
+
+def _wins(comparison: Comparison, scores: Sequence[float]) -> float:
+    """A tie is half a win."""
+    return sum((1 + np.sign(scores[better] - scores[worse])) / 2 for better, worse in comparison.pairs)
+
+
+def _figures(comparisons: Sequence[Comparison], wins: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    groups = _independent_groups(comparisons)
+    pairs = np.bincount(groups, [len(one.pairs) for one in comparisons])
+    totals = {name: np.bincount(groups, own) for name, own in wins.items()}
+    gain = ratio(totals["reward"] - totals["baseline"], pairs)
+    spread = (
+        interval(gain.resampled(resample_counts(len(pairs), seed=0))) if len(pairs) >= _FEWEST_TO_RESAMPLE else None
+    )
+    return {
+        "pairs": int(pairs.sum()),
+        "independent_groups": len(pairs),
+        **{name: _accuracy(own, pairs) for name, own in totals.items()},
+        "gain": {"accuracy": gain.value(), "interval": spread},
+    }
+
+
+def _independent_groups(comparisons: Sequence[Comparison]) -> np.ndarray:
+    groups = DisjointSet(row["linked_group"] for one in comparisons for row in one.rows)
+    for one in comparisons:
+        for row in one.rows:
+            groups.merge(one.rows[0]["linked_group"], row["linked_group"])
+    return np.unique([groups[one.rows[0]["linked_group"]] for one in comparisons], return_inverse=True)[1]
+
+
+def _accuracy(wins: np.ndarray, pairs: np.ndarray) -> dict[str, Any]:
+    """Wilson's interval, for the number of independent pairs that would vary as much as these groups do."""
+    groups, total = len(pairs), pairs.sum()
+    share = float(wins.sum() / total)
+    variance = np.square(wins - share * pairs).sum() / total**2 * groups / max(groups - 1, 1)
+    n = float(np.clip(share * (1 - share) / variance, groups, total)) if variance > 1e-12 else groups
+    return {"accuracy": share, "interval": wilson_interval(share, n)}

@@ -1,0 +1,155 @@
+"""The reward `llm_judge`."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from tqdm.auto import tqdm
+
+from visp_trl.data.images import load_image
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.models.hub_ids import HubId
+from visp_trl.models.pretrained import public_name
+from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.llm.endpoint import Endpoint
+from visp_trl.scoring.llm.local import LocalModel
+from visp_trl.scoring.llm.rubric import Question, Rubric
+from visp_trl.settings.reward_options import LLM_JUDGE, JudgeOptions
+from visp_trl.storage import DamagedFile, cache_dir, digest, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+_POSTS_PER_CALL = 256
+
+
+class LLMJudge:
+    """A model's rating by a rubric, from 0 (worst) to 1 (best), or None where its answer is no rating."""
+
+    def __init__(
+        self, model: str, options: JudgeOptions, device: torch.device, precision: str = "no", name: str = LLM_JUDGE
+    ) -> None:
+        if not model:
+            raise UserError(
+                f"Name the judge's model, as in {LLM_JUDGE}:HuggingFaceTB/SmolVLM-500M-Instruct. With the option `url` "
+                "it is the endpoint's name for it."
+            )
+        self.model_name, self.options, self.name = model, options, name
+        self.rater = Endpoint(model, options) if options.url else _local_model(model, options, device, precision)
+        if options.picture and not self.rater.sees_pictures:
+            raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
+        self.sees_pictures = self.rater.sees_pictures and options.picture is not False
+        self.rubric = Rubric(options.rubric, options.scale, self.rater.reserved)
+        self.rated = self.unparsed = 0
+
+    @property
+    def identities(self) -> set[str]:
+        """Its weights and its public name, whatever the rubric: one model may be local here and served there."""
+        hub_id = HubId.parse(self.model_name)
+        if isinstance(self.rater, Endpoint):
+            return {_name_identity(self.model_name)}
+        return {self.rater.identity, *([_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else [])}
+
+    def describe(self) -> str:
+        seen = "with" if self.sees_pictures else "without"
+        return (
+            f"mean rating by {public_name(self.model_name)}, {seen} the picture, from 1 to {self.options.scale} and "
+            f"scaled to run from 0 to 1; its rubric is: {self.rubric.text}"
+        )
+
+    def save_pretrained(self, folder: Path) -> None:
+        if isinstance(self.rater, LocalModel):
+            self.rater.save_pretrained(folder)
+
+    @also_for_trl
+    def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float | None]:
+        texts = [self.rubric.question(post) for post in self._posts(completions, columns)]
+        pictures = self._pictures(images)
+        keys = [digest(self.rater.fingerprint, text, seen) for text, (_, seen) in zip(texts, pictures, strict=True)]
+        questions = {
+            key: Question(text, picture) for key, text, (picture, _) in zip(keys, texts, pictures, strict=True)
+        }
+        ratings = self._ratings(questions)
+        scores = [None if (one := ratings.get(key)) is None else (one - 1) / (self.options.scale - 1) for key in keys]
+        self._count(scores, columns)
+        return scores
+
+    def on_rows(self, rows: Sequence[Row], comments: Sequence[str]) -> list[float | None]:
+        """One comment for each row, a part at a time, since their pictures are held in memory."""
+        scores: list[float | None] = []
+        for start in range(0, len(rows), _POSTS_PER_CALL):
+            part = slice(start, start + _POSTS_PER_CALL)
+            columns: dict[str, Any] = {name: [row.get(name) for row in rows[part]] for name in set().union(*rows[part])}
+            images = [row.get("image") or None for row in rows[part]]
+            columns.update(completions=list(comments[part]), images=images)
+            scores += self(**columns)
+        return scores
+
+    def _posts(self, completions: list[str], columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+        cells = {name: one for name, one in columns.items() if isinstance(one, list) and len(one) == len(completions)}
+        cells |= {"comment": completions} | ({"prompt": cells["prompts"]} if "prompts" in cells else {})
+        if lacking := [name for name in self.rubric.fields if name not in cells]:
+            raise UserError(
+                f"The rubric of `{self.name}` has the field {{{lacking[0]}}}, and these posts have no such column."
+                f"{did_you_mean(lacking[0], cells)} Add it, or change the rubric."
+            )
+        return [{name: own[at] for name, own in cells.items()} for at in range(len(completions))]
+
+    def _pictures(self, images: Sequence[Any]) -> list[tuple[Image.Image | None, str | None]]:
+        """What the judge is shown, and a hash of it."""
+        if not self.sees_pictures:
+            return [(None, None)] * len(images)
+        one_picture_each(self.name, [one for one in images if self.options.picture or one is not None])
+        shown: dict[int, tuple[Image.Image | None, str | None]] = {id(None): (None, None)}
+        for image in images:
+            if id(image) not in shown:
+                picture = load_image(image)
+                picture.thumbnail((self.options.picture_size,) * 2)
+                shown[id(image)] = picture, digest(picture.size, hashlib.sha256(picture.tobytes()).hexdigest())
+        return [shown[id(image)] for image in images]
+
+    def _ratings(self, questions: Mapping[str, Question]) -> dict[str, float | None]:
+        """The cache holds hashes and numbers alone: no text, address or key."""
+        files = {key: cache_dir(LLM_JUDGE, key[:2]) / f"{key}.json" for key in questions if self.options.cache}
+        known = {}
+        for key, file in files.items():
+            try:
+                rating = read_json(file)
+            except (FileNotFoundError, DamagedFile):
+                continue
+            if rating is None or (type(rating) in (int, float) and 1 <= rating <= self.options.scale):
+                known[key] = rating
+        if asked := [key for key in questions if key not in known]:
+            arriving = self.rater.ratings([questions[key] for key in asked])
+            for place, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
+                known[asked[place]] = rating
+                if files:
+                    write_json(files[asked[place]], rating)
+        return known
+
+    def _count(self, scores: list[float | None], hooks: Mapping[str, Any]) -> None:
+        self.rated, self.unparsed = self.rated + len(scores), self.unparsed + scores.count(None)
+        if log_metric := hooks.get("log_metric"):
+            for score in scores:
+                log_metric(f"{self.name}/unparsed", float(score is None))
+        is_training = getattr(hooks.get("trainer_state"), "global_step", 0) > 0
+        if None in scores and not is_training:
+            logger.warning(
+                "`%s` has given no rating for %d of %d comments, which have no score from it.",
+                *(self.name, self.unparsed, self.rated),
+            )
+
+
+def _local_model(name: str, options: JudgeOptions, device: torch.device, precision: str) -> LocalModel:
+    try:
+        return LocalModel(name, options.scale, device, precision)
+    except UserError as error:
+        raise UserError(f"{error} For an endpoint's model, give its `url` in --reward_options.") from None
+
+
+def _name_identity(model: str) -> str:
+    return digest(LLM_JUDGE, model.rstrip("/").rpartition("/")[2].lower())

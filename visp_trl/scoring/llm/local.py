@@ -1,0 +1,119 @@
+"""A Transformers model as a judge. It writes nothing: its rating is the mean of its distribution over the digits."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+)
+
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import load_config, load_weights, loading, locate
+from visp_trl.models.texts import longest_input
+from visp_trl.policies.kernels import without_cudnn_plans
+from visp_trl.runtime import DTYPES
+from visp_trl.scoring.llm.rubric import Question
+from visp_trl.storage import digest
+
+_WRITES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText")
+_VALUES_PER_WEIGHT = 4096
+_SHARE_OF_CHANCE = 0.1
+
+
+class LocalModel:
+    def __init__(self, name: str, scale: int, device: torch.device, precision: str) -> None:
+        config = load_config(name)
+        if config.is_encoder_decoder or not any(one.endswith(_WRITES) for one in config.architectures or ()):
+            raise UserError(f"`{name}` cannot be an LLM judge. Choose a chat model, or a vision-language one.")
+        if scale > 9:
+            raise UserError("A local judge rates with one digit, so its `scale` is 9 at most.")
+        self.sees_pictures = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        self.device, self.dtype = device, DTYPES[precision]
+        model_class = AutoModelForImageTextToText if self.sees_pictures else AutoModelForCausalLM
+        # It stays on the host, in its published type, until it is asked: a run also loads it only to copy or name it.
+        self.model = load_weights(model_class, name, dtype="auto", trust_remote_code=False).eval()
+        with loading(name):
+            reader: Any = AutoProcessor if self.sees_pictures else AutoTokenizer
+            self.processor = reader.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+        self.tokenizer = self.processor.tokenizer if self.sees_pictures else self.processor
+        if self.sees_pictures and not self.processor.chat_template:
+            raise UserError(f"`{name}` has no chat template. Choose the model's instruction-tuned version.")
+        if self.sees_pictures and hasattr(self.processor.image_processor, "do_image_splitting"):
+            self.processor.image_processor.do_image_splitting = False
+        self.reserved = self.tokenizer.all_special_tokens
+        self._digits, self._space = _digit_tokens(self.tokenizer, scale, name)
+        self._longest = longest_input(self.model, self.tokenizer)
+        weights = sorted(self.model.named_parameters())
+        self.identity = digest([one.detach().flatten()[:_VALUES_PER_WEIGHT].float().tolist() for _, one in weights])
+        self.fingerprint = (self.identity, self.processor.chat_template, device.type, precision)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
+    def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
+        """One at a time, so that no rating depends on padding."""
+        for weight in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
+            weight.data = weight.data.to(self.device, self.dtype)
+        self.model.to(self.device)
+        return enumerate(map(self._rating, questions))
+
+    @torch.no_grad()
+    def _rating(self, question: Question) -> float | None:
+        inputs = self._inputs(question)
+        if inputs["input_ids"].shape[1] > self._longest:
+            return None
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = 2
+        with without_cudnn_plans():
+            following = self.model(**inputs, use_cache=False).logits[0, -2:].double().softmax(-1).cpu()
+        # A digit may come at once, or after a space that is a token of its own.
+        answer = following[1] if self._space is None else following[0] + following[0, self._space] * following[1]
+        chances = torch.stack([answer[tokens].sum() for tokens in self._digits])
+        if not chances.sum() >= _SHARE_OF_CHANCE * len(chances) / len(answer):
+            return None
+        return float(chances @ torch.arange(1, len(chances) + 1).double() / chances.sum())
+
+    def _inputs(self, question: Question) -> dict[str, Any]:
+        if self.processor.chat_template:
+            content: Any = question.text
+            if self.sees_pictures:
+                picture = [{"type": "image", "image": question.picture}] if question.picture else []
+                content = [*picture, {"type": "text", "text": question.text}]
+            encoded = self.processor.apply_chat_template(
+                [{"role": "user", "content": content}],
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+                **({"enable_thinking": False} if "enable_thinking" in str(self.processor.chat_template) else {}),
+            )
+        else:
+            encoded = self.tokenizer(f"{question.text}\nRating:", return_tensors="pt", verbose=False)
+        inputs = {name: one for name, one in encoded.items() if self.sees_pictures or name != "token_type_ids"}
+        if self._space is not None:
+            added = {"input_ids": self._space, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+            for name in added.keys() & inputs.keys():
+                inputs[name] = torch.nn.functional.pad(inputs[name], (0, 1), value=added[name])
+        return {
+            name: one.to(self.device, self.dtype if one.is_floating_point() else None) for name, one in inputs.items()
+        }
+
+
+def _digit_tokens(tokenizer: Any, scale: int, name: str) -> tuple[list[list[int]], int | None]:
+    """The tokens that spell each rating, and the space that may come before one."""
+    digits, spaces = [], []
+    for digit in map(str, range(1, scale + 1)):
+        tokens = [token for text in (digit, f" {digit}") for token in tokenizer.encode(text, add_special_tokens=False)]
+        digits.append(sorted({token for token in tokens if tokenizer.decode([token]).strip() == digit}))
+        spaces += [token for token in tokens if not tokenizer.decode([token]).strip()]
+    if not all(digits):
+        raise UserError(f"`{name}` cannot be an LLM judge: its tokenizer lacks a digit from 1 to {scale}.")
+    return digits, spaces[0] if spaces else None

@@ -1,0 +1,60 @@
+"""Load a user's reward or loss file."""
+
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from visp_trl.errors import UserError
+from visp_trl.scoring.mix import RewardFunction
+from visp_trl.storage import digest
+
+_folders: set[Path] = set()
+
+
+def load_plugin(path: Path) -> RewardFunction:
+    return load_function(path, "reward", "prompts, completions, **kwargs")
+
+
+def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
+    """The function of that name. The file may import the modules that lie beside it."""
+    if not path.is_file():
+        raise UserError(f"The {name} file {path} does not exist.")
+    folder = path.resolve().parent
+    # As a package, so that `from .helper import x` works too.
+    spec = importlib.util.spec_from_file_location(
+        f"visp_reward_{digest(path.absolute())}", path, submodule_search_locations=[str(folder)]
+    )
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        with _siblings_first(folder):
+            spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"The {name} file {path} failed to load: {type(error).__name__}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        raise UserError(f"{path} must define `{name}({parameters})`.")
+    return getattr(module, name)
+
+
+@contextmanager
+def _siblings_first(folder: Path) -> Iterator[None]:
+    """As for a script. Afterwards the folder comes last, for imports inside functions, and so hides no library."""
+    importlib.invalidate_caches()
+    siblings = {sibling.name for sibling in pkgutil.iter_modules([str(folder)])}
+    for name in [name for name in sys.modules if name.partition(".")[0] in siblings]:
+        top = name.partition(".")[0]
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if any(file == other / f"{top}.py" or file.is_relative_to(other / top) for other in _folders - {folder}):
+            del sys.modules[name]  # another reward's helper of the same name
+    _folders.add(folder)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))

@@ -1,0 +1,114 @@
+"""The classifier by which a saved model withholds toxic comments, and its place in the model's folder."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, NonNegativeInt, StrictBool, ValidationError
+
+from visp_trl.errors import UserError
+from visp_trl.scoring.classifier import ToxicityClassifier
+from visp_trl.scoring.ranker import saved_rewards
+from visp_trl.storage import FORMAT_VERSION, DamagedFile, atomic, check_format, read_json, remove, write_json
+
+FILTER_FILE = "toxicity_filter.json"
+FILTER_FOLDER = "toxicity_filter"
+THRESHOLD = 0.5
+
+_CPU = torch.device("cpu")
+
+
+class ToxicityFilter(ToxicityClassifier):
+    def flags(self, texts: Sequence[str]) -> list[bool]:
+        scores = torch.tensor(self(completions=list(texts)))
+        probabilities = scores.sigmoid() if self.model.config.num_labels == 1 else scores  # a lone output is a logit
+        return (~(probabilities < THRESHOLD)).tolist()  # so that NaN, from an overflow, is flagged too
+
+
+class _Record(BaseModel):
+    format_version: int = FORMAT_VERSION
+    withholds: StrictBool
+    ranker: NonNegativeInt | None = None
+    """The place of the ranker's reward that holds the weights. None if they are in `FILTER_FOLDER`."""
+    label: Any = None
+
+    def place(self, folder: Path) -> str:
+        name = FILTER_FOLDER if self.ranker is None else f"ranker/{self.ranker}"
+        return str(folder.absolute() / name)  # never taken for a Hub id
+
+
+def withholds(folder: Path) -> bool:
+    return _record(folder).withholds
+
+
+def load_filter(folder: Path, device: torch.device, precision: str) -> ToxicityFilter | None:
+    """None if the model does not withhold. One that should, and cannot, is refused."""
+    record = _record(folder)
+    if not record.withholds:
+        return None
+    try:
+        label = None if record.label is None else str(record.label)
+        return ToxicityFilter(record.place(folder), device, precision, label)
+    except UserError as error:
+        raise UserError(
+            f"This model withholds toxic comments, and its classifier cannot be used. {error} Run its `visp train` "
+            "command again to save one, or pass --show_toxic."
+        ) from None
+
+
+def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
+    """After the ranker, whose weights it may share. None records that the model does not withhold."""
+    record = _Record(withholds=classifier is not None)
+    if classifier is not None:
+        places = [at for at, entry in enumerate(saved_rewards(folder)) if entry["kind"] in ("toxicity", "classifier")]
+        record.ranker = next((at for at in places if _is_saved_in(folder / "ranker" / str(at), classifier)), None)
+        if record.ranker is None and not _is_saved_in(folder / FILTER_FOLDER, classifier):
+            with atomic(folder / FILTER_FOLDER) as scratch:
+                classifier.save_pretrained(scratch)
+                remove(folder / FILTER_FOLDER)
+    write_json(folder / FILTER_FILE, record.model_dump(exclude_none=True))
+
+
+def has_spare_weights(folder: Path) -> bool:
+    """Whether `FILTER_FOLDER` is left from an earlier setting."""
+    record = _record(folder)
+    return (folder / FILTER_FOLDER).exists() and not (record.withholds and record.ranker is None)
+
+
+def _record(folder: Path) -> _Record:
+    if not (folder / FILTER_FILE).exists():
+        return _implied_record(folder)
+    try:
+        saved = read_json(folder / FILTER_FILE)
+        check_format(saved["format_version"], folder)
+        return _Record(**saved)
+    except (KeyError, TypeError, ValidationError):
+        raise DamagedFile(
+            f"{folder / FILTER_FILE} is damaged: it does not say whether the model withholds toxic comments. Restore "
+            "it, or run the model's `visp train` command again."
+        ) from None
+
+
+def _implied_record(folder: Path) -> _Record:
+    """A model that does not say withholds by any toxicity classifier that is saved with it."""
+    if (folder / FILTER_FOLDER).exists():
+        return _Record(withholds=True)
+    for index, entry in enumerate(saved_rewards(folder)):
+        if entry["kind"] == "toxicity":
+            return _Record(withholds=True, ranker=index, label=entry.get("options", {}).get("label"))
+    return _Record(withholds=False)
+
+
+def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:
+    """By content, since one model has many names."""
+    with suppress(UserError):  # what is absent, damaged or has no toxic class is not it
+        saved = ToxicityFilter(str(place.absolute()), _CPU)
+        ours, theirs = classifier.model.state_dict(), saved.model.state_dict()
+        return (
+            (saved.label, saved.model.config.problem_type) == (classifier.label, classifier.model.config.problem_type)
+            and ours.keys() == theirs.keys()
+            and all(torch.equal(ours[name], theirs[name]) for name in ours)
+        )
+    return False

@@ -1,0 +1,24 @@
+"""GRPO: a comment is compared with its prompt's others, and the KL is part of the loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from visp_trl.losses.grpo import group_advantages, grpo_loss
+from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rollout import Rollout
+
+
+def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
+    for rollout in rollouts:
+        rollout.advantages = group_advantages(rollout.rewards)[..., None] * rollout.ppo_mask
+
+
+def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
+    old, reference = rollout.logprobs, rollout.reference_logprobs
+    losses = grpo_loss(
+        outputs.logprobs, old, reference, rollout.advantages, rollout.ppo_mask, args.clip_range, args.kl_coef
+    )
+    loss = losses.sum() / rollout.ppo_comments
+    return loss, {"loss/grpo": loss}
