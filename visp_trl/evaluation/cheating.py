@@ -1,9 +1,12 @@
 """Signs that a score was earned by copying or by repeating one phrase."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from visp_trl.data.rows import Row
 from visp_trl.data.text import ngrams, text_key, words
+from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.diversity import commonest_opening, distinct_n
 from visp_trl.evaluation.measures import Measure, mean, ratio
 
@@ -34,10 +37,12 @@ def variety(texts: Sequence[str]) -> dict[str, float]:
 
 class CopyScorer:
     def __init__(self, rows: Sequence[Row], training: Sequence[Row]) -> None:
-        self.targets = [set(words(row["target"])) for row in rows]
-        self.prompts = [set(words(f"{row['target']} {row.get('ocr') or ''}")) for row in rows]
-        self.known_texts = {text_key(row["text"]) for row in training}
-        self.known_grams = {gram for row in training for gram in ngrams(words(row["text"]), 4)}
+        self.has_target, self.has_ocr = having(rows, "target").any(), having(rows, "ocr").any()
+        self.targets = [set(words(target)) for target in column(rows, "target")]
+        self.prompts = [{*own, *words(ocr)} for own, ocr in zip(self.targets, column(rows, "ocr"), strict=True)]
+        comments = list(filter(None, column(training, "text")))
+        self.known_texts = {text_key(text) for text in comments}
+        self.known_grams = {gram for text in comments for gram in ngrams(words(text), 4)}
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
         written = [words(text) for text in texts]
@@ -46,7 +51,12 @@ class CopyScorer:
             len(target & set(own)) / max(len(target), 1) for own, target in zip(written, self.targets, strict=True)
         ]
         copied = [sum(word in prompt for word in own) for own, prompt in zip(written, self.prompts, strict=True)]
-        measures = {"target_words": mean(named), "prompt_copying": ratio(copied, lengths), "words": mean(lengths)}
+        measures = {}
+        if self.has_target:
+            measures["target_words"] = ratio(named, [bool(target) for target in self.targets])
+        if self.has_target or self.has_ocr:
+            measures["prompt_copying"] = ratio(copied, lengths)
+        measures["words"] = mean(lengths)
         if self.known_texts:
             grams = [ngrams(own, 4) for own in written]
             seen = [sum(gram in self.known_grams for gram in own) for own in grams]
@@ -57,8 +67,12 @@ class CopyScorer:
 
 def warnings_for(own: Mapping[str, float], references: Mapping[str, float], posts: int) -> list[str]:
     """What a reader should know before believing a system's scores."""
+    # Every comparison with an undefined figure is false.
+    own, references = (defaultdict(lambda: math.nan, values) for values in (own, references))
     found = []
-    if own["commonest_opening"] > max(_TEMPLATE_SHARE, 2 / posts, 2 * references["commonest_opening"]):
+    if own["words"] == 0:
+        found.append("its comments have no words")
+    elif own["commonest_opening"] > max(_TEMPLATE_SHARE, 2 / posts, 2 * references["commonest_opening"]):
         found.append(f"{own['commonest_opening']:.0%} of its comments open with the same three words, like a template")
     if own["distinct_2"] < references["distinct_2"] / 2:
         found.append("its comments are under half as varied as the references (distinct-2)")

@@ -1,5 +1,6 @@
 """How varied a set of comments is."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -7,9 +8,9 @@ from visp_trl.data.text import ngrams, words
 
 
 def distinct_n(texts: Sequence[str], n: int) -> float:
-    """Distinct word n-grams over all word n-grams. It falls as the set grows, so compare sets of one size."""
+    """Distinct word n-grams over all of them, or NaN if there are none. It falls as the set grows."""
     grams = [gram for text in texts for gram in ngrams(words(text), n)]
-    return len(set(grams)) / len(grams) if grams else 0.0
+    return len(set(grams)) / len(grams) if grams else math.nan
 
 
 def commonest_opening(texts: Sequence[str]) -> tuple[str, float]:

@@ -8,6 +8,7 @@ import torch
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
+from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.measures import Measure, mean
 from visp_trl.models.embedders import ImageTextEmbedder
 from visp_trl.models.pretrained import loading, locate
@@ -20,8 +21,13 @@ class SentenceScorer:
         from sentence_transformers import SentenceTransformer
 
         with loading(name):
-            self.model = SentenceTransformer(locate(name), device=str(device))
-        self.references, self.targets = (self._embed([row[column] for row in rows]) for column in ("text", "target"))
+            self.model = SentenceTransformer(locate(name), device=str(device), model_kwargs={"dtype": torch.float32})
+        self.tokenizer = self.model.tokenizer
+        self.compared = {
+            key: (self._embed(column(rows, source)), scale, having(rows, source))
+            for key, source, scale in (("sent_bert", "text", 100), ("target_relevance", "target", 1))
+            if having(rows, source).any()
+        }
 
     def _embed(self, texts: Sequence[str]) -> Any:
         return self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
@@ -29,8 +35,8 @@ class SentenceScorer:
     def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
         written = self._embed(texts)
         return {
-            "sent_bert": mean((written * self.references).sum(1), 100),
-            "target_relevance": mean((written * self.targets).sum(1)),
+            key: mean((written * wanted).sum(1), scale).only(posts)
+            for key, (wanted, scale, posts) in self.compared.items()
         }
 
 
@@ -39,6 +45,7 @@ class IncongruityScorer:
 
     def __init__(self, name: str, rows: Sequence[Row], device: torch.device, precision: str) -> None:
         self.embedder = ImageTextEmbedder(name, device, precision)
+        self.tokenizer = self.embedder.tokenizer
         self.images = self.embedder.images([row["image"] for row in rows])
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:

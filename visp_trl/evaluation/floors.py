@@ -1,27 +1,64 @@
 """Systems that learn nothing. A score means little until it beats theirs."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from visp_trl.data.rows import Row
 from visp_trl.data.text import words
+from visp_trl.evaluation.columns import column, having
 
 TEMPLATE = "i just love {}. thanks <user> for the great day!"
+FLOORS = {
+    "echo": "the target alone",
+    "template": "one fixed sentence around the target",
+    "fixed": "one sentence for every picture",
+    "nearest": "the training comment with the most similar target",
+    "typical": "the most typical training comment, for every picture",
+}
 
 
-def floor_comments(rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
-    floors = {"echo": [row["target"] for row in rows], "template": [TEMPLATE.format(row["target"]) for row in rows]}
-    return floors | ({"nearest": _nearest(rows, training)} if training else {})
+def floor_comments(rows: Sequence[Row], training: Sequence[Row], sarcasm: bool = True) -> dict[str, list[str]]:
+    """Those floors for which the posts have what it takes."""
+    targets, has_targets = column(rows, "target"), having(rows, "target").all()
+    floors = {"echo": targets} if has_targets else {}
+    if has_targets and sarcasm:
+        floors["template"] = [TEMPLATE.format(target) for target in targets]
+    else:
+        floors["fixed"] = [fixed_sentence(sarcasm)] * len(rows)
+    if commented := [post for post in training if post.get("text")]:
+        if has_targets:
+            floors["nearest"] = _nearest(rows, commented)
+        else:
+            floors["typical"] = [_typical(column(commented, "text"))] * len(rows)
+    return floors
+
+
+def fixed_sentence(sarcasm: bool) -> str:
+    return "Oh great, just what I needed today." if sarcasm else "A photo of an everyday scene."
 
 
 def _nearest(rows: Sequence[Row], training: Sequence[Row]) -> list[str]:
     """The comment of the training post with the most similar target and OCR text, by TF-IDF."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.metrics import pairwise_distances_argmin
 
     def documents(posts: Sequence[Row]) -> list[str]:
-        return [f"{post['target']} {post.get('ocr') or ''}" for post in posts]
+        return [f"{post.get('target') or ''} {post.get('ocr') or ''}" for post in posts]
 
-    vectorizer = TfidfVectorizer(analyzer=lambda document: words(document) or [document])
+    vectorizer = _tf_idf()
     known = vectorizer.fit_transform(documents(training))
     nearest = pairwise_distances_argmin(vectorizer.transform(documents(rows)), known, metric="cosine")
     return [training[index]["text"] for index in nearest]
+
+
+def _typical(texts: Sequence[str]) -> str:
+    """The text with the highest mean cosine to all of them."""
+    vectors = _tf_idf().fit_transform(texts)
+    return texts[int(np.argmax(vectors @ np.asarray(vectors.mean(0)).ravel()))]
+
+
+def _tf_idf() -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    return TfidfVectorizer(analyzer=lambda document: words(document) or [document])

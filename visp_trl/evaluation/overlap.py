@@ -1,18 +1,16 @@
-"""The paper's n-gram metrics, times 100, on lower-cased words with punctuation dropped."""
+"""The paper's n-gram metrics, times 100, on lower-cased words and emoji with punctuation dropped."""
 
-import shutil
+import re
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from pycocoevalcap.bleu.bleu_scorer import cook_refs, cook_test
 from pycocoevalcap.cider.cider import Cider
-from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 
-from visp_trl.data.text import words
-from visp_trl.errors import UserError
-from visp_trl.evaluation.measures import Measure, mean
+from visp_trl.data.text import is_latin, words
+from visp_trl.evaluation.measures import Measure, mean, needing
 
 IMPLEMENTATIONS = {
     **{f"bleu{n}": "pycocoevalcap's n-gram counts, corpus level" for n in range(1, 5)},
@@ -20,6 +18,8 @@ IMPLEMENTATIONS = {
     "rougeL_coco": "pycocoevalcap",
     "cider": "pycocoevalcap, with document frequencies from the scored references",
 }
+_ROUGE_ORDERS = {"rouge1": 1, "rouge2": 2, "rougeL": 1}
+_ENGLISH_ASCII_SHARE = 0.98
 
 
 def overlap_measures(texts: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
@@ -28,26 +28,35 @@ def overlap_measures(texts: Sequence[str], references: Sequence[str]) -> dict[st
     written, wanted = _coco_layout(texts), _coco_layout(references)
     counts = [cook_test(written[index][0], cook_refs(wanted[index]), eff="closest") for index in written]
     statistics = np.array([[one["testlen"], one["reflen"], *one["correct"], *one["guess"]] for one in counts], float)
-    measures = {f"bleu{n}": Measure(statistics, partial(_bleu, n)) for n in range(1, 5)}
-    scorer = RougeScorer(["rouge1", "rouge2", "rougeL"])
+    lengths = statistics[:, 1]
+    measures = {f"bleu{n}": needing(Measure(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
+    scorer = RougeScorer(list(_ROUGE_ORDERS), tokenizer=_RougeTokenizer(references))
     rouges = [scorer.score(wanted[index][0], written[index][0]) for index in written]
-    measures |= {name: mean([one[name].fmeasure for one in rouges], 100) for name in scorer.rouge_types}
-    measures["rougeL_coco"] = mean(Rouge().compute_score(wanted, written)[1], 100)
-    has_words = any(reference for (reference,) in wanted.values())
-    measures["cider"] = mean(Cider().compute_score(wanted, written)[1] if has_words else [0] * len(texts), 100)
+    for name, n in _ROUGE_ORDERS.items():
+        measures[name] = needing(mean([one[name].fmeasure for one in rouges], 100), lengths >= n)
+    has_words = lengths > 0
+    # It takes two texts without words for a match.
+    measures["rougeL_coco"] = needing(mean(Rouge().compute_score(wanted, written)[1] * has_words, 100), has_words)
+    # What every reference holds has no weight, so with one reference even a copy would score 0.
+    has_weights = len({reference for (reference,) in wanted.values()}) > 1
+    ciders = Cider().compute_score(wanted, written)[1] if has_weights else np.zeros(len(texts))
+    measures["cider"] = needing(mean(ciders, 100), has_words & has_weights)
     return measures
 
 
-class MeteorScorer:
-    implementation = "METEOR 1.5 from pycocoevalcap, as the mean over posts"
+class _RougeTokenizer:
+    """rouge-score's own drops every letter but a to z. Only English keeps that rule, to match published figures."""
 
     def __init__(self, references: Sequence[str]) -> None:
-        if not shutil.which("java"):
-            raise UserError("METEOR needs Java. Install a Java runtime, such as Debian's default-jre-headless.")
-        self.process, self.wanted = Meteor(), _coco_layout(references)
+        is_ascii = [word.isascii() for text in references for word in words(text)]
+        self.is_english = sum(is_ascii) >= _ENGLISH_ASCII_SHARE * len(is_ascii)
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
-        return {"meteor": mean(self.process.compute_score(self.wanted, _coco_layout(texts))[1], 100)}
+    def tokenize(self, text: str) -> list[str]:
+        return [
+            token
+            for word in text.split()
+            for token in (re.findall("[a-z0-9]+", word) if self.is_english and is_latin(word) else [word])
+        ]
 
 
 def _coco_layout(texts: Sequence[str]) -> dict[int, list[str]]:

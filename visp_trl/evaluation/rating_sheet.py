@@ -14,15 +14,21 @@ from openpyxl.worksheet.datavalidation import DataValidation
 
 from visp_trl.data.images import load_image
 from visp_trl.data.rows import Row
+from visp_trl.data.spelling import natural_spelling
 from visp_trl.errors import UserError
+from visp_trl.settings.schema import PARTS
 from visp_trl.storage import FORMAT_VERSION, atomic, digest, write_json
 
-CRITERIA = ("fluent", "on_target", "sarcastic")
+CRITERIA = ("fluent", "on_target", "sarcastic", "fits_picture")
 SCALE = range(1, 6)
 SHEET, KEY = "sheet.xlsx", "key.json"
 
-_TITLE = "Rate each comment from 1 (not at all) to 5 (fully) in the last three columns."
-_WIDTHS = {"item": 16, "picture": 40, "target": 24, "comment": 60, **dict.fromkeys(CRITERIA, 11)}
+_TITLE = (
+    "Rate each comment from 1 (not at all) to 5 (fully) in the last four columns. "
+    "Where there is no target, on_target means that the comment has a clear butt."
+)
+_POST = ("image", "target", *PARTS, *(f"{part}_extractor" for part in PARTS))
+_WIDTHS = {"item": 16, "picture": 40, "target": 24, "comment": 60, **dict.fromkeys(CRITERIA, 12)}
 _PICTURE_PIXELS, _POINTS_PER_PIXEL = 280, 0.75
 
 
@@ -35,16 +41,26 @@ def write_sheet(systems: Mapping[str, Sequence[str]], rows: Sequence[Row], posts
     authors: dict[tuple[int, str], list[str]] = {}
     for index in chance.sample(range(len(rows)), min(posts, len(rows))):
         for name, texts in systems.items():
-            authors.setdefault((index, texts[index]), []).append(name)
+            authors.setdefault((index, blind_spelling(texts[index])), []).append(name)
     shuffled = chance.sample(list(authors), len(authors))
     # The mark ties a sheet to its key, and the letter keeps a spreadsheet from reading an item as a number or a date.
     mark = digest([(rows[index]["id"], text, authors[index, text]) for index, text in shuffled])[:6]
     items = {f"x{mark}_{number}": entry for number, entry in enumerate(shuffled, 1)}
     with atomic(folder / SHEET) as scratch:
         _workbook({item: (rows[index], text) for item, (index, text) in items.items()}).save(scratch)
-    key = {item: {"id": rows[index]["id"], "systems": authors[index, text]} for item, (index, text) in items.items()}
+    key = {
+        item: {"id": rows[index]["id"], "systems": authors[index, text], "text": text}
+        | {"post": {name: rows[index][name] for name in _POST if name in rows[index]}}
+        for item, (index, text) in items.items()
+    }
     write_json(folder / KEY, {"format_version": FORMAT_VERSION, "systems": list(systems), "items": key})
     return len(items)
+
+
+def blind_spelling(text: str) -> str:
+    """Capitals, a last full stop and a tokeniser's spaces would tell a rater who wrote a comment."""
+    text = natural_spelling(text).lower().translate(str.maketrans("\u2018\u2019\u201c\u201d", "''\"\""))
+    return text if text.endswith("..") else text.removesuffix(".")
 
 
 def _workbook(items: Mapping[str, tuple[Row, str]]) -> Any:
@@ -53,10 +69,10 @@ def _workbook(items: Mapping[str, tuple[Row, str]]) -> Any:
     sheet.append([_TITLE])
     sheet.append(list(_WIDTHS))
     sheet.freeze_panes = "A3"
-    for column, width in zip("ABCDEFG", _WIDTHS.values(), strict=True):
+    for column, width in zip("ABCDEFGH", _WIDTHS.values(), strict=True):
         sheet[f"{column}2"].font, sheet.column_dimensions[column].width = Font(bold=True), width
     for number, (item, (row, comment)) in enumerate(items.items(), 3):
-        for column, text in (("A", item), ("C", row["target"]), ("D", comment)):
+        for column, text in (("A", item), ("C", row.get("target") or "(none)"), ("D", comment)):
             cell = sheet[f"{column}{number}"]
             cell.value, cell.alignment = ILLEGAL_CHARACTERS_RE.sub(" ", text), Alignment(wrap_text=True, vertical="top")
             cell.data_type, cell.number_format = "s", "@"  # or a comment that starts with = would be a formula
@@ -66,6 +82,6 @@ def _workbook(items: Mapping[str, tuple[Row, str]]) -> Any:
         sheet.add_image(Picture(buffer), f"B{number}")
         sheet.row_dimensions[number].height = (max(image.height, 100) + 8) * _POINTS_PER_PIXEL
     scale = DataValidation(type="list", formula1=f'"{",".join(map(str, SCALE))}"', showErrorMessage=True)
-    scale.add(f"E3:G{len(items) + 2}")
+    scale.add(f"E3:H{len(items) + 2}")
     sheet.add_data_validation(scale)
     return book

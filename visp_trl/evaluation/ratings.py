@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,14 @@ from visp_trl.data.tables import is_blank, read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.measures import interval, mean, resample_counts
 from visp_trl.evaluation.rating_sheet import CRITERIA, KEY, SCALE
+from visp_trl.evaluation.shares import wilson_interval
 from visp_trl.storage import FORMAT_VERSION, check_format, read_json
 
-_SPELLINGS = {spelling: value for value in SCALE for spelling in (f"{value}", f"{value}.0", f"{value},0")}
+Rater = dict[str, dict[str, int]]
+"""By criterion and item."""
+
+_ON_EVERY_SHEET = CRITERIA[:3]
+_GOOD, _ENOUGH = "good", 4
 
 
 def import_ratings(folder: Path, sheets: Sequence[Path]) -> dict[str, Any]:
@@ -20,40 +26,65 @@ def import_ratings(folder: Path, sheets: Sequence[Path]) -> dict[str, Any]:
     if not (folder / KEY).is_file():
         raise UserError(f"{folder} has no {KEY}. Give the folder that `visp rating-sheet` wrote.")
     key = read_json(folder / KEY)
+    if not isinstance(key, dict) or not {"format_version", "systems", "items"} <= key.keys():
+        raise UserError(f"{folder / KEY} is not a key that `visp rating-sheet` wrote.")
     check_format(key["format_version"], folder / KEY)
     if len({path.resolve() for path in sheets}) < len(sheets):
         raise UserError("A sheet is given twice, so its rater would count twice.")
-    given = _read_sheets(sheets, key["items"])
-    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "raters": len(sheets), "criteria": {}}
-    for criterion in CRITERIA:
-        by_post: dict[str, dict[str, float]] = defaultdict(dict)
-        for item, values in sorted(given[criterion].items()):
-            by_post[key["items"][item]["id"]].update(dict.fromkeys(key["items"][item]["systems"], fmean(values)))
-        if complete := [post for post in by_post.values() if len(post) == len(key["systems"])]:
-            unrated = [item for item in key["items"] if item not in given[criterion]]
-            report["criteria"][criterion] = _compare(complete, key["systems"]) | {"unrated_items": unrated}
-    if not report["criteria"]:
+    raters = _read_sheets(sheets, key["items"])
+    ratings = {name: _item_means([rater[name] for rater in raters]) for name in CRITERIA}
+    criteria = {name: own for name in CRITERIA if (own := _by_system(ratings[name], key))}
+    if not criteria:
         raise UserError("No post has a rating for each of its comments yet. Fill in the sheet first.")
-    return report
+    verdicts = [_verdicts(rater) for rater in raters]
+    good = _by_system(_item_means([own[_GOOD] for own in verdicts]), key)
+    for share in good["systems"].values() if good else ():
+        share["interval"] = wilson_interval(share["mean"], good["posts"])
+    return {
+        "format_version": FORMAT_VERSION,
+        "raters": len(sheets),
+        "criteria": criteria,
+        _GOOD: good or None,
+        "agreement": [
+            {"raters": [one + 1, other + 1], "on": _agreement(verdicts[one], verdicts[other])}
+            for one, other in combinations(range(len(sheets)), 2)
+        ],
+        "items": {item: {name: own[item] for name, own in ratings.items() if item in own} for item in key["items"]},
+    }
 
 
 def ratings_summary(report: Mapping[str, Any]) -> str:
+    def shown(one: Mapping[str, Any], form: str, scale: int = 1) -> str:
+        return "{} ({} to {})".format(*(format(scale * value, form) for value in (one["mean"], *one["interval"])))
+
     lines = []
     for criterion, own in report["criteria"].items():
         lines.append(f"{criterion}, on {own['posts']} posts ({len(own['unrated_items'])} comments are not rated):")
-        lines += [
-            f"  {one['mean']:.2f} ({one['interval'][0]:.2f} to {one['interval'][1]:.2f})  {name}"
-            for name, one in own["systems"].items()
-        ]
+        lines += [f"  {shown(one, '.2f')}  {name}" for name, one in own["systems"].items()]
+    if good := report[_GOOD]:
+        lines.append(f"good (all four at {_ENOUGH} or more), on {good['posts']} posts:")
+        lines += [f"  {shown(one, '.0%')}  {name}" for name, one in good["systems"].items()]
+        first = next(iter(good["systems"]))
+        lines += [f"  {shown(one, '+.0f', 100)} points  {first} - {name}" for name, one in good["differences"].items()]
+    else:
+        lines.append(f"There is no share of good comments: it needs a post with ratings of {', '.join(CRITERIA)}.")
+    for pair in report["agreement"]:
+        heading = (
+            "Raters {} and {} agree on {} or more:" if pair["on"] else "Raters {} and {} rated no comment in common."
+        )
+        lines.append(heading.format(*pair["raters"], _ENOUGH))
+        for name, one in pair["on"].items():
+            kappa = "undefined" if one["kappa"] is None else f"{one['kappa']:.2f}"
+            lines.append(f"  {one['share']:.0%} of {one['items']} comments, kappa {kappa}  {name}")
     return "\n".join(lines)
 
 
-def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any]) -> dict[str, dict[str, list[int]]]:
-    given: dict[str, dict[str, list[int]]] = {criterion: {} for criterion in CRITERIA}
-    problems = []
+def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any]) -> list[Rater]:
+    raters, problems = [], []
     for path in sheets:
+        given: Rater = {criterion: {} for criterion in CRITERIA}
         seen = set()
-        for record in read_table(path, ("item", *CRITERIA)):
+        for record in read_table(path, ("item", *_ON_EVERY_SHEET), CRITERIA, has_columns_flag=False):
             item = str(record.cells["item"]).strip().lower()
             if item not in items or item in seen:
                 problems.append(
@@ -61,14 +92,58 @@ def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any]) -> dict[str, 
                 )
                 continue
             seen.add(item)
-            for criterion in (name for name in CRITERIA if not is_blank(record.cells[name])):
-                if (typed := str(record.cells[criterion]).strip()) in _SPELLINGS:
-                    given[criterion].setdefault(item, []).append(_SPELLINGS[typed])
+            for criterion in (name for name in CRITERIA if not is_blank(record.cells.get(name))):
+                if rating := _rating(typed := str(record.cells[criterion]).strip()):
+                    given[criterion][item] = rating
                 else:
                     problems.append(f"  {record.place}: `{criterion}` is {typed!r}, not a whole number from 1 to 5")
+        raters.append(given)
     if problems:
         raise UserError("Some ratings cannot be used:\n" + "\n".join(problems))
-    return given
+    return raters
+
+
+def _verdicts(rater: Rater) -> Rater:
+    """1 where a rating is high enough, and for `good` where all four are."""
+    passed = {name: {item: int(rating >= _ENOUGH) for item, rating in own.items()} for name, own in rater.items()}
+    whole = [item for item in rater[CRITERIA[0]] if all(item in own for own in rater.values())]
+    return passed | {_GOOD: {item: min(own[item] for own in passed.values()) for item in whole}}
+
+
+def _agreement(one: Rater, other: Rater) -> dict[str, Any]:
+    """The share of equal verdicts, and Cohen's kappa, which is None where chance alone would make them all equal."""
+    found = {}
+    for name in one:
+        if shared := one[name].keys() & other[name].keys():
+            share = fmean(one[name][item] == other[name][item] for item in shared)
+            first, second = (fmean(rater[name][item] for item in shared) for rater in (one, other))
+            chance = first * second + (1 - first) * (1 - second)
+            kappa = (share - chance) / (1 - chance) if chance < 1 else None
+            found[name] = {"items": len(shared), "share": share, "kappa": kappa}
+    return found
+
+
+def _item_means(raters: Sequence[Mapping[str, int]]) -> dict[str, float]:
+    return {item: fmean(own[item] for own in raters if item in own) for item in sorted(set().union(*raters))}
+
+
+def _by_system(values: Mapping[str, float], key: Mapping[str, Any]) -> dict[str, Any]:
+    """Empty if no post is complete."""
+    by_post: dict[str, dict[str, float]] = defaultdict(dict)
+    for item, value in values.items():
+        by_post[key["items"][item]["id"]].update(dict.fromkeys(key["items"][item]["systems"], value))
+    complete = [post for post in by_post.values() if len(post) == len(key["systems"])]
+    unrated = [item for item in key["items"] if item not in values]
+    return _compare(complete, key["systems"]) | {"unrated_items": unrated} if complete else {}
+
+
+def _rating(typed: str) -> int | None:
+    """In the digits of any script, and with a decimal point or comma."""
+    try:
+        number = float(typed.replace(",", "."))
+    except ValueError:
+        return None
+    return int(number) if number in SCALE else None
 
 
 def _compare(posts: Sequence[Mapping[str, float]], systems: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,102 @@
+"""The file of preferences that the page adds to, and the pictures kept beside it."""
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from visp_trl.data.cells import MAX_CELL_LENGTH, is_blank, plain_spaces, trimmed, whole_characters
+from visp_trl.data.images import SUFFIXES
+from visp_trl.data.json_tables import read_json_table
+from visp_trl.data.tables import read_text
+from visp_trl.errors import UserError
+from visp_trl.outputs import check_outputs
+from visp_trl.storage import atomic, file_digest, json_lines
+
+_PAIR = ("chosen", "rejected")
+# A table must have these in every row or in none.
+_ALL_OR_NONE = ("split",)
+
+
+class FeedbackFile:
+    """JSON Lines of a post, `chosen` and `rejected`. Opening it checks it, and creates nothing."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.suffix.lower() != ".jsonl":
+            raise UserError(f"--feedback writes JSON Lines. Name a .jsonl file, such as feedback.jsonl, not `{path}`.")
+        self.pictures = self.path.with_name(f"{self.path.stem}_pictures")
+        check_outputs([self.path], [self.pictures], inputs=(), flag="--feedback")
+        if self.path.exists() and (text := read_text(self.path)).strip():
+            self._check_lines(text)
+
+    def check_fields(self, fields: Collection[str]) -> None:
+        if taken := [name for name in fields if name in (*_PAIR, *_ALL_OR_NONE)]:
+            raise UserError(
+                f"This model's prompt has a field `{taken[0]}`, which means something else in a table of preferences. "
+                "Serve it without --feedback."
+            )
+
+    def add(self, post: Mapping[str, Any], chosen: str, rejected: str) -> None:
+        chosen, rejected = as_stored(chosen), as_stored(rejected)
+        if not (chosen and rejected) or chosen == rejected:
+            raise UserError("A pair needs two different comments, and neither may be empty.")
+        cells = {name: cell for name, cell in post.items() if name != "target" or not is_blank(cell)}
+        cells |= {"chosen": chosen, "rejected": rejected}
+        if long := [name for name, cell in cells.items() if len(str(cell)) > MAX_CELL_LENGTH]:
+            raise UserError(f"`{long[0]}` is over the limit of {MAX_CELL_LENGTH:,} characters. Shorten it.")
+        try:
+            self.pictures.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.pictures / ".lock"):  # two servers may share the file
+                self._append(json_lines([cells | {"image": self._keep(Path(post["image"]))}]).encode())
+        except OSError as error:
+            raise UserError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from None
+
+    def _check_lines(self, text: str) -> None:
+        advice = "Name another --feedback."
+        for place, row in read_json_table(self.path, text):
+            if lacking := [name for name in ("image", *_PAIR) if name not in row]:
+                raise UserError(f"{self.path} {place} has no `{lacking[0]}`, so it is not a preference. {advice}")
+            if extra := [name for name in _ALL_OR_NONE if not is_blank(row.get(name))]:
+                raise UserError(f"{self.path} {place} has a `{extra[0]}`, which new lines would lack. {advice}")
+        if not _is_object(text.strip().partition("\n")[0]):
+            raise UserError(f"{self.path} is JSON, but not one object a line, so no line can be added. {advice}")
+
+    def _keep(self, picture: Path) -> str:
+        """The upload's own bytes, once however often it is used."""
+        name, suffix = file_digest(picture), picture.suffix.lower()
+        kept = self.pictures / (name + suffix if suffix in SUFFIXES else name)
+        if not kept.exists() or file_digest(kept) != name:
+            with atomic(kept) as scratch:
+                shutil.copyfile(picture, scratch)
+        return f"{self.pictures.name}/{kept.name}"
+
+    def _append(self, line: bytes) -> None:
+        with self.path.open("a+b", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                line = b"\n" + line
+            try:
+                while line:
+                    line = line[file.write(line) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(size)  # half a line would make the whole table unreadable
+                raise
+
+
+def as_stored(text: str) -> str:
+    """Typed text as the table reader would give it back."""
+    return trimmed(plain_spaces(whole_characters(text)))
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except ValueError:
+        return False
