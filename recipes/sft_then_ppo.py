@@ -1,11 +1,33 @@
 """The main job: train the DIP reward, fine-tune the policy, then improve it with PPO.
 
 accelerate launch recipes/sft_then_ppo.py [--config PRESET|FILE] [--data PATH] [--help]
+
+Copy it to make it your own. A finished stage is skipped, and a stopped one goes on from its last checkpoint.
 """
 
-import sys
+from visp_trl import Settings, run_recipe
 
-from visp_trl.cli import main
+
+def sft_then_ppo(settings: Settings) -> None:
+    # Imported here, so that --help does not wait for torch.
+    from visp_trl import export_model, open_run, report_model, train_ppo, train_reward, train_sft
+
+    # Data: read and split the posts, and check the models and rewards, before anything trains.
+    with open_run(settings) as run:
+        # Reward: train `dip` on --reward_data, or `reader` on ratings, if it is a reward. `reader` runs SFT first.
+        train_reward(run)
+
+        # SFT: teach the policy the reference comments, if the posts have them.
+        train_sft(run)
+
+        # PPO. A reward of your own is a function: reward(completions, **columns) returns a score for each.
+        # A loss of your own is AuxLoss("name", function, weight): function(rollout, outputs) returns a scalar.
+        train_ppo(run, rewards=[*run.settings.reward], aux_losses=[])
+
+        # Export: model/ gets the policy, its processor and its ranker. Then the held-out posts are scored.
+        export_model(run)
+        report_model(run)
+
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    run_recipe(sft_then_ppo)

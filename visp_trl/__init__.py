@@ -12,12 +12,15 @@ __version__ = "0.1.0"
 # These libraries report usage unless told otherwise before they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# On a GPU, Transformers would fetch code from the Hub. It reads this at each load, so it may be imported already.
+os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 _HOMES = {
     "AuxLoss": "trainers.aux_losses",
-    "DIPConfig": "models.dip",
-    "DIPModel": "models.dip",
-    "DIPProcessor": "models.dip_processor",
+    "DIPConfig": "detector.model",
+    "DIPModel": "detector.model",
+    "DIPProcessor": "detector.processor",
     "DIPTrainer": "trainers.dip",
     "DIPTrainingConfig": "trainers.dip",
     "PPOConfig": "trainers.ppo_config",
@@ -26,14 +29,22 @@ _HOMES = {
     "SFTTrainer": "trainers.sft",
     "SarcasmGenerator": "generation.generator",
     "SarcasmMetrics": "evaluation.metric",
+    "Settings": "settings.schema",
     "UserError": "errors",
-    "VispConfig": "models.policy",
-    "VispModel": "models.policy",
-    "VispProcessor": "models.processor",
+    "VispConfig": "policies.visp.model",
+    "VispModel": "policies.visp.model",
+    "VispProcessor": "policies.visp.processor",
+    "export_model": "pipeline.export",
     "load_posts": "data.posts",
     "load_rewards": "scoring.loading",
     "load_settings": "settings.loading",
+    "open_run": "pipeline.run",
+    "report_model": "pipeline.train",
+    "run_recipe": "cli",
     "train": "pipeline.train",
+    "train_ppo": "pipeline.stages",
+    "train_reward": "pipeline.stages",
+    "train_sft": "pipeline.stages",
 }
 __all__ = list(_HOMES)
 

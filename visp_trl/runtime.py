@@ -1,6 +1,7 @@
 """Device, precision, threads and seeds."""
 
 import ctypes
+import logging
 import os
 import platform
 from typing import Any
@@ -9,12 +10,29 @@ import numpy as np
 import torch
 
 from visp_trl.errors import UserError
+from visp_trl.gpu_support import gpu_problem
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LARGEST_KEPT_BYTES = 32 << 20
 
 
 def default_device() -> torch.device:
+    """The accelerator, or the CPU. A GPU that PyTorch cannot use gets a warning."""
+    if problem := gpu_problem():
+        logger.warning("%s\nUsing the CPU.", problem)
+        return torch.device("cpu")
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def choose_device(use_cpu: bool) -> torch.device:
+    """A command's device. With a CUDA build of PyTorch, a GPU that cannot be used stops the command."""
+    if use_cpu:
+        return torch.device("cpu")
+    if torch.version.cuda and (problem := gpu_problem()):
+        raise UserError(f"{problem}\nOr pass --use_cpu.")
+    return default_device()
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
@@ -63,5 +81,5 @@ def tune_allocator() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, LARGEST_KEPT_BYTES)
+        mallopt(trim_threshold, -1)  # never: a step's activations can pass any threshold that an int holds

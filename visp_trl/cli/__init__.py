@@ -4,23 +4,47 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
+from visp_trl.cli.options import quiet_libraries, run_settings
 from visp_trl.cli.parser import parse
 from visp_trl.errors import Interrupted, UserError
+from visp_trl.settings.schema import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
+    with _clean_errors():
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
         _show_log()
-        from visp_trl.cli import commands
+        arguments.run(arguments)
 
-        getattr(commands, arguments.command.replace("-", "_"))(arguments)
+
+def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = None) -> None:
+    """Run `job` as a command with the flags, the log and the errors of `visp train`. --dry_run does not call it."""
+    with _clean_errors():
+        arguments = parse(["train", *(sys.argv[1:] if argv is None else argv)])
+        settings = run_settings(arguments)
+        _show_log()
+        quiet_libraries()
+        from visp_trl.pipeline.dry_run import dry_run
+
+        (dry_run if arguments.dry_run else job)(settings)
+
+
+@contextmanager
+def _clean_errors() -> Iterator[None]:
+    threads = set(threading.enumerate())
+    try:
+        yield
     except UserError as error:
         _stop(f"error: {error}", 2)
     except Interrupted as stop:
-        _stop(f"{stop} Run the same command to go on.", 130)
+        print(f"{stop} Run the same command to go on.", file=sys.stderr, flush=True)
+        if any(not thread.daemon for thread in set(threading.enumerate()) - threads):
+            os._exit(130)  # Python would wait at exit for the threads of a reward that hangs
+        sys.exit(130)
     except KeyboardInterrupt:
         _stop("Stopped. Run the same command to go on.", 130)
     except BrokenPipeError:  # as in `visp score | head`

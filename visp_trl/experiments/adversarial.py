@@ -6,14 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.context.extraction import fill_context
+from visp_trl.data.giveaways import without_giveaways
+from visp_trl.data.posts import REQUIRED
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
+from visp_trl.outputs import check_outputs
 from visp_trl.pipeline import processes
-from visp_trl.pipeline.inputs import load_detector_data, read_generator_rows
-from visp_trl.pipeline.run_folder import is_finished
+from visp_trl.pipeline.run_data import load_detector_data, read_generator_rows
+from visp_trl.pipeline.run_folder import images_of, is_finished, named_inputs
+from visp_trl.pipeline.run_record import read_record
 from visp_trl.pipeline.train import train, train_policy
 from visp_trl.runtime import derive_seed
 from visp_trl.scoring.loading import parse_spec
@@ -30,19 +34,23 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
         raise UserError(f"{start} must be a run that has trained its own DIP and finished PPO.")
     if settings.ppo.skipped or not any(parse_spec(spec).uses_own_dip for spec in settings.reward):
         raise UserError("A round trains PPO against its own detector. Keep `dip` or `dip_logit` in --reward, and PPO.")
+    if read_record(start).get("recipe"):
+        raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
     machine, folder = processes.start(settings), Path(str(settings.output_dir)).absolute()
-    posts = by_split(read_generator_rows(settings), settings.seed)
-    labelled = load_detector_data(settings, posts)
+    with processes.state().main_process_first():
+        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
+        labelled = load_detector_data(settings, posts)
+    _protect_inputs(settings, start, rounds, images_of(posts) + images_of(labelled))
     previous = start.absolute()
     for number in range(1, rounds + 1):
         logger.info("Round %d of %d.", number, rounds)
         run, table = folder / f"round-{number}", folder / f"round-{number}.jsonl"
-        with processes.state().main_process_first():
-            if not table.exists():
-                chance = random.Random(derive_seed(settings.seed, number))
-                chosen = chance.sample(list(posts["train"]), min(posts_per_round, len(posts["train"])))
-                pairs = _real_and_written(chosen, previous / "ppo", machine, chance.getrandbits(32))
-                write_text(table, json_lines(pairs + _replayed(labelled, len(pairs), chance)))
+        if processes.state().is_main_process and (settings.overwrite_output_dir or not table.exists()):
+            chance = random.Random(derive_seed(settings.seed, number))
+            chosen = chance.sample(list(posts["train"]), min(posts_per_round, len(posts["train"])))
+            pairs = _real_and_written(chosen, previous / "ppo", machine, chance.getrandbits(32))
+            write_text(table, json_lines(pairs + _replayed(labelled, len(pairs), chance)))
+        processes.state().wait_for_everyone()
         changes = {
             "output_dir": run,
             "sft_model": previous / "ppo",
@@ -56,13 +64,20 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
     return previous / "model"
 
 
+def _protect_inputs(settings: Settings, start: Path, rounds: int, images: list[str]) -> None:
+    runs = [Path(str(settings.output_dir), f"round-{number}") for number in range(1, rounds + 1)]
+    # The rounds may go in a folder inside `start`, so only its own parts are inputs.
+    inputs = [*(start / name for name in ("reward", "ppo", "config.yaml")), *named_inputs(flatten(settings)), *images]
+    check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)
+
+
 def _real_and_written(posts: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:
     """On each post's own picture, its reference as sarcastic and the policy's sample as not."""
     generator = SarcasmGenerator.from_pretrained(
         policy, device=processes.state().device, precision=settings.mixed_precision
     )
     generator.cache_images()
-    rows = fill_context(posts, generator.processor.extractors)
+    rows = without_giveaways(fill_context(posts, generator.processor.extractors, processes.state().device))
     written = generator.batch(rows, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
     return [
         {"id": f"{kind}-{post['id']}", "image": post["image"], "text": text, "label": label, "split": "train"}

@@ -10,9 +10,10 @@ import pandas as pd
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.cheating import variety
 from visp_trl.evaluation.floors import floor_comments
-from visp_trl.evaluation.measures import interval, resample_counts
+from visp_trl.evaluation.measures import defined, interval, resample_counts
 from visp_trl.evaluation.report import HEADLINE
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
+from visp_trl.evaluation.undefined import why_undefined
 
 BySeed = Mapping[int, Sequence[str]]
 
@@ -27,8 +28,12 @@ def compare_cases(
     """`differences` are from the part's first case, with paired intervals over posts."""
     counts, measure = resample_counts(len(rows), seed), cache(scorers)
 
+    undefined: dict[str, str] = {}
+
     def values(texts: Sequence[str]) -> dict[str, float]:
-        return {key: one.value() for key, one in measure(tuple(texts)).items()} | variety(texts)
+        raw = {key: one.value() for key, one in measure(tuple(texts)).items()} | variety(texts)
+        undefined.update(why_undefined(raw))
+        return defined(raw)
 
     def draws(by_seed: BySeed) -> dict[str, np.ndarray]:
         measures = [measure(tuple(texts)) for texts in by_seed.values()]
@@ -39,12 +44,16 @@ def compare_cases(
         first = next(iter(cases))
         for case, by_seed in cases.items():
             seeds = {str(number): values(texts) for number, texts in by_seed.items()}
-            own = parts[part][case] = {"metrics": pd.DataFrame(seeds).mean(axis=1).to_dict(), "seeds": seeds}
+            own = parts[part][case] = {
+                "metrics": defined(pd.DataFrame(seeds).mean(axis=1, skipna=False).to_dict()),
+                "seeds": seeds,
+            }
             if case != first:
                 base, base_draws = parts[part][first]["metrics"], draws(cases[first])
                 own["differences"] = {
                     key: {"difference": own["metrics"][key] - base[key], "interval": interval(one - base_draws[key])}
                     for key, one in draws(by_seed).items()
+                    if key in own["metrics"] and key in base
                 }
     references = values([row["text"] for row in rows])
     return {
@@ -52,12 +61,12 @@ def compare_cases(
         "floors": {name: values(texts) for name, texts in floor_comments(rows, training).items()},
         "references": {key: value for key, value in references.items() if key not in NEED_A_REFERENCE},
         "implementations": scorers.implementations,
-        "missing": scorers.missing,
+        "missing": undefined | scorers.missing,
     }
 
 
 def ablation_summary(report: Mapping[str, Any]) -> str:
     lines = {f"{part}:{case}": own["metrics"] for part, cases in report["parts"].items() for case, own in cases.items()}
     frame = pd.DataFrame.from_dict(lines | report["floors"] | {"references": report["references"]}, orient="index")
-    shown = [name for name in (*HEADLINE, "meteor") if name in frame]
+    shown = [name for name in (*HEADLINE, "meteor") if name in frame and name not in report["not_independent"]]
     return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")

@@ -14,9 +14,10 @@ from visp_trl.data.images import load_image
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.experiments.writers import Writer
-from visp_trl.models.policy import IGNORED
 from visp_trl.models.pretrained import load_tokenizer, load_weights, loading, locate
+from visp_trl.policies.interface import IGNORED
 from visp_trl.settings.baselines import BaselineSettings
+from visp_trl.trainers.private_api import use_one_gpu
 
 
 class FineTuned(Writer):
@@ -31,6 +32,9 @@ class FineTuned(Writer):
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
+        self.save_processors(folder)
+
+    def save_processors(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
 
     def comment_tokens(self, row: Row) -> list[int]:
@@ -56,9 +60,9 @@ class Causal(FineTuned):
             {"input_ids": prompt + comment, "completion_mask": [0] * len(prompt) + [1] * len(comment)}
             for prompt, comment in pairs
         ]
-        config = trl.SFTConfig(**arguments, completion_only_loss=True, max_length=None, gradient_checkpointing=False)
+        config = trl.SFTConfig(**arguments, completion_only_loss=True, max_length=None, activation_checkpointing=False)
         return trl.SFTTrainer(
-            self.model, config, train_dataset=Dataset.from_list(examples), processing_class=self.tokenizer
+            self.model, use_one_gpu(config), train_dataset=Dataset.from_list(examples), processing_class=self.tokenizer
         )
 
 
@@ -74,7 +78,7 @@ class Seq2Seq(FineTuned):
     def trainer(self, rows: Sequence[Row], arguments: dict[str, Any]) -> Any:
         return transformers.Seq2SeqTrainer(
             self.model,
-            transformers.Seq2SeqTrainingArguments(**arguments),
+            use_one_gpu(transformers.Seq2SeqTrainingArguments(**arguments)),
             data_collator=transformers.DataCollatorForSeq2Seq(self.tokenizer, self.model),
             train_dataset=[{"input_ids": self.opening(row), "labels": self.comment_tokens(row)} for row in rows],
         )
@@ -100,8 +104,8 @@ class Captioner(FineTuned):
         end = self.tokenizer.eos_token_id
         return [self.tokenizer.sep_token_id if end is None else end]
 
-    def save(self, folder: Path) -> None:
-        super().save(folder)
+    def save_processors(self, folder: Path) -> None:
+        super().save_processors(folder)
         self.pictures.save_pretrained(folder)
 
     def inputs(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
@@ -119,7 +123,7 @@ class Captioner(FineTuned):
             return F.cross_entropy(text_logits.flatten(0, 1).float(), labels[:, 1:].flatten())
 
         unordered = {"train_sampling_strategy": "random", "remove_unused_columns": False}
-        config = transformers.TrainingArguments(**arguments | unordered)
+        config = use_one_gpu(transformers.TrainingArguments(**arguments | unordered))
         return transformers.Trainer(self.model, config, collate, train_dataset=list(rows), compute_loss_func=loss)
 
     def _batch(self, rows: Sequence[Row], sequences: list[list[int]]) -> dict[str, torch.Tensor]:

@@ -6,32 +6,42 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from visp_trl.context.extraction import fill_context
-from visp_trl.context.specs import choose_extractors
-from visp_trl.data.posts import read_posts
+from visp_trl.damage import is_damaged
+from visp_trl.data.giveaways import without_giveaways
+from visp_trl.data.posts import REQUIRED, read_posts
+from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
 from visp_trl.evaluation.predictions import write_predictions
 from visp_trl.generation.selection import rank
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
-from visp_trl.models.collation import PromptCollator
-from visp_trl.models.policy import VispModel
-from visp_trl.models.processor import Decoding, VispProcessor
+from visp_trl.outputs import check_outputs
 from visp_trl.pipeline import processes
-from visp_trl.pipeline.evaluate import check_judge
-from visp_trl.pipeline.inputs import read_generator_rows
-from visp_trl.pipeline.policies import run_rewards, starting_policy
+from visp_trl.pipeline.independence import check_judge, reward_models
+from visp_trl.pipeline.loss_files import load_losses
+from visp_trl.pipeline.policies import starting_policy
+from visp_trl.pipeline.rewards import rewards_of_run
+from visp_trl.pipeline.run_data import format_1_posts, read_generator_rows, run_extractors
+from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.train import train_dip, train_policy
-from visp_trl.scoring.loading import load_rewards, parse_spec
+from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.loading import load_policy, load_processor
+from visp_trl.policies.processor import Decoding
+from visp_trl.scoring.loading import load_mix, option_names, parse_spec
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO, Changes
-from visp_trl.settings.loading import flatten, load_settings
-from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
+from visp_trl.settings.loading import flatten, with_changes
+from visp_trl.settings.reward_options import refuse_unknown_rewards
+from visp_trl.settings.schema import PARTS, InferenceSettings, PolicySettings, Settings
 from visp_trl.storage import digest, json_lines, read_json, write_json, write_text
 from visp_trl.trainers.checkpoints import checkpoints_in, discard
 
 logger = logging.getLogger(__name__)
 
 _REWARDS = ("reward", "ranker")
+_BUILD_A_POLICY = set(PolicySettings.model_fields) - {*CHANGE_PPO, "ranker", "prompt_parts"}
 _LONGEST_LABEL = 120
 
 
@@ -42,14 +52,20 @@ class Study:
         self.base, self.folder = flatten(settings), Path(str(settings.output_dir)).absolute()
         self.precision = precision
         self.trained: set[Path] = set()
+        self.ranker_models: frozenset[str] = frozenset()
         self.chosen: dict[tuple[Path, tuple[str, ...]], list[str]] = {}
-        each = [load_settings(None, **self.base | changes) for changes in cases]
+        each = [with_changes(self.base, **changes) for changes in cases]
         specs = {spec for one in (settings, *each) for spec in one.reward + one.ranker}
-        _check_cases(each, [spec for spec in sorted(specs) if not parse_spec(spec).uses_own_dip])
+        _check_cases(settings, each)
 
         table = self.folder / "split.jsonl"
-        with processes.state().main_process_first():
-            _write_split(settings, [part for part in PARTS if any(part in one.prompt_parts for one in each)], table)
+        if processes.state().is_main_process:
+            rows = read_generator_rows(settings, REQUIRED)
+            inputs = [path for one in (settings, *each) for path in named_inputs(flatten(one))]
+            check_study_outputs(self.folder, inputs + [row["image"] for row in rows])
+            parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
+            _write_split(settings, rows, parts, table)
+        processes.state().wait_for_everyone()
         self.posts = by_split(read_posts(table), settings.seed)
         self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
         self.detector = Path()
@@ -65,6 +81,8 @@ class Study:
         if settings.sft.skipped:
             return self._stage("ppo", learnt, seed)
         early = {name: value for name, value in learnt.items() if name not in CHANGE_PPO}
+        if settings.ppo.skipped and "strength" in settings.controls and "reward" in learnt:
+            early["reward"] = learnt["reward"]  # it labels SFT's examples
         sft = self._stage("sft", early, seed, ppo_max_steps=0)
         return sft if settings.ppo.skipped else self._stage("ppo", learnt, seed, sft_model=str(sft))
 
@@ -73,8 +91,7 @@ class Study:
         settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
         drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
         drawing = _label(f"{self.split}-k{settings.k}", drawn)
-        ranks_by = "ranker" if settings.ranker else "reward"
-        ranking = _label(drawing, {ranks_by: new[ranks_by]} if ranks_by in new else {})
+        ranking = _label(drawing, {name: new[name] for name in _REWARDS if name in new})
         candidates = model.parent / f"candidates-{drawing}.json"
         # Kept in memory alone, since a ranker's code may change between runs.
         key = (candidates, tuple(settings.ranker or settings.reward))
@@ -84,18 +101,26 @@ class Study:
         return self.chosen[key]
 
     def _best(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[str]:
-        processor, decoding = VispProcessor.from_pretrained(model), Decoding.of(settings)
-        posts = as_prompted(self.scored_posts, processor, decoding)
+        processor, decoding = load_processor(model), Decoding.of(settings)
+        posts = without_giveaways(as_prompted(self.scored_posts, processor, decoding, processes.state().device))
+        if candidates.exists() and is_damaged(candidates):
+            logger.warning("%s is damaged, so its comments are written again.", candidates)
+            candidates.unlink()
         if not candidates.exists():
-            policy = VispModel.from_pretrained(model).to(processes.state().device).eval()
-            collator = PromptCollator(policy, processor, self.precision)
-            write_json(candidates, write_comments(collator, posts, decoding, seed, self.precision)._asdict())
+            policy = load_policy(model, self.precision).to(processes.state().device).eval()
+            reader = PromptReader(policy, processor, self.precision)
+            write_json(candidates, write_comments(reader, posts, decoding, seed, self.precision)._asdict())
         comments = Comments(**read_json(candidates))
-        ranker = run_rewards(settings, settings.ranker or settings.reward) if comments.k > 1 else None
+        ranker = (
+            rewards_of_run(settings.ranker or settings.reward, self.folder, self.precision, settings.reward_options)
+            if comments.k > 1
+            else None
+        )
+        self.ranker_models |= reward_models([ranker])
         return [own[0].text for own in rank(ranker, posts, [processor.prompt(post) for post in posts], comments)]
 
     def _new(self, changes: Changes) -> Changes:
-        return {name: value for name, value in changes.items() if value != self.base[name]}
+        return {name: value for name, value in changes.items() if value != self.base.get(name)}
 
     def _with_detector(self, changes: Changes) -> Changes:
         return changes | {
@@ -105,7 +130,10 @@ class Study:
         }
 
     def _settings(self, changes: Changes, **more: Any) -> Settings:
-        return load_settings(None, **self.base | self.shared | self._with_detector(changes) | more)
+        settings = with_changes(self.base, **self.shared | self._with_detector(changes) | more)
+        names = option_names(settings.reward, settings.ranker, judge=settings.judge)  # a case may lack a reward
+        settings.reward_options = {name: own for name, own in settings.reward_options.items() if name in names}
+        return settings
 
     def _stage(self, stage: str, changes: Changes, seed: int, **more: Any) -> Path:
         run = self.folder / f"seed-{seed}" / _label(stage, changes)
@@ -113,9 +141,10 @@ class Study:
             logger.info("Seed %d: %s", seed, run.name)
             train_policy(self._settings(changes, **more, seed=seed, output_dir=run))
             self.trained.add(run)
-            # Dozens of finished stages would otherwise keep gigabytes of optimizer state each.
-            for checkpoint in checkpoints_in(run / stage) if processes.state().is_main_process else ():
-                discard(checkpoint)
+            # Dozens of finished stages would otherwise keep their weights twice.
+            if processes.state().is_main_process and not self.base["keep_optimizer_state"]:
+                for checkpoint in checkpoints_in(run / stage):
+                    discard(checkpoint)
         return run / stage
 
 
@@ -127,27 +156,47 @@ def _label(start: str, changes: Changes) -> str:
     return label if safe == label else f"{safe}-{digest(label)[:8]}"
 
 
-def _check_cases(cases: Sequence[Settings], ready_rewards: Sequence[str]) -> None:
+def _check_cases(settings: Settings, cases: Sequence[Settings]) -> None:
     """A wrong name in the last case must not wait for the others to train."""
-    check_judge(cases[0].judge, [load_rewards(ready_rewards)])
-    for one in {(one.text_model, one.image_encoder): one for one in cases}.values():
+    lists = sorted({tuple(specs) for one in (settings, *cases) for specs in (one.reward, one.ranker)})
+    options, cpu = settings.reward_options, torch.device("cpu")
+    refuse_unknown_rewards(options, option_names(*lists, judge=settings.judge))
+    if any(parse_spec(spec).uses_own_reader for specs in lists for spec in specs):
+        raise UserError("The cases must share one `reader`. Train the preset once, then give its reward/ as --reward.")
+    for specs in lists:
+        mix = load_mix(specs, options, device=cpu, skip=lambda spec: spec.uses_own_dip)
+        check_judge(settings.judge, [mix], options=options)
+    for one in {digest(one.model_dump(include=_BUILD_A_POLICY)): one for one in cases}.values():
         starting_policy(one)
     for one in cases:
+        load_losses(one.aux_loss, one.algorithm)
         Decoding.of(one).check_controls(one.controls)
         if one.sft.skipped and one.ppo.skipped:
             raise UserError("A case skips both SFT and PPO, so there is nothing to train.")
 
 
-def _write_split(settings: Settings, parts: Sequence[str], table: Path) -> None:
-    rows = read_generator_rows(settings)
-    asked = {part: getattr(settings, f"{part}_extractor") for part in PARTS}
+def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> None:
+    """Each of the study's runs also checks its own folder, but knows only its own inputs."""
+    files = [folder / "split.jsonl", folder / "ablations.json"]
+    files += [path for kind in ("predictions", "candidates") for path in folder.glob(f"seed-*/*/{kind}-*")]
+    check_outputs(files, inputs=inputs)
+
+
+def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], table: Path) -> None:
     splits = by_split(rows, settings.seed)
     if not len(splits[settings.report_split]):
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
     if table.parent.exists() and not table.exists() and any(table.parent.iterdir()):
         raise UserError(f"{table.parent} holds other files. Choose another --output_dir.")
-    posts = [row for split in splits.values() for row in split]
+    device, shared = processes.state().device, run_extractors(settings, settings.prompt_parts, rows)
+
+    def lines(splits: Any) -> str:
+        return json_lines(fill_context([row for split in splits.values() for row in split], shared, device))
+
     # Every case's parts are extracted before any training. They stay in the cache and out of the table, which would
     # otherwise change when a case is added.
-    fill_context(posts, choose_extractors(parts, asked, rows))
-    write_text(table, json_lines(fill_context(posts, choose_extractors(settings.prompt_parts, asked, rows))))
+    fill_context([row for split in splits.values() for row in split], run_extractors(settings, parts, rows), device)
+    text, kept = lines(splits), table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
+    # A study of format 1 goes on with its own split.
+    if kept is None or (kept != text and kept != lines(format_1_posts(settings))):
+        write_text(table, text)

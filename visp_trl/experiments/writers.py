@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from visp_trl.data.prompts import build_prompt
 from visp_trl.data.rows import Row
+from visp_trl.policies.prompts import build_prompt
 from visp_trl.settings.baselines import BaselineSettings
 
 

@@ -2,67 +2,91 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
 
-from visp_trl.evaluation.report import HEADLINE, all_values
+from visp_trl.data.task import is_sarcasm
+from visp_trl.evaluation.report import all_values, caveats, headline
+from visp_trl.evaluation.verdict import verdict_lines
+from visp_trl.models.hub_ids import HubId
+from visp_trl.policies.interface import PolicySummary
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.scoring.builtin import DIP, DIP_LOGIT
+from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import flatten
+from visp_trl.settings.reward_options import public_options
 from visp_trl.settings.schema import HubSettings, Settings
 
 MODEL_PLACEHOLDER = "path/to/model"
 
 _PRIVATE = {"output_dir", "overwrite_output_dir", "report_to", *HubSettings.model_fields}
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
 _SYNTHETIC = "It was trained on the synthetic demo set: model-written comments on pictures drawn by code."
+_WITHHOLDS = (
+    "Through visp-trl, this model withholds the comments that its toxicity classifier flags, which will not be every "
+    "offensive one. Use through plain Transformers withholds nothing, and any results above are of unfiltered comments."
+)
 
 
 def policy_card(
-    config: Any, settings: Settings, ranker: Sequence[Mapping[str, Any]], report: Mapping[str, Any] | None
+    policy: PolicySummary,
+    processor: PolicyProcessor,
+    settings: Settings,
+    ranker: Sequence[Mapping[str, Any]],
+    report: Mapping[str, Any] | None,
+    withholds: bool = False,
 ) -> str:
     plugins = [f"rewards/{entry['name']}.py" for entry in ranker if entry["kind"] == "plugin"]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
     usage = (
         "from visp_trl import SarcasmGenerator\n\n"
         f"generator = SarcasmGenerator.from_pretrained({loading})\n"
-        "print(generator('photo.jpg', target='the weather'))"
+        f"print(generator({_example_arguments(processor)}))"
     )
-    models = {"policy": config.describe(), "ranked by": [f"{entry['name']} x {entry['weight']}" for entry in ranker]}
-    is_papers = config.sources == {"text_model": "facebook/bart-base", "image_encoder": "dandelin/vilt-b32-mlm"}
+    uses_dip = any(entry["kind"] in (DIP, DIP_LOGIT) for entry in ranker)
+    uses_dip |= any(parse_spec(spec).uses_own_dip for spec in settings.reward)
+    sarcasm = is_sarcasm(processor.prompt_template, uses_dip) or bool(report and report.get("sarcasm"))
+    models = {"policy": policy.description, "ranked by": [f"{entry['name']} x {entry['weight']}" for entry in ranker]}
+    stands_in = sarcasm and not policy.stock_usage and set(map(_repo, policy.sources.values())) != _PAPERS_MODELS
+    tags = [*(["sarcasm-generation"] if sarcasm else []), "sft" if settings.ppo.skipped else settings.algorithm]
+    shown = {name: value for name, value in public_settings(settings).items() if uses_dip or name[:4] != "dip_"}
     return _join(
-        _metadata(
-            config.sources, "image-text-to-text", ["sarcasm-generation", "sft" if settings.ppo.skipped else "ppo"]
-        ),
-        "# Sarcastic comments on images",
-        "Given an image and a target, this model writes a sarcastic comment. It was trained with visp-trl, which "
-        'implements "ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning".',
-        "" if settings.data else _SYNTHETIC,
+        _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
+        *_introduction(processor, sarcasm),
+        _training_data(settings),
         "## Use",
+        *_stock_usage(policy.stock_usage),
         _block(usage, "python"),
         "The ranking plug-in's code is not part of this model: supply the file." if plugins else "",
+        "Its ranker's address, secrets or files are not part of this model: give your own as `reward_options`."
+        if any(entry.get("withheld") for entry in ranker)
+        else "",
         "## Models that ran",
         _block(_dump(models), "yaml"),
-        ""
-        if is_papers
-        else "These stand in for the paper's pretrained ViLT and BART-base, where they differ from them.",
+        "These stand in for the paper's pretrained ViLT and BART-base, where they differ from them."
+        if stands_in
+        else "",
         "## Results",
         _results(report) if report else "This model has not been scored.",
         "## Limits",
-        "Models like this learn from tweets, and can write offensive, false or biased text about people. Nothing "
-        "filters the output. The reward is a model too: a high reward does not show that a comment is good.",
+        f"Models like this {'learn from tweets, and ' if sarcasm else ''}can write offensive, false or biased text "
+        "about people. A high reward does not show that a comment is good.",
+        _WITHHOLDS if withholds else "Nothing filters the output: this model does not withhold toxic comments.",
         "## Settings",
-        _block(_dump(public_settings(settings)), "yaml"),
+        _block(_dump(shown), "yaml"),
     )
 
 
 def detector_card(config: Any, settings: Settings, figures: Mapping[str, float]) -> str:
     own = {
-        name: value for name, value in public_settings(settings).items() if name.startswith(("dip_", "reward_", "seed"))
+        name: value
+        for name, value in public_settings(settings).items()
+        if name.startswith(("dip_", "reward_data", "reward_images", "seed"))
     }
     return _join(
-        _metadata(config.sources, None, ["sarcasm-detection", "reward-model"]),
+        _metadata(config.sources, "visp-trl", None, ["sarcasm-detection", "reward-model"]),
         "# DIP sarcasm detector",
         "The probability that an image and a text together are sarcastic, by the Dual Incongruity Perceiving network "
         "(Wen, Jia and Yang, CVPR 2023), trained with visp-trl.",
@@ -83,30 +107,98 @@ def detector_card(config: Any, settings: Settings, figures: Mapping[str, float])
     )
 
 
+def reward_card(sources: Mapping[str, str], sees_pictures: bool, settings: Mapping[str, Any], results: str) -> str:
+    public = {name: _without_path(value) if name == "model" else value for name, value in settings.items()}
+    return _join(
+        _metadata(sources, "visp-trl", None, ["reward-model"]),
+        "# Learnt reward",
+        f"It scores a comment {'beside its picture' if sees_pictures else 'by its text alone'}, and was learnt from "
+        "preferences with visp-trl. Only differences between scores have a meaning.",
+        "" if settings["keep_spelling"] else "visp-trl gives it each comment without case, punctuation and hashtags.",
+        "## Use",
+        _block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
+        "## Results",
+        _block(results, "text"),
+        "## Limits",
+        "It shares the tastes and biases of those who rated its data. A policy can learn to fool it.",
+        "## Settings",
+        _block(_dump(public), "yaml"),
+    )
+
+
+def _training_data(settings: Settings) -> str:
+    if settings.written_set == "none" or settings.own_comments:
+        return "" if settings.data else _SYNTHETIC
+    return f"It was trained with visp-trl's written set `{settings.written_set}`, whose comments are model-written."
+
+
+def _introduction(processor: PolicyProcessor, sarcasm: bool) -> list[str]:
+    template = processor.prompt_template
+    prompt = [] if template is None else ["Its prompt is:", _block(template, "text")]
+    if not sarcasm:
+        return ["# Text for images", "This model writes a text for an image. It was trained with visp-trl.", *prompt]
+    return [
+        "# Sarcastic comments on images",
+        f"Given an image{' and a target' if processor.needs_target else ''}, this model writes a sarcastic comment. "
+        "It was trained with visp-trl, which implements "
+        '"ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning".',
+        *prompt,
+    ]
+
+
+def _example_arguments(processor: PolicyProcessor) -> str:
+    has_target = processor.needs_target or "target" in processor.prompt_columns
+    fields = {name: "..." for name in processor.prompt_columns if name != "target"}
+    return "'photo.jpg'" + (", target='the weather'" if has_target else "") + (f", fields={fields!r}" if fields else "")
+
+
+def _stock_usage(code: str | None) -> list[str]:
+    if not code:
+        return []
+    return [
+        "With Transformers alone, and the prompt that it was trained on:",
+        _block(code.strip(), "python"),
+        "With visp-trl, which builds the prompt from the picture, writes several comments and returns the best:",
+    ]
+
+
 def _results(report: Mapping[str, Any]) -> str:
-    names = [name for name in HEADLINE if name in report["metrics"]]
+    names = headline(report)
     rows = [["system", *names], ["---"] * (len(names) + 1)]
     rows += [
-        [system, *(f"{own[name]:.2f}" if name in own else "" for name in names)]
+        [system, *(f"{own[name]:.2f}" if name in own else "-" for name in names)]
         for system, own in all_values(report).items()
     ]
     decoding = report["decoding"]
+    floors = report.get("floors")
     return _join(
         f"On {report['posts']} {report['split']} posts, with {decoding['method']} decoding "
-        f"and the best of {decoding['k']}. Echo, template and nearest are floors that learn nothing.",
+        f"and the best of {decoding['k']}."
+        + (f" The floors, which learn nothing, are: {', '.join(floors)}." if floors else ""),
+        *verdict_lines(report),
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
-        "" if "judge" in names else "No independent judge was run.",
+        *caveats(report),
+        "" if "judge" in names or not report.get("sarcasm", True) else "No independent judge was run.",
     ).rstrip()
 
 
-def _metadata(sources: Mapping[str, str], task: str | None, tags: list[str]) -> str:
-    bases = [name for name in sources.values() if _HUB_ID.fullmatch(name)]
-    data = ModelCardData(base_model=bases or None, language="en", library_name="visp-trl", pipeline_tag=task, tags=tags)
+def _metadata(sources: Mapping[str, str], library: str, task: str | None, tags: list[str]) -> str:
+    bases = list(dict.fromkeys(filter(None, map(_repo, sources.values()))))
+    data = ModelCardData(base_model=bases or None, language="en", library_name=library, pipeline_tag=task, tags=tags)
     return f"---\n{data.to_yaml()}\n---"
 
 
+def _repo(name: str) -> str | None:
+    hub_id = HubId.parse(name)
+    return hub_id.repo if hub_id and "/" in hub_id.repo else None
+
+
 def public_settings(settings: Settings) -> dict[str, Any]:
-    return {name: _without_path(value) for name, value in flatten(settings).items() if name not in _PRIVATE}
+    return {
+        name: value if name.endswith("_template") else _without_path(value)
+        for name, value in flatten(settings).items()
+        if name not in _PRIVATE
+    } | {"reward_options": public_options(settings.reward_options)}
 
 
 def _without_path(value: Any) -> Any:
@@ -114,7 +206,9 @@ def _without_path(value: Any) -> Any:
         return [_without_path(item) for item in value]
     if not isinstance(value, str):
         return value
-    is_hub_id = _HUB_ID.fullmatch(value) and not Path(value).exists()
+    hub_id = HubId.parse(value)
+    # A longer name may be a path that is gone, so only a stage's folder passes for a subfolder.
+    is_hub_id = hub_id and (hub_id.revision or hub_id.subfolder in ("", "reward", "sft", "ppo"))
     return value if is_hub_id else re.split(r"[/\\]", value.rstrip("/\\"))[-1]
 
 

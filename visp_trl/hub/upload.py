@@ -1,84 +1,96 @@
-"""Upload a listed set of files to the Hugging Face Hub."""
+"""Upload a run's models to the Hugging Face Hub, as it trains or afterwards."""
 
-import json
 import logging
-import re
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import TrainerCallback
 
-from visp_trl.errors import UserError, first_line
-from visp_trl.hub.cards import MODEL_PLACEHOLDER
+from visp_trl.errors import Interrupted, UserError, first_line
+from visp_trl.hub.backlog import Backlog, Parcel
+from visp_trl.hub.files import contents, holds_a_model, is_absolute_path
+from visp_trl.hub.repository import STAGE_PLACES, Repository
+from visp_trl.models.hub_ids import HubId
+from visp_trl.policies.loading import base_models
+from visp_trl.settings.schema import HubSettings
 from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = r"((adapter_|tokenizer_|preprocessor_)?config|adapter_base|visp_processor|dip_processor|ranker)\.json"
-_WEIGHTS = r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
-_VOCABULARIES = r"(tokenizer|vocab|special_tokens_map|added_tokens)\.json|(vocab|merges)\.txt|(spiece|tokenizer)\.model"
-# Nothing else goes up. Optimizer states are pickles; logs, samples and reports quote posts or hold local paths.
-_LISTED = re.compile(rf"README\.md|(encoder_tokenizer/|ranker/\d+/)?({_SETTINGS}|{_WEIGHTS}|{_VOCABULARIES})")
-
 
 class Uploader:
-    """Creating one checks the token, and that the repository can be written to."""
+    """Creating one checks the token and the repository. Leaving its `with` block waits for the uploads.
 
-    def __init__(self, repo: str | None, private: bool) -> None:
-        if not repo:
-            raise UserError("--push_to_hub needs --hub_model_id, as owner/name.")
-        if not get_token():
-            raise UserError(
-                "Uploading needs a Hugging Face token with write access. Run `hf auth login`, or set HF_TOKEN."
-            )
-        self.api = HfApi()
-        try:
-            self.api.whoami()
-            self.repo = self.api.create_repo(repo, private=private or None, exist_ok=True).repo_id
-            self.api.auth_check(self.repo, write=True)
-            is_private = self.api.model_info(self.repo).private
-        except Exception as error:  # the client's errors for a refusal, a bad name and no network share no base
-            raise UserError(
-                f"Cannot write to {repo} on the Hub: {first_line(error)} "
-                "Check the name, and that the token has write access."
-            ) from None
-        if private and not is_private:
-            raise UserError(f"{repo} exists and is public. Make it private on the Hub, or choose another name.")
+    `folder` holds what the run has trained so far, and is None for a run that starts again.
+    """
+
+    def __init__(self, settings: HubSettings, run_id: str | None, folder: Path | None = None) -> None:
+        self.repository = Repository(settings, run_id, folder)
+        self._backlog = Backlog(self._send_or_warn)
+        self._results: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if not self._backlog.is_busy:
+            return
+        if isinstance(error, Interrupted | KeyboardInterrupt):
+            self._backlog.abandon()
+            logger.warning("An upload was not finished. The run uploads its results when it goes on.")
+        else:
+            logger.info("Waiting for the uploads to %s.", self.repository.name)
+            self._backlog.wait()
+
+    def check_adapter(self, bases: Iterable[str], is_exported: bool) -> None:
+        """`bases` are the models that are adapted. `is_exported` says that the adapter is the result."""
+        _check_adapter(bases, self.repository.name, is_exported)
 
     def push(self, folder: Path, place: str = "") -> None:
-        """One commit that makes `place` in the repository hold this model, and no part of an earlier one."""
-        prefix = f"{place}/" if place else ""
-        files = {
-            f"{prefix}{name}": _content(folder / name, None if place else self.repo) for name in listed_files(folder)
-        }
-        try:
-            stale = [
-                name
-                for name in self.api.list_repo_files(self.repo)
-                if name.startswith(prefix) and _LISTED.fullmatch(name.removeprefix(prefix))
-                if name not in files and not name.endswith("README.md")
-            ]
-            operations: list[Any] = [CommitOperationDelete(name) for name in stale]
-            operations += [CommitOperationAdd(name, content) for name, content in files.items()]
-            self.api.create_commit(
-                self.repo, operations, commit_message=f"Upload {place} {folder.name}".replace("  ", " ")
-            )
-        except Exception as error:
-            raise UserError(
-                f"The upload of {folder} failed: {first_line(error)} Nothing is lost: send it later with `visp push`."
-            ) from None
-        logger.info("Uploaded %s to %s.", folder, f"{self.repo}/{place}".rstrip("/"))
+        self._send(self._parcel(folder, place))
 
     def try_push(self, folder: Path, place: str = "") -> None:
-        """A failed upload does not end a run."""
-        try:
-            self.push(folder, place)
-        except UserError as error:
-            logger.warning("%s", error)
+        """Send a result in the background. Before the root go the stages that an earlier process finished."""
+        for stage in () if place else _finished_stages(folder.parent):
+            if stage not in self._results:
+                self.try_push(folder.parent / stage, stage)
+        self._results.add(place)
+        self._queue(folder, place, folder.parent)
+
+    def try_push_checkpoint(self, checkpoint: Path, stage: str) -> None:
+        self._queue(checkpoint, stage, checkpoint.parent.parent, is_checkpoint=True)
 
     def checkpoint_callback(self, stage: str) -> TrainerCallback:
         return _PushCheckpoints(self, stage)
+
+    def _parcel(self, folder: Path, place: str, is_checkpoint: bool = False) -> Parcel:
+        self.check_adapter(base_models(folder), is_exported=not place)
+        return Parcel(folder, place, contents(folder, str(HubId(self.repository.name, place))), is_checkpoint)
+
+    def _queue(self, folder: Path, place: str, run_folder: Path, is_checkpoint: bool = False) -> None:
+        """A failed upload does not end a run."""
+        try:
+            self._backlog.add(self._parcel(folder, place, is_checkpoint).detached(run_folder))
+        except (UserError, OSError) as error:
+            logger.warning("%s was not uploaded: %s", folder, error)
+
+    def _send(self, parcel: Parcel) -> None:
+        message = " ".join(dict.fromkeys(filter(None, ["Upload", parcel.place, parcel.source.name])))
+        try:
+            self.repository.commit(parcel.place, parcel.contents, message)
+        except Exception as error:
+            raise UserError(
+                f"The upload of {parcel.source} failed: {first_line(error)} "
+                "Nothing is lost: send it later with `visp push`."
+            ) from None
+        logger.info("Uploaded %s to %s.", parcel.source, HubId(self.repository.name, parcel.place))
+
+    def _send_or_warn(self, parcel: Parcel) -> None:
+        try:
+            self._send(parcel)
+        except UserError as error:
+            logger.warning("%s", error)
 
 
 class _PushCheckpoints(TrainerCallback):
@@ -87,51 +99,45 @@ class _PushCheckpoints(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not control.should_training_stop:  # the stage's result follows at once, or the user is waiting to stop
-            self.uploader.try_push(Path(args.output_dir, f"checkpoint-{state.global_step}"), self.stage)
+            self.uploader.try_push_checkpoint(Path(args.output_dir, f"checkpoint-{state.global_step}"), self.stage)
 
 
-def push(folder: Path, repo: str, private: bool) -> None:
+def push(folder: Path, settings: HubSettings) -> None:
     """A model's folder goes to the root. Of a run's folder, each finished stage goes to its own folder too."""
-    models = [path for path in (folder, folder / "model", folder / "reward") if (path / "config.json").is_file()]
-    if not models or (models[0].name == "reward" and models[0] != folder and (folder / "sft").exists()):
+    root = folder if holds_a_model(folder) else _result_of(folder)
+    if not holds_a_model(root):
         raise UserError(
             f"{folder} holds no finished model. Give a finished run's folder, or its model, sft, ppo or reward."
         )
-    root = models[0]
-    if (root / "adapter_base.json").exists():
-        bases = read_json(root / "adapter_base.json")["base"].values()
-        if local := [name for name in bases if _is_local_path(name)]:
-            raise UserError(
-                f"Nobody could load an adapter of the local model {local[0]}. Export it with --lora_export merged."
-            )
-    uploader = Uploader(repo, private)
-    if root == folder / "model":
-        for stage in ("reward", "sft", "ppo"):
-            if (folder / stage / "config.json").is_file():
-                uploader.push(folder / stage, stage)
+    _check_adapter(base_models(root), str(settings.hub_model_id), is_exported=True)
+    uploader = Uploader(settings, _run_id(root.resolve()), folder)
+    for stage in _finished_stages(folder) if root == folder / "model" else ():
+        uploader.push(folder / stage, stage)
     uploader.push(root)
 
 
-def listed_files(folder: Path) -> list[str]:
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if _LISTED.fullmatch(name))
+def _result_of(run: Path) -> Path:
+    trains_a_policy = any((run / name).exists() for name in ("sft", "ppo", "model"))
+    return run / ("model" if trains_a_policy else "reward")
 
 
-def _content(path: Path, repo: str | None) -> Path | bytes:
-    if path.name == "README.md" and repo:  # so that the card's example runs as it stands
-        return path.read_bytes().replace(MODEL_PLACEHOLDER.encode(), repo.encode())
-    if re.fullmatch(_SETTINGS, path.name):
-        return json.dumps(_without_paths(read_json(path)), indent=2).encode()
-    return path
+def _finished_stages(run: Path) -> list[str]:
+    return [stage for stage in STAGE_PLACES if holds_a_model(run / stage)]
 
 
-def _is_local_path(text: str) -> bool:
-    return any(path.is_absolute() and path.name for path in (PurePosixPath(text), PureWindowsPath(text)))
+def _run_id(model: Path) -> str | None:
+    """A stage that is pushed by itself is another model than its run's result."""
+    record = model.parent / "run.json"
+    run_id = read_json(record).get("id") if record.exists() else None
+    return f"{run_id}/{model.name}" if run_id and model != _result_of(model.parent) else run_id
 
 
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_paths(item) for item in value]
-    return f"{PureWindowsPath(value).name} (local)" if isinstance(value, str) and _is_local_path(value) else value
+def _check_adapter(bases: Iterable[str], repo: str, is_exported: bool) -> None:
+    for base in filter(None, bases):
+        hub_id = HubId.parse(base)
+        if hub_id and hub_id.repo.lower() == repo.lower():
+            raise UserError(f"An adapter of {base} would replace the weights that it needs. Choose another repository.")
+        if is_exported and (is_absolute_path(base) or Path(base).exists()):
+            raise UserError(
+                f"Nobody could load an adapter of the local model {base}. Export it with --lora_export merged."
+            )

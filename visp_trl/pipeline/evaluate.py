@@ -1,84 +1,36 @@
 """From a model or prediction files to `report.json` and `report.html`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from visp_trl.context.extraction import fill_context
+from visp_trl.data.learnt import Learnt
 from visp_trl.data.rows import Row
-from visp_trl.errors import UserError
+from visp_trl.evaluation.columns import having
+from visp_trl.evaluation.left_out import drawn, known, undrawn_ids, without_learnt
 from visp_trl.evaluation.page import render_page
-from visp_trl.evaluation.predictions import read_systems, write_predictions
+from visp_trl.evaluation.predictions import write_predictions
 from visp_trl.evaluation.report import evaluate_systems
 from visp_trl.evaluation.scorers import Scorers
-from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate
-from visp_trl.scoring.classifier import TextClassifier
+from visp_trl.evaluation.verdict import verdict
+from visp_trl.pipeline.independence import dependent_metrics, learnt_by_detector
+from visp_trl.pipeline.scored_posts import LEFT_OUT, NOT_DRAWN, PREDICTIONS, UNFINISHED
+from visp_trl.pipeline.subjects import Subject as Subject
+from visp_trl.pipeline.subjects import detector_in as detector_in
 from visp_trl.scoring.dip import DIPReward
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import write_json, write_text
-
-
-@dataclass
-class Subject:
-    """What a report is about. `ranked` holds the first system's candidates, and `facts` join the report's JSON."""
-
-    systems: dict[str, list[str]]
-    ranked: list[list[Candidate]]
-    detector: DIPReward | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
-
-
-def model_subject(generator: SarcasmGenerator, rows: Sequence[Row], seed: int, **decoding: Any) -> Subject:
-    """The model's best comments; and those that it writes, with the same seeds, on another post's picture."""
-    posts = fill_context(rows, generator.processor.extractors)
-    ranked = generator.batch(posts, seed=seed, **decoding)
-    systems = {"model": [candidates[0].text for candidates in ranked]}
-    if len(posts) > 1:
-        order = np.random.default_rng(seed).permutation(len(posts))
-        donors = dict(zip(order, np.roll(order, 1), strict=True))
-        shuffled = [post | {"image": posts[donors[index]]["image"]} for index, post in enumerate(posts)]
-        systems["shuffled images"] = [
-            candidates[0].text for candidates in generator.batch(shuffled, seed=seed, **decoding)
-        ]
-    used = asdict(generator.processor.decoding) | {
-        "method" if name == "decoding" else name: value for name, value in decoding.items()
-    }
-    facts = {"policy": generator.model.config.describe(), "decoding": used | {"k": len(ranked[0])}}
-    return Subject(systems, ranked, detector_in(generator.ranker), facts)
-
-
-def files_subject(paths: Sequence[Path], rows: Sequence[Row]) -> Subject:
-    systems = read_systems(paths, rows)
-    return Subject(systems, [[Candidate(text) for text in texts] for texts in zip(*systems.values(), strict=True)])
-
-
-def detector_in(mix: RewardMix | None) -> DIPReward | None:
-    return next(
-        (reward.function for reward in (mix.rewards if mix else ()) if isinstance(reward.function, DIPReward)), None
-    )
+from visp_trl.storage import remove, write_json, write_text
 
 
 def load_detector(name: str, device: torch.device, precision: str) -> DIPReward:
     detector = DIPReward.from_pretrained(name, device, precision)
     detector.cache_images()
     return detector
-
-
-def check_judge(name: str | None, mixes: Sequence[RewardMix | None]) -> None:
-    """A judge must load, and must not be a classifier that the model was trained against or ranks with."""
-    if name is None:
-        return
-    own = TextClassifier(name, torch.device("cpu")).model.state_dict()
-    for reward in (reward for mix in mixes if mix for reward in mix.rewards):
-        theirs = reward.function.model.state_dict() if isinstance(reward.function, TextClassifier) else {}
-        if own.keys() == theirs.keys() and all(torch.equal(own[key], theirs[key].cpu()) for key in own):
-            raise UserError(f"The judge `{name}` is also the reward `{reward.name}`, so it would not be independent.")
 
 
 def write_report(
@@ -93,12 +45,56 @@ def write_report(
     precision: str,
     metrics_file: Path | None = None,
 ) -> dict[str, Any]:
+    """`posts[split]` are the scored posts."""
     rows, training = list(posts[split]), [] if split in ("train", "all") else list(posts["train"])
-    scorers = Scorers(rows, training, settings, subject.detector, device, precision)
-    evaluation = evaluate_systems(subject.systems, rows, training, scorers, seed)
-    evaluation.report.update(subject.facts, split=split, seed=seed)
-    if "model" in subject.systems and "policy" in subject.facts:
-        write_predictions(folder / "predictions.jsonl", rows, subject.systems["model"])
-    write_text(folder / "report.html", render_page(evaluation, rows, subject.ranked, metrics_file))
-    write_json(folder / "report.json", evaluation.report)
-    return evaluation.report
+    subject, rows = _drawn(subject, rows, settings.report_posts, seed)
+    # Files of predictions do not name their task, and the paper's is the one with a target and a comment.
+    like_the_papers = bool((having(rows, "target") & having(rows, "text")).all())
+    sarcasm = subject.detector is not None or subject.facts.get("sarcasm", like_the_papers)
+    dependent = dependent_metrics(settings, subject.learnt.reward_models, subject.detector)
+    # A detector that only measures has no say in which posts are scored, but is not asked about those it knows.
+    by_detector = learnt_by_detector(subject.detector) if subject.detector and "dip" not in dependent else Learnt()
+    unasked = set(without_learnt(rows, by_detector, split)[1]["ids"])
+    written = next(iter(subject.systems.values()))
+    scorers = Scorers(rows, training, settings, subject.detector, device, precision, sarcasm=sarcasm, written=written)
+    evaluation = evaluate_systems(
+        subject.systems,
+        rows,
+        training,
+        scorers,
+        seed,
+        learnt=known(rows, subject.learnt.trained),
+        known_to_detector=[row["id"] in unasked for row in rows],
+        sarcasm=sarcasm,
+    )
+    report = evaluation.report
+    report["left_out"] = without_learnt([], Learnt(), split)[1]
+    report["not_independent"] = {name: why for name, why in dependent.items() if name in report["metrics"]}
+    report["unchecked"] = sorted(subject.learnt.unchecked | by_detector.unchecked)
+    report["drawn_from"] = len(rows) + len(subject.undrawn) if subject.undrawn else None
+    report.update(subject.facts, split=split, seed=seed, sarcasm=sarcasm)
+    if len(samples := [f"one sample {name}" for name in report.get("single_samples", ())]) == 2:
+        report["second_stage"] = {"name": report["algorithm"], "differences": evaluation.differences(*samples[::-1])}
+    report["verdict"] = verdict(report)
+    page = render_page(evaluation, rows, subject.systems, subject.ranked, metrics_file)
+    is_model = "model" in subject.systems and "policy" in subject.facts
+    write_text(folder / UNFINISHED, " ".join(["report.json", "report.html", *[PREDICTIONS, LEFT_OUT] * is_model]))
+    if is_model:
+        write_predictions(folder / PREDICTIONS, rows, subject.systems["model"])
+        remove(folder / LEFT_OUT)
+        if report["left_out"]["posts"] or subject.undrawn:
+            write_json(folder / LEFT_OUT, report["left_out"] | {NOT_DRAWN: subject.undrawn})
+    write_text(folder / "report.html", page)
+    write_json(folder / "report.json", report)
+    remove(folder / UNFINISHED)
+    return report
+
+
+def _drawn(subject: Subject, rows: list[Row], count: int | None, seed: int) -> tuple[Subject, list[Row]]:
+    """For comments that were written on more posts than are to be scored."""
+    kept = drawn(rows, count, seed)
+    undrawn = undrawn_ids(rows, kept)
+    is_kept = np.isin([row["id"] for row in rows], undrawn, invert=True)
+    systems = {name: list(compress(texts, is_kept)) for name, texts in subject.systems.items()}
+    ranked = list(compress(subject.ranked, is_kept))
+    return replace(subject, systems=systems, ranked=ranked, undrawn=subject.undrawn + undrawn), kept

@@ -1,21 +1,22 @@
 """The rows that SFT and PPO train on: the posts, any extra text, and the labels of the controls."""
 
-from visp_trl.data.controls import with_lengths, with_strengths
-from visp_trl.data.prompts import control_column
+from pathlib import Path
+
+from visp_trl.data.controls import control_column, with_lengths, with_strengths
 from visp_trl.data.rows import Row
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import run_rewards
+from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.settings.schema import Settings
 
 # Extra text is several times the size of the posts, whose targets and pictures are the real ones.
-_POST_REPEATS_BESIDE_EXTRA_TEXT = 2
+POST_REPEATS_BESIDE_EXTRA_TEXT = 2
 
 
 def sft_examples(settings: Settings, inputs: Inputs) -> list[Row]:
-    posts = _labelled(list(inputs.posts["train"]), settings, inputs)
+    posts = _labelled([row for row in inputs.posts["train"] if row.get("text")], settings, inputs)
     if not inputs.extra_posts:
         return posts
-    return posts * _POST_REPEATS_BESIDE_EXTRA_TEXT + _labelled(inputs.extra_posts, settings, inputs)
+    return posts * POST_REPEATS_BESIDE_EXTRA_TEXT + _labelled(inputs.extra_posts, settings, inputs)
 
 
 def ppo_examples(settings: Settings, inputs: Inputs) -> list[Row]:
@@ -27,9 +28,14 @@ def ppo_examples(settings: Settings, inputs: Inputs) -> list[Row]:
 
 def _labelled(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
     processor = inputs.processor
-    if "strength" in processor.controls:
+    if not all(row.get("text") for row in rows):
+        return rows
+    if "strength" in processor.controls and settings.reward:
         texts = [row["text"] for row in rows]
-        ids = processor.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = processor.comment_ids(texts)
         prompts = [processor.prompt(row) for row in rows]
-        rows = with_strengths(rows, run_rewards(settings, settings.reward[:1]).score(rows, prompts, texts, ids).total)
+        first = rewards_of_run(
+            settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options
+        )
+        rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
     return with_lengths(rows, settings.seed) if "length" in processor.controls else rows

@@ -13,6 +13,7 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.detector import classification_metrics
 from visp_trl.evaluation.scorers import JUDGE_RESULT
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
+from visp_trl.outputs import check_outputs
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.storage import FORMAT_VERSION, atomic, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
@@ -38,20 +39,23 @@ def train_judge(
     precision: str,
 ) -> dict[str, Any]:
     """`data` has TweetEval's layout: `train_text.txt` and `train_labels.txt`, and the same for `val` and `test`."""
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    check_outputs(folders=[folder], inputs=[])  # an empty folder holds no input
+    if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Choose another --output_dir.")
     train, validation, test = (_read_split(data, split) for split in ("train", "val", "test"))
     set_seed(seed)
     tokenizer = load_tokenizer(name)
     with loading(name):
-        model = AutoModelForSequenceClassification.from_pretrained(locate(name), id2label={0: "plain", 1: "irony"})
+        model = AutoModelForSequenceClassification.from_pretrained(
+            locate(name), dtype=torch.float32, id2label={0: "plain", 1: "irony"}
+        )
 
     def collate(examples: Sequence[Example]) -> dict[str, Any]:
         texts, labels = zip(*examples, strict=True)
         inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt")
         return {**inputs, "labels": torch.tensor(labels)}
 
-    with atomic(folder) as scratch:
+    with atomic(folder.resolve()) as scratch:
         values: dict[str, Any] = {"output_dir": str(scratch), "seed": seed}
         values |= {"num_train_epochs": epochs, "learning_rate": learning_rate}
         values |= {"per_device_train_batch_size": 32, "warmup_steps": 0.1, "logging_steps": 20, "save_strategy": "no"}

@@ -1,74 +1,76 @@
-"""The models that a run starts from: its policy, its detector and its rewards."""
+"""The policy that each stage starts from, and the checks that it suits the run."""
 
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
-from visp_trl.models.dip import DIPModel
-from visp_trl.models.dip_processor import DIPProcessor
-from visp_trl.models.policy import VispConfig, VispModel
-from visp_trl.models.pretrained import inside_run, local_folder
-from visp_trl.models.processor import Decoding, VispProcessor
-from visp_trl.pipeline import processes
-from visp_trl.scoring.dip import DIPReward
-from visp_trl.scoring.loading import load_rewards
-from visp_trl.scoring.mix import RewardMix
-from visp_trl.settings.schema import DIPSettings, LoRASettings, Settings
+from visp_trl.errors import UserError
+from visp_trl.policies.kernels import check_operators
+from visp_trl.policies.loading import load_adapted, load_for_lora, load_policy, load_processor, new_policy
+from visp_trl.policies.lora import base_policy, lora_targets
+from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.settings.schema import LoRASettings, PolicySettings, Settings
 
 
-def starting_policy(settings: Settings, checkpoint: Path | None = None) -> tuple[VispModel, VispProcessor]:
-    """With a `checkpoint`, the policy that its weights fit: a run may have controls and no vectors for them."""
+def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
     set_seed(settings.seed)
-    if settings.sft_model:
-        folder = local_folder(settings.sft_model)
-        processor, policy = VispProcessor.from_pretrained(folder), VispModel.from_pretrained(folder)
-        if not Path(settings.sft_model).is_dir():
-            policy.origin = {"policy": settings.sft_model}
+    if settings.load_in_4bit and not settings.use_peft:
+        raise UserError("--load_in_4bit needs --use_peft: quantised weights cannot train.")
+    precision = _held_in(settings)
+    if not settings.sft_model:
+        policy, processor = new_policy(settings, precision, settings.load_in_4bit)
+    elif settings.use_peft:
+        processor = load_processor(settings.sft_model)
+        policy = load_for_lora(settings.sft_model, precision, settings.load_in_4bit, _needs_value_head(settings))
     else:
-        vectors = VispConfig.from_pretrained(checkpoint).control_vectors if checkpoint else bool(settings.controls)
-        policy = VispModel.from_parts(
-            settings.text_model,
-            settings.image_encoder,
-            fusion=settings.fusion,
-            freeze_image_encoder=settings.freeze_image_encoder,
-            vilt_tokenizer=settings.vilt_tokenizer,
-            control_vectors=vectors,
-        )
-        processor = VispProcessor.for_model(
-            policy,
-            extractors=dict.fromkeys(settings.prompt_parts, ""),
-            max_prompt_length=settings.max_prompt_length,
-            max_new_tokens=settings.max_new_tokens,
-            controls=sorted(set(settings.controls)),
-        )
+        processor, policy = load_processor(settings.sft_model), load_policy(settings.sft_model, trainable=True)
+    if settings.load_in_4bit and "quantization" not in policy.origin:
+        raise UserError("--load_in_4bit is for a --policy_model, and not for an adapter that was trained without it.")
     processor.decoding = Decoding.of(settings)
     processor.decoding.check_controls(processor.controls)
     return policy, processor
 
 
-def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:
-    if settings.model:
-        folder = local_folder(inside_run(settings.model, "reward"))
-        return DIPModel.from_pretrained(folder), DIPProcessor.from_pretrained(folder)
-    towers = settings.text_model, settings.image_model
-    model = DIPModel.from_parts(*towers, freeze_image_tower=settings.freeze_image_tower)
-    return model, DIPProcessor.from_parts(*towers)
+def policy_after_sft(settings: Settings, sft: Path) -> Any:
+    if settings.use_peft:
+        return load_adapted(sft, _held_in(settings), _needs_value_head(settings))
+    return load_policy(sft)
 
 
-def run_rewards(settings: Settings, specs: list[str]) -> RewardMix:
-    folder = Path(str(settings.output_dir), "reward")
-    mix = load_rewards(specs, dip=folder, device=processes.state().device, precision=settings.mixed_precision)
-    for reward in mix.rewards:
-        if isinstance(reward.function, DIPReward):
-            reward.function.cache_images()
-    return mix
-
-
-def peft_config(settings: Settings) -> Any:
+def peft_config(settings: LoRASettings) -> Any:
     if not settings.use_peft:
         return None
     from trl import ModelConfig, get_peft_config
 
-    flags = settings.model_dump(include=set(LoRASettings.model_fields) - {"lora_export"})
+    flags = settings.model_dump(include=set(LoRASettings.model_fields) - {"lora_export", "load_in_4bit"})
     return get_peft_config(ModelConfig(**flags | {"lora_target_modules": settings.lora_target_modules or None}))
+
+
+def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) -> None:
+    check_operators()
+    policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
+    if settings.use_peft and base_policy(policy) is policy:
+        lora_targets(policy, settings.lora_target_modules)
+    if settings.lora_export == "adapter" and not settings.use_peft:
+        raise UserError("--lora_export adapter needs --use_peft.")
+    local = [name for name in policy.origin.values() if Path(name).is_absolute()]
+    if settings.lora_export == "adapter" and settings.push_to_hub and local:
+        raise UserError(f"Nobody could load an adapter of the local model {local[0]}. Push with --lora_export merged.")
+    if settings.ppo.skipped and (settings.sft.skipped or settings.sft_model):
+        raise UserError("Both SFT and PPO are skipped, so there is nothing to train.")
+
+
+def base_models(settings: PolicySettings) -> list[str]:
+    """The models that the run's adapter would adapt."""
+    name = settings.sft_model or settings.policy_model
+    return [name] if name else [settings.text_model, settings.image_encoder]
+
+
+def _held_in(settings: Settings) -> str:
+    """Weights that train are fp32. Those under adapters need no more than the run's precision."""
+    return settings.mixed_precision if settings.use_peft and settings.mixed_precision != "auto" else "no"
+
+
+def _needs_value_head(settings: Settings) -> bool:
+    return settings.algorithm == "ppo" and settings.ppo.estimator == "gae"

@@ -2,22 +2,25 @@
 
 import logging
 import os
+from datetime import timedelta
 from typing import Any
 
-import torch
 from accelerate import PartialState
 
-from visp_trl.runtime import resolve_precision, set_threads, tune_allocator
+from visp_trl.runtime import choose_device, resolve_precision, set_threads, tune_allocator
 from visp_trl.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 
+# The others wait while the first process downloads, extracts, exports or reports. NCCL would give up in ten minutes.
+# A process that dies does not leave them waiting: the launcher ends them.
+_LONGEST_WAIT = timedelta(days=7)
+
 
 def start(settings: Settings) -> Settings:
     """Join the other processes, and resolve the settings that depend on the machine."""
-    use_cpu = settings.use_cpu or not torch.accelerator.is_available()
-    use_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    state = PartialState(cpu=use_cpu)
+    use_cpu = settings.use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    state = PartialState(cpu=choose_device(use_cpu).type == "cpu", timeout=_LONGEST_WAIT)
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     asked = launched if settings.mixed_precision == "auto" and launched != "no" else settings.mixed_precision
     precision = resolve_precision(asked, state.device)

@@ -1,137 +1,170 @@
-"""What a run leaves when training ends: `model/`, its card, and the report."""
+"""The report that ends a run."""
 
 import logging
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.detector import detector_metrics
-from visp_trl.evaluation.report import summary
-from visp_trl.evaluation.samples import single_sample_metrics
+from visp_trl.evaluation.glossary import stage_name
+from visp_trl.evaluation.left_out import describe, drawn, undrawn_ids, without_learnt
+from visp_trl.evaluation.rewarded import reward_lead, single_samples
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.hub.cards import detector_card, policy_card
-from visp_trl.models.collation import PromptCollator
-from visp_trl.models.dip import DIPConfig
-from visp_trl.models.lora import load_adapted, save_policy
-from visp_trl.models.policy import VispConfig, VispModel
+from visp_trl.generation.selection import Candidate
 from visp_trl.pipeline import processes
-from visp_trl.pipeline.evaluate import detector_in, load_detector, model_subject, write_report
+from visp_trl.pipeline.detector_report import score_detector
+from visp_trl.pipeline.evaluate import write_report
+from visp_trl.pipeline.export import write_card
+from visp_trl.pipeline.independence import learnt_by_rewards
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import run_rewards, starting_policy
+from visp_trl.pipeline.policies import starting_policy
+from visp_trl.pipeline.provenance import learnt_by_saved_policy
+from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, STAGE_FOLDERS, is_finished
-from visp_trl.scoring.loading import load_rewards
-from visp_trl.scoring.ranker import save_ranker, saved_rewards
+from visp_trl.pipeline.run_summary import run_summary
+from visp_trl.pipeline.subjects import Subject, detector_in, model_subject
+from visp_trl.pipeline.written import Written
+from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.loading import load_policy
+from visp_trl.policies.processor import Decoding
+from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.settings.reward_options import JUDGE, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
-from visp_trl.storage import FORMAT_VERSION, atomic, read_json, write_json, write_text
-from visp_trl.trainers.checkpoints import flush
+from visp_trl.storage import DamagedFile, digest, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 5
+_WRITTEN = ".comments.json"
 
 
-def export_model(settings: Settings, inputs: Inputs) -> None:
-    folder = Path(str(settings.output_dir))
-    if (folder / "model").exists():
-        return
-    last = folder / ("sft" if settings.ppo.skipped else "ppo")
-    with atomic(folder / "model") as scratch:
-        if settings.lora_export == "adapter":
-            model = load_adapted(last)
-        else:
-            model = VispModel.from_pretrained(last)
-            model.remove_value_head()
-        save_policy(model, scratch)
-        inputs.processor.save_pretrained(scratch)
-        save_ranker(load_rewards(settings.ranker or settings.reward, dip=folder / "reward"), scratch)
-        _write_card(scratch, settings, None)
-        flush(scratch)
-
-
-def report_run(settings: Settings, inputs: Inputs, started: float) -> None:
+def report_run(
+    settings: Settings, inputs: Inputs, started: float, rewards: Sequence[str | RewardFunction] | None = None
+) -> None:
+    """`rewards` are the second stage's, where they are not those of the settings."""
     folder, split = Path(str(settings.output_dir)), settings.report_split
-    rows: list[Row] = list(inputs.posts[split])
-    if not rows:
+    record_policy(folder / "model", "model", settings, inputs, rewards)
+    if not len(inputs.posts[split]):
+        logger.warning("There is no report: %s", inputs.why_empty.get(split, f"the run has no {split} post."))
         return
-    asked = settings.model_dump(include={"report_split", *ReportSettings.model_fields})
-    report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
-    if report.get("settings") != asked:
-        logger.info("Scoring the %s split.", split)
-        report = _score_run(settings, inputs, rows) | {"settings": asked}
+    asked = settings.model_dump(include={"report_split", *ReportSettings.model_fields}, exclude={"reward_options"})
+    if options := deciding(settings.reward_options).get(JUDGE):
+        asked["judge_options"] = digest(options)
+    report: dict[str, Any] = {}
+    with suppress(DamagedFile):
+        report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
+    # A report of format 1 has no verdict, and left no learnt post out.
+    if report.get("settings") != asked or "verdict" not in report:
+        if not (report := _score_run(settings, inputs, rewards or settings.reward, report.get("stages", {}))):
+            return
+        report["settings"] = asked
         report["run"] = {"seconds": round(time.monotonic() - started), "peak_memory_gb": _peak_memory()}
         write_json(folder / "report.json", report)
-    _write_card(folder / "model", settings, report)
-    _show(report)
+    write_card(folder / "model", settings, report)
+    print(run_summary(report))
 
 
-def report_detector(settings: Settings, labelled: Any) -> None:
-    folder = Path(str(settings.output_dir))
-    figures = _detector_figures(settings, labelled)
-    report = {"format_version": FORMAT_VERSION, "split": settings.report_split, "metrics": figures}
-    write_json(folder / "report.json", report)
-    print(_detector_line(figures, settings.report_split))
+def _score_run(
+    settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction], stages: dict[str, Any]
+) -> dict[str, Any]:
+    """`stages` are those of the last report, since their folders may have been removed."""
+    folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
 
+    def load(specs: Sequence[str | RewardFunction]) -> RewardMix | None:
+        mix = rewards_of_run(specs, folder, precision, settings.reward_options)
+        return mix if mix.rewards else None
 
-def _detector_figures(settings: Settings, labelled: Any) -> dict[str, float]:
-    folder, rows = Path(str(settings.output_dir), "reward"), list(labelled[settings.report_split])
-    detector = load_detector(str(folder), processes.state().device, settings.mixed_precision)
-    figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
-    write_text(folder / "README.md", detector_card(DIPConfig.from_pretrained(folder), settings, figures))
-    return figures
+    reward, ranked_by = load(rewards), settings.ranker or settings.reward
+    ranker = reward if list(rewards) == ranked_by else load(ranked_by)
+    learnt = learnt_by_saved_policy(folder / "model") | learnt_by_rewards([ranker])
+    held_out, left_out = without_learnt(list(inputs.posts[split]), learnt, split)
+    if not held_out:
+        logger.warning(
+            "There is no report: the model or its reward has learnt every %s post (%s). Score it on other posts with "
+            "`visp evaluate`.",
+            *(split, describe(left_out)),
+        )
+        return {}
+    rows = drawn(held_out, settings.report_posts, settings.seed)
+    logger.info("Scoring %d posts of the %s split.", len(rows), split)
+    finished = {name: read_json(folder / name / RESULT) for name in STAGE_FOLDERS if is_finished(folder / name)}
+    if "reward" in finished and inputs.labelled is not None:
+        finished["reward"]["metrics"] = score_detector(settings, inputs.labelled)
 
-
-def _score_run(settings: Settings, inputs: Inputs, rows: list[Row]) -> dict[str, Any]:
-    folder, device, precision = Path(str(settings.output_dir)), processes.state().device, settings.mixed_precision
-    reward = run_rewards(settings, settings.reward)
-    stages = {name: read_json(folder / name / RESULT) for name in STAGE_FOLDERS if is_finished(folder / name)}
-    if "reward" in stages:
-        stages["reward"]["metrics"] = _detector_figures(settings, inputs.labelled)
-
-    samples, single = {}, {}
-    for name, stage in (("before PPO", "sft"), ("after PPO", "ppo")) if "ppo" in stages else ():
-        policy = VispModel.from_pretrained(folder / stage) if stage in stages else starting_policy(settings)[0]
-        collator = PromptCollator(policy.to(device).eval(), inputs.processor, precision)
-        single[name], samples[name] = single_sample_metrics(collator, reward, rows, settings.seed, precision)
-
-    ranker = run_rewards(settings, settings.ranker) if settings.ranker else reward
-    generator = SarcasmGenerator(
-        VispModel.from_pretrained(folder / "model").to(device), inputs.processor, ranker, precision
-    )
-    generator.cache_images()
-    subject = model_subject(generator, rows, settings.seed)
+    subject = _subject(settings, inputs, rows, reward, ranker)
+    subject.learnt, subject.undrawn = learnt, undrawn_ids(held_out, rows)
     subject.detector = subject.detector or detector_in(reward)
-    subject.systems |= {f"one sample {name}": texts for name, texts in samples.items()}
-    shown = range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]
-    subject.facts |= {
-        "synthetic": settings.data is None,
-        "stages": stages,
-        "single_samples": single,
-        "examples": [
-            {"target": rows[index]["target"]}
-            | {name: texts[index] for name, texts in samples.items()}
-            | {f"best of {len(subject.ranked[index])}": subject.systems["model"][index]}
-            for index in shown
-        ],
-    }
+    subject.facts |= {"synthetic": settings.data is None, "stages": stages | finished, "left_out": left_out}
     return write_report(
         subject,
-        inputs.posts,
-        settings.report_split,
+        {**inputs.posts, split: rows},
+        split,
         settings,
         folder,
         seed=settings.seed,
-        device=device,
+        device=processes.state().device,
         precision=precision,
         metrics_file=folder / "metrics.jsonl",
     )
 
 
-def _write_card(folder: Path, settings: Settings, report: dict[str, Any] | None) -> None:
-    write_text(
-        folder / "README.md", policy_card(VispConfig.from_pretrained(folder), settings, saved_rewards(folder), report)
-    )
+def _subject(
+    settings: Settings, inputs: Inputs, rows: list[Row], reward: RewardMix | None, ranker: RewardMix | None
+) -> Subject:
+    """The model's best comments, beside one plain sample from before the second stage and one from after."""
+    folder, device, precision = Path(str(settings.output_dir)), processes.state().device, settings.mixed_precision
+    written, stage = Written(folder / _WRITTEN, _written_key(settings, rows, reward)), stage_name(settings.algorithm)
+
+    def sample(policy: Any) -> Any:
+        reader = PromptReader(policy.to(device).eval(), inputs.processor, precision)
+        return single_samples(reader, reward, rows, settings.seed, precision)
+
+    def sample_before() -> Any:
+        if settings.sft.skipped or settings.sft_model:
+            return sample(starting_policy(settings)[0])
+        return sample(load_policy(folder / "sft", precision)) if is_finished(folder / "sft") else None
+
+    before = None if settings.ppo.skipped else written.get("before", sample_before)
+    policy = load_policy(folder / "model", precision).to(device)
+    after = None if settings.ppo.skipped else written.get("after", lambda: sample(policy))
+    decoding = inputs.processor.decoding
+    if ranker is None and decoding.method == "sample":  # nothing could choose among several
+        decoding = replace(decoding, k=1)
+    if after and decoding == Decoding(k=1) and not inputs.processor.controls:
+        written.get("model", lambda: [[asdict(Candidate(text))] for text in after[1]])  # these are its comments too
+    generator = SarcasmGenerator(policy, inputs.processor, ranker, precision)
+    generator.cache_images()
+    trained_on = None if settings.ppo.skipped else reward
+    subject = model_subject(generator, rows, settings.seed, written, trained_on, k=decoding.k)
+
+    samples = {name: one for name, one in ((f"before {stage}", before), (f"after {stage}", after)) if one}
+    subject.systems |= {f"one sample {name}": texts for name, (_, texts, _) in samples.items()}
+    subject.facts["algorithm"] = None if settings.ppo.skipped else stage
+    subject.facts["single_samples"] = {name: figures for name, (figures, _, _) in samples.items()}
+    if before and after and (gain := reward_lead(after[2], before[2], settings.seed)):
+        subject.facts["reward"] = subject.facts.get("reward", {}) | {"is_training_reward": True, "gain": gain}
+    subject.facts["examples"] = [
+        ({"target": rows[index]["target"]} if rows[index].get("target") else {"post": rows[index]["id"]})
+        | {name: texts[index] for name, (_, texts, _) in samples.items()}
+        | {f"best of {len(subject.ranked[index])}": subject.systems["model"][index]}
+        for index in range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]
+    ]
+    return subject
+
+
+def _written_key(settings: Settings, rows: Sequence[Row], reward: RewardMix | None) -> str:
+    """What may change the comments of a run whose folder accepts these settings."""
+    files = sorted(Path(str(settings.output_dir), "model").rglob("*.safetensors"))
+    files += [plugin for spec in settings.reward + settings.ranker if (plugin := parse_spec(spec).plugin)]
+    versions = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    names = [one.name for one in reward.rewards] if reward else []
+    return digest(versions, names, [row["id"] for row in rows], settings.mixed_precision)
 
 
 def _peak_memory() -> float | None:
@@ -140,33 +173,3 @@ def _peak_memory() -> float | None:
     import resource
 
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
-
-
-def _detector_line(figures: dict[str, float], split: str) -> str:
-    if not figures:
-        return f"DIP's data has no {split} split to score."
-    line = f"DIP on {figures['posts']} {split} posts: accuracy {figures['accuracy']:.1%}, F1 {figures['f1']:.1%}"
-    line += f" (always the commoner label: {figures['majority_accuracy']:.1%})."
-    if "same_image_ranking" in figures:
-        line += (
-            f" It ranks the real comment above a plain one on the same image in {figures['same_image_ranking']:.1%}."
-        )
-    if figures["borrowed_images"]:
-        line += f" {figures['borrowed_images']} of the posts borrow an image, so for those this is a text-side figure."
-    return line
-
-
-def _show(report: dict[str, Any]) -> None:
-    for example in report["examples"]:
-        print("\n" + "\n".join(f"{name:>12}: {text}" for name, text in example.items()))
-    print()
-    if "reward" in report["stages"]:
-        print(_detector_line(report["stages"]["reward"]["metrics"], report["split"]))
-    for name, figures in report["single_samples"].items():
-        print(
-            f"Single samples {name}: reward {figures['reward']:.3f} ± {figures['reward_standard_error']:.3f}, "
-            f"distinct-2 {figures['distinct_2']:.2f}"
-        )
-    print(
-        f"\n{report['posts']} {'synthetic ' if report['synthetic'] else ''}{report['split']} posts:\n{summary(report)}"
-    )

@@ -1,53 +1,59 @@
 """A run's folder: what it holds, and whether a command may go on in it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from visp_trl.damage import files_of, is_damaged, model_damage
+from visp_trl.data.table_sources import table_files
 from visp_trl.errors import UserError
+from visp_trl.outputs import check_outputs
+from visp_trl.pipeline.run_record import PATHS, RECORD, facts_of, read_record, refuse_changes, write_record
+from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS, UNFINISHED
 from visp_trl.scoring.loading import parse_spec
-from visp_trl.settings.loading import flatten, load_settings, to_yaml
-from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
-from visp_trl.storage import (
-    FORMAT_VERSION,
-    check_format,
-    digest,
-    file_digest,
-    read_json,
-    remove,
-    write_json,
-    write_text,
-)
-from visp_trl.trainers.checkpoints import last_checkpoint
+from visp_trl.settings.loading import load_settings, to_yaml
+from visp_trl.settings.reward_options import LLM_JUDGE
+from visp_trl.settings.schema import Settings
+from visp_trl.storage import DamagedFile, digest, file_digest, read_json, remove, write_text
+from visp_trl.trainers.callbacks import mend_log
+from visp_trl.trainers.checkpoints import STOPPED_IN_REWARD, last_checkpoint
+
+logger = logging.getLogger(__name__)
 
 RESULT = "result.json"
 STAGE_FOLDERS = ("reward", "sft", "ppo")
-_OUTPUTS = (
-    *STAGE_FOLDERS,
-    "model",
-    "metrics.jsonl",
-    "samples.jsonl",
-    "predictions.jsonl",
-    "report.json",
-    "report.html",
-)
-_PATHS = ("output_dir", "data", "reward_data", "reward_images", "extra_text")
-# These do not change what is learnt. Data is compared by content, and batch sizes by the size of a whole step.
-_FREE = {
-    *_PATHS,
-    *HubSettings.model_fields,
-    *("overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "report_to", "report_split"),
-    *ReportSettings.model_fields,
-    *(f"{stage}_{name}" for stage in STAGES for name in ("per_device_train_batch_size", "gradient_accumulation_steps")),
-    *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_total_limit")),
-}
+_FOLDERS = (*STAGE_FOLDERS, "model")
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+_FILES = (*_LOGS, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
+_TABLES = ("data", "reward_data", "extra_text")
 
 
 def is_finished(stage_folder: Path) -> bool:
     return (stage_folder / RESULT).exists()
+
+
+def has_work(stage_folder: Path) -> bool:
+    return is_finished(stage_folder) or last_checkpoint(stage_folder) is not None
+
+
+def starts_again(folder: Path, overwrite: bool) -> bool:
+    """A model is work too, even if the stages' folders were removed to save space."""
+    return overwrite or not ((folder / "model").exists() or any(has_work(folder / name) for name in STAGE_FOLDERS))
+
+
+def ppo_has_begun(folder: Path) -> bool:
+    return has_work(folder / "ppo") or (folder / "model").exists()
+
+
+def may_mend_rewards(folder: Path) -> bool:
+    """A reward's code may change if PPO has not used it, or if it is what stopped PPO."""
+    last = None if is_finished(folder / "ppo") else last_checkpoint(folder / "ppo")
+    return (last / STOPPED_IN_REWARD).exists() if last else not ppo_has_begun(folder)
 
 
 def fingerprint(splits: Any) -> str | None:
@@ -57,10 +63,39 @@ def fingerprint(splits: Any) -> str | None:
     return digest([[row | {"image": file_digest(row["image"])} for row in split] for split in splits.values()])
 
 
+def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
+    """Every file and model that flat settings name."""
+    found: list[str | Path] = []
+    for name, value in values.items():
+        if not value or value is True:
+            continue
+        if name in _TABLES:
+            found += table_files(value)
+        elif name in ("reward", "ranker", "aux_loss"):
+            found += [spec.plugin or spec.location for spec in map(parse_spec, value) if not spec.is_trained_by_run]
+        elif name.endswith("_extractor"):
+            found.append(value.partition(":")[2])
+        elif name == "judge":
+            found.append(value.removeprefix(f"{LLM_JUDGE}:"))
+        elif name == "detector" or re.search("(?<!best_)model$|_encoder$|_tokenizer$", name):
+            found.append(value)
+    return found
+
+
+def images_of(splits: Any) -> list[str]:
+    return [row["image"] for split in (splits or {}).values() for row in split]
+
+
+def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
+    """A finished stage stays as it is unless the run starts again, so it may be an input."""
+    again = starts_again(folder, overwrite)
+    written = [name for name in _FOLDERS if again or not (name == "model" or is_finished(folder / name))]
+    files = [folder / name for name in (*_FILES, RECORD, "config.yaml")]
+    check_outputs(files, [folder / name for name in written], inputs=inputs)
+
+
 @contextmanager
-def claim(settings: Settings, data: dict[str, str | None], processes: int, precision_was_auto: bool) -> Iterator[None]:
-    """Lock the folder and record the run in it, unless it holds other work."""
-    folder = Path(str(settings.output_dir))
+def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -69,81 +104,75 @@ def claim(settings: Settings, data: dict[str, str | None], processes: int, preci
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
     with lock:
-        facts = _facts(settings, data, processes)
-        if not (folder / "run.json").exists():
-            _refuse_foreign_files(folder)
-        elif settings.overwrite_output_dir or not any(_has_work(folder / name) for name in STAGE_FOLDERS):
-            _clear(folder, settings)
-        else:
-            _refuse_changes(folder, settings, facts, precision_was_auto)
-        paths = {
-            name: str(Path(path).absolute())
-            for name in _PATHS
-            if (path := getattr(settings, name)) and Path(path).exists()
-        }
-        write_json(folder / "run.json", {"format_version": FORMAT_VERSION, "facts": facts})
-        write_text(folder / "config.yaml", to_yaml(settings.model_copy(update=paths | {"overwrite_output_dir": False})))
-        for scratch in folder.glob(".*.part"):
-            remove(scratch)
         yield
 
 
-def _has_work(stage_folder: Path) -> bool:
-    return is_finished(stage_folder) or last_checkpoint(stage_folder) is not None
+def check_claim(settings: Settings, data: Mapping[str, str | None], processes: int, precision_was_auto: bool) -> None:
+    """Refuse a folder that holds other work."""
+    folder = Path(str(settings.output_dir))
+    if not (folder / RECORD).exists():
+        _refuse_foreign_files(folder)
+    elif not starts_again(folder, settings.overwrite_output_dir):
+        free = ["mixed_precision"] if precision_was_auto else []
+        refuse_changes(folder, _as_kept(settings), facts_of(settings, data, processes), free, may_mend_rewards(folder))
 
 
-def _facts(settings: Settings, data: dict[str, str | None], processes: int) -> dict[str, Any]:
-    facts: dict[str, Any] = {f"the content of --{name}": value for name, value in data.items()}
-    for name in STAGES:
-        stage = getattr(settings, name)
-        size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
-        facts[f"posts in a {name} step (batch size x accumulation x processes)"] = size
-    plugins = [spec.plugin for spec in map(parse_spec, settings.reward) if spec.plugin and spec.plugin.is_file()]
-    return facts | {f"the code of {plugin.name}": file_digest(plugin) for plugin in plugins}
+def claim(
+    settings: Settings, identity: str, data: Mapping[str, str | None], processes: int, precision_was_auto: bool
+) -> None:
+    """Record the run in its locked folder, unless that holds other work."""
+    check_claim(settings, data, processes, precision_was_auto)
+    folder, facts = Path(str(settings.output_dir)), facts_of(settings, data, processes)
+    settings_kept, recipe = _as_kept(settings), None
+    if not starts_again(folder, settings.overwrite_output_dir):
+        recipe = record.get("recipe", {}) if (record := read_record(folder)) else None
+        _mend(folder)
+    elif (folder / RECORD).exists():
+        for name in (*_FOLDERS, *_FILES, ".comments.json", UNFINISHED):
+            remove(folder / name)
+    write_record(folder, identity, settings_kept, facts, recipe)
+    _write_config(folder / "config.yaml", settings_kept)
+    for scratch in folder.glob(".*.part"):
+        remove(scratch)
+
+
+def _as_kept(settings: Settings) -> Settings:
+    paths = {
+        name: str(Path(path).absolute()) for name in PATHS if (path := getattr(settings, name)) and Path(path).exists()
+    }
+    return settings.model_copy(update=paths | {"overwrite_output_dir": False, "hub_replace": False})
 
 
 def _refuse_foreign_files(folder: Path) -> None:
-    if taken := [name for name in (*_OUTPUTS, "config.yaml") if (folder / name).exists()]:
+    if taken := [name for name in (*_FOLDERS, *_FILES, "config.yaml") if (folder / name).exists()]:
         raise UserError(
             f"{folder} is not a run's folder, and a run would replace its {taken[0]}. Choose another --output_dir."
         )
 
 
-def _clear(folder: Path, settings: Settings) -> None:
-    needed = [
-        settings.sft_model,
-        settings.dip.model,
-        settings.data,
-        *(parse_spec(spec).location for spec in settings.reward + settings.ranker),
-    ]
-    for path in (Path(name).resolve() for name in needed if name):
-        if any(path.is_relative_to(folder.resolve() / output) for output in _OUTPUTS):
-            raise UserError(
-                f"Starting again in {folder} would delete {path}, which this run needs. Choose another --output_dir."
-            )
-    for name in _OUTPUTS:
-        remove(folder / name)
+def _write_config(path: Path, settings: Settings) -> None:
+    """It is often the command's own `--config`, and is left as it is if it says the same."""
+    with suppress(UserError):
+        if load_settings(path) == settings:
+            return
+    write_text(path, to_yaml(settings))
 
 
-def _refuse_changes(folder: Path, settings: Settings, facts: dict[str, Any], precision_was_auto: bool) -> None:
-    recorded = read_json(folder / "run.json")
-    check_format(recorded["format_version"], folder)
-    free = _FREE | ({"mixed_precision"} if precision_was_auto else set())
-    # Checkpoints are the candidates for the best model, if one is chosen.
-    free |= {f"{name}_save_steps" for name in STAGES if not getattr(settings, name).metric_for_best_model}
-    before, now = flatten(load_settings(folder / "config.yaml")), flatten(settings)
-    changes = [
-        f"--{name}: was {before[name]!r}, now {now[name]!r}"
-        for name in now
-        if name not in free and before[name] != now[name]
-    ]
-    for name, value in facts.items():
-        # A plug-in that failed before PPO saved anything can be mended.
-        if recorded["facts"].get(name, value) != value and ("code" not in name or _has_work(folder / "ppo")):
-            changes.append(f"{name}: was {recorded['facts'][name]}, now {value}")
-    if changes:
-        raise UserError(
-            f"{folder} holds a run with other settings or data:\n  " + "\n  ".join(changes) + "\nChoose another "
-            "--output_dir (--sft_model and --reward can reuse this run's stages), or pass --overwrite_output_dir to "
-            "delete that run."
-        )
+def _mend(folder: Path) -> None:
+    """A damaged stage counts as unfinished, and so is written again from its last checkpoint."""
+    for name in _LOGS:
+        if (folder / name).exists():
+            mend_log(folder / name)
+    for stage in (folder / name for name in STAGE_FOLDERS if is_finished(folder / name)):
+        if problem := _damage_to_result(stage / RESULT) or model_damage(stage):
+            logger.warning("%s, so that stage no longer counts as finished.", problem)
+            (stage / RESULT).unlink()
+            for path in filter(is_damaged, list(files_of(stage))):
+                path.unlink()
+
+
+def _damage_to_result(path: Path) -> str | None:
+    with suppress(DamagedFile):
+        if isinstance(result := read_json(path), dict) and {"steps", "validation"} <= result.keys():
+            return None
+    return f"{path} is damaged"

@@ -3,23 +3,34 @@
 import dataclasses
 import gc
 import logging
+import multiprocessing
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.evaluation.left_out import drawn
 from visp_trl.hub.upload import Uploader
-from visp_trl.models.lora import load_adapted
-from visp_trl.models.policy import VispModel
-from visp_trl.pipeline import processes
+from visp_trl.pipeline import processes, run_folder, run_record
 from visp_trl.pipeline.examples import ppo_examples, sft_examples
-from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import peft_config, run_rewards, starting_detector, starting_policy
-from visp_trl.pipeline.run_folder import RESULT, is_finished
-from visp_trl.settings.schema import Settings, Stage
+from visp_trl.pipeline.independence import check_judge
+from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
+from visp_trl.pipeline.reader import reader_stage
+from visp_trl.pipeline.records import record_detector, record_policy
+from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
+from visp_trl.pipeline.run import Run
+from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
+from visp_trl.pipeline.task import learns_from_pairs
+from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import write_json
 from visp_trl.trainers import checkpoints
+from visp_trl.trainers.aux_losses import AuxLoss
+from visp_trl.trainers.base import BaseTrainer
 from visp_trl.trainers.callbacks import MetricsLog
 from visp_trl.trainers.dip import DIPTrainer, DIPTrainingConfig
 from visp_trl.trainers.ppo import PPOTrainer
@@ -28,86 +39,153 @@ from visp_trl.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
 
+_NOT_FOR_DIPS_TRAINER = {"text_model", "image_model", "model", "freeze_image_tower", "borrow_missing_images"}
 
-def train_reward(settings: Settings, labelled: Any, uploader: Uploader | None) -> None:
-    def build(folder: Path) -> DIPTrainer:
-        detector, processor = starting_detector(settings.dip)
-        origin = settings.dip.model or f"{settings.dip.text_model} and {settings.dip.image_model}"
+
+def train_reward(run: Run) -> None:
+    """Train `dip` or `reader` into `reward/`, if it is a reward or a ranker. `reader` needs SFT, so that runs first."""
+    if run.inputs.rated:
+        train_sft(run)
+        if not _is_done(run.folder / "reward"):
+            reader_stage(run)
+    if run.inputs.labelled is not None:
+        detector_stage(run.settings, run.inputs.labelled, run.uploader)
+
+
+def detector_stage(settings: Settings, labelled: Any, uploader: Uploader | None) -> None:
+    dip, folder = settings.dip, Path(str(settings.output_dir), "reward")
+
+    def build() -> DIPTrainer:
+        detector, processor = starting_detector(dip)
+        origin = dip.model or f"{dip.text_model} and {dip.image_model}"
         logger.info("Training DIP on %d posts, from %s.", len(labelled["train"]), origin)
-        return DIPTrainer(
-            detector,
-            trainer_config(DIPTrainingConfig, settings, settings.dip, folder),
-            processing_class=processor,
-            **_datasets(labelled),
-        )
+        config = trainer_config(DIPTrainingConfig, dip, settings, folder, unused=_NOT_FOR_DIPS_TRAINER)
+        return DIPTrainer(detector, config, processing_class=processor, **_datasets(labelled))
 
-    _run_stage("reward", build, settings, uploader)
+    _run_stage(folder, build, lambda: record_detector(folder, settings, labelled), settings, uploader)
 
 
-def train_sft(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> None:
-    def build(folder: Path) -> SFTTrainer:
+def train_sft(run: Run) -> None:
+    """Fine-tune the policy on the references, into `sft/`, unless the settings skip that."""
+    settings, inputs, folder = run.settings, run.inputs, run.folder / "sft"
+
+    def build() -> SFTTrainer:
         logger.info("Supervised fine-tuning.")
         examples = sft_examples(settings, inputs)
         return SFTTrainer(
-            starting_policy(settings, checkpoints.last_checkpoint(folder))[0],
-            trainer_config(SFTConfig, settings, settings.sft, folder),
+            starting_policy(settings)[0],
+            trainer_config(SFTConfig, settings.sft, settings, folder, **_policy_options(settings)),
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
-            **_datasets({**inputs.posts, "train": examples}),
+            **_policy_datasets(examples, run),
         )
 
-    _run_stage("sft", build, settings, uploader)
+    if not (settings.sft.skipped or settings.sft_model):
+        _run_policy_stage(run, folder, build)
 
 
-def train_ppo(settings: Settings, inputs: Inputs, uploader: Uploader | None) -> None:
-    def build(folder: Path) -> PPOTrainer:
-        logger.info("PPO against %s.", " + ".join(settings.reward))
-        sft, examples = folder.parent / "sft", ppo_examples(settings, inputs)
-        if not is_finished(sft):
-            policy = starting_policy(settings, checkpoints.last_checkpoint(folder))[0]
-        elif settings.use_peft:
-            policy = load_adapted(sft, value_head=settings.ppo.estimator == "gae")
+def train_ppo(
+    run: Run, rewards: Sequence[str | RewardFunction] | RewardFunction | None = None, aux_losses: Sequence[AuxLoss] = ()
+) -> None:
+    """Improve the policy with PPO, into `ppo/`, unless the settings skip that.
+
+    `rewards` are SPECs and functions in TRL's convention, by default `--reward`. `aux_losses` join the settings' own.
+    """
+    settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
+    if settings.ppo.skipped:
+        return
+    rewards = settings.reward if rewards is None else rewards
+    mixed = [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
+    run.own_rewards = None if mixed == settings.reward else mixed
+    if not (mixed or learns_from_pairs(run.inputs.posts["train"], settings)):
+        raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
+    if not (settings.sft.skipped or settings.sft_model or is_finished(sft) or (run.folder / "model").exists()):
+        raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
+    recipe = _recipe(run.own_rewards or [], aux_losses)
+    if processes.state().is_main_process:
+        begun, may_mend = run_folder.ppo_has_begun(run.folder), run_folder.may_mend_rewards(run.folder)
+        run_record.record_recipe(run.folder, recipe, begun, may_mend)
+
+    def build() -> PPOTrainer:
+        if learns_from_pairs(inputs.posts["train"], settings):
+            logger.info("DPO on the table's own pairs.")
         else:
-            policy = VispModel.from_pretrained(sft)
+            logger.info("%s against %s.", settings.algorithm.upper(), " + ".join(_names(mixed)))
+        examples = ppo_examples(settings, inputs)
+        policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
+        reward = rewards_of_run(mixed, run.folder, settings.mixed_precision, settings.reward_options)
+        if run.own_rewards:
+            machine = processes.state().device, settings.mixed_precision
+            check_judge(settings.judge, [reward], (), settings.reward_options, (), *machine)
         return PPOTrainer(
             policy,
-            trainer_config(PPOConfig, settings, settings.ppo, folder),
-            reward=run_rewards(settings, settings.reward),
+            trainer_config(
+                PPOConfig, settings.ppo, settings, folder, algorithm=settings.algorithm, **_policy_options(settings)
+            ),
+            reward=reward if mixed else None,
+            aux_losses=[*run.aux_losses, *aux_losses],
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
-            samples_file=folder.parent / "samples.jsonl",
-            **_datasets({**inputs.posts, "train": examples}),
+            samples_file=run.folder / "samples.jsonl",
+            **_policy_datasets(examples, run),
         )
 
-    _run_stage("ppo", build, settings, uploader)
+    _run_policy_stage(run, folder, build)
 
 
-def trainer_config(config_class: Any, settings: Settings, stage: Stage, folder: Path) -> Any:
-    accepted = {field.name for field in dataclasses.fields(config_class)}
-    values = stage.model_dump() | settings.model_dump(include={"seed", "ce_reduction"})
+def trainer_config(
+    config_class: Any, stage: Stage, run: RunSettings, folder: Path, unused: set[str] | None = None, **more: Any
+) -> Any:
+    """Every setting of the stage but the `unused` must be a field of the config."""
+    values = stage.model_dump(exclude=unused) | more
+    if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
+        raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
     if metric := values["metric_for_best_model"]:
         values |= {
             "load_best_model_at_end": True,
             "greater_is_better": metric != "loss",
             "eval_steps": stage.save_steps,
         }
-    if settings.gradient_checkpointing:  # Transformers is renaming this field
-        values["activation_checkpointing" if "activation_checkpointing" in accepted else "gradient_checkpointing"] = (
-            True
-        )
     return config_class(
-        **{name: value for name, value in values.items() if name in accepted},
+        **values,
         output_dir=str(folder),
+        seed=run.seed,
+        activation_checkpointing=run.gradient_checkpointing,
         eval_strategy="steps" if values["eval_steps"] else "no",
         per_device_eval_batch_size=stage.per_device_train_batch_size,
         logging_first_step=True,
-        bf16=settings.mixed_precision == "bf16",
-        fp16=settings.mixed_precision == "fp16",
+        bf16=run.mixed_precision == "bf16",
+        fp16=run.mixed_precision == "fp16",
         use_cpu=processes.state().device.type == "cpu",
-        report_to=[name for name in settings.report_to if name != "none"],
+        report_to=[name for name in run.report_to if name != "none"],
         run_name=f"{folder.parent.absolute().name}-{folder.name}",
         disable_tqdm=False,
     )
+
+
+def _policy_options(settings: Settings) -> dict[str, Any]:
+    workers = settings.dataloader_num_workers
+    if workers is None:
+        # On a CPU, workers would take the cores that training needs. Unless forked, they would run a script again.
+        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        workers = 2 if processes.state().device.type == "cuda" and method == "fork" else 0
+    return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
+
+
+def _names(rewards: Sequence[str | RewardFunction]) -> list[str]:
+    return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
+
+
+def _in_mix(function: RewardFunction) -> str:
+    return " + ".join(f"{reward.name}={reward.weight:g}" for reward in RewardMix.of(function).rewards)
+
+
+def _recipe(rewards: Sequence[Any], aux_losses: Sequence[AuxLoss]) -> dict[str, Any]:
+    own = [reward for one in rewards if not isinstance(one, str) for reward in RewardMix.of(one).rewards]
+    code = {f"the reward {reward.name}": reward.function for reward in own}
+    code |= {f"the loss {loss.name}": loss.function for loss in aux_losses}
+    losses = [f"{loss.name}={loss.weight:g}" for loss in aux_losses]
+    return run_record.recipe_of(_names(rewards), losses, code)
 
 
 def _datasets(splits: Any) -> dict[str, Any]:
@@ -117,37 +195,74 @@ def _datasets(splits: Any) -> dict[str, Any]:
     }
 
 
-def _run_stage(name: str, build: Any, settings: Settings, uploader: Uploader | None) -> None:
-    folder = Path(str(settings.output_dir), name)
+def _policy_datasets(examples: list[Row], run: Run) -> dict[str, Any]:
+    validation = drawn(list(run.inputs.posts["validation"]), run.settings.validation_posts, run.settings.seed)
+    return _datasets({"train": examples, "validation": validation})
+
+
+def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) -> None:
+    def record() -> None:
+        record_policy(folder, folder.name, run.settings, run.inputs, run.own_rewards if folder.name == "ppo" else None)
+
+    _run_stage(folder, build, record, run.settings, run.uploader)
+
+
+def _is_done(folder: Path) -> bool:
     if is_finished(folder):
         logger.info("%s is finished already.", folder)
+    elif (folder.parent / "model").exists() and not has_work(folder):
+        logger.info("%s is not trained again, since the run has its model.", folder)
+    else:
+        return False
+    return True
+
+
+def _run_stage(
+    folder: Path,
+    build: Callable[[], BaseTrainer],
+    record: Callable[[], None],
+    settings: RunSettings,
+    uploader: Uploader | None,
+) -> None:
+    """`record` notes in the folder what the stage has learnt from."""
+    if _is_done(folder):
+        if is_finished(folder) and processes.state().is_main_process:
+            record()
         return
     started = time.monotonic()
     set_seed(settings.seed)
-    trainer = build(folder)
-    trainer.add_callback(MetricsLog(folder.parent / "metrics.jsonl", name))
+    trainer = build()
+    trainer.add_callback(MetricsLog(folder.parent / "metrics.jsonl", folder.name))
     if uploader:
-        trainer.add_callback(uploader.checkpoint_callback(name))
-    if resumed := checkpoints.last_checkpoint(folder):
-        logger.info("Resuming from %s.", resumed)
+        trainer.add_callback(uploader.checkpoint_callback(folder.name))
     trainer.train(resume_from_checkpoint=True)
     trainer.save_model()
     validation = trainer.evaluate() if trainer.eval_dataset else {}
     if trainer.is_world_process_zero():
+        record()
+        if not settings.keep_optimizer_state:
+            _drop_what_only_resuming_needs(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
         checkpoints.flush(folder)
+        figures = {key.removeprefix("eval_"): value for key, value in validation.items()}
         result = {
             "steps": trainer.state.global_step,
             "training_posts": len(trainer.train_dataset),
             "seconds": round(time.monotonic() - started),
-            "resumed_at_step": resumed and checkpoints.step_of(resumed),
-            "validation": {key.removeprefix("eval_"): value for key, value in validation.items()},
+            "resumed_at_step": trainer.resumed_from and checkpoints.step_of(trainer.resumed_from),
+            "validation": figures,
         }
         write_json(folder / RESULT, result)
-        logger.info(
-            "%s on validation: %s", name, ", ".join(f"{key} {value:.4g}" for key, value in result["validation"].items())
-        )
+        if figures:
+            shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
+            logger.info("%s on validation: %s", folder.name, shown)
         if uploader:
-            uploader.try_push(folder, name)
+            uploader.try_push(folder, folder.name)
     trainer.accelerator.wait_for_everyone()
     del trainer
     gc.collect()  # the trainer is full of cycles, and holds gigabytes
+
+
+def _drop_what_only_resuming_needs(folder: Path, limit: int, best: str | None) -> None:
+    """The last checkpoint's weights stay, to mend the stage from. So do more, if more than a spare were asked for."""
+    checkpoints.prune(folder, limit if limit > 2 else 1, best)
+    checkpoints.drop_optimizer_state(folder)

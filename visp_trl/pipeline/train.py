@@ -1,88 +1,75 @@
 """The main job: DIP, SFT, PPO, then the model and its report."""
 
 import logging
-import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from visp_trl.data.splits import by_split
-from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline import processes, run_folder, stages
-from visp_trl.pipeline.inputs import Inputs, check_reporting, load_detector_data, load_inputs, read_generator_rows
-from visp_trl.pipeline.results import export_model, report_detector, report_run
+from visp_trl.errors import UserError
+from visp_trl.pipeline import processes
+from visp_trl.pipeline.checks import check_reporting
+from visp_trl.pipeline.detector_report import report_detector
+from visp_trl.pipeline.export import export_model
+from visp_trl.pipeline.next_steps import next_steps
+from visp_trl.pipeline.results import report_run
+from visp_trl.pipeline.run import Opening, Run, open_run
+from visp_trl.pipeline.run_data import load_detector_data, read_generator_rows
+from visp_trl.pipeline.stages import detector_stage, train_ppo, train_reward, train_sft
+from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> Path:
-    """Run, or go on with, every stage. Returns the folder of the final model."""
-    started, folder = time.monotonic(), Path(str(settings.output_dir))
-    with _trained(settings) as (settings, inputs, uploader):
-        if processes.state().is_main_process:
-            export_model(settings, inputs)
-            report_run(settings, inputs, started)
-            if uploader:
-                uploader.try_push(folder / "model")
-            logger.info("The model is in %s.", folder / "model")
-    return folder / "model"
+    """Run, or go on with, every stage, as recipes/sft_then_ppo.py does. Returns the folder of the final model."""
+    check_reward(settings)
+    with open_run(settings) as run:
+        _train_stages(run)
+        model = export_model(run)
+        report_model(run)
+    return model
+
+
+def report_model(run: Run) -> None:
+    """Score `model/`, put the figures in its card, and upload it if the settings ask for that."""
+    if processes.state().is_main_process:
+        report_run(run.settings, run.inputs, run.started, rewards=run.own_rewards)
+        if run.uploader:
+            run.uploader.try_push(run.folder / "model")
+        print(next_steps(run.folder, run.inputs))
 
 
 def train_policy(settings: Settings) -> None:
     """The stages alone, with no `model/` and no report."""
-    with _trained(settings):
-        pass
+    with open_run(settings) as run:
+        _train_stages(run)
 
 
 def train_dip(settings: Settings) -> Path:
     """The detector alone. With `data`, that table's held-out posts are kept out of its training."""
-    asked, settings = settings, processes.start(settings)
-    check_reporting(settings)
-    uploader = _uploader(settings)
-    posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
-    labelled = load_detector_data(settings, posts)
-    folder = Path(str(settings.output_dir))
-    with _claim(settings, asked, {"reward_data": labelled}):
-        processes.state().wait_for_everyone()
-        stages.train_reward(settings, labelled, uploader)
+    with Opening(settings) as opening:
+        settings, folder = opening.settings, opening.folder / "reward"
+        check_reporting(settings.report_to)
+        with processes.state().main_process_first():
+            posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
+            labelled = load_detector_data(settings, posts)
+        opening.claim({"reward_data": labelled})
+        detector_stage(settings, labelled, opening.uploader)
         if processes.state().is_main_process:
             report_detector(settings, labelled)
-            if uploader:
-                uploader.try_push(folder / "reward")
-            logger.info("Use the detector with --reward %s", folder / "reward")
-    return folder / "reward"
+            if opening.uploader:
+                opening.uploader.try_push(folder)
+            logger.info("Use the detector with --reward %s", folder)
+    return folder
 
 
-@contextmanager
-def _trained(asked: Settings) -> Iterator[tuple[Settings, Inputs, Uploader | None]]:
-    """Train, and keep the folder locked while the caller works in it."""
-    settings = processes.start(asked)
-    uploader = _uploader(settings)
-    with processes.state().main_process_first():
-        inputs = load_inputs(settings)
-    extra = {"train": inputs.extra_posts} if inputs.extra_posts else None
-    with _claim(settings, asked, {"data": inputs.posts, "reward_data": inputs.labelled, "extra_text": extra}):
-        processes.state().wait_for_everyone()
-        if inputs.labelled is not None:
-            stages.train_reward(settings, inputs.labelled, uploader)
-        if not (settings.sft.skipped or settings.sft_model):
-            stages.train_sft(settings, inputs, uploader)
-        if not settings.ppo.skipped:
-            stages.train_ppo(settings, inputs, uploader)
-        yield settings, inputs, uploader
+def check_reward(settings: Settings) -> None:
+    """A recipe may bring rewards of its own, and DPO may find pairs in the table."""
+    if not (settings.reward or settings.ppo.skipped or settings.algorithm == "dpo"):
+        raise UserError(f"{settings.algorithm.upper()} needs a reward. {NAME_A_REWARD}")
 
 
-def _uploader(settings: Settings) -> Uploader | None:
-    if settings.push_to_hub and processes.state().is_main_process:
-        return Uploader(settings.hub_model_id, settings.hub_private_repo)
-    return None
-
-
-def _claim(settings: Settings, asked: Settings, data: dict[str, Any]) -> AbstractContextManager[None]:
-    state = processes.state()
-    if not state.is_main_process:
-        return nullcontext()
-    hashes = {name: run_folder.fingerprint(splits) for name, splits in data.items()}
-    return run_folder.claim(settings, hashes, state.num_processes, asked.mixed_precision == "auto")
+def _train_stages(run: Run) -> None:
+    train_reward(run)
+    train_sft(run)
+    train_ppo(run)

@@ -1,7 +1,7 @@
 # The best settings that we have measured on real data, for two cores. docs/tuning.md has the evidence for each.
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
-ocr_extractor: rapidocr
+default_ocr_extractor: rapidocr
 skip_metrics: [incongruity]
 max_prompt_length: 96
 max_new_tokens: 48
@@ -9,8 +9,6 @@ max_new_tokens: 48
 # Six layers stand in for the twelve of DIP's BERT, at half the cost.
 dip_text_model: distilbert/distilbert-base-uncased
 dip_freeze_image_tower: true
-# Few of MMSD2.0's images may be at hand, and a blank for the rest would give the label away.
-dip_borrow_missing_images: true
 dip_num_train_epochs: 1
 dip_per_device_train_batch_size: 32
 dip_learning_rate: 5.0e-5
@@ -42,3 +40,4 @@ ppo_save_steps: 15
 k: 16
 temperature: 0.7
 ranker: [cider_consensus, toxicity=0.2]
+withhold_toxic: true

@@ -2,7 +2,7 @@
 # A ViLT started from ViT-B/32 stands in for the paper's pretrained ViLT.
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
-ocr_extractor: rapidocr
+default_ocr_extractor: rapidocr
 skip_metrics: [incongruity, toxicity]
 max_prompt_length: 96
 max_new_tokens: 48
@@ -10,8 +10,6 @@ max_new_tokens: 48
 # Six layers stand in for the twelve of DIP's BERT, at half the cost.
 dip_text_model: distilbert/distilbert-base-uncased
 dip_freeze_image_tower: true
-# Few of MMSD2.0's images may be at hand, and a blank for the rest would give the label away.
-dip_borrow_missing_images: true
 dip_num_train_epochs: 1
 dip_per_device_train_batch_size: 32
 dip_learning_rate: 5.0e-5

@@ -2,7 +2,7 @@
 # To be small and quick, a frozen ViLT started from ViT-B/32 stands in for the paper's pretrained ViLT.
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
-ocr_extractor: rapidocr
+default_ocr_extractor: rapidocr
 skip_metrics: [meteor, incongruity, toxicity]
 max_new_tokens: 32
 top_k: 20

@@ -2,7 +2,7 @@
 text_model: tiny:bart
 image_encoder: tiny:vit
 vilt_tokenizer: tiny:bert
-ocr_extractor: rapidocr
+default_ocr_extractor: rapidocr
 skip_metrics: [meteor, sent_bert, incongruity, toxicity]
 max_new_tokens: 12
 mixed_precision: "no"

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError, did_you_mean
-from visp_trl.settings.loading import flat_fields, flatten, load_settings, read_yaml
+from visp_trl.settings.loading import algorithm_defaults, flat_fields, flatten, load_settings, read_yaml
 from visp_trl.settings.schema import PARTS, InferenceSettings, PolicySettings
 
 Changes = dict[str, Any]
 Cases = Mapping[str, Mapping[str, Changes]]
 
 CHANGE_INFERENCE = {*InferenceSettings.model_fields, "ranker"}
-CHANGE_PPO = {"reward", *(name for name in flat_fields() if name.startswith("ppo_"))}
+CHANGE_PPO = {"reward", "algorithm", "aux_loss", *(name for name in flat_fields() if name.startswith("ppo_"))}
 # The rest would give a case other posts, another detector or other metrics than the case it is compared with.
 _CHANGEABLE = {
     *CHANGE_INFERENCE,
@@ -86,4 +86,4 @@ def _checked(changes: Any, place: str) -> Changes:
         values = flatten(load_settings(None, **changes))
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
-    return {name: values[name] for name in changes}
+    return algorithm_defaults(changes.get("algorithm")) | {name: values[name] for name in changes}

@@ -27,6 +27,7 @@ class BaselineSettings(ReportSettings):
     threads: int | None = setting(None, "CPU threads. By default one for each core.", ge=1)
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
     ocr_extractor: str | None = setting(None, "easyocr or rapidocr.")
+    default_ocr_extractor: str = setting("easyocr", "The OCR tool where neither that flag nor the table names one.")
     caption_extractor: str | None = setting(None, "blip or smolvlm.")
     objects_extractor: str | None = setting(None, "yolo or detr.")
     max_prompt_length: int = setting(256, "Tokens of the prompt that the model reads.", ge=8)

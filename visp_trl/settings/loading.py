@@ -9,11 +9,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from visp_trl.errors import UserError, did_you_mean
-from visp_trl.settings.schema import STAGES, Settings
+from visp_trl.settings.reward_options import read_options
+from visp_trl.settings.schema import ALGORITHM_DEFAULTS, STAGES, Settings
 from visp_trl.storage import FORMAT_VERSION, check_format
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 DEFAULT_PRESET = "demo"
+_REPLACED_BY_POLICY_MODEL = ("text_model", "image_encoder", "fusion")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -32,7 +34,7 @@ def flat_fields(model: type[BaseModel] = Settings) -> dict[str, FieldInfo]:
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
-    values = settings.model_dump()
+    values = settings.model_dump(exclude=set(_REPLACED_BY_POLICY_MODEL if settings.policy_model else ()))
     for stage in STAGES:
         values |= {f"{stage}_{name}": value for name, value in values.pop(stage).items()}
     return values
@@ -44,7 +46,8 @@ def to_yaml(settings: Settings) -> str:
 
 def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) -> Settings:
     """Settings from a preset's name (None is the plain defaults) or a YAML file. `overrides` have the flags' names."""
-    values = ({} if config is None else _read_config(config)) | overrides
+    preset, own = ({}, {}) if config is None else _read_config(config)
+    values = _layered(preset, _changed(own, overrides))
     if values.get("output_dir") is None:
         values["output_dir"] = str(Path("runs", Path(config or "default").stem))
     fields = flat_fields()
@@ -58,10 +61,24 @@ def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) 
             nested[stage][inner] = value
         else:
             nested[name] = value
-    return validated(Settings, nested)
+    settings = validated(Settings, nested)
+    if "reward" not in own | overrides:  # a preset's rewards give way to the task, as the default does
+        settings.model_fields_set.discard("reward")
+    return settings
+
+
+def with_changes(values: Mapping[str, Any], **changes: Any) -> Settings:
+    """Settings from what `flatten` gave, and changes to it."""
+    return load_settings(None, **_changed(_for_policy(values, changes.get("policy_model")), changes))
+
+
+def algorithm_defaults(algorithm: Any) -> dict[str, Any]:
+    return {f"ppo_{name}": value for name, value in ALGORITHM_DEFAULTS.get(str(algorithm), {}).items()}
 
 
 def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--") -> Model:
+    if "reward_options" in values:
+        values = {**values, "reward_options": read_options(values["reward_options"])}
     try:
         return model(**values)
     except ValidationError as error:
@@ -98,7 +115,32 @@ def _as_meant(value: Any, field: FieldInfo) -> Any:
     return "no" if value is False and "'no'" in str(field.annotation) else value
 
 
-def _read_config(config: str | Path) -> dict[str, Any]:
+def _changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings spell out all its algorithm's defaults. Another algorithm brings its own."""
+    plain = {name: flat_fields()[name].default for name in algorithm_defaults("grpo")}
+    before = values.get("algorithm", "ppo")
+    if (algorithm := changes.get("algorithm", before)) == before or not values.keys() >= plain.keys():
+        return {**values, **changes}
+    return {**values, **plain, **algorithm_defaults(algorithm), **changes}
+
+
+def _layered(preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """What the user gave beats all. An algorithm's defaults beat a preset that was written for another."""
+    policy_model = (preset | own).get("policy_model")
+    if policy_model and (given := [name for name in _REPLACED_BY_POLICY_MODEL if name in own]):
+        raise UserError(f"--{given[0]} has no meaning with --policy_model {policy_model}. Drop one of them.")
+    written_for = preset.get("algorithm", "ppo")
+    algorithm, preset = own.get("algorithm", written_for), _for_policy(preset, policy_model)
+    defaults = algorithm_defaults(algorithm)
+    return (defaults | preset if algorithm == written_for else preset | defaults) | own
+
+
+def _for_policy(values: Mapping[str, Any], policy_model: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not (policy_model and name in _REPLACED_BY_POLICY_MODEL)}
+
+
+def _read_config(config: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of a preset, and those of the user's own file."""
     path = PRESET_FOLDER / f"{config}.yaml" if str(config) in presets() else Path(config)
     if not path.is_file():
         raise UserError(
@@ -108,4 +150,10 @@ def _read_config(config: str | Path) -> dict[str, Any]:
     if not isinstance(values, dict) or not isinstance(version := values.pop("format_version", FORMAT_VERSION), int):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     check_format(version, path)
-    return values
+    base = values.pop("extends", None)
+    if base is not None and base not in presets():
+        raise UserError(
+            f"{path} extends `{base}`, which is no preset ({', '.join(presets())}).{did_you_mean(str(base), presets())}"
+        )
+    preset = _read_config(base)[0] if base else {}
+    return (preset | values, {}) if str(config) in presets() else (preset, values)

@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch32-224-in21k"
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOXICITY_MODEL = "unitary/toxic-bert"
 
+Algorithm = Literal["ppo", "grpo", "dpo", "best_of_n"]
 Fusion = Literal["cls", "tokens", "none"]
 Part = Literal["ocr", "caption", "objects"]
 Precision = Literal["auto", "no", "bf16", "fp16"]
@@ -45,7 +46,7 @@ class Stage(Section):
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 is no clipping.", ge=0)
     logging_steps: int = setting(10, "Steps between lines of metrics.jsonl.", ge=1)
     save_steps: int = setting(200, "Steps between checkpoints.", ge=1)
-    save_total_limit: int = setting(1, "Checkpoints to keep, beside the best one.", ge=1)
+    save_total_limit: int = setting(2, "Checkpoints to keep while training, beside the best one.", ge=1)
     eval_steps: int | None = setting(None, "Steps between validations. By default there are none.", ge=1)
 
     @property
@@ -96,6 +97,16 @@ class PPOAlgorithm(Section):
     contrastive_temperature: float = setting(0.07, "τ of the contrastive term.", gt=0)
 
 
+_PLAIN = {"num_passes": 1, "ramp": 0.0, "reference_momentum": 1.0, "ce_weight": 0.0, "contrastive_weight": 0.0}
+# Where an algorithm's own paper differs from the defaults above, which are ViSP's.
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "grpo": _PLAIN | {"kl_coef": 0.04},
+    "dpo": _PLAIN | {"kl_coef": 0.1},
+    "best_of_n": _PLAIN | {"kl_coef": 0.0},
+}
+
+
 class PPOSettings(PPOAlgorithm, Stage):
     num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
     learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
@@ -114,22 +125,31 @@ class InferenceSettings(Section):
 class RunSettings(Section):
     output_dir: str | None = setting(None, "The run's folder. By default runs/ and the config's name.")
     overwrite_output_dir: bool = setting(False, "Delete the run that is in the folder, and start again.")
+    keep_optimizer_state: bool = setting(False, "Keep a finished stage's checkpoints whole, to train on from them.")
     seed: int = setting(42, "Seeds splits, weights, batches and samples.", ge=0, lt=2**32)
     mixed_precision: Precision = setting("auto", "auto is bf16 where the hardware has it.")
     use_cpu: bool = setting(False, "Leave the GPU unused.")
     threads: int | None = setting(None, "CPU threads for each process. By default its share of the cores.", ge=1)
+    dataloader_num_workers: int | None = setting(
+        None, "Processes that decode pictures ahead. By default 2 on a GPU.", ge=0
+    )
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
     report_to: list[str] = setting([], "Transformers' integrations, such as tensorboard.")
     report_split: Literal["validation", "test"] = setting("test", "The split that is scored at the end.")
+    validation_posts: int | None = setting(None, "Validate SFT and PPO on this many posts. By default all.", ge=1)
     skip_bad_rows: bool = setting(False, "Leave out, and list, the rows that cannot be used.")
     reward_data: str | None = setting(None, "DIP's data: a table of image, text and label, or MMSD2.0's folder.")
     reward_images: str | None = setting(None, "The folder of that data's images.")
     data: str | None = setting(None, "Posts: a table, a folder of them or a Hub data set. By default the demo set.")
+    optional_target: bool = setting(False, "A row whose target is blank asks for a comment on the picture itself.")
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
     dip: DIPSettings = DIPSettings()
 
 
 class PolicySettings(Section):
+    policy_model: str | None = setting(None, "A vision-language model, in place of ViSP's text model and encoder.")
+    max_image_tokens: int = setting(256, "Tokens for a picture, where the model lets its size vary (Qwen-VL).", ge=4)
+    prompt_template: str | None = setting(None, "The prompt, with columns in braces. By default the paper's.")
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")
     vilt_tokenizer: str = setting(BERT, "The tokenizer of a ViLT that starts from a ViT.")
@@ -138,23 +158,35 @@ class PolicySettings(Section):
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
     controls: list[Control] = setting([], "Teach the model to obey --length or --strength.")
     extra_text: str | None = setting(None, "A table of text and label, or MMSD2.0's folder: more sarcasm for SFT.")
+    written_set: Literal["none", "scenes", "posts"] = setting(
+        "none", "The package's model-written comments for SFT, and its ratings for the `reader` reward."
+    )
+    own_comments: bool = setting(False, "Learn the table's comments alone, and take only the ratings of that set.")
     ocr_extractor: str | None = setting(None, "easyocr or rapidocr. By default the prepared table's, else easyocr.")
+    default_ocr_extractor: str = setting("easyocr", "The OCR tool where neither that flag nor the table names one.")
     caption_extractor: str | None = setting(None, "blip or smolvlm. By default the prepared table's, else blip.")
     objects_extractor: str | None = setting(None, "yolo or detr. By default the prepared table's, else yolo.")
     max_prompt_length: int = setting(256, "Tokens of the prompt that the text model reads.", ge=8)
     max_new_tokens: int = setting(64, "Tokens in the longest comment.", ge=2)
     ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a comment's tokens; the paper sums.")
     sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")
-    reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.", min_length=1)
+    reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.")
+    aux_loss: list[str] = setting([], "FILE[=WEIGHT] for each further loss. A file defines loss(rollout, outputs).")
+    algorithm: Algorithm = setting("ppo", "The second stage. Each takes the --ppo_ flags, with defaults of its own.")
     ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
+    withhold_toxic: bool = setting(False, "Save --toxicity_model with the model, which withholds what that flags.")
 
 
 class ReportSettings(Section):
-    judge: str | None = setting(None, "An independent text classifier, such as that of `visp train-judge`.")
+    judge: str | None = setting(None, "An independent text classifier (`visp train-judge`), or llm_judge:MODEL.")
+    reward_options: dict[str, dict[str, Any]] = setting({}, "Each reward's options, by its name, as JSON or YAML.")
     sentence_model: str = setting(SENTENCE_MODEL, "For Sent-BERT and relevance.")
     incongruity_model: str = setting("openai/clip-vit-base-patch32", "A CLIP or SigLIP, for image-text incongruity.")
     toxicity_model: str = setting(TOXICITY_MODEL, "A text classifier with a class named toxic.")
     skip_metrics: list[SlowMetric] = setting([], "Slow metrics to leave out.")
+    report_posts: int | None = setting(
+        None, "Score this many of the split's posts, drawn by the seed. By default all.", ge=1
+    )
 
 
 class LoRASettings(Section):
@@ -167,15 +199,24 @@ class LoRASettings(Section):
     lora_target_modules: list[str] = setting([], "The linear layers to adapt, such as q_proj. By default all.")
     use_rslora: bool = setting(False, "Scale by alpha over the rank's square root.")
     use_dora: bool = setting(False, "Decompose updates into size and direction.")
+    load_in_4bit: bool = setting(False, "Hold a --policy_model's decoder in 4 bits, under the adapters.")
     lora_export: Literal["merged", "adapter"] = setting("merged", "What model/ holds.")
 
 
 class HubSettings(Section):
     push_to_hub: bool = setting(False, "Upload checkpoints as they are saved, and the final model.")
     hub_model_id: str | None = setting(None, "The repository, as owner/name.")
-    hub_private_repo: bool = setting(False, "Create it as private.")
+    hub_private_repo: bool = setting(True, "Create it as private; false makes it public.")
+    hub_replace: bool = setting(False, "Replace another run's model in the repository.")
 
 
 class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
     sft: SFTSettings = SFTSettings()
     ppo: PPOSettings = PPOSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_algorithm_defaults(cls, values: Any) -> Any:
+        if isinstance(given := values.get("ppo", {}), dict):
+            return values | {"ppo": ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) | given}
+        return values

@@ -1,0 +1,223 @@
+"""The commands that judge comments."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from visp_trl.cli.flags import (
+    add_inference,
+    add_machine,
+    add_settings,
+    add_table,
+    positive_number,
+    seed_number,
+    whole_number,
+)
+from visp_trl.cli.options import (
+    chosen_machine,
+    decoding_options,
+    given_flags,
+    load_generator,
+    quiet_libraries,
+    table_options,
+)
+from visp_trl.errors import UserError
+from visp_trl.outputs import check_outputs
+from visp_trl.settings.loading import validated
+from visp_trl.settings.reward_options import JUDGE, refuse_unknown_rewards
+from visp_trl.settings.schema import ReportSettings
+from visp_trl.storage import write_json
+
+_DEFAULT_SEED = 42
+
+
+def evaluate_flags(parser: ArgumentParser) -> None:
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--model", metavar="DIR|HUB_ID")
+    subject.add_argument("--predictions", type=Path, nargs="+", metavar="FILE", help="Each has id and prediction.")
+    _add_scored_posts(parser)
+    parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
+    parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
+    parser.add_argument("--score_learnt", action="store_true", help="Also score the posts that the model has learnt.")
+    add_settings(parser, {name: one for name, one in ReportSettings.model_fields.items() if name != "reward_options"})
+    add_inference(parser)
+
+
+def evaluate(arguments: Namespace) -> None:
+    from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS, UNFINISHED
+
+    settings, folder = validated(ReportSettings, given_flags(arguments, ReportSettings)), arguments.output_dir
+    # What is not the judge's is the ranker's.
+    arguments.reward_options = {
+        name: own for name, own in settings.reward_options.items() if not (name == JUDGE and settings.judge)
+    }
+    if not arguments.model:
+        refuse_unknown_rewards(arguments.reward_options, [JUDGE] if settings.judge else [])
+    names = ["report.json", "report.html", *([PREDICTIONS, LEFT_OUT] if arguments.model else [])]
+    outputs = [folder / name for name in names]
+    rows = _read_posts(arguments, outputs)
+    # What an evaluation left when it was killed is its own to replace.
+    own = (folder / UNFINISHED).read_text().split() if (folder / UNFINISHED).exists() else []
+    if not arguments.overwrite and (taken := [path for path in outputs if path.exists() and path.name not in own]):
+        raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
+    quiet_libraries()
+    from visp_trl.evaluation.report import summary
+    from visp_trl.pipeline import evaluate as steps
+
+    device, precision = chosen_machine(arguments)
+    detector = steps.load_detector(arguments.detector, device, precision) if arguments.detector else None
+    if arguments.model:
+        scored, subject, seed = _model_subject(arguments, rows, settings)
+    else:
+        scored, subject, seed = _files_subject(arguments, rows)
+    subject.detector = detector or subject.detector
+    subject.facts["left_out"], subject.undrawn = scored.left_out, scored.undrawn
+    log = Path(arguments.model).absolute().parent / "metrics.jsonl" if arguments.model else None
+    options = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
+    report = steps.write_report(subject, scored.posts, scored.split, settings, folder, **options)
+    print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
+
+
+def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettings) -> tuple[Any, Any, int]:
+    from visp_trl.pipeline.independence import check_judge, learnt_by_rewards
+    from visp_trl.pipeline.provenance import learnt_by_saved_policy
+    from visp_trl.pipeline.scored_posts import ScoredPosts
+    from visp_trl.pipeline.subjects import model_subject
+
+    # A report measures what the model writes, or its toxicity figure would hide what it is there to show.
+    decoding, generator = decoding_options(arguments), load_generator(arguments, show_toxic=True)
+    generator.cache_images()
+    learnt = learnt_by_saved_policy(arguments.model) | learnt_by_rewards([generator.ranker])
+    check_judge(settings.judge, [generator.ranker], learnt.reward_models, settings.reward_options, rows[:2])
+    split_seed, seed = _first_seed(learnt.seed, arguments.seed), _first_seed(arguments.seed, learnt.seed)
+    scored = ScoredPosts.of(arguments.data, rows, arguments.split or "test", split_seed, learnt.trained)
+    if not arguments.score_learnt:
+        scored = scored.without(learnt)
+    scored = scored.drawn(settings.report_posts, seed)
+    subject = model_subject(generator, scored.rows, seed, **decoding)
+    subject.learnt = learnt
+    return scored, subject, seed
+
+
+def _files_subject(arguments: Namespace, rows: list[Any]) -> tuple[Any, Any, int]:
+    from visp_trl.data.learnt import Learnt
+    from visp_trl.pipeline.subjects import files_subject
+
+    scored, systems = _predicted_posts(arguments, rows)
+    subject = files_subject(systems)
+    subject.learnt = Learnt(scored.own_training)
+    return scored, subject, _first_seed(arguments.seed)
+
+
+def train_judge_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="TweetEval's irony folder.")
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--model", default="FacebookAI/roberta-base", help="(default: %(default)s)")
+    parser.add_argument(
+        "--num_train_epochs", type=positive_number, default=3, metavar="X", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--learning_rate", type=positive_number, default=3e-5, metavar="X", help="(default: %(default)s)"
+    )
+    parser.add_argument("--seed", type=seed_number, default=42, metavar="N")
+    add_machine(parser)
+
+
+def train_judge(arguments: Namespace) -> None:
+    quiet_libraries()
+    from visp_trl.pipeline.judge import train_judge
+
+    device, precision = chosen_machine(arguments)
+    options = {"epochs": arguments.num_train_epochs, "learning_rate": arguments.learning_rate, "seed": arguments.seed}
+    test = train_judge(
+        arguments.data, arguments.output_dir, arguments.model, device=device, precision=precision, **options
+    )["test"]
+    print(
+        f"The judge's test accuracy is {test['accuracy']:.1%} "
+        f"(always the commoner label: {test['majority_accuracy']:.1%}). Use it with --judge {arguments.output_dir}"
+    )
+
+
+def rating_sheet_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--predictions", type=Path, nargs="+", required=True, metavar="FILE")
+    _add_scored_posts(parser)
+    parser.add_argument("--posts", type=whole_number, default=50, metavar="N", help="Posts to draw. (default: 50)")
+    add_table(parser)
+    parser.set_defaults(model=None)
+
+
+def rating_sheet(arguments: Namespace) -> None:
+    from visp_trl.evaluation.rating_sheet import KEY, SHEET, write_sheet
+
+    folder = arguments.output_dir
+    scored, systems = _predicted_posts(arguments, _read_posts(arguments, [folder / SHEET, folder / KEY]))
+    if all(row.get("text") for row in scored.rows):
+        systems |= {"references": [row["text"] for row in scored.rows]}
+    count = write_sheet(systems, scored.rows, arguments.posts, _first_seed(arguments.seed), folder)
+    if scored.left_out["posts"]:
+        print(f"{scored.left_out['posts']} posts are left out, since one of the models has learnt them.")
+    print(f"Give each rater a copy of {folder / SHEET} ({count} comments), and keep {KEY} from them.")
+
+
+def import_ratings_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="What `visp rating-sheet` wrote; gets ratings.json.")
+    parser.add_argument("sheets", type=Path, nargs="+", metavar="SHEET", help="Each rater's copy, as .xlsx or CSV.")
+
+
+def import_ratings(arguments: Namespace) -> None:
+    from visp_trl.evaluation.rating_sheet import KEY
+    from visp_trl.evaluation.ratings import import_ratings, ratings_summary
+
+    check_outputs([arguments.folder / "ratings.json"], inputs=[*arguments.sheets, arguments.folder / KEY], flag="DIR")
+    report = import_ratings(arguments.folder, arguments.sheets)
+    write_json(arguments.folder / "ratings.json", report)
+    print(ratings_summary(report))
+
+
+def _read_posts(arguments: Namespace, outputs: list[Path]) -> list[Any]:
+    """The rows of --data, once it is sure that `outputs` can be written and replace no input."""
+    from visp_trl.data.posts import read_posts
+    from visp_trl.data.tables import table_files
+
+    tables = [file for source in (arguments.data, *(arguments.predictions or ())) for file in table_files(source)]
+    check_outputs(outputs, inputs=tables)
+    options = table_options(arguments) | {"optional_target": arguments.optional_target}
+    if arguments.model:
+        quiet_libraries()
+        from visp_trl.policies.loading import load_processor
+
+        processor = load_processor(arguments.model)
+        options["fields"] = processor.prompt_columns
+        options["optional_target"] |= not processor.needs_target
+    rows = read_posts(arguments.data, **options)
+    check_outputs(outputs, inputs=[row["image"] for row in rows])
+    return rows
+
+
+def _predicted_posts(arguments: Namespace, rows: list[Any]) -> tuple[Any, dict[str, list[str]]]:
+    from visp_trl.pipeline.scored_posts import ScoredPosts
+
+    split = arguments.split or ("test" if "split" in rows[0] else "all")
+    return ScoredPosts.of(arguments.data, rows, split, _first_seed(arguments.seed)).with_predictions(
+        arguments.predictions
+    )
+
+
+def _first_seed(*seeds: int | None) -> int:
+    return next((seed for seed in seeds if seed is not None), _DEFAULT_SEED)
+
+
+def _add_scored_posts(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, metavar="PATH", help="A table of posts, or a folder of photos.")
+    parser.add_argument("--optional_target", action="store_true", help="Keep the rows whose target is blank.")
+    parser.add_argument(
+        "--split",
+        choices=("train", "validation", "test", "all"),
+        help="By default test; or all, for predictions on a table that has no split column.",
+    )
+    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--seed",
+        type=seed_number,
+        help="Seeds every draw, and the split unless a model knows its own. (default: the model's, else 42)",
+    )

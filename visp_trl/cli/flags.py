@@ -1,0 +1,131 @@
+"""Flags that several commands take."""
+
+import argparse
+from argparse import ArgumentParser
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from visp_trl.settings.loading import flat_fields, presets
+from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
+
+
+def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
+    """A flag that is not given is left out of the result, so that a preset or a saved model can speak."""
+    for name, field in fields.items():
+        annotation = field.annotation
+        options: dict[str, Any] = {}
+        if get_origin(annotation) is list:
+            options = {"nargs": "*", "action": "extend"}
+        elif annotation is bool:
+            options = {"nargs": "?", "const": True}
+        choices = [
+            choice
+            for kind in (annotation, *get_args(annotation))
+            if get_origin(kind) is Literal
+            for choice in get_args(kind)
+        ]
+        default = (
+            f" (default: {field.default})"
+            if defaults and not field.is_required() and field.default not in (None, [], {})
+            else ""
+        )
+        parser.add_argument(
+            f"--{name}",
+            default=argparse.SUPPRESS,
+            metavar="|".join(choices) or {bool: "BOOL", int: "N", float: "X"}.get(annotation, "VALUE"),  # type: ignore[arg-type]
+            help=f"{field.description}{default}",
+            **options,
+        )
+
+
+def add_config(parser: ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--config",
+        default=default,
+        metavar="PRESET|FILE",
+        help=f"{', '.join(presets())} or a YAML file: it beats the defaults; a flag beats it. (default: {default})",
+    )
+
+
+def add_table(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names."
+    )
+    parser.add_argument(
+        "--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used."
+    )
+
+
+def add_machine(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--mixed_precision", choices=get_args(Precision), default="auto", help="auto is bf16 where native."
+    )
+    add_device(parser)
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--use_cpu", action="store_true", help="Leave the GPU unused.")
+    parser.add_argument("--threads", type=whole_number, metavar="N", help="CPU threads. By default, one for each core.")
+
+
+def add_extractors(parser: ArgumentParser) -> None:
+    fields = flat_fields()
+    for part in PARTS:
+        tools = str(fields[f"{part}_extractor"].description).partition(".")[0]
+        parser.add_argument(f"--{part}_extractor", metavar="TOOL[:WEIGHTS]", help=f"{tools}.")
+
+
+def add_inference(parser: ArgumentParser) -> None:
+    add_settings(parser, InferenceSettings.model_fields, defaults=False)
+    add_table(parser)
+    add_generator(parser)
+
+
+def add_generator(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--reward",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SPEC",
+        help="The model's plug-ins, or another ranker.",
+    )
+    add_reward_options(parser)
+    add_extractors(parser)
+    add_machine(parser)
+
+
+def add_show_toxic(parser: ArgumentParser) -> None:
+    parser.add_argument("--show_toxic", action="store_true", help="Show the comments that the model would withhold.")
+
+
+def add_reward_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--reward_options", metavar="TEXT", help=flat_fields()["reward_options"].description)
+
+
+def port_number(text: str) -> int:
+    if whole_number(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def seed_number(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**32):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 - 1")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")

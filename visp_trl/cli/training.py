@@ -1,0 +1,121 @@
+"""The commands that train."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from visp_trl.cli.flags import add_config, add_settings, seed_number, whole_number
+from visp_trl.cli.options import given_flags, quiet_libraries, run_settings
+from visp_trl.cli.train_help import DRY_RUN, USAGE, HelpAll, common_help
+from visp_trl.errors import UserError
+from visp_trl.settings.ablations import choose_cases
+from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
+from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields
+from visp_trl.settings.schema import HubSettings, RunSettings
+
+_SYNTHETIC_PRESETS = ("demo", "smoke")
+
+
+def train_flags(parser: ArgumentParser) -> None:
+    parser.usage = USAGE
+    parser.set_defaults(brief_help=common_help)
+    parser.add_argument("--help_all", action=HelpAll)
+    parser.add_argument("--dry_run", action="store_true", help=DRY_RUN)
+    _add_run_settings(parser)
+
+
+def _add_run_settings(parser: ArgumentParser) -> None:
+    add_config(parser, DEFAULT_PRESET)
+    add_settings(parser, flat_fields())
+
+
+def train(arguments: Namespace) -> None:
+    settings = run_settings(arguments)
+    quiet_libraries()
+    from visp_trl.pipeline.dry_run import dry_run
+    from visp_trl.pipeline.train import check_reward, train
+
+    check_reward(settings)
+    (dry_run if arguments.dry_run else train)(settings)
+
+
+def train_dip_flags(parser: ArgumentParser) -> None:
+    add_config(parser, None)
+    add_settings(parser, flat_fields(RunSettings) | flat_fields(HubSettings))
+
+
+def train_dip(arguments: Namespace) -> None:
+    settings = run_settings(arguments)
+    if settings.reward_data is None and arguments.config not in _SYNTHETIC_PRESETS:
+        raise UserError(
+            "`train-dip` needs --reward_data: labelled posts, such as MMSD2.0. To try it on the synthetic set, "
+            "pass --config demo."
+        )
+    quiet_libraries()
+    from visp_trl.pipeline.train import train_dip
+
+    train_dip(settings)
+
+
+def baselines_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="PRESET", help=f"{', '.join(baseline_presets())}.")
+    add_settings(parser, BaselineSettings.model_fields)
+
+
+def baselines(arguments: Namespace) -> None:
+    settings = load_baseline(arguments.config, **given_flags(arguments, BaselineSettings))
+    quiet_libraries()
+    from visp_trl.evaluation.report import summary
+    from visp_trl.experiments.baselines import run_baseline
+
+    report = run_baseline(settings)
+    print(f"{report['posts']} posts ({report['split']}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
+
+
+def ablations_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cases", nargs="+", default=[], metavar="PART[:CASE]", help="Of a to f, such as b or a:ocr. By default all."
+    )
+    parser.add_argument("--cases_file", type=Path, metavar="FILE", help="Your own parts, in place of a to f: YAML.")
+    parser.add_argument("--seeds", nargs="+", type=seed_number, metavar="N", help="Training seeds. By default --seed.")
+    _add_run_settings(parser)
+
+
+def ablations(arguments: Namespace) -> None:
+    vars(arguments).setdefault("output_dir", Path("runs", f"{Path(arguments.config).stem}-ablations"))
+    settings, cases = run_settings(arguments), choose_cases(arguments.cases, arguments.cases_file)
+    quiet_libraries()
+    from visp_trl.experiments.ablations import run_ablations
+    from visp_trl.experiments.comparison import ablation_summary
+    from visp_trl.experiments.study import check_study_outputs
+
+    check_study_outputs(Path(str(settings.output_dir)), [arguments.cases_file, arguments.config])
+    if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
+        print(f"{ablation_summary(report)}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
+
+
+def adversarial_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--start", type=Path, required=True, metavar="DIR", help="A finished run. Its settings are the defaults.")
+    add("--rounds", type=whole_number, default=2, metavar="N", help="(default: 2)")
+    add(
+        "--posts",
+        type=whole_number,
+        default=1000,
+        metavar="N",
+        help="Comments that DIP sees in a round. (default: 1000)",
+    )
+    add_settings(parser, flat_fields(), defaults=False)
+
+
+def adversarial(arguments: Namespace) -> None:
+    start = arguments.start
+    if not (start / "run.json").is_file():
+        raise UserError(f"--start {start} is not a run's folder.")
+    arguments.config = start / "config.yaml"
+    # A round is too short for the first training's warm-up, and must not be uploaded over its model unasked.
+    defaults = {"output_dir": f"{start.resolve()}-adversarial", "dip_warmup_steps": 0.1, "push_to_hub": False}
+    settings = run_settings(Namespace(**defaults | vars(arguments)))
+    quiet_libraries()
+    from visp_trl.experiments.adversarial import run_adversarial
+
+    run_adversarial(settings, start, arguments.rounds, arguments.posts)

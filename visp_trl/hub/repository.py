@@ -1,0 +1,157 @@
+"""One run's view of a repository on the Hub: what it may replace there, and the commit that does it."""
+
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from visp_trl.errors import UserError, first_line
+from visp_trl.hub.files import RUN_MARK, is_listed
+from visp_trl.settings.schema import HubSettings
+from visp_trl.storage import read_json
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+Listing = dict[str, RepoFile]
+
+STAGE_PLACES = ("reward", "sft", "ppo")
+RETRY_SECONDS = (1, 2, 4, 8, 16)
+_LONGEST_WAIT = 300
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx)")
+
+
+class Repository:
+    """A place is the root ("") or a stage's folder. `folder` holds the run's own weights, if it has any yet."""
+
+    def __init__(self, settings: HubSettings, run_id: str | None, folder: Path | None) -> None:
+        if not settings.hub_model_id:
+            raise UserError("--push_to_hub needs --hub_model_id, as owner/name.")
+        if not get_token():
+            raise UserError(
+                "Uploading needs a Hugging Face token with write access. Run `hf auth login`, or set HF_TOKEN."
+            )
+        self.api, self.name, self.run_id = HfApi(), settings.hub_model_id, run_id
+        self._written: set[str] = set()
+        try:
+            is_private = _retried(lambda: self._open(settings.hub_private_repo))
+            files = _retried(self._files)
+            unmarked = _retried(lambda: self._unmarked_weights(files))
+        except Exception as error:  # the client's errors for a refusal, a bad name and no network share no base
+            raise UserError(
+                f"Cannot write to {self.name} on the Hub: {first_line(error)} "
+                "Check the name, and that the token has write access."
+            ) from None
+        self._replaceable = {file.blob_id for file in unmarked}
+        # Replacing weights that this folder holds too loses nothing, whoever sent them.
+        self._other_runs = {_place_of(file.path) for file in unmarked if not _is_in(folder, file)}
+        if self._other_runs and not settings.hub_replace:
+            raise self._taken(min(self._other_runs))
+        self._check_visibility(settings, is_private, any(map(_WEIGHTS.fullmatch, files)) and not self._other_runs)
+
+    def commit(self, place: str, contents: Mapping[str, Path | bytes], message: str) -> None:
+        """Make `place` hold this model, and no part of an earlier one."""
+        mark = {RUN_MARK: json.dumps({"id": self.run_id}).encode()} if self.run_id else {}
+        new = {_path(place, name): content for name, content in {**contents, **mark}.items()}
+        _retried(lambda: self._commit(place, new, message))
+
+    def _commit(self, place: str, new: Mapping[str, Path | bytes], message: str) -> None:
+        files = self._files()
+        unmarked = self._unmarked_weights(files)
+        if arrived := [file for file in unmarked if file.blob_id not in self._replaceable]:
+            raise self._taken(_place_of(arrived[0].path))
+        # The stages of a replaced run go with its model, or they would pass for this one's.
+        replaced = set() if place else self._other_runs & {_place_of(file.path) for file in unmarked} - {""}
+        stale = [
+            path
+            for path in files.keys() - new.keys()
+            if _place_of(path) in {place, *replaced} and path != "README.md"
+            if (name := path.removeprefix(f"{_place_of(path)}/")) == RUN_MARK or is_listed(name)
+        ]
+        operations: list[Any] = [CommitOperationDelete(path) for path in sorted(stale)]
+        operations += [CommitOperationAdd(path, content) for path, content in new.items()]
+        self.api.create_commit(self.name, operations, commit_message=message)
+        self._written.add(place)
+
+    def _open(self, private: bool) -> bool:
+        self.api.whoami()
+        self.name = self.api.create_repo(self.name, private=private, exist_ok=True).repo_id
+        self.api.auth_check(self.name, write=True)
+        return bool(self.api.model_info(self.name).private)
+
+    def _check_visibility(self, settings: HubSettings, is_private: bool, holds_this_run: bool) -> None:
+        if is_private == settings.hub_private_repo:
+            return
+        if is_private:
+            logger.warning("%s exists and is private. It stays so until you change that on the Hub.", self.name)
+        elif holds_this_run and "hub_private_repo" not in settings.model_fields_set:
+            logger.warning("%s is public. It holds this run already, so the uploads go on.", self.name)
+        else:
+            raise UserError(
+                f"{self.name} exists and is public. To publish there, pass --hub_private_repo false (to `visp push`, "
+                "--public). Otherwise make it private on the Hub, or choose another name."
+            )
+
+    def _files(self) -> Listing:
+        entries = self.api.list_repo_tree(self.name, recursive=True)
+        return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+    def _unmarked_weights(self, files: Listing) -> list[RepoFile]:
+        """The weights in the places that do not bear this run's mark."""
+        marks = {place: _path(place, RUN_MARK) for place in ("", *STAGE_PLACES)}
+        own = {
+            place
+            for place, mark in marks.items()
+            if mark in files and read_json(Path(self.api.hf_hub_download(self.name, mark))) == {"id": self.run_id}
+        }
+        own |= set() if self.run_id else self._written  # a folder with no run's id leaves no mark
+        return [file for path, file in files.items() if _WEIGHTS.fullmatch(path) and _place_of(path) not in own]
+
+    def _taken(self, place: str) -> UserError:
+        return UserError(
+            f"{self.name}{place and f'/{place}'} holds another run's model. Choose another repository, or pass "
+            "--hub_replace to replace it."
+        )
+
+
+def _path(place: str, name: str) -> str:
+    return f"{place}/{name}" if place else name
+
+
+def _place_of(path: str) -> str:
+    first = path.partition("/")[0]
+    return first if first in STAGE_PLACES else ""
+
+
+def _is_in(folder: Path | None, file: RepoFile) -> bool:
+    if not folder or not file.lfs:
+        return False
+    alike = (path for path in folder.rglob(Path(file.path).name) if path.stat().st_size == file.size)
+    return any(_sha256(path) == file.lfs.sha256 for path in alike)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _retried(request: Callable[[], Result]) -> Result:
+    """The client does not try a commit again when the Hub is busy or at fault."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
+            if status != 429 and status < 500:
+                raise
+            wait = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else seconds
+            logger.info("The Hub answered %d. Trying again in %g s.", status, wait)
+            time.sleep(wait)
+    return request()

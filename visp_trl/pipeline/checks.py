@@ -1,0 +1,92 @@
+"""Mistakes that would otherwise show only once a run has trained."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from transformers.integrations import get_available_reporting_integrations
+
+from visp_trl.data.learnt import Learnt
+from visp_trl.data.rows import Row
+from visp_trl.data.splits import why_empty
+from visp_trl.data.tables import SPLITS
+from visp_trl.errors import UserError
+from visp_trl.evaluation.left_out import describe, without_learnt
+from visp_trl.generation.selection import HIDDEN_FROM_RANKER
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.scoring.loading import load_mix
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.settings.reward_options import RewardOptions
+
+logger = logging.getLogger(__name__)
+
+_STAND_IN = "A dog runs along the beach."
+
+
+def check_reporting(report_to: Sequence[str]) -> None:
+    available = ["none", *get_available_reporting_integrations()]
+    if unknown := [name for name in report_to if name not in available]:
+        raise UserError(f"--report_to {unknown[0]} is unknown or not installed. Available now: {', '.join(available)}.")
+
+
+def empty_splits(source: str | None, read: Sequence[Row], split: Sequence[Row]) -> dict[str, str]:
+    """For each split that got none of the rows that were `read`, why."""
+    names = [name for name in SPLITS if not any(row["split"] == name for row in split)]
+    return {
+        name: f"{source} has no {name.replace('train', 'training')} post. {why_empty(read, name)}" for name in names
+    }
+
+
+def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> None:
+    if "train" in empty:
+        raise UserError(empty["train"])
+    if validates and "validation" in empty:
+        raise UserError(f"Validating during training needs a validation split, and {empty['validation']}")
+    if report_split in empty:
+        unvalidated = " and with no validation" if "validation" in empty else ""
+        logger.warning("The run will end without a report%s: %s", unvalidated, empty[report_split])
+    elif "validation" in empty:
+        logger.warning("No stage will be validated: %s", empty["validation"])
+
+
+def warn_of_learnt(rows: Sequence[Row], learnt: Learnt, split: str) -> None:
+    """`learnt` is what the saved models that the run starts from know already."""
+    kept, left_out = without_learnt(rows, learnt, split)
+    if left_out["posts"]:
+        logger.warning(
+            "The models that this run starts from know %d of its %d %s posts (%s), so it will %s. To keep them out of "
+            "a detector, train it with `visp train-dip --data`, and use one --seed throughout.",
+            *(left_out["posts"], len(rows), split, describe(left_out)),
+            "leave them out of its report" if kept else "end without a report",
+        )
+
+
+def try_rewards(
+    reward: Sequence[str],
+    ranker: Sequence[str],
+    processor: PolicyProcessor,
+    rows: Sequence[Row],
+    options: RewardOptions,
+    device: torch.device,
+    precision: str,
+) -> list[RewardMix]:
+    """Call each reward that exists already on a comment for each row, and return those rewards."""
+    rows = [row | {part: row.get(part) or "" for part in processor.extractors} for row in rows]
+    texts = [row.get("text") or _STAND_IN for row in rows]
+    prompts = [processor.prompt(row) for row in rows]
+    ids = processor.comment_ids(texts)
+    mixes = []
+    for specs in (reward, ranker):
+        mix = load_mix(specs, options, device=device, precision=precision, skip=lambda spec: spec.is_trained_by_run)
+        if mix.rewards:
+            mixes.append(mix)
+            mix.score(rows, prompts, texts, ids)
+            if specs is (ranker or reward):
+                try:
+                    mix.score(rows, prompts, texts, ids, HIDDEN_FROM_RANKER)
+                except UserError as error:
+                    raise UserError(
+                        f"{error}\nAt inference a ranker never gets the reference `text`. Let the reward return None "
+                        "without it, or choose another ranker with --ranker."
+                    ) from None
+    return mixes

@@ -1,0 +1,75 @@
+"""`--dry_run`: a run's checks and its plan, with no training and no folder."""
+
+from pathlib import Path
+
+from visp_trl.data.rows import Row
+from visp_trl.pipeline import processes, run_folder
+from visp_trl.pipeline.examples import POST_REPEATS_BESIDE_EXTRA_TEXT
+from visp_trl.pipeline.inputs import Inputs, load_inputs
+from visp_trl.pipeline.loss_files import load_losses
+from visp_trl.pipeline.run import Opening
+from visp_trl.pipeline.space import steps_in
+from visp_trl.pipeline.task import learns_from_pairs
+from visp_trl.settings.schema import Settings, Stage
+
+
+def dry_run(asked: Settings) -> None:
+    # Opening an upload would create its repository.
+    with Opening(asked.model_copy(update={"push_to_hub": False})) as opening:
+        load_losses(asked.aux_loss, asked.algorithm)
+        with processes.state().main_process_first():
+            inputs = load_inputs(opening.settings, reads_every_picture=False)
+        opening.settings = inputs.settings
+        if processes.state().is_main_process:
+            opening.check(inputs.data, inputs.policy_size, has_all_data=not inputs.unread)
+            print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
+
+
+def _plan(inputs: Inputs, repository: str | None) -> str:
+    settings, posts = inputs.settings, inputs.posts
+    rewards, folder = " + ".join(settings.reward), settings.output_dir
+    lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in posts.items()), "Policy": inputs.policy_name}
+    if inputs.unread:
+        lines["Extract"] = f"{', '.join(inputs.processor.extractors)} for {inputs.unread} posts, unless it is cached"
+    if inputs.labelled is not None:
+        lines["DIP"] = _stage(settings, "reward", settings.dip, len(inputs.labelled["train"]))
+    if settings.sft_model or settings.sft.skipped:
+        lines["SFT"] = f"done, in {settings.sft_model}" if settings.sft_model else "left out"
+    else:
+        rows = len(posts["train"]) * (POST_REPEATS_BESIDE_EXTRA_TEXT if inputs.extra_posts else 1)
+        lines["SFT"] = _stage(settings, "sft", settings.sft, rows + len(inputs.extra_posts))
+    if inputs.rated:
+        lines["Reader"] = f"learns from {sum(len(row['rated']) for row in inputs.rated)} model-labelled ratings"
+    second = settings.algorithm.upper()
+    lines[second] = "left out" if settings.ppo.skipped else _stage(settings, "ppo", settings.ppo, len(posts["train"]))
+    if learns_from_pairs(posts["train"], settings):
+        lines[second] += ", on the table's own pairs"
+    elif not settings.ppo.skipped:
+        lines[second] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
+    lines["Further losses"] = "" if settings.ppo.skipped else " + ".join(settings.aux_loss)
+    lines["Ranker"] = " + ".join(settings.ranker) or rewards or "none"
+    lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
+    scored = min(len(posts[settings.report_split]), settings.report_posts or len(posts[settings.report_split]))
+    lines["Report"] = f"on {scored} {settings.report_split} posts" if scored else "none"
+    lines["Folder"] = f"{folder}{', replacing any run there' if settings.overwrite_output_dir else ''}"
+    lines["Upload"] = f"to {repository}; a dry run does not contact the Hub for it" if repository else ""
+    plan = [f"  {name + ':':<16}{text}" for name, text in lines.items() if text]
+    return "\n".join(["The plan:", *plan, "", *_prompt(inputs, posts["train"][0]), "", "Nothing was trained."])
+
+
+def _stage(settings: Settings, name: str, stage: Stage, rows: int) -> str:
+    folder, count = Path(str(settings.output_dir)), processes.state().num_processes
+    size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * count
+    plan = f"{steps_in(stage, rows, count)} steps of {size} posts"
+    if run_folder.starts_again(folder, settings.overwrite_output_dir):
+        return plan
+    if run_folder.is_finished(folder / name) or (folder / "model").exists():
+        return f"{plan} (finished already)"
+    return f"{plan} (goes on from its checkpoint)" if run_folder.has_work(folder / name) else plan
+
+
+def _prompt(inputs: Inputs, row: Row) -> list[str]:
+    lines = [f"The prompt of post {row['id']}, with the picture {row['image']}:", inputs.processor.fitted_prompt(row)]
+    if controls := " and ".join(inputs.processor.controls):
+        lines.append(f"(In training, a label for {controls} may join it.)")
+    return lines

@@ -1,0 +1,92 @@
+"""A run's `model/`: the policy, its processor, its ranker, its toxicity filter and its card."""
+
+import logging
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from visp_trl.damage import files_of, model_damage
+from visp_trl.errors import UserError
+from visp_trl.hub.cards import policy_card
+from visp_trl.pipeline import processes
+from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.rewards import load_run_mix
+from visp_trl.pipeline.run import Run
+from visp_trl.pipeline.run_folder import is_finished
+from visp_trl.pipeline.run_record import read_record
+from visp_trl.pipeline.withholding import asked_filter, update_filter
+from visp_trl.policies.loading import export_policy, load_processor, policy_summary
+from visp_trl.scoring.ranker import RANKER_FILE, save_ranker, saved_rewards
+from visp_trl.scoring.toxicity_filter import save_filter, withholds
+from visp_trl.settings.schema import Settings
+from visp_trl.storage import DamagedFile, atomic, write_text
+from visp_trl.trainers.checkpoints import flush
+
+logger = logging.getLogger(__name__)
+
+
+def export_model(run: Run) -> Path:
+    """Write `model/` from the last stage, unless it is there and whole. Returns that folder."""
+    model, last = run.folder / "model", run.folder / ("sft" if run.settings.ppo.skipped else "ppo")
+    if not processes.state().is_main_process:
+        return model
+    if not model.exists():
+        if not is_finished(last):
+            raise UserError(f"{last} is not finished, so there is no model to export. Call `train_{last.name}` first.")
+        with atomic(model) as scratch:
+            _export(run, last, scratch)
+            save_filter(asked_filter(run.settings), scratch)
+            write_card(scratch, run.settings, None)
+            flush(scratch)
+    else:
+        if problem := _damage(model):
+            _mend(run, last, model, problem)
+        if update_filter(model, run.settings) or problem:
+            write_card(model, run.settings, None)
+    record_policy(model, "model", run.settings, run.inputs, run.own_rewards)
+    return model
+
+
+def write_card(folder: Path, settings: Settings, report: dict[str, Any] | None) -> None:
+    policy, processor = policy_summary(folder), load_processor(folder)
+    card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder))
+    if read_record(Path(str(settings.output_dir))).get("recipe"):
+        card += "\nIts recipe gave PPO rewards or losses of its own, which these settings do not show.\n"
+    write_text(folder / "README.md", card)
+
+
+def _damage(model: Path) -> str | None:
+    if problem := model_damage(model, RANKER_FILE, "visp_processor.json", "tokenizer_config.json"):
+        return problem
+    try:
+        saved_rewards(model)
+    except DamagedFile:
+        return f"{model / RANKER_FILE} is damaged"
+    return None
+
+
+def _mend(run: Run, stage: Path, model: Path, problem: str) -> None:
+    if not is_finished(stage):
+        raise UserError(
+            f"{problem}, and {stage}, from which it was exported, is gone. Restore either, or pass "
+            "--overwrite_output_dir to train again."
+        )
+    logger.warning("%s, so the model is exported again.", problem)
+    # File by file, which keeps whatever else the user has put there.
+    with TemporaryDirectory(".part", ".model.", run.folder) as name:
+        _export(run, stage, Path(name))
+        flush(Path(name))
+        for path in list(files_of(Path(name))):
+            (model / path.relative_to(name)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(model / path.relative_to(name))
+
+
+def _export(run: Run, stage: Path, folder: Path) -> None:
+    settings = run.settings
+    export_policy(stage, folder, run.inputs.processor, settings.lora_export == "adapter")
+    record_policy(folder, "model", settings, run.inputs, run.own_rewards)
+    # The ranker is only copied, which needs no GPU.
+    specs = settings.ranker or settings.reward
+    save_ranker(load_run_mix(specs, settings.reward_options, run.folder, device=torch.device("cpu")), folder)

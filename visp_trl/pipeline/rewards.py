@@ -1,0 +1,56 @@
+"""A run's detector and rewards."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from visp_trl.detector.model import DIPModel
+from visp_trl.detector.processor import DIPProcessor
+from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.pipeline import processes
+from visp_trl.scoring.dip import DIPReward
+from visp_trl.scoring.learnt import PictureReward
+from visp_trl.scoring.loading import load_mix
+from visp_trl.scoring.mix import RewardFunction, RewardMix, unique_names
+from visp_trl.scoring.ranker import saved_dip, saved_reader
+from visp_trl.settings.reward_options import RewardOptions
+from visp_trl.settings.schema import DIPSettings
+
+
+def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:
+    if settings.model:
+        folder = local_folder(inside_run(settings.model, "reward"))
+        return DIPModel.from_pretrained(folder), DIPProcessor.from_pretrained(folder)
+    towers = settings.text_model, settings.image_model
+    model = DIPModel.from_parts(*towers, freeze_image_tower=settings.freeze_image_tower)
+    return model, DIPProcessor.from_parts(*towers)
+
+
+def own_reward(run: Path) -> Path:
+    """The DIP or reader that the run trained: its stage, or the model's copy if the stage's folder was removed."""
+    if (run / "reward" / "result.json").exists():
+        return run / "reward"
+    return saved_dip(run / "model") or saved_reader(run / "model") or run / "reward"
+
+
+def load_run_mix(specs: Sequence[str], options: RewardOptions, run: Path, **how: Any) -> RewardMix:
+    """`how` is as for `load_mix`."""
+    return load_mix(specs, options, dip=own_reward(run), reader=own_reward(run), **how)
+
+
+def rewards_of_run(
+    rewards: Sequence[str | RewardFunction], run: Path, precision: str, options: RewardOptions | None = None
+) -> RewardMix:
+    """One mix of SPECs, in which `dip` and `reader` are the run's own, and of functions, which have weight 1."""
+    specs = [reward for reward in rewards if isinstance(reward, str)]
+    mix = load_run_mix(specs, options or {}, run, device=processes.state().device, precision=precision)
+    for reward in mix.rewards:
+        if isinstance(reward.function, DIPReward | PictureReward):
+            reward.function.cache_images()
+    joined = [
+        *mix.rewards,
+        *(reward for one in rewards if not isinstance(one, str) for reward in RewardMix.of(one).rewards),
+    ]
+    names = unique_names([reward.name for reward in joined])
+    return RewardMix([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])

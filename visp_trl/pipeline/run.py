@@ -1,0 +1,110 @@
+"""An open run: its inputs are checked, and its folder is locked."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from visp_trl.hub.upload import Uploader
+from visp_trl.pipeline import processes, run_folder, run_record, space
+from visp_trl.pipeline.inputs import Inputs, load_inputs
+from visp_trl.pipeline.loss_files import load_losses
+from visp_trl.pipeline.policies import base_models
+from visp_trl.pipeline.rewards import starting_detector
+from visp_trl.scoring.mix import RewardFunction
+from visp_trl.settings.loading import flatten
+from visp_trl.settings.schema import Settings
+from visp_trl.trainers.aux_losses import AuxLoss
+
+
+@dataclass
+class Run:
+    settings: Settings
+    """With the precision that this machine resolved."""
+    folder: Path
+    inputs: Inputs
+    uploader: Uploader | None
+    started: float
+    aux_losses: Sequence[AuxLoss]
+    """Those of `--aux_loss`."""
+    own_rewards: Sequence[str | RewardFunction] | None = None
+    """What a recipe gave PPO in place of the settings' rewards."""
+
+
+@contextmanager
+def open_run(settings: Settings) -> Iterator[Run]:
+    """Read and check the data, the models and the rewards, then start the run in its folder, or take it up again."""
+    started = time.monotonic()
+    with Opening(settings) as opening:
+        settings = opening.settings
+        if opening.uploader and settings.use_peft:
+            opening.uploader.check_adapter(base_models(settings), is_exported=settings.lora_export == "adapter")
+        losses = load_losses(settings.aux_loss, settings.algorithm)
+        with processes.state().main_process_first():
+            inputs = load_inputs(settings)
+        settings = opening.settings = inputs.settings
+        opening.claim(inputs.data, inputs.policy_size)
+        yield Run(settings, opening.folder, inputs, opening.uploader, started, losses)
+
+
+class Opening(ExitStack):
+    """The checks before a run's data is read, and those after. Leaving it waits for uploads and unlocks the folder."""
+
+    def __init__(self, asked: Settings) -> None:
+        super().__init__()
+        self.precision_was_auto = asked.mixed_precision == "auto"
+        self.settings, self.folder = processes.start(asked), Path(str(asked.output_dir))
+        self.identity = run_record.run_id(self.folder, asked.overwrite_output_dir)
+        self.uploader = None
+        if asked.push_to_hub and processes.state().is_main_process:
+            kept = None if asked.overwrite_output_dir else self.folder
+            self.uploader = self.enter_context(Uploader(asked, self.identity, kept))
+
+    def claim(self, data: Mapping[str, Any], policy: space.Size | None = None) -> None:
+        """`data` has the splits of each data flag, or None."""
+        settings, state = self.settings, processes.state()
+        if state.is_main_process:
+            self._check_outputs(data, policy)
+            self.enter_context(run_folder.locked(self.folder))
+            hashes = {name: run_folder.fingerprint(splits) for name, splits in data.items()}
+            run_folder.claim(settings, self.identity, hashes, state.num_processes, self.precision_was_auto)
+        state.wait_for_everyone()
+
+    def check(self, data: Mapping[str, Any], policy: space.Size, has_all_data: bool) -> None:
+        """Refuse what `claim` would, and write nothing. Posts that are not whole yet cannot be compared."""
+        self._check_outputs(data, policy)
+        hashes = {name: run_folder.fingerprint(one) for name, one in data.items() if has_all_data or name != "data"}
+        run_folder.check_claim(self.settings, hashes, processes.state().num_processes, self.precision_was_auto)
+
+    def _check_outputs(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
+        images = [image for splits in data.values() for image in run_folder.images_of(splits)]
+        inputs = run_folder.named_inputs(flatten(self.settings)) + images
+        run_folder.protect_inputs(self.folder, self.settings.overwrite_output_dir, inputs)
+        self._check_space(data, policy)
+
+    def _check_space(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
+        settings, again = self.settings, self.settings.overwrite_output_dir
+        if (self.folder / "model").exists() and not again:
+            return
+        needs: dict[str, space.Need] = {}
+
+        def add(name: str, stage: Any, size: space.Size, splits: Any) -> None:
+            if not stage.skipped and (again or not run_folder.is_finished(self.folder / name)):
+                saves = space.saves_in(stage, len(splits["train"]), processes.state().num_processes)
+                kept = stage.save_total_limit + bool(stage.metric_for_best_model)
+                needs[name] = space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
+
+        detector = space.Size(0, 0)
+        if data["reward_data"] is not None:
+            detector = space.size_of(starting_detector(settings.dip)[0])
+            add("reward", settings.dip, detector, data["reward_data"])
+        if policy:
+            trained = space.Size(0, 0) if settings.use_peft else policy  # adapters are too small to count
+            if not settings.sft_model:
+                add("sft", settings.sft, trained, data["data"])
+            add("ppo", settings.ppo, trained, data["data"])
+            model = detector.stored + (0 if settings.lora_export == "adapter" else policy.exported)
+            needs["model"] = space.Need(model, model)
+        space.check_space(self.folder, needs)

@@ -1,0 +1,91 @@
+"""Choose the posts on which a saved model, or files of predictions, are scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from visp_trl.data import format_1
+from visp_trl.data.giveaways import without_giveaways
+from visp_trl.data.learnt import Learnt
+from visp_trl.data.likeness import Marks
+from visp_trl.data.rows import Row
+from visp_trl.data.splits import split_rows, why_empty
+from visp_trl.data.tables import SPLITS
+from visp_trl.errors import UserError
+from visp_trl.evaluation.left_out import describe, drawn, undrawn_ids, without_learnt
+from visp_trl.evaluation.predictions import read_systems
+from visp_trl.storage import read_json
+
+PREDICTIONS = "predictions.jsonl"
+LEFT_OUT = "left_out.json"
+"""Beside a model's predictions, if it wrote none for some posts because they were learnt or `NOT_DRAWN`."""
+NOT_DRAWN = "not_drawn"
+UNFINISHED = ".unfinished"
+"""Names the files of a report while they are being written."""
+
+
+@dataclass(frozen=True)
+class ScoredPosts:
+    posts: dict[str, list[Row]]
+    split: str
+    own_training: Marks
+    """The table's training rows as it has them, on which a system from elsewhere may have been trained."""
+    left_out: dict[str, Any] = field(default_factory=lambda: without_learnt([], Learnt(), "test")[1])
+    undrawn: list[str] = field(default_factory=list)
+    """The ids of the posts that `report_posts` passed over."""
+
+    @classmethod
+    def of(cls, source: str, rows: Sequence[Row], split: str, seed: int, trained: Marks | None = None) -> Self:
+        """A table that has no split gets the one that it had when a model was `trained` on it."""
+        if split == "all":
+            return cls({"all": without_giveaways(rows)}, split, Marks())
+        if trained is not None and "split" not in rows[0]:
+            rows = _as_trained_on(rows, seed, trained)
+        # Predictions for the training split are for all of its rows.
+        kept = without_giveaways(rows if split == "train" and "split" in rows[0] else split_rows(rows, seed))
+        posts = {name: [row for row in kept if row["split"] == name] for name in SPLITS}
+        if not posts[split]:
+            raise UserError(f"{source} has no {split} post. {why_empty(rows, split)} Or choose another --split.")
+        return cls(posts, split, Marks.of(row for row in rows if row.get("split") == "train" != split))
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.posts[self.split]
+
+    def without(self, learnt: Learnt) -> Self:
+        kept, left_out = without_learnt(self.rows, learnt, self.split)
+        if not kept:
+            raise UserError(
+                f"The model or its reward has learnt all {len(self.rows)} of these posts ({describe(left_out)}), by "
+                "their text or their picture. Give --data with other posts, or pass --score_learnt for inflated scores."
+            )
+        return replace(self, posts=self.posts | {self.split: kept}, left_out=left_out)
+
+    def drawn(self, count: int | None, seed: int) -> Self:
+        kept = drawn(self.rows, count, seed)
+        return replace(self, posts=self.posts | {self.split: kept}, undrawn=undrawn_ids(self.rows, kept))
+
+    def with_predictions(self, paths: Sequence[Path]) -> tuple[Self, dict[str, list[str]]]:
+        """The files' systems, all on the posts that none of their models has learnt."""
+        beside = [path.with_name(LEFT_OUT) for path in paths if path.name == PREDICTIONS]
+        notes = [read_json(note) for note in beside if note.exists()]
+        learnt = {name for note in notes for name in note["ids"]}
+        passed_over = {name for note in notes for name in note.get(NOT_DRAWN, ())} - learnt
+        ids, undrawn = ([row["id"] for row in self.rows if row["id"] in names] for names in (learnt, passed_over))
+        if not (kept := [row for row in self.rows if row["id"] not in learnt and row["id"] not in passed_over]):
+            raise UserError(
+                "Each of these posts was learnt by one of the models, or passed over by its --report_posts, so none "
+                "is left to compare them on."
+            )
+        left_out = {"posts": len(ids), "learnt_by_a_system": len(ids), "ids": ids}
+        scored = replace(self, posts=self.posts | {self.split: kept}, left_out=left_out, undrawn=undrawn)
+        return scored, read_systems(paths, kept, ids + undrawn)
+
+
+def _as_trained_on(rows: Sequence[Row], seed: int, trained: Marks) -> Sequence[Row]:
+    """With the split of format 1, if that is what the model was trained on or nothing is known of the model."""
+    old = format_1.split_posts(rows, seed)
+    train, test = (trained.match(list(old[name]), by_text_alone=True) for name in ("train", "test"))
+    is_format_1 = not trained.texts or (all(train) and not any(test))
+    return [row for part in old.values() for row in part] if is_format_1 else rows

@@ -1,0 +1,160 @@
+"""`reward_options`: its form, the built-in rewards' options, and which values may be shown or saved."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.schema import Section, setting
+
+Options = Mapping[str, Any]
+RewardOptions = Mapping[str, Options]
+Model = TypeVar("Model", bound=BaseModel)
+
+LLM_JUDGE = "llm_judge"
+JUDGE = "judge"
+"""The name under which the report's --judge has its options."""
+
+_SECRET = re.compile(r"(.*_)?(\w*key|token|secret|passw(or)?d|pwd|auth\w*|credentials?|cookies?|headers?)(_.*)?")
+_ADDRESS = re.compile(r"(.*_)?(url|uri|endpoint|host|server|address|api_base)")
+
+
+class ClassOptions(Section):
+    label: str | None = setting(None, "The class whose probability is the score.")
+
+
+class ColumnOptions(Section):
+    column: str = setting("target", "The column that the comment is compared with.")
+
+
+class LengthOptions(Section):
+    min_words: int | None = setting(None, "The fewest words, in place of what the prompt asks for.", ge=0)
+    max_words: int | None = setting(None, "The most words, likewise.", ge=0)
+
+
+class Connection(Section):
+    """How a judge is reached. None of it changes a score."""
+
+    api_key_env: str | None = setting(None, "The environment variable that holds the key.")
+    concurrency: int = setting(8, "Requests in flight.", ge=1, le=256)
+    retries: int = setting(5, "Further tries of a request that failed.", ge=0, le=20)
+    backoff: float = setting(1.0, "Seconds before the first of them; each wait is twice the last.", ge=0)
+    timeout: float = setting(120.0, "Seconds to wait for an answer.", gt=0)
+    cache: bool = setting(True, "Keep ratings on disk.")
+
+
+class JudgeOptions(Connection):
+    rubric: str = setting(
+        "Rate how sarcastic and apt the comment is, as a remark on the post.", "What to rate.", min_length=1
+    )
+    scale: int = setting(5, "Ratings run from 1 to this.", ge=2, le=100)
+    picture: bool | None = setting(None, "Show the picture. By default, wherever the model and the post allow.")
+    picture_size: int = setting(512, "Pixels on its longer side, at most.", ge=32)
+    url: str | None = setting(None, "An OpenAI-compatible endpoint, in place of a local model.")
+    request: dict[str, Any] = setting({}, "Further fields of each request; null removes one.")
+
+
+# A saved model neither tells where its maker's judge was, nor has a say in where its user's pictures and key go.
+USERS_OWN = frozenset({*Connection.model_fields, "url", "request"})
+
+
+def read_options(given: Any) -> dict[str, dict[str, Any]]:
+    """From a mapping, or from JSON or YAML text. No message quotes a value, which may be a secret."""
+    if isinstance(given, str):
+        try:
+            given = json.loads(given)
+        except ValueError:
+            try:
+                given = yaml.safe_load(given)
+            except (yaml.YAMLError, ValueError):
+                raise UserError(
+                    "--reward_options is neither JSON nor YAML. Write it as '{brief: {limit: 12}}'."
+                ) from None
+    given = {} if given is None else given
+    if not (isinstance(given, Mapping) and all(isinstance(own, Mapping | None) for own in given.values())):
+        raise UserError("--reward_options must map each reward's name to its options, as in '{brief: {limit: 12}}'.")
+    try:
+        return json.loads(json.dumps({name: dict(own or {}) for name, own in given.items()}, allow_nan=False))
+    except (TypeError, ValueError):
+        raise UserError(
+            "--reward_options may hold only text, finite numbers, true, false, null, lists and mappings. Put a date "
+            "or a path in quotes."
+        ) from None
+
+
+def checked(model: type[Model], options: Options, reward: str) -> Model:
+    refuse_unknown(options, model.model_fields, reward)
+    try:
+        return model(**options)
+    except ValidationError as error:
+        found = error.errors()[0]
+        raise UserError(f"The option `{found['loc'][0]}` of `{reward}` is wrong. {found['msg']}.") from None
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], reward: str, advice: str = "") -> None:
+    for name in given:
+        if name not in known:
+            takes = f"It takes {', '.join(known)}." if known else "It takes none."
+            raise UserError(f"`{reward}` has no option `{name}`.{did_you_mean(name, known)} {takes}{advice}")
+
+
+def refuse_unknown_rewards(options: RewardOptions, names: Collection[str]) -> None:
+    for name in options:
+        if name not in names:
+            known = f"Choose from {', '.join(dict.fromkeys(names))}" if names else "There is none, so drop the flag"
+            raise UserError(
+                f"--reward_options names `{name}`, which is not among the rewards.{did_you_mean(name, names)} {known}. "
+                f"The options of a report's --judge go under `{JUDGE}`."
+            )
+
+
+def deciding(options: RewardOptions) -> dict[str, dict[str, Any]]:
+    """Without those of an LLM judge that change no score, so that a stopped job can go on with others."""
+    kept = {
+        reward: {
+            name: value
+            for name, value in own.items()
+            if not (name in Connection.model_fields and re.fullmatch(rf"{JUDGE}|{LLM_JUDGE}(_\d+|:.*)?", reward))
+        }
+        for reward, own in options.items()
+    }
+    return {reward: own for reward, own in kept.items() if own}
+
+
+def texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Each text, however deep, with the names above it."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from texts_in(item, f"{name} {key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, name)
+
+
+def is_private(name: str, value: Any) -> bool:
+    """Whether a plug-in's option looks like a secret or an address."""
+    return any(
+        "://" in text or any(_SECRET.fullmatch(one) or _ADDRESS.fullmatch(one) for one in _snake(names).split())
+        for names, text in texts_in(value, name)
+    )
+
+
+def public_options(options: RewardOptions) -> dict[str, dict[str, Any]]:
+    """Numbers and switches alone, since any text could be a secret or a path."""
+    return {
+        re.split(r"[/\\]", reward.rstrip("/\\"))[-1]: {
+            name: value if isinstance(value, int | float | None) and not is_private(name, "") else "(not shown)"
+            for name, value in own.items()
+        }
+        for reward, own in options.items()
+    }
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
