@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every process would compile PyTorch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test
+.PHONY: run test check-gpu
 
 # Pass flags as: make run ARGS="--config smoke"
 run: .venv/installed-run
@@ -17,12 +17,17 @@ test: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# Tries the presets, a resume and the benchmarks on a GPU. Give it longer as: make check-gpu ARGS="--minutes 20"
+check-gpu: .venv/installed-check
+	PYTHONPATH=benchmarks $(BIN)/python checks/check_gpu.py $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-run: EXTRAS := rapidocr,metrics
+.venv/installed-check: EXTRAS := rapidocr,vision,quantization
 .venv/installed-test: EXTRAS := dev
-.venv/installed-run .venv/installed-test: setup.cfg | $(BIN)/python
+.venv/installed-run .venv/installed-check .venv/installed-test: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --no-compile --editable ".[$(EXTRAS)]"
 	@# The OCR and YOLO packages bring the OpenCV build that needs libGL, which servers lack.
 	$(BIN)/python -c "import cv2" || $(BIN)/pip install --force-reinstall --no-deps opencv-python-headless

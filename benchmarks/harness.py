@@ -14,33 +14,35 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
-from visp_trl.runtime import DTYPES, default_device, resolve_precision, set_threads
+from visp_trl.runtime import DTYPES, default_device, resolve_precision, set_threads, tune_allocator
 
 Side = Callable[[argparse.Namespace], dict[str, Any]]
 
 
-def parse_arguments(description: str | None, sides: Mapping[str, Side], steps: int) -> argparse.Namespace:
+def parse_arguments(
+    description: str | None, sides: Mapping[str, Side], steps: int, add_flags: Callable[[argparse.ArgumentParser], None]
+) -> argparse.Namespace:
+    """Every side gets its threads, precision and allocator settings here, so all get the same."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="One short round.")
     parser.add_argument("--rounds", type=int, default=2, help="Turns for each side.")
     parser.add_argument("--steps", type=int, default=steps, help="Timed steps in a turn, after one to warm up.")
     parser.add_argument("--mixed_precision", default="auto", choices=("auto", "no", "bf16"))
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--model", help="A run's model/ with a frozen encoder and a DIP, in place of random weights.")
-    parser.add_argument("--data", help="Posts for --model.")
+    add_flags(parser)
     parser.add_argument("--side", choices=list(sides), help="Run this side alone, in this process.")
     arguments = parser.parse_args()
-    if bool(arguments.model) != bool(arguments.data):
-        parser.error("--model and --data go together")
     if arguments.quick:
         arguments.rounds, arguments.steps = 1, max(1, steps // 2)
     arguments.device = default_device()
     arguments.precision = resolve_precision(arguments.mixed_precision, arguments.device)
     arguments.threads = set_threads(arguments.threads)
+    tune_allocator()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if arguments.side:
@@ -75,7 +77,7 @@ def report(arguments: argparse.Namespace, sides: Mapping[str, Mapping[str, Any]]
         "hardware": _hardware(arguments.device),
         "threads": arguments.threads,
         "precision": arguments.precision,
-        "weights": "trained" if arguments.model else "random",
+        "weights": "trained" if arguments.model and not getattr(arguments, "random_weights", False) else "random",
         "rounds": arguments.rounds,
         "steps": arguments.steps,
         "torch": torch.__version__,
@@ -103,8 +105,14 @@ class Clock(transformers.TrainerCallback):
         yield
         self.totals[f"{name}_seconds"] += self.now() - started
 
+    def timing(self, owner: Any, method: str, phase: str) -> Any:
+        """A context in which calls of that method count towards a phase."""
+        original = getattr(owner, method)
+        return mock.patch.object(owner, method, lambda *args, **kwargs: self.phase(phase)(original)(*args, **kwargs))
+
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.started = self.now()
+        self.totals.clear()
+        self.steps, self.started = 0, self.now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self.warm:
@@ -141,6 +149,7 @@ def training_options(arguments: argparse.Namespace, folder: str) -> dict[str, An
         "use_cpu": arguments.device.type == "cpu",
         "save_strategy": "no",
         "disable_tqdm": True,
+        "dataloader_num_workers": 0 if arguments.device.type == "cpu" else 2,
     }
 
 

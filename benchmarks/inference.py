@@ -9,22 +9,21 @@ from typing import Any
 import stock
 import torch
 from harness import Clock, alternate, parse_arguments, report
-from workload import K, fill_caches, load_job
+from workload import K, add_flags, fill_caches, load_job
 
 from visp_trl.generation.selection import rank
 from visp_trl.generation.writing import write_comments
-from visp_trl.models.collation import PromptCollator, to_device
-from visp_trl.models.processor import Decoding
-from visp_trl.runtime import autocast, tune_allocator
+from visp_trl.policies.collation import PromptReader, to_device
+from visp_trl.policies.processor import Decoding
+from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
 
 
 def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     """The two calls that `SarcasmGenerator` makes."""
-    tune_allocator()
     job, clock = load_job(arguments), Clock(arguments.device)
     collator, ranker = (
-        PromptCollator(job.policy, job.processor, arguments.precision),
+        PromptReader(job.policy, job.processor, arguments.precision),
         RewardMix([Reward("dip", job.reward)]),
     )
     for seed, rows in enumerate(job.batches()):
@@ -39,7 +38,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
-    collator, cache = PromptCollator(job.policy, job.processor, arguments.precision), job.reward.cache
+    collator, cache = PromptReader(job.policy, job.processor, arguments.precision), job.reward.cache
     assert cache
     rules = job.processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     for rows in job.batches():
@@ -54,7 +53,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    options = parse_arguments(__doc__, {"tuned": tuned_side, "stock": stock_side}, steps=2)
+    options = parse_arguments(__doc__, {"tuned": tuned_side, "stock": stock_side}, steps=2, add_flags=add_flags)
     fill_caches(options)
     results = alternate(["tuned", "stock"], options.rounds)
     report(options, results, {"vs_stock": results["stock"]["seconds"] / results["tuned"]["seconds"]})

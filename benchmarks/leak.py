@@ -64,7 +64,7 @@ def main() -> None:
     if not count:
         parser.error("--data needs training and held-out posts that MSTI gives another target")
     rows = [row for group in (seen, new) for row in random.Random(arguments.seed).sample(group, count)]
-    generator = SarcasmGenerator.from_pretrained(arguments.model)
+    generator = SarcasmGenerator.from_pretrained(arguments.model, show_toxic=True)
     generator.ranker = None
     generator.cache_images()
     written = [candidates[0].text for candidates in generator.batch(rows, k=1, seed=arguments.seed)]

@@ -1,29 +1,25 @@
-"""Time whole PPO steps (rollout, reward, reference, update) at batch 16 and k = 5, against stock parts and TRL.
+"""Time whole PPO steps of the ViSP family (rollout, reward, reference, update) at batch 16 and k = 5.
 
-The last line is JSON: `vs_stock` is stock's time over ours, and `vs_trl` our generated tokens a second over those
-of the faster TRL trainer; `--quick` runs GRPO alone, on four prompts.
+The last line is JSON, in which `vs_stock` is the time of the same algorithm from stock parts over ours.
 `--side lora` times the tuned step with LoRA, which the comparison leaves out.
 """
 
 import argparse
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
 import stock
 import torch
 from harness import Clock, alternate, matmul_peak, parse_arguments, report, training_options
 from peft import LoraConfig
-from trl_peer import peer_side
-from workload import Job, K, fill_caches, load_job
+from workload import Job, K, add_flags, fill_caches, load_job
 
 from visp_trl import PPOConfig, PPOTrainer
-from visp_trl.data.rows import Row
-from visp_trl.models.collation import PromptCollator, to_device
-from visp_trl.runtime import autocast, tune_allocator
+from visp_trl.policies.collation import PromptReader, to_device
+from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
 from visp_trl.settings.schema import PPOAlgorithm
 from visp_trl.trainers.reference import MovingAverageReference
@@ -33,27 +29,19 @@ ALGORITHM = PPOAlgorithm(k=K, num_passes=1, ramp=0)
 
 def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[str, Any]:
     """The main job's own trainer."""
-    tune_allocator()
     job, clock = load_job(arguments), Clock(arguments.device)
 
-    def timed(owner: Any, method: str, phase: str) -> Any:
-        original: Callable[..., Any] = getattr(owner, method)
-        return mock.patch.object(owner, method, lambda *args, **kwargs: clock.phase(phase)(original)(*args, **kwargs))
-
     class CountingTrainer(PPOTrainer):
-        def collate(self, rows: Sequence[Row]) -> dict[str, Any]:
-            return super().collate(_step_rows(rows, clock, arguments))
-
-        def collect_rollout(self, batch: dict[str, Any], first_row: int = 0) -> Any:
+        def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> Any:
             with clock.phase("collect"):
-                rollout = super().collect_rollout(batch, first_row)
+                (rollout,) = super().collect_rollouts(batches)
             _count(clock, job, rollout.prompt, rollout.labels, rollout.candidates.mask)
-            return rollout
+            return [rollout]
 
     with (
         TemporaryDirectory() as folder,
-        timed(RewardMix, "score", "reward"),
-        timed(MovingAverageReference, "__call__", "reference"),
+        clock.timing(RewardMix, "score", "reward"),
+        clock.timing(MovingAverageReference, "__call__", "reference"),
     ):
         algorithm = ALGORITHM.model_dump() | {"min_new_tokens": job.min_new_tokens}
         CountingTrainer(
@@ -75,7 +63,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
     policy, processor, cache = job.policy.eval(), job.processor, job.reward.cache
     assert cache
-    collator = PromptCollator(policy, processor, arguments.precision)
+    collator = PromptReader(policy, processor, arguments.precision)
     rules = processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     reference = copy.deepcopy(policy, {id(policy.image_encoder): policy.image_encoder})
     pairs = [pair for pair in zip(policy.parameters(), reference.parameters(), strict=True) if pair[0].requires_grad]
@@ -83,8 +71,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     optimizer = torch.optim.AdamW(trained, lr=1e-8, fused=True)
     precision = partial(autocast, device, arguments.precision)
 
-    for batch in job.batches():
-        rows = _step_rows(batch, clock, arguments)
+    for rows in job.batches():
         with clock.phase("rollout"), precision():
             prompt, labels = to_device(collator(rows), device), processor.encode_comments([row["text"] for row in rows])
             ids, mask = stock.generate(policy, prompt, K, rules)
@@ -109,12 +96,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     return clock.means()
 
 
-def _step_rows(rows: Sequence[Row], clock: Clock, arguments: argparse.Namespace) -> Sequence[Row]:
-    """`--quick` warms up on two prompts."""
-    return rows[:2] if arguments.quick and not clock.warm else rows
-
-
-def _count(clock: Clock, job: Job, prompt: dict[str, Any], labels: torch.Tensor, mask: torch.Tensor) -> None:
+def _count(clock: Clock, job: Job, prompt: dict[str, Any], labels: Any, mask: torch.Tensor) -> None:
     """The matrix products that the step needs, at real tokens only: 2 FLOPs a weight forward, 4 more backward."""
 
     def size(module: Any, shared: bool = False) -> int:
@@ -132,24 +114,20 @@ def _count(clock: Clock, job: Job, prompt: dict[str, Any], labels: torch.Tensor,
 
 
 SIDES: dict[str, Any] = {"tuned": tuned_side, "stock": stock_side}
-PEERS: dict[str, Any] = {"rloo": partial(peer_side, "RLOO"), "grpo": partial(peer_side, "GRPO")}
 
 if __name__ == "__main__":
     options = parse_arguments(
-        __doc__, SIDES | PEERS | {"lora": partial(tuned_side, peft_config=LoraConfig(r=16))}, steps=3
+        __doc__, SIDES | {"lora": partial(tuned_side, peft_config=LoraConfig(r=16))}, steps=3, add_flags=add_flags
     )
     fill_caches(options)
     peak = matmul_peak(options.device, options.precision)
-    peers = ["grpo"] if options.quick else list(PEERS)
-    results = alternate(list(SIDES), options.rounds) | alternate(peers, 1)
+    results = alternate(list(SIDES), options.rounds)
     for own in results.values():
         own["tokens_per_second"] = round(own["generated_tokens"] / own["seconds"], 1)
-        if "useful_gflop" in own:
-            own["share_of_matmul_peak"] = round(own["useful_gflop"] / own["seconds"] / peak, 3)
+        own["share_of_matmul_peak"] = round(own["useful_gflop"] / own["seconds"] / peak, 3)
     tuned = results["tuned"]
     ratios = {
         "vs_stock": results["stock"]["seconds"] / tuned["seconds"],
-        "vs_trl": tuned["tokens_per_second"] / max(results[name]["tokens_per_second"] for name in peers),
         "memory_vs_stock": tuned["peak_memory_gb"] / results["stock"]["peak_memory_gb"],
         "matmul_peak_gflops": peak,
     }

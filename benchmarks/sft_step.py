@@ -6,14 +6,12 @@ from typing import Any
 
 from harness import Clock, alternate, parse_arguments, report, training_options
 from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
-from workload import fill_caches, load_job
+from workload import add_flags, fill_caches, load_job
 
 from visp_trl import SFTConfig, SFTTrainer
-from visp_trl.runtime import tune_allocator
 
 
 def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
-    tune_allocator()
     job, clock = load_job(arguments), Clock(arguments.device)
     with TemporaryDirectory() as folder:
         config = SFTConfig(**training_options(arguments, folder))
@@ -44,7 +42,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    options = parse_arguments(__doc__, {"tuned": tuned_side, "stock": stock_side}, steps=4)
+    options = parse_arguments(__doc__, {"tuned": tuned_side, "stock": stock_side}, steps=4, add_flags=add_flags)
     fill_caches(options)
     results = alternate(["tuned", "stock"], options.rounds)
     report(options, results, {"vs_stock": results["stock"]["seconds"] / results["tuned"]["seconds"]})

@@ -38,8 +38,8 @@ def generate(policy: Any, prompt: dict[str, Any], k: int, rules: Any) -> tuple[T
         max_new_tokens=rules.max_new_tokens,
         suppress_tokens=list(rules.banned_token_ids),
         decoder_start_token_id=prefix[0],
-        eos_token_id=rules.eos_token_id,
-        pad_token_id=rules.eos_token_id,
+        eos_token_id=rules.end_token_ids[0],
+        pad_token_id=rules.end_token_ids[0],
     )
     sequences = policy.text_model.generate(
         encoder_outputs=BaseModelOutput(states),
@@ -47,7 +47,7 @@ def generate(policy: Any, prompt: dict[str, Any], k: int, rules: Any) -> tuple[T
         decoder_input_ids=torch.tensor([prefix] * len(mask), device=mask.device),
     )
     ids = sequences[:, len(prefix) :].unflatten(0, (-1, k))
-    ends = (ids == rules.eos_token_id).long()
+    ends = (ids == rules.end_token_ids[0]).long()
     return ids, ends.cumsum(-1) - ends == 0
 
 
@@ -64,7 +64,7 @@ def teacher_force(policy: Any, encoded: tuple[Tensor, Tensor], ids: Tensor, rule
     logits, forced = outputs.logits, len(prefix) - 1
     if rules:
         logits[..., list(rules.banned_token_ids)] = -1e4
-        logits[:, : forced + rules.min_new_tokens, rules.eos_token_id] = -1e4
+        logits[:, : forced + rules.min_new_tokens, rules.end_token_ids[0]] = -1e4
     losses = F.cross_entropy(logits.flatten(0, 1), F.pad(flat, (forced, 0)).flatten(), reduction="none")
     logprobs = -losses.view(*ids.shape[:2], -1)[..., forced:]
     return Scored(logprobs, outputs.decoder_hidden_states[-1][:, forced:].unflatten(0, ids.shape[:2]))

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from visp_trl import DIPModel, DIPProcessor, VispModel, VispProcessor, load_posts
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.rows import Row
-from visp_trl.models.collation import PromptCollator
+from visp_trl.policies.collation import PromptReader
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.ranker import saved_dip
 from visp_trl.storage import atomic, cache_dir, write_json
@@ -26,8 +26,8 @@ BATCH, K, MAX_NEW_TOKENS, SEED = 16, 5, 48, 42
 MIN_NEW_TOKENS, END_CHANCE = 10, 1 / 16
 # Token counts at these percentiles, in 2,144 real posts with their OCR text.
 _PERCENTILES = (0, 10, 50, 75, 90, 96, 100)
-_PROMPT_TOKENS = (18, 26, 51, 91, 155, 256, 256)
-_COMMENT_TOKENS = (3, 11, 24, 31, 37, 43, 47)
+PROMPT_TOKENS = (18, 26, 51, 91, 155, 256, 256)
+COMMENT_TOKENS = (3, 11, 24, 31, 37, 43, 47)
 _TEMPLATE_TOKENS = 17
 
 
@@ -44,7 +44,19 @@ class Job(NamedTuple):
         return [[self.rows[index] for index in batch] for batch in sampler]
 
 
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="A run's model/ with a frozen encoder and a DIP, in place of random weights.")
+    parser.add_argument("--data", help="Posts for --model.")
+
+
+def spread(lengths: tuple[int, ...], count: int, chance: np.random.Generator) -> np.ndarray:
+    """`count` lengths at even steps through the real ones, shuffled."""
+    return np.interp(chance.permutation((np.arange(count) + 0.5) * 100 / count), _PERCENTILES, lengths)
+
+
 def load_job(arguments: argparse.Namespace) -> Job:
+    if bool(arguments.model) != bool(arguments.data):
+        raise SystemExit("--model and --data go together")
     folder = Path(arguments.model or _random_model())
     policy, processor = VispModel.from_pretrained(folder).to(arguments.device), VispProcessor.from_pretrained(folder)
     reward = DIPReward.from_pretrained(saved_dip(folder) or folder / "dip", arguments.device, arguments.precision)
@@ -57,7 +69,7 @@ def load_job(arguments: argparse.Namespace) -> Job:
 def fill_caches(arguments: argparse.Namespace) -> None:
     """Done once, outside the sides' processes: every side starts from cached image features."""
     job = load_job(arguments)
-    PromptCollator(job.policy, job.processor, arguments.precision).prepare(job.rows)
+    PromptReader(job.policy, job.processor, arguments.precision).prepare(job.rows)
     assert job.reward.cache
     job.reward.cache.fill([row["image"] for row in job.rows])
 
@@ -83,10 +95,10 @@ def _random_posts(count: int) -> list[Row]:
     images = sorted((demo_folder() / "images").iterdir())
 
     def texts(lengths: tuple[int, ...], less: int) -> list[str]:
-        counts = np.interp(chance.permutation((np.arange(count) + 0.5) * 100 / count), _PERCENTILES, lengths) - less
+        counts = spread(lengths, count, chance) - less
         return [" ".join(f"w{n}" for n in chance.integers(4, 30000, round(size))) for size in counts]
 
-    pairs = zip(texts(_PROMPT_TOKENS, _TEMPLATE_TOKENS), texts(_COMMENT_TOKENS, 0), strict=True)
+    pairs = zip(texts(PROMPT_TOKENS, _TEMPLATE_TOKENS), texts(COMMENT_TOKENS, 0), strict=True)
     return [
         {"id": str(index), "image": str(images[index % len(images)]), "target": "w5", "ocr": ocr, "text": text}
         for index, (ocr, text) in enumerate(pairs)

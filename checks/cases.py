@@ -1,0 +1,172 @@
+"""What `check_gpu.py` tries. Each case raises if it fails."""
+
+import gc
+import json
+import math
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from random_models import CannotBuild, random_model, random_table
+
+from visp_trl import PPOTrainer, load_settings, train
+from visp_trl.errors import Interrupted
+from visp_trl.scoring.builtin import WITH_A_MODEL
+from visp_trl.scoring.loading import parse_spec
+from visp_trl.settings.loading import flatten
+from visp_trl.settings.schema import STAGES, Settings
+from visp_trl.storage import cache_dir, digest, remove
+
+_STEPS = 4
+_FP16_STEPS = 16  # its first steps overflow and are skipped, until the loss's scale has come down
+_TOWERS = ("text_model", "image_encoder", "vilt_tokenizer")
+_OTHER_MODELS = ("dip_text_model", "dip_image_model", "toxicity_model")
+
+_detectors: dict[str, Path] = {}
+
+
+class Passed(NamedTuple):
+    note: str
+    memory_gb: float | None = None
+
+
+def attempt(case: str, *arguments: Any) -> tuple | str:
+    """The figures of the case with that name, or the reason to leave it out."""
+    try:
+        return tuple(globals()[case](*arguments))
+    except CannotBuild as reason:
+        return str(reason)
+
+
+def run_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
+    """The whole job, to its report."""
+    with _job(preset, precision, tiny) as settings:
+        train(settings)
+        return Passed(check_run(Path(str(settings.output_dir))), _peak_memory(settings))
+
+
+def resume_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
+    """A GPU does not repeat its sums exactly, so this compares the state at the stop with that at the new start."""
+    step, starts = PPOTrainer.training_step, []
+    trainers: list[Any] = []
+
+    def stop(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        if not trainers and trainer.state.global_step:
+            trainers.append(trainer)
+            signal.raise_signal(signal.SIGINT)
+        return step(trainer, *arguments, **options)
+
+    def watch(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        starts.append(_training_state(trainer))
+        return step(trainer, *arguments, **options)
+
+    with _job(preset, precision, tiny) as settings:
+        with mock.patch.object(PPOTrainer, "training_step", stop), suppress(Interrupted):
+            train(settings)
+        stopped = _training_state(trainers.pop())
+        gc.collect()
+        with mock.patch.object(PPOTrainer, "training_step", watch):
+            train(settings)
+        if changed := [name for name in stopped if not starts or starts[0][name] != stopped[name]]:
+            raise AssertionError(f"the resumed run starts with another {changed[0]}")
+        check_run(Path(str(settings.output_dir)))
+        return Passed(f"went on from step {stopped['step']}", _peak_memory(settings))
+
+
+def run_benchmark(script: Path, *flags: str) -> Passed:
+    printed = subprocess.run([sys.executable, script, *flags], stdout=subprocess.PIPE, text=True, check=True).stdout
+    figures = json.loads(printed.splitlines()[-1])
+    ratios = ", ".join(f"{name} {value}" for name, value in figures.items() if name.startswith("vs_"))
+    return Passed(ratios, figures["sides"].get("tuned", {}).get("peak_memory_gb"))
+
+
+def check_run(folder: Path) -> str:
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    steps = [line for line in lines if "loss" in line]
+    for line in steps:
+        if line["loss"] is None or not math.isfinite(line["loss"]):
+            raise AssertionError(f"the loss is {line['loss']} at step {line['step']} of {line['stage']}")
+    if not steps or not (folder / "report.json").exists():
+        raise AssertionError("the run left no losses or no report")
+    gaps = [line["logprob_gap"] for line in lines if "logprob_gap" in line]
+    return " + ".join(dict.fromkeys(line["stage"] for line in steps)) + (
+        f", logprob_gap {max(gaps):.1g}" if gaps else ""
+    )
+
+
+@contextmanager
+def _job(preset: str, precision: str, tiny: bool) -> Iterator[Settings]:
+    """The preset, cut to a few steps. Presets with the same detector train it once in each precision, to save time."""
+    own = load_settings(preset)
+    changes = _few_steps(own, precision, tiny) | _stand_ins(own, tiny)
+    specs = [parse_spec(spec) for spec in changes["reward"] + changes["ranker"]]
+    key = digest(own.dip.model_dump(), precision, tiny)
+    trains_dip = any(spec.uses_own_dip for spec in specs) and key not in _detectors
+    if trains_dip:
+        changes["reward_data"] = random_table("labelled", tiny)
+    elif key in _detectors:
+        for name in ("reward", "ranker"):
+            changes[name] = [parse_spec(spec).with_dip(_detectors[key]) for spec in changes[name]]
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    with TemporaryDirectory(dir=cache_dir("check")) as folder:
+        yield load_settings(preset, **changes, output_dir=Path(folder, "run"))
+        if trains_dip:
+            for checkpoint in Path(folder, "run/reward").glob("checkpoint-*"):
+                remove(checkpoint)
+            _detectors[key] = Path(folder, "run/reward").rename(
+                cache_dir("check") / Path(folder).with_suffix(".dip").name
+            )
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _few_steps(own: Settings, precision: str, tiny: bool) -> dict[str, Any]:
+    changes: dict[str, Any] = {"data": random_table("posts", tiny), "mixed_precision": precision, "use_cpu": tiny}
+    changes["skip_metrics"] = ["meteor", "sent_bert", "incongruity", "toxicity"]
+    steps = _FP16_STEPS if precision == "fp16" else _STEPS
+    for stage in STAGES:
+        if not getattr(own, stage).skipped:
+            changes |= {f"{stage}_max_steps": steps, f"{stage}_save_steps": steps, f"{stage}_logging_steps": 1}
+            changes |= {f"{stage}_per_device_train_batch_size": 2} if tiny else {}
+    return changes | ({"max_new_tokens": 4, "threads": 1} if tiny else {})
+
+
+def _stand_ins(own: Settings, tiny: bool) -> dict[str, Any]:
+    def reward(text: str) -> str:
+        spec = parse_spec(text)
+        if not spec.builtin or spec.uses_own_dip or spec.builtin[0] not in WITH_A_MODEL:
+            return text
+        name, model = spec.builtin
+        return f"{name}:{random_model(model or str(WITH_A_MODEL[name].default_model), tiny)}={spec.weight}"
+
+    flat = flatten(own)
+    policy = ("policy_model",) if flat.get("policy_model") else _TOWERS
+    models = {name: random_model(flat[name], tiny) for name in (*policy, *_OTHER_MODELS)}
+    return models | {name: [reward(spec) for spec in flat[name]] for name in ("reward", "ranker")}
+
+
+def _training_state(trainer: Any) -> dict[str, Any]:
+    def sums(tensors: Any) -> list[float]:
+        return sorted(float(tensor.detach().double().abs().sum()) for tensor in tensors)
+
+    return {
+        "step": trainer.state.global_step,
+        "policy": sums(trainer.model.parameters()),
+        "optimizer": sums(moments["exp_avg"] for moments in trainer.optimizer.state.values()),
+    }
+
+
+def _peak_memory(settings: Settings) -> float | None:
+    if settings.use_cpu:
+        return None
+    if not torch.cuda.max_memory_allocated():
+        raise AssertionError("nothing was put on the GPU")
+    return torch.cuda.max_memory_allocated() / 1e9

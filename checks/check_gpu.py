@@ -1,0 +1,132 @@
+"""Try every preset, a resume and the benchmarks on this machine's GPU, with random weights and no download."""
+
+import argparse
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from worker import Failed, Worker, call_by_name
+
+from visp_trl import __version__
+from visp_trl.cli.flags import positive_number
+from visp_trl.settings.loading import presets
+
+ROOT = Path(__file__).parent.parent
+BENCHMARKS = {"ppo_step": (), "sft_step": (), "inference": (), "vlm_step": ("--random_weights",)}
+_OK, _FAILED, _LEFT_OUT, _NO_TIME = "ok", "FAILED", "left out", "NOT RUN"
+_attempt = partial(call_by_name, "cases", "attempt")
+
+
+class Case(NamedTuple):
+    name: str
+    precision: str
+    run: Callable[[], Any]
+
+
+class Row(NamedTuple):
+    check: str
+    precision: str
+    result: str
+    seconds: str = ""
+    peak_gb: str = ""
+    note: str = ""
+
+
+def plan(has_bf16: bool) -> list[Case]:
+    """What matters most comes first, in case the time runs out."""
+    usual, *others = ("bf16", "no", "fp16") if has_bf16 else ("no", "fp16")
+    names = sorted(presets(), key=lambda name: name != "paper")
+
+    def runs(precision: str) -> list[Case]:
+        return [Case(name, precision, partial(_attempt, "run_preset", name, precision)) for name in names]
+
+    resume = Case("paper, resumed", usual, partial(_attempt, "resume_preset", "paper", usual))
+    benchmarks = [
+        Case(f"{name}.py", usual, partial(_attempt, "run_benchmark", ROOT / f"benchmarks/{name}.py", "--quick", *flags))
+        for name, flags in BENCHMARKS.items()
+    ]
+    return [*runs(usual), resume, *(case for precision in others for case in runs(precision)), *benchmarks]
+
+
+def run_cases(cases: Sequence[Case], worker: Worker, deadline: float) -> Iterator[Row]:
+    for name, precision, run in cases:
+        started = time.monotonic()
+        if started >= deadline:
+            yield Row(name, precision, _NO_TIME, note="out of time: raise --minutes")
+            continue
+        print(f"Trying {name} ({precision}).", file=sys.stderr, flush=True)
+        try:
+            outcome = worker.call(run, deadline - started)
+        except Failed as error:
+            yield Row(name, precision, _FAILED, f"{time.monotonic() - started:.0f}", note=str(error))
+            continue
+        if isinstance(outcome, str):
+            yield Row(name, precision, _LEFT_OUT, note=outcome)
+        else:
+            note, memory = outcome
+            yield Row(
+                name, precision, _OK, f"{time.monotonic() - started:.0f}", f"{memory:.1f}" if memory else "", note
+            )
+
+
+def table(rows: Sequence[Row]) -> str:
+    """In Markdown."""
+    header = ["check", "precision", "result", "seconds", "peak GB", "note"]
+    cells = [[" ".join(cell.replace("|", "/").split())[:200] for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *cells])
+
+
+def passed(rows: Sequence[Row]) -> bool:
+    results = {row.result for row in rows}
+    return _OK in results and results <= {_OK, _LEFT_OUT}
+
+
+def describe_gpu() -> tuple[str, bool]:
+    """The machine in a line, and whether its card has bf16. Ends the check if there is no GPU to use."""
+    import torch
+
+    from visp_trl.gpu_support import gpu_problem
+
+    if (problem := gpu_problem()) or not torch.cuda.is_available():
+        sys.exit(f"error: {problem or 'there is no CUDA GPU here, or CUDA_VISIBLE_DEVICES hides it.'}")
+    card = torch.cuda.get_device_properties(0)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("transformers", "accelerate", "peft", "trl"))
+    return (
+        f"{card.name} ({card.total_memory / 1e9:.0f} GB, sm_{card.major}{card.minor}); visp-trl {__version__}, "
+        f"Python {platform.python_version()}, torch {torch.__version__}, {libraries}",
+        torch.cuda.is_bf16_supported(including_emulation=False),
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    started = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=positive_number, default=9.5, help="Stop after this long. (default: 9.5)")
+    deadline = started + 60 * parser.parse_args(argv).minutes
+    machine, has_bf16 = describe_gpu()
+    log = Path("runs/check-gpu.log").absolute()
+    log.parent.mkdir(exist_ok=True)
+    log.write_text("")
+    worker = Worker(log)
+    with TemporaryDirectory(dir=log.parent, prefix="check-gpu-") as scratch:
+        # With several in sight, the benchmarks' stock trainers would spread over them.
+        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        os.environ.update(VISP_CACHE=scratch, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=first_gpu)
+        try:
+            rows = list(run_cases(plan(has_bf16), worker, deadline))
+        finally:
+            worker.stop()
+    print(f"\n{machine}\n\n{table(rows)}\n")
+    if not passed(rows):
+        sys.exit(f"The check did not pass. Tracebacks are in {log}.")
+
+
+if __name__ == "__main__":
+    main()
