@@ -8,20 +8,28 @@ os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_XET="1", TOKE
 os.environ["OMP_WAIT_POLICY"] = "passive"  # a spinning thread would slow the other worker
 os.environ.pop("HF_TOKEN", None)
 
+import gc  # noqa: E402
 import logging  # noqa: E402
+import signal  # noqa: E402
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
-from helpers import SMOKE  # noqa: E402
+from helpers import SMOKE, read_lines, write_lines  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from visp_trl import load_posts  # noqa: E402
 from visp_trl.cli import main  # noqa: E402
+from visp_trl.data import written_sets  # noqa: E402
 from visp_trl.data.demo import demo_folder  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every stage ends with a collection, which would walk through all the imported libraries
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +40,18 @@ def isolated():
     logger.handlers, logger.propagate = [], True
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_written_sets(tmp_path_factory):
+    """The presets' runs get a few lines of each."""
+    folder = tmp_path_factory.mktemp("written")
+    for path in written_sets.FOLDER.glob("*.jsonl"):
+        lines = read_lines(path)
+        write_lines(folder / path.name, lines[14:18] + lines[-8:] if path.stem == "scenes" else lines[:10])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(written_sets, "FOLDER", folder)
+        yield
 
 
 @pytest.fixture(scope="session")

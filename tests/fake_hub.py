@@ -4,6 +4,8 @@ import base64
 import hashlib
 import json
 import re
+import threading
+import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -16,10 +18,18 @@ class Repo:
     private: bool
     files: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
+    earlier: dict = field(default_factory=dict)
+    """The files at each past commit."""
 
     @property
     def sha(self):
         return hashlib.sha1(repr((id(self), len(self.history))).encode()).hexdigest()
+
+    def at(self, revision):
+        """The commit and its files, or None."""
+        if revision in ("main", self.sha):
+            return self.sha, self.files
+        return (revision, self.earlier[revision]) if revision in self.earlier else None
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -29,6 +39,16 @@ class FakeHub(ThreadingHTTPServer):
         self.repos, self.blobs = {}, {}
         self.commit_faults = []
         """What the next commits meet: "drop", or an HTTP status."""
+        self.accepting = threading.Event()
+        """Uploads wait while it is clear."""
+        self.accepting.set()
+
+
+def entry(path, content):
+    size = len(content)
+    lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": size, "pointerSize": 130}
+    listed = {"type": "file", "path": path, "size": size, "oid": hashlib.sha1(content).hexdigest()}
+    return listed | ({"lfs": lfs} if path.endswith((".safetensors", ".bin")) else {})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -59,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
     def create(self, request):
         name = f"{request['organization'] or 'lab'}/{request['name']}"
         if self.token != WRITE_TOKEN or not name.startswith("lab/"):
-            return self.reply({"error": "Forbidden"}, 403)
+            return self.reply({"error": "You have no rights in this namespace"}, 403)
         status = 409 if name in self.server.repos else 200
         self.server.repos.setdefault(name, Repo(request.get("visibility") == "private"))
         return self.reply({"url": f"{self.server.url}/{name}"}, status)
@@ -67,6 +87,7 @@ class Handler(BaseHTTPRequestHandler):
     def write(self, repo, action):
         hub = self.server
         if action.startswith("/preupload"):
+            hub.accepting.wait(60)
             paths = [file["path"] for file in json.loads(self.body)["files"]]
             modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
             return self.reply(
@@ -86,7 +107,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.commit_faults:
             fault = hub.commit_faults.pop(0)
             return None if fault == "drop" else self.reply({"error": "Refused"}, fault)
-        changed = []
+        changed, repo.earlier[repo.sha] = [], dict(repo.files)
         for key, value in (json.loads(line).values() for line in self.body.splitlines()[1:]):
             changed.append(value["path"])
             if key == "deletedFile":
@@ -99,34 +120,26 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({"commitUrl": f"{hub.url}/lab/repo/commit/{repo.sha}", "commitOid": repo.sha})
 
     def read(self, name, repo, action):
-        oids = {path: hashlib.sha1(content).hexdigest() for path, content in repo.files.items()}
-        if action.startswith("/revision"):
+        _, kind, revision, *rest = action.split("/", 3)
+        if not repo.at(revision):
+            return self.reply({"error": f"Invalid rev id: {revision}"}, 404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = repo.at(revision)
+        if kind == "revision":
+            siblings = [{"rfilename": path} for path in files]
+            return self.reply({"id": name, "sha": commit, "private": repo.private, "siblings": siblings})
+        if kind == "tree":
+            return self.reply([entry(path, content) for path, content in files.items()])
+        if rest[0] not in files:
             return self.reply(
-                {
-                    "id": name,
-                    "sha": repo.sha,
-                    "private": repo.private,
-                    "siblings": [{"rfilename": path} for path in oids],
-                }
+                {"error": "Entry not found"}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             )
-        if action.startswith("/tree"):
-            return self.reply(
-                [
-                    {"type": "file", "path": path, "size": len(repo.files[path]), "oid": oid}
-                    for path, oid in oids.items()
-                ]
-            )
-        path = action.split("/", 3)[-1]
-        if path not in oids:
-            return self.reply(
-                {"error": "Entry not found"}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": repo.sha}
-            )
-        return self.reply(repo.files[path], 200, {"X-Repo-Commit": repo.sha, "ETag": f'"{oids[path]}"'})
+        content = files[rest[0]]
+        return self.reply(content, 200, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
 
     def reply(self, value, status=200, headers=None):
         content = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
-        for name, text in {"Content-Length": len(content), **(headers or {})}.items():
+        for name, text in {"Content-Length": len(content), "X-Request-Id": uuid.uuid4(), **(headers or {})}.items():
             self.send_header(name, str(text))
         self.end_headers()
         if self.command != "HEAD":

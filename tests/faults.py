@@ -1,5 +1,6 @@
 """Run the command line in a child process that meets a fault at a chosen moment."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -10,7 +11,7 @@ from pathlib import Path
 from transformers import Trainer
 
 from visp_trl.cli import main
-from visp_trl.pipeline import results
+from visp_trl.pipeline import export
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.base import BaseTrainer
 
@@ -19,7 +20,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["visp_trl.pipeline.train", "transformers.models.bart.modeling_bart"])
 
 
-def run_with_fault(arguments, log, fault, moment, stage="", step=0):
+def run_with_fault(arguments, log, fault=None, moment="step", stage="", step=0):
     """The child's exit status."""
     child = _CONTEXT.Process(target=_child, args=([str(one) for one in arguments], log, fault, moment, stage, step))
     child.start()
@@ -29,6 +30,8 @@ def run_with_fault(arguments, log, fault, moment, stage="", step=0):
 
 
 def _child(arguments, log, fault, moment, stage, step):
+    gc.freeze()
+
     def strike():
         if fault == "full disk":  # every write past this size fails, as it would with no space left
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -44,14 +47,14 @@ def _child(arguments, log, fault, moment, stage, step):
         "save": (Trainer, "_save_optimizer_and_scheduler", trainer_is_due),
         "seal": (checkpoints, "seal", lambda folder: folder.parts[-2:] == (stage, f"checkpoint-{step}")),
         "validation": (BaseTrainer, "evaluate", trainer_is_due),
-        "export": (results, "save_ranker", lambda _: True),
+        "export": (export, "save_ranker", lambda _: True),
     }[moment]
     original = getattr(owner, name)
 
-    def faulty(first, *others):
+    def faulty(first, *others, **options):
         if is_due(first):
             strike()
-        return original(first, *others)
+        return original(first, *others, **options)
 
     setattr(owner, name, faulty)
     sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115

@@ -1,10 +1,14 @@
 import json
+import random
 from pathlib import Path
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from visp_trl import PPOConfig, PPOTrainer, SFTConfig, SFTTrainer, VispModel, VispProcessor
+from visp_trl.policies.vlm.model import VLMPolicy
+from visp_trl.policies.vlm.processor import VLMProcessor
 
 ROOT = Path(__file__).parent.parent
 SMOKE = ["train", "--config", "smoke", "--threads", "1", "--use_cpu"]
@@ -32,11 +36,36 @@ def tiny_policy(text="bart", encoder="vit", fusion="cls", frozen=False, lively=F
     return model, VispProcessor.for_model(model, **{"max_new_tokens": 10} | processor)
 
 
+def tiny_vlm(name="smolvlm", frozen=True, **processor):
+    """Its comments end at varied lengths."""
+    model = VLMPolicy.from_base(f"tiny:{name}", freeze_image_encoder=frozen)
+    with torch.no_grad():
+        model.lm_head.weight[3] *= 3
+    return model, VLMProcessor.for_model(model, **{"max_new_tokens": 10} | processor)
+
+
+def coloured_posts(folder, count, seed):
+    """The prompts are all the same; only the colour says which comment is right."""
+    chance, rows = random.Random(seed), []
+    for index in range(count):
+        colour = [chance.randint(0, 80) for _ in range(3)]
+        colour[index % 2] += 170
+        Image.new("RGB", (64, 64), tuple(colour)).save(path := folder / f"{seed}-{index}.png")
+        rows.append(
+            {"image": str(path), "target": "it", "ocr": "", "text": ["great rain", "lovely traffic"][index % 2]}
+        )
+    return rows
+
+
 def ppo_trainer(folder, rows, reward, policy=None, extra=None, **config):
     model, processor = policy or tiny_policy(lively=True)
     defaults = {"per_device_train_batch_size": 4, "max_steps": 2, "k": 3, "learning_rate": 1e-3, "ramp": 0}
     args = PPOConfig(output_dir=str(folder), **QUIET | defaults | config)
     return PPOTrainer(model, args, reward=reward, processing_class=processor, train_dataset=rows, **extra or {})
+
+
+def one_rollout(trainer, rows):
+    return trainer.collect_rollouts([trainer.data_collator(rows)])[0]
 
 
 def sft_trainer(folder, rows, policy, extra=None, **config):

@@ -75,6 +75,8 @@ def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
         },
         "length": {name: {"controls": "length", "length": name, "ppo_max_steps": 0} for name in ("short", "long")},
     }
+    no_ppo = {"ppo_max_steps": 0, "ranker": "variety"}
+    parts["reward"] = {name: no_ppo | {"reward": name} for name in ("coverage", "variety")}
     (tmp_path / "cases.yaml").write_text(json.dumps(parts))
     log = visp(*command, "--cases_file", tmp_path / "cases.yaml").err
     assert [log.count(line) for line in ("Training DIP", "Supervised fine-tuning", "PPO against")] == [1, 2, 1]
@@ -85,6 +87,7 @@ def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
     assert len(chosen) == 3
     assert [max(group, key=len) for group in groups] in chosen and [min(group, key=len) for group in groups] in chosen
     assert len(list((tmp_path / "study/seed-42/sft,controls-length").glob("candidates-*"))) == 2
+    assert len(list((tmp_path / "study/seed-42/sft").glob("predictions-*"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 import json
+import os
+import signal
 
+import numpy as np
 import pytest
+import torch
 import transformers
 from helpers import read_lines, write_lines
 from PIL import Image
 
+from visp_trl.experiments.fine_tuned import Captioner, Causal, Seq2Seq
 from visp_trl.experiments.prompted import Chat
 from visp_trl.experiments.writers import Writer
 from visp_trl.models.pretrained import load_tokenizer
@@ -59,9 +64,12 @@ def coloured_table(folder, target_tells):
     rows = []
     for index in range(20):
         colour = list(SAYINGS)[index % 2]
-        Image.new("RGB", (32, 32), colour).save(folder / f"{index}.png")
+        # No two posts share a picture, and no test post a text, or they would be left out of training.
+        speckles = Image.fromarray(np.random.default_rng(index).integers(256, size=(32, 32), dtype=np.uint8))
+        Image.blend(Image.new("RGB", (32, 32), colour), speckles.convert("RGB"), 0.2).save(folder / f"{index}.png")
+        text = SAYINGS[colour] + " indeed" * (index < 4)
         target = {"red": "rain", "blue": "the train"}[colour] if target_tells else "it"
-        cells = {"id": str(index), "image": f"{index}.png", "target": target, "text": SAYINGS[colour], "ocr": ""}
+        cells = {"id": str(index), "image": f"{index}.png", "target": target, "text": text, "ocr": ""}
         rows.append(cells | {"split": "test" if index < 4 else "train"})
     return write_lines(folder / "data.jsonl", rows)
 
@@ -85,7 +93,9 @@ def test_a_fine_tuned_baseline_learns_from_its_prompt_or_its_pixels(visp, refuse
     command += ["--max_steps", 100, "--learning_rate", 5e-3, "--warmup_steps", 5, "--per_device_train_batch_size", 8]
     assert "Fine-tuning" in visp(*command).err
     assert written(tmp_path / "run") == [*SAYINGS.values()] * 2
-    assert json.loads((tmp_path / "run/report.json").read_text())["metrics"]["bleu2"] == pytest.approx(100)
+    # Every n-gram is right, and 12 words stand against the references' 16.
+    bleu = json.loads((tmp_path / "run/report.json").read_text())["metrics"]["bleu2"]
+    assert bleu == pytest.approx(100 * np.exp(1 - 16 / 12))
 
     (tmp_path / "run/comments-test.json").unlink()
     assert "Fine-tuning" not in visp(*command).err
@@ -100,6 +110,8 @@ def test_a_prompted_baseline_reads_its_input_and_ignores_its_batch(visp, tmp_pat
     command = ["baselines", "--config", preset, "--model", build(kind, tmp_path / "tiny"), "--max_new_tokens", 6, *FAST]
     table = coloured_table(tmp_path, target_tells=kind == "llama")
     rows = read_lines(table)
+    if kind == "llava":
+        rows[2]["image"] = rows[0]["image"]
     rows[3]["ocr"] = "a longer prompt pads the others"
     visp(*command, "--data", write_lines(table, rows), "--output_dir", tmp_path / "together")
     monkeypatch.setattr(Writer, "batch_size", 1)
@@ -108,6 +120,38 @@ def test_a_prompted_baseline_reads_its_input_and_ignores_its_batch(visp, tmp_pat
     assert texts == written(tmp_path / "alone")
     assert texts[0] == texts[2] != texts[1]
     assert not (tmp_path / "together/model").exists()
+
+
+def test_a_baseline_saves_when_stopped_and_mends_its_model(visp, refused, tmp_path, monkeypatch):
+    folder, step = tmp_path / "run", transformers.Trainer.training_step
+    command = ["baselines", "--config", "t5-base", "--model", "tiny:t5", "--output_dir", folder, *FAST]
+    command += ["--data", coloured_table(tmp_path, True), "--max_new_tokens", 4, "--max_steps", 4]
+    steps = []
+
+    def stopped_once(trainer, *arguments):
+        steps.append(trainer.state.global_step)
+        if len(steps) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", stopped_once)
+    with pytest.raises(SystemExit, match="130"):
+        visp(*command)
+    visp(*command)
+    assert steps == [0, 1, 2, 3] and not (folder / "checkpoints").exists()
+    (folder / "model/model.safetensors").write_bytes(b"cut")
+    assert "model.safetensors is damaged" in visp(*command).err
+    (folder / "predictions.jsonl").unlink()
+    (folder / "predictions.jsonl").hardlink_to(tmp_path / "data.jsonl")
+    assert "is an input" in refused(*command)
+
+
+@pytest.mark.parametrize(("kind", "writer"), [("gpt2", Causal), (None, Seq2Seq), ("git", Captioner)])
+def test_a_baseline_uses_one_of_several_gpus(tmp_path, posts, monkeypatch, kind, writer):
+    made = writer(load_baseline("gpt2"), str(build(kind, tmp_path)) if kind else "tiny:t5")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    assert made.trainer(posts[:2], {"output_dir": str(tmp_path), "bf16": False, "report_to": []}).args.n_gpu == 1
 
 
 def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from visp_trl import SarcasmGenerator, UserError, load_rewards
 from visp_trl.data.demo import demo_folder
-from visp_trl.hub.upload import listed_files
+from visp_trl.hub.files import listed_files
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import locate
 from visp_trl.scoring.wording import cider_consensus, consensus, length_fit, variety

@@ -5,20 +5,23 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from helpers import SMOKE, read_lines, write_lines
+from helpers import ROOT, SMOKE, read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
 
-from visp_trl import SarcasmGenerator, UserError
+from visp_trl import SarcasmGenerator, UserError, runtime
 from visp_trl.context import backends, extraction, specs
 from visp_trl.context.extraction import extract, fill_context
 from visp_trl.models.pretrained import load_tokenizer
 from visp_trl.scoring.mix import RewardMix
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+CPU = torch.device("cpu")
+COLOURS = [(255, 0, 0), (0, 0, 255)]
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +44,20 @@ def screenshot(path, text):
     ImageDraw.Draw(image).text((20, 40), text, fill="black", font=ImageFont.load_default(36))
     image.save(path)
     return str(path)
+
+
+def extract_from_colours(part, spec):
+    """The results for a red and a blue picture, once the network is seen to get those two, in RGB."""
+    shown = []
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Conv2d) and module.in_channels == 3:
+            shown.extend(inputs[0].float().mean((2, 3)).argmax(1).tolist())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        results = extract(part, spec, [Image.new("RGB", (40, 40), colour) for colour in COLOURS], CPU)
+    assert shown == [0, 2]
+    return results
 
 
 def test_a_screenshots_words_reach_the_prompt(run, tmp_path):
@@ -75,7 +92,7 @@ def test_the_model_keeps_the_extractor_that_prepared_its_data(visp, run, tmp_pat
     rows = [{"image": screenshot(tmp_path / "a.png", "Out of order"), "target": "it", "text": "great"}]
     command = ["prepare", "--data", write_lines(tmp_path / "a.jsonl", rows), "--ocr_extractor", "rapidocr"]
     visp(*command, "--output_dir", tmp_path / "data")
-    (config := tmp_path / "config.yaml").write_text((run / "config.yaml").read_text().replace("rapidocr", "null"))
+    (config := tmp_path / "config.yaml").write_text((run / "config.yaml").read_text().replace("rapidocr", "easyocr"))
     command = ["train", "--config", config, "--data", tmp_path / "data", "--reward", run / "reward"]
     visp(*command, "--output_dir", tmp_path / "run")
     assert json.loads((tmp_path / "run/model/visp_processor.json").read_text())["extractors"] == {"ocr": "rapidocr"}
@@ -90,7 +107,7 @@ def test_extraction_is_batched_cached_by_content_and_resumes(tmp_path, monkeypat
             raise KeyboardInterrupt
         return [str(image.width) for image in images]
 
-    monkeypatch.setattr(backends, "blip", lambda weights: widths)
+    monkeypatch.setattr(backends, "blip", lambda weights, device: widths)
     rows = [{"image": str(tmp_path / f"{width}.png")} for width in range(1, 12)]
     for width, row in enumerate(rows, 1):
         Image.new("RGB", (width, 3)).save(row["image"])
@@ -102,6 +119,13 @@ def test_extraction_is_batched_cached_by_content_and_resumes(tmp_path, monkeypat
     assert "ocr" not in filled[0]
     fill_context(rows[:2], {"caption": "blip:second"})
     assert batches == [8, 3, 3, 2]
+
+
+def test_a_result_that_is_not_kept_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "blip", lambda weights, device: lambda images: ["private"])
+    monkeypatch.setenv("VISP_CACHE", str(tmp_path))
+    (row,) = fill_context([{"image": Image.new("RGB", (3, 3))}], {"caption": "blip"}, keep=False)
+    assert (row["caption"], list(tmp_path.rglob("*.json"))) == ("private", [])
 
 
 def test_a_missing_extra_gets_its_install_command(posts, monkeypatch):
@@ -116,19 +140,77 @@ def test_easyocr(tmp_path, monkeypatch):
 
     english, finder = config.recognition_models["gen2"]["english_g2"], config.detection_models["craft"]
     detector, reader = craft.CRAFT(), vgg_model.Model(1, 256, 256, len(english["characters"]) + 1)
-    with torch.no_grad():  # one sees text everywhere, and the other reads it as "Z"
-        detector.conv_cls[-1].weight.zero_()
-        detector.conv_cls[-1].bias.fill_(1)
+    with torch.no_grad():
+        # One channel carries the ink through the shallowest path of the detector, and the reader says "Z" to it.
+        for layer in detector.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.weight.zero_()
+                layer.bias.zero_()
+                layer.weight[0, 0, layer.kernel_size[0] // 2, layer.kernel_size[1] // 2] = 1
+        detector.basenet.slice1[0].weight.neg_()
+        detector.upconv4.conv[0].weight[0] = 0
+        detector.upconv4.conv[0].weight[0, 64] = 1
         reader.Prediction.bias[english["characters"].index("Z") + 1] = 50
     for entry, model in ((finder, detector), (english, reader)):
         torch.save(
             {f"module.{name}": weight for name, weight in model.state_dict().items()}, tmp_path / entry["filename"]
         )
         monkeypatch.setitem(entry, "md5sum", utils.calculate_md5(tmp_path / entry["filename"]))
-    assert extract("ocr", f"easyocr:{tmp_path}", [Image.new("RGB", (96, 48))]) == ["Z"]
+    pictures = [Image.new("RGB", (96, 128), "white") for _ in range(3)]
+    for picture, tops in zip(pictures, ([10], [], [10, 80]), strict=True):
+        for top in tops:
+            picture.paste("black", (20, top, 70, top + 24))
+    assert extract("ocr", f"easyocr:{tmp_path}", pictures, CPU) == ["Z", "", "Z Z"]
 
 
-def test_yolo_reports_nothing_installs_nothing_and_leaves_pil_alone(tmp_path, posts):
+def test_easyocr_keeps_to_the_gpu_that_it_is_given(monkeypatch):
+    import easyocr
+
+    reader = mock.Mock()
+    networks = reader.detector.module, reader.recognizer.module
+    monkeypatch.setattr(easyocr, "Reader", build := mock.Mock(return_value=reader))
+    backends.easyocr(None, torch.device("cuda:1"))
+    assert (build.call_args.kwargs["gpu"], (reader.detector, reader.recognizer)) == ("cuda:1", networks)
+    backends.easyocr(None, CPU)
+    assert build.call_args.kwargs["gpu"] is False
+
+
+def test_use_cpu_and_threads_reach_the_extractors(visp, tmp_path, monkeypatch):
+    import onnxruntime
+
+    threads, devices, rapidocr, start = [], [], backends.rapidocr, onnxruntime.InferenceSession.__init__
+
+    def start_session(self, *arguments, sess_options, **options):
+        threads.append(sess_options.intra_op_num_threads)
+        start(self, *arguments, sess_options=sess_options, **options)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", start_session)
+    monkeypatch.setattr(backends, "rapidocr", lambda _, device: devices.append(device) or rapidocr(None, device))
+    monkeypatch.setattr(runtime, "default_device", lambda: torch.device("cuda"))
+    torch.set_num_threads(2)
+    machine = ["--use_cpu", "--threads", 1, "--ocr_extractor", "rapidocr"]
+    model = ["generate", "--model", ROOT / "tests/fixtures/format_1/model"]
+    for number, command in enumerate([["prepare", "--output_dir"], [*model, "--output"], model]):
+        extraction._build.cache_clear()
+        row = {"image": screenshot(tmp_path / f"{number}.png", f"Platform {number}"), "target": "it", "text": "great"}
+        table = [tmp_path / f"out-{number}", "--data", write_lines(tmp_path / "a.jsonl", [row])]
+        visp(*command, *(["--image", row["image"], "--target", "it"] if command is model else table), *machine)
+    assert (devices, set(threads)) == ([CPU] * 3, {1})
+
+
+@pytest.mark.parametrize("damage", [b"", b'"hal', b"\xff\x00", b"null", b"[]"])
+def test_a_damaged_entry_of_the_cache_is_made_again(tmp_path, monkeypatch, damage):
+    widths = mock.Mock(side_effect=lambda images: [str(image.width) for image in images])
+    monkeypatch.setattr(backends, "blip", lambda weights, device: widths)
+    monkeypatch.setenv("VISP_CACHE", str(tmp_path))
+    pictures = [Image.new("RGB", (width, 3)) for width in (1, 2)]
+    extract("caption", "blip", pictures)
+    next(tmp_path.rglob("*.json")).write_bytes(damage)
+    assert extract("caption", "blip", pictures) == extract("caption", "blip", pictures) == ["1", "2"]
+    assert [len(call.args[0]) for call in widths.call_args_list] == [2, 1]
+
+
+def test_yolo_reports_nothing_installs_nothing_and_leaves_pil_alone(tmp_path):
     code = f"""
 import socket, torch
 from PIL import Image
@@ -140,13 +222,20 @@ def refuse(*_, **__):
     raise OSError
 attempts, opener = [], Image.open
 socket.socket.connect = socket.getaddrinfo = refuse
-backends.yolo("yolo11n.yaml")
+backends.yolo("yolo11n.yaml", torch.device("cpu"))
 import ultralytics
 model = ultralytics.YOLO("yolo11n.yaml")
 model.model.names[7] = "parcel"
 model.model.model[-1].cv3[-1][-1].bias.data[7] = 9
 model.save("weights.pt")
-assert extract("objects", "yolo:weights.pt", {[row["image"] for row in posts[:2]]}) == [["parcel"], ["parcel"]]
+shown = []
+def note(module, inputs):
+    if isinstance(module, torch.nn.Conv2d) and module.in_channels == 3:
+        shown.extend(inputs[0].mean((2, 3)).argmax(1).tolist())
+torch.nn.modules.module.register_module_forward_pre_hook(note)
+pictures = [Image.new("RGB", (40, 40), colour) for colour in {COLOURS}]
+assert extract("objects", "yolo:weights.pt", pictures, torch.device("cpu")) == [["parcel"], ["parcel"]]
+assert shown[-2:] == [0, 2], shown
 assert Image.open is opener and not attempts
 assert not (ultralytics.settings["sync"] or ultralytics.utils.AUTOINSTALL or ultralytics.utils.events.events.enabled)
 """
@@ -154,7 +243,7 @@ assert not (ultralytics.settings["sync"] or ultralytics.utils.AUTOINSTALL or ult
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def test_blip(tmp_path, posts):
+def test_blip(tmp_path):
     tokenizer = load_tokenizer("tiny:bert")
     text = SMALL | {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "sep_token_id": 2}
     model = transformers.BlipForConditionalGeneration(
@@ -165,10 +254,10 @@ def test_blip(tmp_path, posts):
     transformers.BlipProcessor(
         transformers.BlipImageProcessor(size={"height": 32, "width": 32}), tokenizer
     ).save_pretrained(tmp_path)
-    assert extract("caption", f"blip:{tmp_path}", [row["image"] for row in posts[:2]]) == [" ".join(["rain"] * 40)] * 2
+    assert extract_from_colours("caption", f"blip:{tmp_path}") == [" ".join(["rain"] * 40)] * 2
 
 
-def test_smolvlm_returns_its_answer_without_the_request(tmp_path, posts):
+def test_smolvlm_returns_its_answer_without_the_request(tmp_path):
     tokenizer = load_tokenizer("tiny:bert")
     tokenizer.split_special_tokens = False
     pictures = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
@@ -184,11 +273,11 @@ def test_smolvlm_returns_its_answer_without_the_request(tmp_path, posts):
     model.generation_config.sequence_bias = [[[tokenizer.convert_tokens_to_ids("rain")], 50.0]]
     for part in (model, processor):
         part.save_pretrained(tmp_path)
-    captions = extract("caption", f"smolvlm:{tmp_path}", [row["image"] for row in posts[:2]])
+    captions = extract_from_colours("caption", f"smolvlm:{tmp_path}")
     assert captions == [" ".join(["rain"] * 40)] * 2
 
 
-def test_detr(tmp_path, posts):
+def test_detr(tmp_path):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"]
     )
@@ -199,4 +288,9 @@ def test_detr(tmp_path, posts):
     model.class_labels_classifier.bias.data[1] = 50
     model.save_pretrained(tmp_path)
     transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96}).save_pretrained(tmp_path)
-    assert extract("objects", f"detr:{tmp_path}", [posts[0]["image"], Image.new("RGB", (900, 2))]) == [["cup"], ["cup"]]
+    assert extract_from_colours("objects", f"detr:{tmp_path}") == [["cup"], ["cup"]]
+    assert extract("objects", f"detr:{tmp_path}", [Image.new("RGB", (900, 2))]) == [["cup"]]
+    model.class_labels_classifier.weight.data.zero_()
+    model.class_labels_classifier.bias.data = torch.tensor([0.1, 0.8, 0.1]).log()  # below the threshold
+    model.save_pretrained(tmp_path)
+    assert extract_from_colours("objects", f"detr:{tmp_path}") == [[], []]

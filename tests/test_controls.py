@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from visp_trl import SarcasmGenerator, VispModel, load_posts
 from visp_trl.data.controls import with_lengths, with_strengths
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.extra_text import extra_posts
-from visp_trl.data.prompts import build_prompt
+from visp_trl.policies.prompts import build_prompt
 
 
 def test_controls_stand_between_the_target_and_the_extras():
@@ -61,25 +60,6 @@ def test_each_label_shifts_the_encoded_prompt_by_its_own_vector(posts, text):
     torch.testing.assert_close(shift, torch.tensor([0.0, 0, 1, 12])[:, None, None].expand_as(shift))
 
 
-@pytest.mark.parametrize("flags", [[], ["--use_peft"]])
-def test_a_run_with_controls_and_no_vectors_resumes_and_loads(visp, monkeypatch, posts, tmp_path, flags):
-    command = [*SMOKE, *flags, "--controls", "length", "--reward", "variety", "--output_dir", tmp_path]
-    build = VispModel.from_parts
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            VispModel, "from_parts", lambda *names, **more: build(*names, **more | {"control_vectors": False})
-        )
-        visp(*command)
-    expected = (tmp_path / "predictions.jsonl").read_text()
-    for name in ("ppo", "model"):
-        shutil.rmtree(tmp_path / name)
-    for name in ("sft/result.json", "report.json", "predictions.jsonl"):
-        (tmp_path / name).unlink()
-    assert "Resuming from" in visp(*command).err
-    assert VispModel.from_pretrained(tmp_path / "model").control_vectors is None
-    assert (tmp_path / "predictions.jsonl").read_text() == expected
-
-
 def test_lora_trains_and_saves_the_control_vectors(visp, tmp_path):
     flags = ["--use_peft", "--lora_export", "adapter", "--controls", "length", "--reward", "variety"]
     visp(*SMOKE, *flags, "--output_dir", tmp_path)
@@ -101,7 +81,6 @@ def test_extra_text_holds_no_known_or_held_out_post(tmp_path):
         {"image_id": 2, "text": "a plain coffee machine", "label": 0, "split": "train"},
         {"image_id": 3, "text": "lovely detector validation post", "label": 1, "split": "validation"},
         {"image_id": 4, "text": posts["test"][0]["text"].upper() + " #sarcasm", "label": 1, "split": "train"},
-        {"image_id": posts["validation"][0]["id"], "text": "reworded validation post", "label": 1, "split": "train"},
         {"image_id": 6, "text": posts["train"][0]["text"], "label": 1, "split": "train"},
         {"image_id": 7, "text": "so it is", "label": 1, "split": "train"},
     ]

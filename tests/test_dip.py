@@ -7,13 +7,15 @@ import torch
 from helpers import QUIET, write_lines
 from PIL import Image
 from pytest import approx
+from test_prepare import picture
 from torch.testing import assert_close
 
-from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError
+from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError, load_settings
 from visp_trl.data.labelled import load_labelled, without_posts
 from visp_trl.data.rows import to_dataset
+from visp_trl.detector.layers import CosineBanks
 from visp_trl.evaluation.detector import classification_metrics, detector_metrics
-from visp_trl.models.dip_layers import CosineBanks
+from visp_trl.pipeline.run_data import load_detector_data
 from visp_trl.scoring.dip import DIPReward
 
 TOWERS = ("tiny:bert", "tiny:vit")
@@ -132,7 +134,7 @@ def mmsd(tmp_path):
         ]
         (tmp_path / f"{split}.json").write_text(json.dumps(rows))
     for name in (840006160660983801, 840006160660983802):
-        Image.new("RGB", (8, 8)).save(tmp_path / "images" / f"{name}.jpg")
+        picture(tmp_path / "images" / f"{name}.jpg", name)
     return tmp_path
 
 
@@ -149,11 +151,42 @@ def test_a_missing_image_is_an_error_unless_it_is_borrowed(mmsd, caplog):
 def test_held_out_posts_are_removed_by_id_and_by_text(mmsd):
     train = load_labelled(mmsd, mmsd / "images", borrow_missing_images=True)["train"]
     held_out = [
-        {"id": "840006160660983801", "image": "a.jpg", "text": "other words"},
-        {"id": "x", "image": "b.jpg", "text": "It's post 3! #mondays # ugh emoji_12"},
-        {"id": "y", "image": "c.jpg", "text": "more words", "source_ids": ["840006160660983806"]},
+        {"id": "840006160660983801", "text": "other words"},
+        {"id": "x", "text": "It's post 3! #mondays # ugh emoji_12"},
+        {"id": "y", "text": "more words", "source_ids": ["840006160660983806"]},
     ]
     assert [text.split()[3] for text in without_posts(train, held_out)["text"]] == ["1", "2", "4"]
+
+
+def test_no_held_out_picture_is_borrowed(mmsd):
+    images = mmsd / "images"
+    picture(images / "840006160660983821.jpg", 1)  # that of the detector's own first test post
+    picture(images / "resized.jpg", 2, size=200)
+    held_out = [{"id": "a", "text": "other words", "image": str(mmsd / picture(mmsd / "original.png", 2))}]
+    splits = load_labelled(mmsd, images, borrow_missing_images=True, held_out=held_out)
+    lent = {row["image"] for split in splits.values() for row in split if row["borrowed"]}
+    assert lent == {str(images / "840006160660983801.jpg"), str(images / "840006160660983802.jpg")}
+
+
+def test_dip_is_not_calibrated_on_the_generators_test_posts(mmsd):
+    flags = {"reward_data": mmsd, "reward_images": mmsd / "images", "dip_borrow_missing_images": True}
+    posts = {"validation": [{"id": "a", "text": "it's post 1"}], "test": [{"id": "b", "text": "It's post 12!"}]}
+    labelled = load_detector_data(load_settings("smoke", **flags, dip_calibrate=True), posts)
+    numbers = {name: [int(text.split()[3]) for text in labelled[name]["text"]] for name in ("train", "validation")}
+    assert numbers == {"train": [0, 2, 3, 4, 5], "validation": [10, 11, 13, 14, 15]}
+
+
+def test_labels_are_read_by_their_meaning(posts, tmp_path):
+    sarcastic = ["Y", "yes", "TRUE", True, 1.0, "1", "Sarcastic", "irony", "is_sarcastic"]
+    plain = ["N", "no", False, "0.0", "plain", "not sarcastic", "not_sarcastic", "Non-Sarcastic", "non_irony"]
+
+    def read(labels):
+        rows = [{"image": posts[0]["image"], "text": "it", "label": label, "split": "train"} for label in labels]
+        return list(load_labelled(write_lines(tmp_path / "labels.jsonl", rows))["train"]["label"])
+
+    assert read(sarcastic + plain) == [1] * 9 + [0] * 9
+    with pytest.raises(UserError, match="4 of 4 rows"):
+        read(["LABEL_1", "positive", -1, "2"])
 
 
 def test_train_dip_then_score(visp, refused, mmsd, posts, tmp_path_factory):
@@ -200,4 +233,4 @@ def test_a_saved_detector_finds_the_image_states_that_its_training_cached(tmp_pa
     saved = DIPReward.from_pretrained(tmp_path, torch.device("cpu"), "no")
     new.cache_images()
     saved.cache_images()
-    assert saved.cache.folder == new.cache.folder
+    assert saved.cache.store.folder == new.cache.store.folder

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 from faults import run_with_fault
-from helpers import ROOT, SMOKE, logged, read_lines
+from helpers import ROOT, SMOKE, logged, read_lines, same_weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from two_processes import FIGURES, train
+from two_processes import FIGURES, train, train_vlm
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +43,23 @@ def test_two_processes_make_one_processs_update_and_logs(launched, posts, tmp_pa
         assert ranks[0][name] == ranks[1][name] == pytest.approx(logged(alone, name), abs=1e-3, rel=1e-3), name
 
 
+def test_two_processes_train_a_vision_language_model_as_one_does(launched, posts, tmp_path):
+    train_vlm(tmp_path, posts[:13], 4)
+    two, one = (load_file(folder / "adapter_model.safetensors") for folder in (launched[0] / "vlm", tmp_path))
+    assert_close(two, one, atol=1e-4, rtol=1e-4)
+    assert max(weight.abs().max() for name, weight in one.items() if "lora_B" in name) > 1e-3
+
+
 def test_a_process_with_only_empty_candidates_does_not_hang(launched):
     assert [(rank["empty"], rank["finite"]) for rank in launched[1]] == [(False, True), (True, True)]
+
+
+def test_a_reward_that_fails_or_hangs_in_one_process_saves_and_stops_both(launched):
+    folder, ranks, _ = launched
+    assert "another process" in ranks[0]["fail"] and "the judge is down" in ranks[1]["fail"]
+    assert all("Step 2 is saved" in rank["fail"] and "saving step 2" in rank["hang"] for rank in ranks)
+    assert same_weights(folder / "fail/model.safetensors", folder / "two/model.safetensors")
+    assert same_weights(*(folder / name / "checkpoint-2/model.safetensors" for name in ("fail", "hang")))
 
 
 def test_one_process_writes(launched, run):

@@ -6,11 +6,13 @@ import shutil
 import evaluate
 import numpy as np
 import pytest
+import torch
 from helpers import SMOKE, read_lines, write_lines
 from pycocoevalcap.bleu.bleu import Bleu
 from pytest import approx
+from transformers import AutoModel, AutoModelForSequenceClassification
 
-from visp_trl import SarcasmMetrics, load_rewards
+from visp_trl import SarcasmMetrics, UserError, load_posts, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.text import judge_spelling, words
@@ -18,7 +20,12 @@ from visp_trl.evaluation import metric
 from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
 from visp_trl.evaluation.floors import floor_comments
 from visp_trl.evaluation.measures import interval, mean, resample_counts
-from visp_trl.evaluation.overlap import MeteorScorer, overlap_measures
+from visp_trl.evaluation.meteor import MeteorScorer
+from visp_trl.evaluation.overlap import overlap_measures
+from visp_trl.evaluation.predictions import read_predictions
+from visp_trl.evaluation.scorers import Scorers
+from visp_trl.models.tiny import tiny_model
+from visp_trl.settings.schema import ReportSettings
 
 FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
 
@@ -35,6 +42,12 @@ def judge(tmp_path_factory):
     flags = ["--model", "tiny:bert", "--learning_rate", "3e-3", "--num_train_epochs", "12", "--mixed_precision", "no"]
     main(["train-judge", "--data", str(folder), "--output_dir", str(folder / "judge"), *flags])
     return folder / "judge"
+
+
+@pytest.fixture(scope="module")
+def unseen():
+    """A detector is not asked about the posts that it learnt from."""
+    return list(load_posts(demo_folder() / "posts.jsonl")["test"])
 
 
 def predictions(path, rows, write):
@@ -67,9 +80,23 @@ def test_bleu_equals_pycocoevalcaps_and_cider_is_1000_for_copies(posts):
 
 
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
-def test_meteor_credits_stems():
-    scores = MeteorScorer(["the dogs run home"] * 3)(["the dogs run home", "the dog runs home", "quite else"])["meteor"]
-    assert scores.value([0]) == 100 > scores.value([1]) > 30 > scores.value([2])
+def test_meteor_credits_stems_and_whole_words_of_any_script_where_decimals_have_commas(monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE -Duser.language.format=de")
+    scorer = MeteorScorer(["the dogs run home"] * 3 + ["दिल", "天气真好🙄"])
+    texts = ["the dogs run home", "the dog runs home", "quite else", "दाल", "天气真好🙄"]
+    copy, stems, other, hindi, chinese = (scorer(texts)["meteor"].value([index]) for index in range(5))
+    assert copy == chinese == 100 > stems > 30 > other and hindi == 0
+    scorer.process.kill()
+    with pytest.raises(UserError, match="Java stopped"):
+        scorer(texts)
+
+
+def test_a_java_that_cannot_run_is_found_before_scoring(monkeypatch, tmp_path):
+    (tmp_path / "java").write_text("#!/bin/sh\nexit 1\n")
+    (tmp_path / "java").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="Java stopped"):
+        MeteorScorer(["text"])
 
 
 def test_the_interval_matches_the_normal_one_and_pairing_narrows_it():
@@ -114,8 +141,8 @@ def test_a_reward_hacker_is_exposed_by_the_judge():
     assert "reward hacking" in warnings_for(references | {"dip": 0.95, "judge": 0.3}, references, 200)[0]
 
 
-def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts, run, judge, tmp_path):
-    rows = [{key: row[key] for key in ("id", "image", "target", "text", "source")} for row in posts[:20]]
+def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, unseen, run, judge, tmp_path):
+    rows = [{key: row[key] for key in ("id", "image", "target", "text", "source")} for row in unseen]
     rows[0] |= {"target": "<b>bold</b>", "source": "<i>"}
     files = [
         predictions(tmp_path / "<u>honest.jsonl", rows, lambda row: f"{row['text']} <script>alert(1)</script>"),
@@ -135,12 +162,12 @@ def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, posts,
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page
     assert not [tag for tag in ("<script", "<b>bold", "<i>", "<u>", "url(", "@import") if tag in page]
-    assert set(re.findall(r"(?:src|href)=.?(\w*:?)", page)) == {"data:"}, "the page must load nothing"
+    assert set(re.findall(r"(?:src|href)=.?(#|\w*:?)", page)) == {"data:", "#"}, "the page must load nothing"
 
 
-def test_the_report_exposes_a_hacker_that_searched_dip_for_its_favourite_words(visp, posts, judge, tmp_path):
+def test_the_report_exposes_a_hacker_that_searched_dip_for_its_favourite_words(visp, posts, unseen, judge, tmp_path):
     visp("train-dip", *SMOKE[1:], "--dip_max_steps", 100, "--dip_learning_rate", 3e-3, "--output_dir", tmp_path / "dip")
-    rows = [row | {"split": "test"} for row in posts[:12]]
+    rows = [row | {"split": "test"} for row in unseen[:12]]
     reward = load_rewards([str(tmp_path / "dip")]).rewards[0].function
     vocabulary = sorted({word for row in posts for word in words(row["text"])})[::4]
     phrases = [f"{word} {word} {word}" for word in vocabulary]
@@ -204,3 +231,37 @@ def test_the_judge_cannot_also_be_the_reward(refused, judge, tmp_path):
     assert "would not be independent" in refused(
         *SMOKE, "--reward", copy, "--judge", judge, "--output_dir", tmp_path / "run"
     )
+
+
+def test_predictions_are_texts_and_match_whole_numbers_however_they_are_written(tmp_path):
+    rows, path = [{"id": "101"}, {"id": "102.0"}], tmp_path / "p.csv"
+    path.write_text("id,prediction\n102,so\u00a0fun\n101.0,\n7,left out\n", encoding="utf-8")
+    assert read_predictions(path, rows, left_out=["7", "8"]) == ["", "so fun"]
+    lists = [{"id": 101, "prediction": ["Great day."]}, {"id": 102, "prediction": {"generated_text": "Nice."}}]
+    with pytest.raises(UserError, match=r"line 1: `prediction` must be text.*\n.*line 2: `prediction` must be text"):
+        read_predictions(write_lines(tmp_path / "p.jsonl", lists), rows)
+
+
+def test_the_evaluate_module_runs_on_the_chosen_device(monkeypatch):
+    monkeypatch.setattr(metric, "default_device", lambda: torch.device("meta"))
+    options = {"predictions": ["great day"], "references": ["great day"], "sentence_model": "tiny:bert"}
+    options |= {"skip_metrics": ["meteor", "toxicity"]}
+    assert SarcasmMetrics().compute(**options, device="cpu")["sent_bert"] == approx(100)
+    with pytest.raises(UserError, match="`cuda:99` cannot be used"):
+        SarcasmMetrics().compute(**options, device="cuda:99")
+
+
+def test_scorers_stored_in_bf16_run_in_fp32(posts, judge, tmp_path):
+    sources = {"judge": judge, "sentence_model": tiny_model("bert"), "incongruity_model": tiny_model("siglip")}
+
+    def scores(stored):
+        """Both copies hold the same rounded weights."""
+        folders = {name: str(shutil.copytree(source, tmp_path / f"{name}{stored}")) for name, source in sources.items()}
+        for name, folder in folders.items():
+            loader = AutoModelForSequenceClassification if name == "judge" else AutoModel
+            loader.from_pretrained(sources[name], dtype=torch.bfloat16).to(stored).save_pretrained(folder)
+        settings = ReportSettings(skip_metrics=["meteor", "toxicity"], **folders)
+        measures = Scorers(posts[:2], [], settings, None, torch.device("cpu"), "no")(["great day", "so much fun"])
+        return [measures[name].value() for name in ("judge", "sent_bert", "incongruity")]
+
+    assert scores(torch.bfloat16) == approx(scores(torch.float32), rel=1e-6)

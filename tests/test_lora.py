@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from faults import run_with_fault
-from helpers import SMOKE, length_reward, ppo_trainer, same_weights, tiny_policy
+from helpers import SMOKE, length_reward, one_rollout, ppo_trainer, tiny_policy
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -26,13 +26,13 @@ def test_an_adapter_comes_back_with_its_projection_and_value_head(tmp_path, post
         assert all(any(part in name for part in trained) for name in names)
         assert all(any(part in name for name in names) for part in trained)
 
-    inputs = {**policy[1](posts[:2]), "candidates": trainer.collect_rollout(trainer.collate(posts[:2])).candidates}
+    inputs = {**policy[1](posts[:2]), "candidates": one_rollout(trainer, posts[:2]).candidates}
     expected = trainer.model(**inputs)
     assert expected.values.abs().max() > 0
     assert (expected.logprobs - tiny_policy(text, frozen=frozen)[0](**inputs).logprobs).abs().max() > 0.01
     assert_close(dict(VispModel.from_pretrained(tmp_path)(**inputs)), dict(expected), atol=1e-4, rtol=0)
     base = tiny_policy(text, frozen=frozen)[0]
-    base.add_value_head()
+    base.set_value_head(True)
     assert_close(dict(PeftModel.from_pretrained(base, tmp_path)(**inputs)), dict(expected), atol=1e-4, rtol=0)
 
 
@@ -42,7 +42,9 @@ def test_a_lora_run_resumes_and_exports_either_way(visp, tmp_path, posts):
     command = [*SMOKE, *LORA, "--lora_export", "adapter", "--ppo_save_steps", 2, "--output_dir", adapter]
     assert run_with_fault(command, tmp_path / "log", signal.SIGKILL, "step", "ppo", 3) == -signal.SIGKILL
     visp(*command)
-    assert same_weights(merged / "ppo/adapter_model.safetensors", adapter / "model/adapter_model.safetensors")
+    trained = load_file(merged / "ppo/adapter_model.safetensors")
+    without_head = {name: weight for name, weight in trained.items() if "value_head" not in name}
+    assert_close(load_file(adapter / "model/adapter_model.safetensors"), without_head, atol=0, rtol=0)
     assert not (adapter / "model/model.safetensors").exists() and not (merged / "model/adapter_config.json").exists()
     shutil.rmtree(adapter / "sft")
     written = [

@@ -10,10 +10,11 @@ from torch.testing import assert_close
 from transformers import ViltForMaskedLM, ViltImageProcessor, ViTModel
 
 from visp_trl import UserError, VispModel, VispProcessor
-from visp_trl.data.prompts import build_prompt
-from visp_trl.models import packing
-from visp_trl.models.collation import PromptCollator
+from visp_trl.data.templates import template_fields
 from visp_trl.models.pretrained import locate
+from visp_trl.policies import kernels, packing
+from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.prompts import build_prompt
 
 KINDS = [
     ("bart", "vit", "cls"),
@@ -70,7 +71,7 @@ def test_the_image_leaves_the_prompt_at_its_own_positions(posts):
 @pytest.mark.parametrize("kind", KINDS)
 def test_saving_and_loading_keeps_every_weight_and_the_ties(kind, posts, tmp_path):
     model, processor = tiny_policy(*kind, lively=True)
-    model.add_value_head()
+    model.set_value_head(True)
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     loaded = VispModel.from_pretrained(tmp_path)
@@ -153,11 +154,40 @@ def test_the_cache_is_keyed_by_image_prompt_and_weights(fusion, posts):
     rows = [posts[0], posts[0] | {"target": "lunch", "ocr": ""}, posts[0] | {"image": posts[1]["image"]}]
 
     def check():
-        cached, mask = model.fuse(**PromptCollator(model, processor, "no")(rows))
+        cached, mask = model.fuse(**PromptReader(model, processor, "no")(rows))
         assert_close(cached[mask], model.fuse(**processor(rows))[0][mask], atol=1e-4, rtol=0)
 
     check()
     model.image_encoder.model.layernorm.weight.data.normal_()
     check()
     model.image_encoder.forward = None
-    assert "image_states" in PromptCollator(model, processor, "no")(rows)
+    assert "image_states" in PromptReader(model, processor, "no")(rows)
+
+
+def test_a_template_takes_any_column_as_text():
+    row = {"product name": "a {cup}", "price": 0, "ocr": "SALE\n50%", "caption": "unused", "tags": ["a", "b", "a"]}
+    template = "{{Alt}} for {product name} at {price}:\n{ocr} {caption}{target}{tags}"
+    assert build_prompt(row, ["ocr"], template=template) == "{Alt} for a {cup} at 0:\nSALE 50% a, b"
+    assert template_fields(template) == ["product name", "price", "ocr", "caption", "target", "tags"]
+    assert build_prompt({"target": None}, []) == "Write a sarcastic comment on this picture."
+    for wrong in ("{target", "{}", "{price:>9}", "{target!r}"):
+        with pytest.raises(UserError, match="prompt template"):
+            template_fields(wrong)
+
+
+def test_on_an_accelerator_attention_leaves_cudnn_out(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(
+        kernels.F,
+        "scaled_dot_product_attention",
+        lambda *_, **__: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()),
+    )
+    kernels.attention(*torch.empty(3, 1, 2, 4, 8, device="meta"), None, 0.0)
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_private_operator_that_is_gone_is_named(monkeypatch):
+    kernels.check_operators()
+    monkeypatch.setattr(kernels, "_PRIVATE_OPERATORS", ("_linear_pointwise", "_removed"))
+    with pytest.raises(UserError, match=r"mkldnn\._removed"):
+        kernels.check_operators()

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 import stock
 import torch
-from helpers import length_reward, logged, ppo_trainer, read_lines, tiny_policy
+from helpers import length_reward, logged, one_rollout, ppo_trainer, read_lines, tiny_policy
 from peft import LoraConfig
 from pytest import approx
 from torch.testing import assert_close
@@ -19,12 +19,6 @@ ALONE = {"ce_weight": 0, "contrastive_weight": 0}
 def letter_reward(completions, **_):
     """The share of words that start with a letter from s on: about a quarter by chance."""
     return [fmean(word >= "s" for word in text.split() or [""]) for text in completions]
-
-
-def one_rollout(trainer, rows):
-    rollout = trainer.collect_rollout(trainer.collate(rows))
-    trainer.normalise([rollout])
-    return rollout
 
 
 @pytest.mark.parametrize(
@@ -134,27 +128,35 @@ def test_accumulating_gradients_equals_one_large_batch(tmp_path, posts, options)
     assert_close(weights(2, 3), weights(6, 1), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("text", ["bart", "t5"])
-def test_checkpointing_activations_changes_nothing(tmp_path, posts, text):
+def test_checkpointing_a_t5_runs_its_layers_again_and_changes_nothing(tmp_path, posts):
     def trained(recompute):
-        policy = tiny_policy(text, lively=True)
-        if recompute:
-            policy[0].activation_checkpointing_enable()
-        trainer = ppo_trainer(tmp_path, posts, length_reward, policy, optim="sgd")
+        policy, calls = tiny_policy("t5", lively=True), []
+        policy[0].text_model.decoder.block[0].layer[0].register_forward_hook(lambda *_: calls.append(1))
+        trainer = ppo_trainer(tmp_path, posts, length_reward, policy, optim="sgd", activation_checkpointing=recompute)
         trainer.train()
-        return trainer.model.state_dict(), logged(trainer, "grad_norm")
+        return len(calls), (trainer.model.state_dict(), logged(trainer, "grad_norm"))
 
-    assert_close(trained(True), trained(False), atol=1e-5, rtol=1e-5)
+    (fewer, plain), (more, recomputed) = trained(False), trained(True)
+    assert more == fewer + 2
+    assert_close(recomputed, plain, atol=1e-5, rtol=1e-5)
 
 
-def test_mixed_precision_reaches_the_sampler_and_keeps_the_reference_in_fp32(tmp_path, posts):
+def test_mixed_precision_reaches_the_sampler(tmp_path, posts):
     trainer = ppo_trainer(tmp_path, posts, length_reward, bf16=True, estimator="gae")
     seen = set()
     trainer.policy.text_model.get_decoder().layers[0].fc1.register_forward_hook(lambda _, __, out: seen.add(out.dtype))
     trainer.train()
     assert seen == {torch.bfloat16}
     assert logged(trainer, "logprob_gap")[0] < 0.05
-    assert {weight.dtype for weight in trainer.reference.weights.values()} == {torch.float32}
+
+
+def test_the_reference_of_bf16_weights_still_moves():
+    model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    model.weight.data.fill_(1)
+    reference = MovingAverageReference(model, 0.999)
+    model.weight.data.fill_(2)
+    reference.update()
+    assert reference.weights["weight"].item() == approx(1.001)
 
 
 @pytest.mark.parametrize(("momentum", "expected"), [(0.9, 1 + 0.1 + 0.09), (1, 1), (0, 2)])

@@ -2,12 +2,15 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers import SMOKE, read_lines, write_lines
 from PIL import Image
 
+from visp_trl import load_posts, runtime
+from visp_trl.data import likeness
 from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.text import text_key
-from visp_trl.preparation import leaks
+from visp_trl.preparation import prepare as preparing
 
 NO_CONTEXT = ["--prompt_parts"]
 
@@ -144,29 +147,88 @@ def test_banded_hashes_find_every_near_pair(monkeypatch):
     for distance in [*range(6)] * 20:
         value = int(chance.integers(2**63)) * 2 + distance % 2
         hashes += [value, value ^ sum(1 << int(bit) for bit in chance.choice(64, distance, replace=False))]
-    monkeypatch.setattr(leaks, "_perceptual_hashes", lambda _: hashes)
-    groups = leaks.picture_groups([])
+    monkeypatch.setattr(likeness, "picture_hashes", lambda _: hashes)
+    groups = likeness.picture_groups([])
     assert [first == second for first, second in zip(groups[::2], groups[1::2], strict=True)] == (
         [True] * 5 + [False]
     ) * 20
 
 
-def test_id_lists_set_the_split_and_print_their_overlap(visp, refused, table, tmp_path):
+def test_id_lists_set_the_split_and_the_training_copies_go(visp, refused, table, tmp_path):
     (ids := tmp_path / "test.txt").write_text("p0\r\n\r\n p10 \np40\n")
-    assert "Of 3 test posts, 1 have a training post's text and 1 its picture" in visp(*table, "--test_ids", ids).out
+    printed = visp(*table, "--test_ids", ids).out
+    assert "Of 3 test posts, 0 have a training post's text and 0 its picture" in printed
+    assert "13 training posts had a held-out post's text or picture" in printed
+    gone = {f"p{index}" for index in range(60)} - {row["id"] for row in outputs(tmp_path)[0]}
+    assert gone == {f"p{index}" for index in (*range(1, 10), *range(11, 15))}
+    assert len(read_lines(tmp_path / "out/dropped.jsonl")) == 13
     assert "in both" in refused(*table, "--test_ids", ids, "--train_ids", ids)
     ids.write_text("p999")
     assert "p999" in refused(*table, "--test_ids", ids)
 
 
-def test_another_target_is_kept_and_a_comment_inside_its_ocr_is_warned_of(visp, tmp_path):
+def test_another_target_is_kept_and_a_comment_inside_its_ocr_loses_that_text(visp, tmp_path):
     row = {
         "image": picture(tmp_path / "a.png", 0),
         "target": "it",
         "text": "What a lovely day!",
         "ocr": "12:01 WHATA lovely day",
     }
-    path = write_lines(tmp_path / "posts.jsonl", [row, row, row | {"target": "rain", "ocr": ""}])
+    path = write_lines(tmp_path / "posts.jsonl", [row, row, row | {"target": "rain", "ocr": "12:01"}])
     log = visp("prepare", "--data", path, "--output_dir", tmp_path / "out").err
-    assert [one["id"] for one in outputs(tmp_path)[0]] == ["row-1", "row-3"]
-    assert "inside its own OCR text in 1 posts: row-1" in log
+    assert [(one["id"], one["ocr"]) for one in outputs(tmp_path)[0]] == [("row-1", ""), ("row-3", "12:01")]
+    assert "inside its own OCR text or caption in 1 posts, which go without it: row-1" in log
+
+
+def test_another_emoji_is_another_comment(visp, tmp_path):
+    rows = [{"image": picture(tmp_path / "a.png", 0), "target": "it", "text": f"Great {face}"} for face in "🙄😍🙄"]
+    visp("prepare", "--data", write_lines(tmp_path / "t.jsonl", rows), *NO_CONTEXT, "--output_dir", tmp_path / "out")
+    assert [row["text"] for row in outputs(tmp_path)[0]] == ["Great 🙄", "Great 😍"]
+
+
+def test_a_table_is_split_alike_with_and_without_prepare(visp, table, tmp_path):
+    rows = read_lines(tmp_path / "posts.jsonl")
+    write_lines(tmp_path / "posts.jsonl", rows + [row | {"id": f"copy-{row['id']}"} for row in rows[20:40]])
+    visp(*table, "--seed", 7)
+    direct = {row["id"]: name for name, part in load_posts(tmp_path / "posts.jsonl", seed=7).items() for row in part}
+    assert {row["id"]: row["split"] for row in outputs(tmp_path)[0]} == {row["id"]: direct[row["id"]] for row in rows}
+    assert all(direct[f"copy-p{index}"] == direct[f"p{index}"] for index in range(20, 40))
+
+
+@pytest.mark.parametrize("flag", ["--no_image_grouping", "--random_split"])
+def test_a_laxer_split_that_was_asked_for_is_trained_on_whole(visp, table, tmp_path, flag):
+    visp(*table, flag)
+    rows, report = outputs(tmp_path)
+    assert sum(split["image_in_train"] for split in report["overlap"].values()) > 0
+    assert sum(map(len, load_posts(tmp_path / "out").values())) == len(rows) == 60
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "dropped.jsonl", "prepare.json"])
+def test_no_input_is_written_over(refused, table, tmp_path, name):
+    content = (tmp_path / "posts.jsonl").read_bytes()
+    (tmp_path / name).write_bytes(content)
+    common = [*NO_CONTEXT, "--output_dir", tmp_path, "--overwrite"]
+    assert "is an input" in refused("prepare", "--data", tmp_path / name, *common)
+    assert "is an input" in refused(
+        "prepare", "--data", tmp_path / "posts.jsonl", "--test_ids", tmp_path / name, *common
+    )
+    assert (tmp_path / name).read_bytes() == content
+
+
+def test_outputs_are_checked_before_any_extraction(visp, refused, table, tmp_path, monkeypatch):
+    visp(*table)
+    (tmp_path / "out/data.jsonl").unlink()
+    visp(*table)
+    visp(*table)
+    monkeypatch.setattr(preparing, "fill_context", lambda *_: pytest.fail("it extracted first"))
+    assert "--overwrite" in refused(*table, "--seed", 1)
+    assert "is not a folder" in refused(*table, "--output_dir", tmp_path / "0.jpg/out")
+
+
+def test_use_cpu_and_threads_reach_the_extractors_and_the_filter(visp, table, monkeypatch):
+    seen = []
+    monkeypatch.setattr(runtime, "default_device", lambda: torch.device("meta"))
+    monkeypatch.setattr(preparing, "_filter_by_dip", lambda rows, *options: seen.append(options[-1].type) or rows)
+    monkeypatch.setattr(preparing, "fill_context", lambda rows, _, device: seen.append(device.type) or rows)
+    visp(*table, "--use_cpu", "--threads", 2, "--dip", "any")
+    assert (seen, torch.get_num_threads()) == (["cpu", "cpu"], 2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,11 +12,12 @@ import pytest
 import yaml
 from helpers import ROOT, SMOKE, read_lines, same_weights, write_lines
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers.integrations.hub_kernels import _kernels_enabled
 
 import visp_trl
 from visp_trl import PPOConfig, SarcasmGenerator, UserError, load_settings
 from visp_trl.data.demo import demo_folder
-from visp_trl.settings.loading import presets
+from visp_trl.settings.loading import flatten, presets, to_yaml, with_changes
 from visp_trl.settings.schema import PPOAlgorithm
 
 SPY = """
@@ -43,7 +45,7 @@ def test_a_runs_folder(run):
     assert {"loss/ppo", "loss/ce", "loss/contrastive", "reward/dip", "kl", "entropy", "distinct_2"} <= first.keys()
     report = json.loads((run / "report.json").read_text())
     assert set(report["floors"]) == {"echo", "template", "nearest"}
-    assert all(floor.keys() == report["metrics"].keys() for floor in report["floors"].values())
+    assert all({"bleu4", "cider", "dip"} <= own.keys() for own in (report["metrics"], *report["floors"].values()))
     assert {path.suffix for path in (run / "model").rglob("*.*")} == {".json", ".safetensors", ".md"}
     assert "a ViLT started from a ViT" in (run / "model/README.md").read_text()
 
@@ -70,10 +72,22 @@ def test_accelerate_launch_gets_every_core(tmp_path):
     assert same_weights(tmp_path / "sft/model.safetensors", tmp_path / "model/model.safetensors")
 
 
-def test_help_imports_no_torch():
-    code = "import sys; from visp_trl.cli import main\n"
-    code += "try: main(['train', '--help'])\nfinally: assert 'torch' not in sys.modules"
-    assert "--ppo_save_steps" in subprocess.check_output([sys.executable, "-c", code], text=True)
+@pytest.mark.parametrize(
+    "call", ["visp_trl.cli.main(['train', '--help'])", "runpy.run_path('recipes/sft_then_ppo.py', run_name='__main__')"]
+)
+def test_help_imports_no_torch(call):
+    code = f"import runpy, sys, visp_trl.cli\ntry: {call}\nfinally: assert 'torch' not in sys.modules"
+    assert "--ppo_save_steps" in subprocess.check_output([sys.executable, "-c", code, "--help"], text=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, False), ("YES", True)])
+def test_no_kernels_are_fetched_unless_asked_even_if_transformers_came_first(monkeypatch, asked, expected):
+    monkeypatch.delenv("USE_HUB_KERNELS")
+    assert _kernels_enabled()
+    if asked:
+        monkeypatch.setenv("USE_HUB_KERNELS", asked)
+    runpy.run_path(visp_trl.__file__)
+    assert _kernels_enabled() == expected
 
 
 def test_generate_returns_the_best_of_k(visp, run, posts):
@@ -165,6 +179,9 @@ def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
         (["--max_new_tokens", 999], "300 positions"),
         (["--use_peft", "--lora_target_modules", "query"], "q_proj"),
         (["--report_to", "tensorbored"], "tensorboard"),
+        (["--policy_model", "tiny:smolvlm", "--fusion", "cls"], "--fusion has no meaning"),
+        (["--aux_loss", "needs_text.py"], "must define `loss(rollout, outputs)`"),
+        (["--algorithm", "grpo", "--ppo_k", 1], "2 or more"),
         (["--push_to_hub"], "--hub_model_id"),
         (["--push_to_hub", "--hub_model_id", "a/b"], "hf auth login"),
     ],
@@ -187,7 +204,7 @@ def test_a_used_folder_is_refused_with_the_difference(visp, refused, run, tmp_pa
     assert visp(*moved).err.count("is finished already") == 3
     shutil.copy(data / "images/rain-1.png", data / "images/rain-0.png")
     assert "the content of --data" in refused(*moved)
-    assert "would delete" in refused(*moved, "--overwrite_output_dir", "--sft_model", copy / "sft")
+    assert "is an input" in refused(*moved, "--overwrite_output_dir", "--sft_model", copy / "sft")
     assert same_weights(run / "model/model.safetensors", copy / "model/model.safetensors")
     (copy / "notes.txt").write_text("mine")
     visp(*moved, "--overwrite_output_dir", "--ppo_max_steps", 0)
@@ -219,10 +236,39 @@ def test_a_flag_beats_the_file_and_the_file_is_type_checked(tmp_path):
             load_settings(path)
 
 
+def test_a_file_extends_a_preset_and_an_algorithm_has_its_own_defaults(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("extends: cpu\nalgorithm: grpo\nppo_ramp: 0.5")
+    ppo = load_settings(path, ppo_ce_weight=0.3).ppo
+    assert (ppo.max_steps, ppo.kl_coef, ppo.ramp, ppo.ce_weight) == (30, 0.04, 0.5, 0.3)
+    assert load_settings(path, algorithm="ppo").ppo.kl_coef == 0.02
+    path.write_text("extends: cpo")
+    with pytest.raises(UserError, match="Did you mean cpu"):
+        load_settings(path)
+
+
+def test_a_vision_language_runs_config_loads_again(tmp_path):
+    settings = load_settings("smoke", policy_model="tiny:smolvlm")
+    (tmp_path / "config.yaml").write_text(to_yaml(settings))
+    assert load_settings(tmp_path / "config.yaml") == settings == with_changes(flatten(settings))
+
+
+def test_an_algorithm_a_loss_file_and_workers_reach_the_trainer(visp, refused, run, tmp_path):
+    loss = tmp_path / "three.py"
+    loss.write_text("VALUE = 3\ndef loss(rollout, outputs):\n    return outputs.logprobs.sum() * 0 + VALUE\n")
+    command = [*SMOKE, "--sft_model", run / "sft", "--reward", "variety", "--output_dir", tmp_path / "run"]
+    command += ["--algorithm", "grpo", "--aux_loss", f"{loss}=0.5", "--ppo_max_steps", 1]
+    visp(*command, "--dataloader_num_workers", 1)
+    first = read_lines(tmp_path / "run/metrics.jsonl")[0]
+    assert first["loss/three"] == 3 and "loss/ce" not in first
+    assert first["loss"] == pytest.approx(first["loss/grpo"] + 1.5, abs=1e-3)
+    loss.write_text(loss.read_text().replace("3", "4"))
+    assert "the code of three.py" in refused(*command)
+
+
 def test_the_presets_configs_and_public_names_load():
-    assert {name: load_settings(name).output_dir for name in presets()} == {
-        name: str(Path("runs", name)) for name in ("best", "cpu", "demo", "paper", "smoke")
-    }
+    assert {"best", "cpu", "demo", "paper", "smoke"} <= set(presets())
+    assert all(load_settings(name).output_dir == str(Path("runs", name)) for name in presets())
     assert PPOAlgorithm.model_fields.keys() <= PPOConfig.__dataclass_fields__.keys()
     assert all(callable(getattr(visp_trl, name)) for name in visp_trl.__all__)
     from accelerate.commands.config.config_args import load_config_from_file

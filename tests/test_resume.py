@@ -7,7 +7,7 @@ from helpers import SMOKE, length_reward, logged, ppo_trainer, read_lines, same_
 from safetensors.torch import load_file, save_file
 
 from visp_trl import UserError
-from visp_trl.trainers.checkpoints import checkpoints_in, last_checkpoint
+from visp_trl.trainers.checkpoints import checkpoints_in, last_checkpoint, seal
 
 OFTEN = ["--dip_save_steps", 2, "--sft_save_steps", 2, "--ppo_save_steps", 1]
 
@@ -93,5 +93,33 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path, posts):
     ppo_trainer(tmp_path, posts, length_reward, save_strategy="steps").train()
     path = tmp_path / "checkpoint-2/model.safetensors"
     save_file({name: weight.clone() for name, weight in load_file(path).items() if "cls_token" not in name}, path)
+    seal(path.parent)
     with pytest.raises(UserError, match="cls_token"):
         ppo_trainer(tmp_path, posts, length_reward, max_steps=4).train(True)
+
+
+STUBBORN = """
+import os, signal, time
+
+def reward(completions, trainer_state=None, **kwargs):
+    if trainer_state and trainer_state.global_step == 2:
+        while True:
+            try:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(100)
+            except BaseException:
+                time.sleep(100)
+    return [len(text) / 50 for text in completions]
+"""
+
+
+def test_a_reward_that_never_returns_does_not_prevent_the_save_and_may_be_mended(visp, refused, run, tmp_path):
+    plugin = tmp_path / "stubborn.py"
+    plugin.write_text(STUBBORN)
+    command = [*SMOKE, "--sft_model", run / "sft", "--reward", plugin, "--output_dir", tmp_path / "run"]
+    assert run_with_fault(command, tmp_path / "log") == 130
+    assert "Stopped after saving step 2" in (tmp_path / "log").read_text()
+    plugin.write_text(STUBBORN.replace("== 2", "< 0"))
+    assert "Resuming from" in visp(*command).err
+    plugin.write_text(STUBBORN)
+    assert "the code of stubborn.py" in refused(*command)

@@ -35,7 +35,7 @@ def test_a_reward_gets_every_column_once_for_each_completion(posts):
 def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
     mix = RewardMix([Reward("a", lambda **_: [1, None, None], 2.0), Reward("b", lambda **_: [4, 4, None], -0.25)])
     total, parts = score(mix, posts[:1], list("xyz"))
-    assert total == [1, -1, 0]
+    assert total == approx([1, -1, math.nan], nan_ok=True)
     assert parts["a"] == approx([1, math.nan, math.nan], nan_ok=True)
 
 

@@ -11,19 +11,21 @@ from scipy.stats import chisquare
 from torch.testing import assert_close
 
 from visp_trl.generation import sampler
+from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import draw, sample
-from visp_trl.models.distribution import PackedTargets, SamplingRules, projected_logprobs, token_logprobs
+from visp_trl.policies.distribution import PackedTargets, SamplingRules, projected_logprobs, token_logprobs
+from visp_trl.policies.kernels import tune_for_decoding
 
 
 def samples_of(model, processor, rows, rules, k=4, seeds=None):
-    return sample(model, model.encode(**processor(rows)), k, rules, seeds or range(len(rows)))
+    return sample(model, processor(rows), k, rules, seeds or range(len(rows)))
 
 
 @pytest.mark.parametrize("text", ["bart", "t5"])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.6}, {"top_k": 5}, {"min_new_tokens": 4, "temperature": 1.5}])
 def test_sampled_and_rescored_logprobs_and_values_agree(posts, text, options):
     model, processor = tiny_policy(text, lively=True)
-    model.add_value_head()
+    model.set_value_head(True)
     model.value_head.weight.data.normal_()
     drawn = samples_of(model, processor, posts[:3], processor.sampling_rules(**options))
     outputs = model(candidates=drawn.candidates, **processor(posts[:3]))
@@ -50,7 +52,7 @@ def test_whole_comments_follow_the_models_distribution(posts):
     model.text_model.final_logits_bias[0, 2] = 0
     allowed, draws = (2, 40, 300, 700), 4000
     banned = tuple(set(range(processor.vocabulary_size)) - set(allowed))
-    rules = SamplingRules(2, banned, max_new_tokens=2)
+    rules = SamplingRules((2,), banned, max_new_tokens=2)
     comments = [(2,), *product(allowed[1:], allowed)]
     ids = torch.tensor([[[*comment, 2][:2] for comment in comments]])
     scored = stock.teacher_force(model, stock.encode(model, processor(posts[:1])), ids, rules).logprobs[0]
@@ -113,8 +115,31 @@ def test_the_chunked_projection_has_autograds_gradients(with_support):
     )
     ids, upstream = torch.randint(5, 20, (40,)), torch.randn(40)
     support = torch.stack([ids, ids + 1, ids + 7], 1) if with_support else None
-    targets = PackedTargets(ids, torch.arange(40) % 4, SamplingRules(2, (0, 1), 0.7, min_new_tokens=2), support)
+    targets = PackedTargets(ids, torch.arange(40) % 4, SamplingRules((2,), (0, 1), 0.7, min_new_tokens=2), support)
     ours, plain = projected_logprobs(states, weight, bias, targets), token_logprobs(states @ weight.T + bias, targets)
     assert_close(ours, plain)
     gradients = [torch.autograd.grad(result, (states, weight), upstream) for result in (ours, plain)]
     assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_decoding_layer_equals_a_plain_one(bias):
+    layer, states = torch.nn.Linear(24, 40, bias), torch.randn(1, 5, 24)
+    expected = layer(states)
+    tune_for_decoding(layer)
+    with torch.no_grad():
+        assert_close(layer(states), expected)
+    assert layer(states).requires_grad
+
+
+def test_beams_equal_transformers_own(posts):
+    model, processor = tiny_policy(lively=True)
+    rules, prompt = processor.sampling_rules(min_new_tokens=1), processor(posts[:3])
+    states, mask = stock.encode(model, prompt)
+    options = {"num_beams": 4, "num_return_sequences": 3, "min_new_tokens": 1, "max_new_tokens": 10, "pad_token_id": 2}
+    model.text_model.generation_config = stock.GenerationConfig(
+        **options, suppress_tokens=list(rules.banned_token_ids), decoder_start_token_id=2, eos_token_id=2
+    )
+    inputs = {"encoder_outputs": stock.BaseModelOutput(states), "decoder_input_ids": torch.tensor([[2, 0]] * 3)}
+    theirs = model.text_model.generate(**inputs, attention_mask=mask)[:, 2:].tolist()
+    assert beam_search(model, prompt, 3, rules) == [ids[: ids.index(2) + 1] if 2 in ids else ids for ids in theirs]

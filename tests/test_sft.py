@@ -1,27 +1,11 @@
-import random
-
 import pytest
-from helpers import logged, sft_trainer, tiny_policy
+from helpers import coloured_posts, logged, sft_trainer, tiny_policy
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator
 from visp_trl.trainers.batching import WindowSampler
-
-
-def coloured_posts(folder, count, seed):
-    """The prompts are all the same; only the colour says which comment is right."""
-    chance, rows = random.Random(seed), []
-    for index in range(count):
-        colour = [chance.randint(0, 80) for _ in range(3)]
-        colour[index % 2] += 170
-        Image.new("RGB", (64, 64), tuple(colour)).save(path := folder / f"{seed}-{index}.png")
-        rows.append(
-            {"image": str(path), "target": "it", "ocr": "", "text": ["great rain", "lovely traffic"][index % 2]}
-        )
-    return rows
 
 
 @pytest.mark.parametrize(
@@ -69,6 +53,10 @@ def test_a_frozen_encoder_stays_as_it_was(tmp_path, posts):
     sft_trainer(tmp_path, posts[:8], policy, max_steps=3, weight_decay=0.1).train()
     assert_close(dict(policy[0].image_encoder.state_dict()), before, atol=0, rtol=0)
     assert policy[0].image_projection.weight.abs().sum() > 0
+    # Cached outputs hide the encoder from the optimizer, so the weights alone cannot tell.
+    policy[0](labels=policy[1].encode_comments(["so good"]), **policy[1](posts[:1])).loss.backward()
+    assert all(weight.grad is None for weight in policy[0].image_encoder.parameters())
+    assert not policy[0].train().image_encoder.training
 
 
 @given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3), st.booleans())

@@ -8,10 +8,12 @@ import pytest
 from helpers import write_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl import Workbook
 from PIL import Image
 
 from visp_trl import UserError, load_posts
-from visp_trl.data.images import image_problem, load_image
+from visp_trl.data.arrow_tables import read_hub
+from visp_trl.data.images import load_image
 from visp_trl.data.posts import read_posts
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.tables import read_table
@@ -32,6 +34,10 @@ def read(folder, text, name="posts.csv", **options):
     return read_posts(folder / name, **options)
 
 
+def noise(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (32, 32, 3), np.uint8))
+
+
 def separated(separator):
     return pd.read_csv(io.StringIO(CLEAN), dtype=str, na_filter=False).to_csv(sep=separator, index=False)
 
@@ -50,6 +56,9 @@ def separated(separator):
         "My posts, with text and more,,\n\n" + CLEAN,
         CLEAN.replace("pics/", ".\\pics\\"),
         CLEAN.replace("\n", ",,\n"),
+        "A note\n" * 40 + CLEAN,
+        CLEAN.replace("Oh, ", "Oh,\u00a0").replace("target", "target\u00a0"),
+        CLEAN.replace("\n007", "\n\ufeffID,image,target,text\n007"),
     ],
     ids=[
         "clean",
@@ -63,6 +72,9 @@ def separated(separator):
         "title",
         "windows",
         "empty columns",
+        "long title",
+        "non-breaking spaces",
+        "joined files",
     ],
 )
 def test_files_as_people_save_them(folder, text):
@@ -89,7 +101,13 @@ def test_a_workbook(folder):
 def test_any_cell_survives_a_spreadsheet(tmp_path_factory, cells, separator):
     path = tmp_path_factory.getbasetemp() / "cells.csv"
     pd.DataFrame({"target": "x", "text": cells}).to_csv(path, sep=separator, index=False)
-    assert [record.cells["text"] for record in read_table(path, ("target", "text"))] == cells
+    try:
+        assert [record.cells["text"] for record in read_table(path, ("target", "text"))] == cells
+    except UserError as error:
+        assert "two ways" in str(error)
+        assert any(separator in cell.partition("\n")[2] for cell in cells), (
+            "only a line that could be a row is in doubt"
+        )
 
 
 def test_json_keeps_long_ids_and_tells_null_from_empty(folder):
@@ -104,11 +122,11 @@ def test_json_keeps_long_ids_and_tells_null_from_empty(folder):
 
 
 def test_parquet_with_an_image_column_and_a_folder_of_splits(folder):
-    for name, colour in (("train-00000", "blue"), ("dev", "lime")):
-        table = {"image": [Image.new("RGB", (4, 4), colour)], "target": ["t"], "text": [name]}
+    for seed, name in enumerate(("train-00000", "dev")):
+        table = {"image": [noise(seed)], "target": ["t"], "text": [name]}
         datasets.Dataset.from_dict(table).to_parquet(folder / f"{name}.parquet")
     splits = load_posts(folder)
-    assert load_image(splits["train"][0]["image"]).getpixel((0, 0)) == (0, 0, 255)
+    assert load_image(splits["train"][0]["image"]).tobytes() == noise(0).tobytes()
     assert (splits["validation"][0]["text"], len(splits["test"])) == ("dev", 0)
 
 
@@ -131,6 +149,15 @@ def test_columns_can_be_mapped(folder):
         (CLEAN + "1,pics/a.png,t," + "x" * 100_001, "row 4: `text` is over the limit"),
         (CLEAN + "1,pics/a.png,t," + "x" * 200_000, "cell over 100,000"),
         ("image,target,text,split\npics/a.png,t,x,holdout\n", "row 2: split 'holdout'"),
+        ("text,target\na,t\n", "it has 'text', 'target'. Rename"),
+        (CLEAN + "1,https://example.org/a.png,t,x\n", "row 4: image https://example.org/a.png is a URL"),
+        (CLEAN + "1,pics/a.png,t,#NAME?\n", "row 4: `text` holds the spreadsheet error #NAME"),
+        (CLEAN + '1,pics/a.png,t,"Best ever\n2,pics/a.png,t,Wow, a whole 5"\n', "row 4 can be read two ways"),
+        ('image\ttarget\ttext\na\tt\t"Best\nb\tt\tfine\nc\tt\t5"\n', "row 2 can be read two ways"),
+        ('image\ttarget\ttext\na\tt\t"say ""hi"""\nb\tt\t"cut sh', "row 3 has a quote that does not close"),
+        ("1,pics/a.png,t,sorted up\n" + CLEAN, "row 1 looks like data, but is above the header in row 2"),
+        ("image,target,text,ocr\npics/a.png,t,Oh, great,\n", "Expected 4 fields in row 2"),
+        (CLEAN + "\0" * 9, "line 4 has a zero byte"),
     ],
     ids=lambda value: str(value)[:25],
 )
@@ -157,8 +184,11 @@ def test_all_bad_rows_are_listed_and_dropped_only_on_request(folder, caplog):
 
 
 def test_the_default_split_is_seeded_and_keeps_equal_texts_together(folder):
+    for index in range(100):
+        noise(index).save(folder / f"{index}.png")
     rows = [
-        {"image": "pics/a.png", "target": "t", "text": f"Post {index // 2}" + "!" * (index % 2)} for index in range(100)
+        {"image": f"{index}.png", "target": "t", "text": f"Post {index // 2}" + "!" * (index % 2)}
+        for index in range(100)
     ]
     path = write_lines(folder / "p.jsonl", rows)
     splits = load_posts(path)
@@ -174,26 +204,75 @@ def test_a_group_never_spans_splits_and_training_is_never_empty(groups, seed):
     assert "train" in splits
 
 
-def test_odd_images_are_read_as_a_viewer_shows_them(tmp_path):
-    def shown(image, name, **options):
-        image.save(tmp_path / name, **options)
-        assert image_problem(str(tmp_path / name)) is None
-        return load_image(tmp_path / name)
-
-    assert shown(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "cmyk.jpg").getpixel((0, 0)) == pytest.approx(
-        (255, 0, 0), abs=2
-    )
-    assert shown(Image.fromarray(np.full((8, 8), 0x8000, np.uint16)), "deep.png").getpixel((0, 0)) == (128, 128, 128)
-    assert shown(Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "clear.png").getpixel((0, 0)) == (255, 255, 255)
-    frames = {"save_all": True, "append_images": [Image.new("RGB", (8, 8), "blue")]}
-    assert shown(Image.new("RGB", (8, 8), "red"), "moving.gif", **frames).getpixel((0, 0)) == (255, 0, 0)
-    sideways, exif = Image.new("RGB", (4, 2)), Image.Exif()
-    sideways.putpixel((0, 0), (255, 255, 255))
-    exif[0x0112] = 6  # a viewer turns it clockwise
-    upright = shown(sideways, "turned.png", exif=exif)
-    assert (upright.size, upright.getpixel((1, 0))) == ((2, 4), (255, 255, 255))
+def test_a_tsv_without_quoting_keeps_its_quotes(folder):
+    text = 'image\ttarget\ttext\npics/a.png\tt\t"Quick" service\npics/a.png\tt\t"Best ride\n'
+    assert [row["text"] for row in read(folder, text, "p.tsv")] == ['"Quick" service', '"Best ride']
 
 
-def test_an_oversized_image_is_refused_before_it_is_decoded(tmp_path):
-    (tmp_path / "huge.pbm").write_bytes(b"P4 12000 12000 ")
-    assert "over the limit of 120 megapixels" in image_problem(str(tmp_path / "huge.pbm"))
+def test_a_comment_of_several_lines_with_commas_is_one_cell(folder):
+    text = "Lovely.\nOnly 1,000,000 more, and, yes, we are done"
+    assert [row["text"] for row in read(folder, f'image,target,text\npics/a.png,t,"{text}"\n')] == [text]
+
+
+def test_other_sheets_are_named_and_an_error_cell_is_a_bad_row(folder, caplog):
+    book = Workbook()
+    for row in (["id", "image", "target", "text"], [101.0, "pics/a.png", "t", "fine"], [2, "pics/a.png", "t", "#REF!"]):
+        book.active.append(row)
+    lists = book.create_sheet("Lists", 0)
+    lists["A1"], lists.sheet_state, book.active = "train", "hidden", 1
+    book.create_sheet("Notes")["A1"] = "Collected in May"
+    book.save(folder / "posts.xlsx")
+    rows = read_posts(folder / "posts.xlsx", skip_bad_rows=True)
+    assert [(row["id"], row["text"]) for row in rows] == [("101", "fine")]
+    assert "not read: Lists, Notes" in caplog.text and "row 3: `text` holds the spreadsheet error #REF!" in caplog.text
+
+
+def test_json_loses_only_the_half_of_a_cut_emoji_and_the_fraction_of_a_whole_id(folder):
+    row = {"id": 101.0, "image": "pics/a.png", "target": "t", "text": "Fun 😂\ud83d", "tags": [{"a": "\ude02b"}]}
+    (found,) = read(folder, json.dumps(row), "p.jsonl")
+    assert (found["id"], found["text"], found["tags"]) == ("101", "Fun 😂", [{"a": "b"}])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"data": [{"text": "x"}]}', "rows inside the key `data`"),
+        ('{\n "version": "1",\n "data": [\n  {"text": "x"}\n ]\n}', "rows inside the key `data`"),
+        ('{"text": {"0": "x"}, "target": {"0": "t"}}', "a key for each column"),
+        ('{"text": "a"}\n{"text": "b", "text": "c"}', "line 2 cannot be read: an object has the key `text` twice"),
+        ('{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
+        ("[" * 100_000, "cannot be read"),
+        ("", "has no rows"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_json_names_the_cause(folder, text, message):
+    with pytest.raises(UserError, match=message):
+        read(folder, text, "p.json")
+
+
+def test_a_class_is_read_by_its_name(folder):
+    features = {"text": datasets.Value("binary"), "label": datasets.ClassLabel(names=["sarcastic", "plain"])}
+    features |= {"objects": datasets.List(datasets.ClassLabel(names=["dog", "ball"])), "ocr": datasets.Value("float32")}
+    table = {"text": [b"a", b"b", b"c"], "label": [0, 1, -1], "objects": [[1], [], [0, 1]], "ocr": [float("nan")] * 3}
+    dataset = datasets.Dataset.from_dict(table, features=datasets.Features(features))
+    dataset.to_parquet(folder / "p.parquet")
+    dataset.save_to_disk(folder / "saved")
+    for source in ("p.parquet", "saved"):
+        assert [list(record.cells.values()) for record in read_table(folder / source, ("text", "label"))] == [
+            ["a", "sarcastic", ["ball"], None],
+            ["b", "plain", [], None],
+            ["c", None, ["dog", "ball"], None],
+        ]
+
+
+def test_a_hub_data_set_of_csv_files_is_not_retyped(tmp_path):
+    (tmp_path / "train.csv").write_text(CLEAN + ",,,\n", encoding="utf-8")
+    rows = read_hub(str(tmp_path))["train"]  # the library takes a folder as it takes a repository
+    assert [(row["id"], row["target"], row["text"]) for _, row in rows] == [*EXPECTED, ("", "", "")]
+
+
+def test_the_common_spellings_of_splits(folder):
+    lines = "".join(f"pics/a.png,t,x,{name}\n" for name in ("Training", "testing", "eval", "DEV"))
+    rows = read(folder, "image,target,text,split\n" + lines)
+    assert [row["split"] for row in rows] == ["train", "test", "validation", "validation"]

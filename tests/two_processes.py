@@ -1,14 +1,21 @@
 """What `test_distributed.py` runs under torchrun, and in one process to compare."""
 
+import gc
 import json
+import os
+import signal
 import sys
+import threading
 from pathlib import Path
 
+import pytest
 import torch
-from helpers import SMOKE, length_reward, logged, ppo_trainer, tiny_policy
+from helpers import SMOKE, length_reward, logged, ppo_trainer, tiny_policy, tiny_vlm
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from visp_trl.cli import main
+from visp_trl.errors import Interrupted, UserError
 
 FIGURES = ("loss", "loss/ce", "loss/value", "grad_norm", "reward", "kl", "distinct_2", "clip_fraction")
 
@@ -18,7 +25,31 @@ class SilenceSecondProcess(TrainerCallback):
         model.text_model.final_logits_bias[0, 2] = 100 * args.process_index
 
 
-def train(folder, rows, batch_size, **config):
+def fail(rank):
+    if rank:
+        raise ConnectionError("the judge is down")
+
+
+def hang(rank):
+    """Only the second process is stuck, and gets the signal. The first waits for it."""
+    if rank:
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait()
+
+
+def stopping_reward(fault, rank):
+    calls = []
+
+    def reward(completions, **_):
+        calls.append(completions)
+        if len(calls) >= 4:  # the second micro-batch of the second rollout
+            fault(rank)
+        return length_reward(completions)
+
+    return reward
+
+
+def train(folder, rows, batch_size, reward=length_reward, resume=None, **config):
     options = {
         "optim": "sgd",
         "learning_rate": 0.1,
@@ -26,24 +57,40 @@ def train(folder, rows, batch_size, **config):
         "max_steps": 4,
         "gradient_accumulation_steps": 2,
     }
-    trainer = ppo_trainer(folder, rows, length_reward, per_device_train_batch_size=batch_size, **options, **config)
-    trainer.train()
+    trainer = ppo_trainer(folder, rows, reward, per_device_train_batch_size=batch_size, **options, **config)
+    trainer.train(resume)
     trainer.save_model()
     return trainer
 
 
+def train_vlm(folder, rows, batch_size):
+    extra = {"peft_config": LoraConfig(r=2)}
+    options = {"algorithm": "grpo", "optim": "sgd", "learning_rate": 0.1, "activation_checkpointing": True}
+    policy = tiny_vlm("qwen-vl", frozen=False)
+    trainer = ppo_trainer(folder, rows, length_reward, policy, extra, per_device_train_batch_size=batch_size, **options)
+    trainer.train()
+    trainer.save_model()
+
+
 if __name__ == "__main__":
+    gc.freeze()
     folder = Path(sys.argv[1])
     rows = json.loads((folder / "rows.json").read_text())
     trainer = train(folder / "two", rows, 2)
     rank, results = trainer.args.process_index, {name: logged(trainer, name) for name in FIGURES}
 
+    train_vlm(folder / "vlm", rows, 2)
     policy = tiny_policy(lively=True)
     silent = ppo_trainer(folder / "silent", rows, length_reward, policy, min_new_tokens=0, ddp_broadcast_buffers=False)
     silent.add_callback(SilenceSecondProcess())
     silent.train()
     results["empty"] = {text for texts in silent._rollouts[0].texts for text in texts} == {""}
     results["finite"] = all(weight.isfinite().all() for weight in silent.model.parameters())
+    for fault in (fail, hang):
+        with pytest.raises((UserError, Interrupted)) as stop:
+            train(folder / fault.__name__, rows, 2, stopping_reward(fault, rank))
+        results[fault.__name__] = str(stop.value)
+    train(folder / "fail", rows, 2, resume=True)
     (folder / f"rank-{rank}.json").write_text(json.dumps(results | {"world_size": torch.distributed.get_world_size()}))
 
     main([*SMOKE, "--output_dir", str(folder / "run"), "--sft_save_steps", "2"])
