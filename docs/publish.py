@@ -1,11 +1,12 @@
 """Make a page of docs/ for each file in docs/templates/, from the JSON files in docs/results/.
 
-`python docs/publish.py cpu=runs/cpu/report.json` first records that file as docs/results/cpu.json.
+`python docs/publish.py cpu=runs/cpu/report.json` first records that file as docs/results/cpu.json. Only the figures
+that a template reads are kept, so write the template first, and record the file again to show more of it.
 """
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,40 @@ def public(value: Any) -> Any:
     return float(f"{value:.5g}") if isinstance(value, float) else value
 
 
+class Watched(Mapping[str, Any]):
+    """A mapping that notes which of its entries are read, at every depth."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = {key: _watched(one) for key, one in entries.items()}
+        self._read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        self._read.update(self._entries)
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def what_was_read(self) -> dict[str, Any]:
+        return {key: _what_was_read(one) for key, one in self._entries.items() if key in self._read}
+
+
+def _watched(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_watched(one) for one in value]
+    return Watched(value) if isinstance(value, dict) else value
+
+
+def _what_was_read(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_what_was_read(one) for one in value]
+    return value.what_was_read() if isinstance(value, Watched) else value
+
+
 def verdict(gain: Mapping[str, Any]) -> str:
     """On a claim that this difference is positive."""
     low, high = gain["interval"]
@@ -41,29 +76,34 @@ def cells(metrics: Mapping[str, float], formats: Sequence[tuple[str, str]]) -> s
     return " | ".join(format(metrics[key], spec) if key in metrics else "" for key, spec in formats)
 
 
-def pages() -> dict[str, str]:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(DOCS / "templates"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+def templates() -> dict[str, str]:
+    return {path.stem: path.read_text(encoding="utf-8") for path in (DOCS / "templates").glob("*.jinja")}
+
+
+def recorded() -> dict[str, Any]:
+    return {path.stem: json.loads(path.read_bytes()) for path in (DOCS / "results").glob("*.json")}
+
+
+def render(sources: Mapping[str, str], figures: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The pages, and the part of each record that they show."""
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"f": format, "with_interval": with_interval, "cells": cells}
-    figures = {path.stem: json.loads(path.read_bytes()) for path in (DOCS / "results").glob("*.json")}
-    return {
-        name.removesuffix(".jinja"): environment.get_template(name).render(figures, verdict=verdict)
-        for name in environment.list_templates()
-    }
+    watched = {name: Watched(record) for name, record in figures.items()}
+    pages = {name: environment.from_string(text).render(watched, verdict=verdict) for name, text in sources.items()}
+    return pages, {name: record.what_was_read() for name, record in watched.items()}
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("records", nargs="*", metavar="NAME=FILE")
-    for record in parser.parse_args().records:
-        name, _, source = record.partition("=")
-        text = json.dumps(public(json.loads(Path(source).read_bytes())), indent=1)
-        (DOCS / "results" / f"{name}.json").write_text(text + "\n", encoding="utf-8")
-    for name, page in pages().items():
+    sources = dict(record.split("=", 1) for record in parser.parse_args(argv).records)
+    new = {name: public(json.loads(Path(source).read_bytes())) for name, source in sources.items()}
+    pages, shown = render(templates(), recorded() | new)
+    if unused := [name for name in new if not shown[name]]:
+        parser.error(f"no template shows a figure of {', '.join(unused)}. Write the template first.")
+    for name in new:
+        (DOCS / "results" / f"{name}.json").write_text(json.dumps(shown[name], indent=1) + "\n", encoding="utf-8")
+    for name, page in pages.items():
         (DOCS / name).write_text(page, encoding="utf-8")
 
 
