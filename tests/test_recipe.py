@@ -6,11 +6,14 @@ import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
 from helpers import ROOT, SMOKE, read_lines, same_weights, write_lines
+from kernels import get_kernel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers.integrations.hub_kernels import _kernels_enabled
 
@@ -88,6 +91,16 @@ def test_no_kernels_are_fetched_unless_asked_even_if_transformers_came_first(mon
         monkeypatch.setenv("USE_HUB_KERNELS", asked)
     runpy.run_path(visp_trl.__file__)
     assert _kernels_enabled() == expected
+
+
+@pytest.mark.parametrize("asked", ["NO", "YES"])
+def test_bitsandbytes_goes_to_the_hub_for_its_kernel_only_if_asked(monkeypatch, asked):
+    monkeypatch.setattr(os, "environ", {"USE_HUB_KERNELS": asked})
+    runpy.run_path(visp_trl.__file__)
+    with mock.patch("kernels._internals.load._get_hub_resolver") as hub, suppress(Exception):
+        hub.return_value.resolve.side_effect = OSError
+        get_kernel("kernels-community/quantization-bitsandbytes", version=1, backend="cpu")
+    assert hub.return_value.resolve.called == (asked == "YES")
 
 
 def test_generate_returns_the_best_of_k(visp, run, posts):

@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
 """
 
+import logging
 import os
 from importlib import import_module
 from typing import Any
@@ -14,7 +15,11 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # On a GPU, Transformers would fetch code from the Hub. It reads this at each load, so it may be imported already.
-os.environ.setdefault("USE_HUB_KERNELS", "NO")
+if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() not in {"1", "ON", "YES", "TRUE"}:
+    # bitsandbytes ignores that, and fetches one as PEFT imports it on a CPU with bf16. Send it where there is none.
+    _NO_KERNEL = "kernels-community/quantization-bitsandbytes=/dev/null"
+    os.environ["LOCAL_KERNELS"] = ":".join(filter(None, [_NO_KERNEL, os.environ.get("LOCAL_KERNELS")]))
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would tell the user to fetch it
 
 _HOMES = {
     "AuxLoss": "trainers.aux_losses",
