@@ -1,5 +1,7 @@
 """Each vision-language architecture against its own stock `forward`, `generate` and processor."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -12,7 +14,9 @@ from visp_trl import UserError
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
 from visp_trl.models.tiny_vlm import FAMILIES
+from visp_trl.policies import kernels
 from visp_trl.policies.distribution import Targets
+from visp_trl.policies.kernels import attention_by_products as by_products
 from visp_trl.policies.lora import add_lora
 from visp_trl.policies.vlm.chat import user_turn
 from visp_trl.policies.vlm.model import VLMPolicy
@@ -170,3 +174,25 @@ def test_our_lora_layers_give_pefts_logprobs_and_gradients(rows):
     assert_close(loss, expected)
     trained = [[weight for weight in model.parameters() if weight.requires_grad] for model in (ours, theirs)]
     assert_close(torch.autograd.grad(loss, trained[0]), torch.autograd.grad(expected, trained[1]), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_frozen_tower_in_bf16_gives_the_stock_towers_states(name, rows):
+    policy, processor, stock = stock_pair(name, frozen=True)
+    for module in (*policy.modules(), *stock.modules()):
+        for part, factor in (("q_proj", 20), ("qkv", 4)):  # random weights would attend to every patch alike
+            if hasattr(module, part):
+                getattr(module, part).weight.data *= factor
+    picture = processor.encode_picture(rows[1])
+    inputs = {part: picture[part] for part in policy.architecture.picture_inputs if part in picture}
+    with torch.no_grad():
+        expected = policy.architecture.states(stock.model.get_image_features(**inputs, return_dict=True))
+        with torch.autocast("cpu"), mock.patch.object(kernels, "attention_by_products", wraps=by_products) as ours:
+            (read,) = policy.read_pictures([picture])
+    assert ours.called and (read["states"] - expected).norm() < 0.03 * expected.norm()
+
+
+def test_attention_by_products_is_the_fused_operators():
+    query, key, value = torch.randn(3, 3, 7, 3, 8).transpose(2, 3)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=0.7)
+    assert_close(by_products(query, key, value, 0.7), expected)

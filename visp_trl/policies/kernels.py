@@ -15,6 +15,7 @@ from visp_trl.runtime import compute_dtype
 _PRIVATE_OPERATORS = ("_reorder_linear_weight", "_linear_pointwise")
 _TYPICAL_ROWS = 64
 _FEW_ROWS = 32
+_MOST_PATCHES = 1024
 _FEW_QUERIES = 8  # with so few, converting the keys would cost more than it saves
 
 
@@ -50,6 +51,17 @@ def attention(
         scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
         weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
         return (dropout(weights, rate) @ value.float()).to(query.dtype)
+
+
+def suits_plain_products(query: Tensor, key: Tensor) -> bool:
+    is_frozen_bf16 = query.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    return query.device.type == "cpu" and is_frozen_bf16 and query.shape == key.shape and key.shape[2] <= _MOST_PATCHES
+
+
+def attention_by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Unmasked. Two heads' scores stay in a CPU's cache, and in bf16 that halves the time of the fused operator."""
+    pairs = zip(*(states.flatten(0, 1).split(2) for states in (query, key, value)), strict=True)
+    return torch.cat([(q * scale @ k.mT).softmax(-1) @ v for q, k, v in pairs]).view(query.shape)
 
 
 def _saving_as(dtype: torch.dtype) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from visp_trl.policies import kernels
 
 SHARED_PROMPT = "visp_shared_prompt"
+TOWER = "visp_tower"
 
 
 class Layout(Protocol):
@@ -65,5 +66,14 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
     return layout.attend(module.layer_idx, query, key, value, window, rate, scale), None
 
 
-AttentionInterface.register(SHARED_PROMPT, _attention)
-AttentionMaskInterface.register(SHARED_PROMPT, AttentionMaskInterface()["sdpa"])
+def _in_tower(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, Any]:
+    if attention_mask is None and not options.get("dropout") and kernels.suits_plain_products(query, key):
+        return kernels.attention_by_products(query, key, value, options["scaling"]).transpose(1, 2).contiguous(), None
+    return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+
+
+for _name, _function in {SHARED_PROMPT: _attention, TOWER: _in_tower}.items():
+    AttentionInterface.register(_name, _function)
+    AttentionMaskInterface.register(_name, AttentionMaskInterface()["sdpa"])

@@ -17,7 +17,7 @@ from visp_trl.policies.kernels import tune_for_decoding, without_cudnn_plans
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
 from visp_trl.policies.vlm.architectures import architecture_of
-from visp_trl.policies.vlm.attention import SHARED_PROMPT, Layout, Trees
+from visp_trl.policies.vlm.attention import SHARED_PROMPT, TOWER, Layout, Trees
 from visp_trl.policies.vlm.chat import ChatPrompt
 from visp_trl.policies.vlm.stepper import SharedPromptStepper
 from visp_trl.policies.vlm.tree import TokenTree
@@ -36,6 +36,7 @@ class VLMPolicy(Policy):
         self.model, self.lm_head, self.value_head = stock.model, stock.lm_head, None
         self.architecture = architecture_of(stock.config, stock.name_or_path)
         self.decoder.config._attn_implementation = SHARED_PROMPT
+        self.tower[0].config._attn_implementation = TOWER
         tune_for_decoding(nn.ModuleList([self.decoder, self.lm_head]))
         self.config.value_head, self.origin = False, {}
         self.eval()
