@@ -74,6 +74,7 @@ def _in_tower(
     return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
 
 
-for _name, _function in {SHARED_PROMPT: _attention, TOWER: _in_tower}.items():
-    AttentionInterface.register(_name, _function)
+AttentionInterface.register(SHARED_PROMPT, _attention)
+AttentionInterface.register(TOWER, _in_tower)
+for _name in (SHARED_PROMPT, TOWER):
     AttentionMaskInterface.register(_name, AttentionMaskInterface()["sdpa"])

@@ -36,7 +36,7 @@ class VLMPolicy(Policy):
         self.model, self.lm_head, self.value_head = stock.model, stock.lm_head, None
         self.architecture = architecture_of(stock.config, stock.name_or_path)
         self.decoder.config._attn_implementation = SHARED_PROMPT
-        self.tower[0].config._attn_implementation = TOWER
+        getattr(self.model, self.architecture.tower[0]).config._attn_implementation = TOWER
         tune_for_decoding(nn.ModuleList([self.decoder, self.lm_head]))
         self.config.value_head, self.origin = False, {}
         self.eval()
