@@ -221,6 +221,17 @@ def test_pixels_are_those_of_the_models_own_processor(tmp_path, kind, published)
     assert PixelSpec.for_model(str(tmp_path), config) == spec
 
 
+@pytest.mark.parametrize(
+    ("kind", "processor"), [("clip", "CLIPImageProcessorPil"), ("siglip", "SiglipImageProcessorPil")]
+)
+def test_a_ranker_stored_in_format_1_gets_its_own_processors_pixels(tmp_path, kind, processor):
+    own = getattr(transformers, processor)()
+    stored = {"image_mean": own.image_mean, "image_std": own.image_std, "resample": int(own.resample)}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(stored))
+    spec, wide = PixelSpec.for_model(str(tmp_path), AutoConfig.for_model(kind)), picture(201, 77)
+    assert torch.allclose(spec(wide), own(wide, return_tensors="pt")["pixel_values"][0], atol=1e-5)
+
+
 def test_a_processor_that_we_cannot_repeat_is_refused(tmp_path):
     transformers.ConvNextImageProcessorPil(size={"shortest_edge": 64}).save_pretrained(tmp_path)
     with pytest.raises(UserError, match=f"{tmp_path}.*ConvNext"):

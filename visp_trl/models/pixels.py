@@ -41,7 +41,7 @@ class PixelSpec:
             place = locate(name, weights=False)
             saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(place)
             if not saved.keys() & {"image_processor_type", "feature_extractor_type"}:
-                return cls._from_settings(saved, config)
+                return cls._from_settings(_migrated(saved, config), config)
             own = transformers.AutoImageProcessor.from_pretrained(place, backend="pil", trust_remote_code=False)
             spec = cls._from_settings(own.to_dict(), config)
             if not spec._agrees_with(own):
@@ -109,6 +109,14 @@ class PixelSpec:
         scale = min(self.size / min(width, height), int(self.size * _VILT_MAX_ASPECT) / max(width, height))
         across, down = (max(1, int(side * scale + 0.5) // patch) for side in (width, height))
         return across * patch, down * patch
+
+
+def _migrated(saved: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Format 1 stored a ranker's colours and no geometry, which loses CLIP's crop."""
+    if config.model_type != "clip" or "size" in saved:
+        return saved
+    side = config.vision_config.image_size
+    return saved | {"size": {"shortest_edge": side}, "do_center_crop": True, "crop_size": {"height": side}}
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
