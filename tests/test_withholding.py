@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import SMOKE, read_lines, tiny_policy, write_lines
 from markupsafe import Markup
+from safetensors.torch import load_file
 from test_hub import hub  # noqa: F401
 from transformers import AutoModelForSequenceClassification
 
@@ -16,6 +17,7 @@ from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, lo
 from visp_trl.cli import main
 from visp_trl.generation.withholding import Candidates
 from visp_trl.models.pretrained import load_tokenizer, locate
+from visp_trl.pipeline import space
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.preferences.reading import Reading, read_judgements
 from visp_trl.scoring.ranker import save_ranker
@@ -79,6 +81,20 @@ def export(folder, **settings):
     """What a finished run's command does to `model/`."""
     settings = load_settings("smoke", output_dir=folder, **settings)
     return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=None, own_rewards=None))
+
+
+@pytest.mark.parametrize("ranker", [["variety"], ["toxicity:{}", "relevance:tiny:bert"], ["llm_judge:tiny:smolvlm"]])
+def test_the_space_check_counts_the_weights_that_are_saved_with_the_model(toxic, tmp_path, monkeypatch, ranker):
+    needs, specs = {}, [spec.format(toxic) for spec in ranker]
+    monkeypatch.setattr(space, "check_space", lambda _, asked: needs.update(asked))
+    plan = [*SMOKE, "--reward", "variety", "--output_dir", str(tmp_path / "run"), "--dry_run"]
+    main(plan)
+    alone = needs["model"].left
+    main([*plan, "--ranker", *specs, "--withhold_toxic", "--toxicity_model", str(toxic)])
+    save_ranker(load_rewards(specs, device=CPU), tmp_path)
+    save_filter(ToxicityFilter(str(toxic), CPU), tmp_path)
+    written = sum(weight.nbytes for path in tmp_path.rglob("*.safetensors") for weight in load_file(path).values())
+    assert needs["model"].left - alone == written > 0
 
 
 def test_the_threshold_is_a_probability_of_one_half(toxic, tmp_path):

@@ -70,7 +70,7 @@ def try_rewards(
     device: torch.device,
     precision: str,
 ) -> list[RewardMix]:
-    """Call each reward that exists already on a comment for each row, and return those rewards."""
+    """Call each reward that exists already on a comment for each row, and return the two mixes of them."""
     rows = [row | {part: row.get(part) or "" for part in processor.extractors} for row in rows]
     texts = [row.get("text") or _STAND_IN for row in rows]
     prompts = [processor.prompt(row) for row in rows]
@@ -78,8 +78,8 @@ def try_rewards(
     mixes = []
     for specs in (reward, ranker):
         mix = load_mix(specs, options, device=device, precision=precision, skip=lambda spec: spec.is_trained_by_run)
+        mixes.append(mix)
         if mix.rewards:
-            mixes.append(mix)
             mix.score(rows, prompts, texts, ids)
             if specs is (ranker or reward):
                 try:

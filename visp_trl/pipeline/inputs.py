@@ -22,7 +22,7 @@ from visp_trl.pipeline.run_data import (
     run_extractors,
     with_one_prompt,
 )
-from visp_trl.pipeline.space import Size, size_of
+from visp_trl.pipeline.space import Size, companions_size, size_of
 from visp_trl.pipeline.withholding import asked_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.loading import option_names, parse_spec
@@ -89,7 +89,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     processor.needs_target &= all(row.get("target") for row in rows)
     processor.check_targets(rows)
     written_posts.check_policy_suits(processor, settings, bool(rated))
-    _check_given_models(settings, processor, rows, wants_dip)
+    size = size_of(policy)._replace(companions=_check_given_models(settings, processor, rows, wants_dip))
 
     if settings.sft_model:
         saved = processor.extractors.items()
@@ -107,15 +107,16 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         processor.check_targets(extra)
         logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
     rated = rated if unread else fill_context(rated, extractors, device)
-    return Inputs(settings, posts, labelled, processor, extra, rated, size_of(policy), empty, policy.describe(), unread)
+    return Inputs(settings, posts, labelled, processor, extra, rated, size, empty, policy.describe(), unread)
 
 
-def _check_given_models(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool) -> None:
+def _check_given_models(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool) -> int:
+    """Returns the bytes of those that are saved with the model."""
     # A reward may need the target that only some posts have.
     tried = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
     machine = processes.state().device, settings.mixed_precision
     mixes = checks.try_rewards(settings.reward, settings.ranker, processor, tried, settings.reward_options, *machine)
-    asked_filter(settings)
+    companions = companions_size(mixes[1] if settings.ranker else mixes[0], asked_filter(settings))
     learnt = learnt_by_rewards(mixes)
     if settings.sft_model:
         learnt |= learnt_by_saved_policy(settings.sft_model)
@@ -130,3 +131,4 @@ def _check_given_models(settings: Settings, processor: PolicyProcessor, rows: Se
         *machine,
     )
     checks.warn_of_learnt([row for row in rows if row["split"] == settings.report_split], learnt, settings.report_split)
+    return companions

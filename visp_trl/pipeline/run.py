@@ -104,7 +104,11 @@ class Opening(ExitStack):
             trained = space.Size(0, 0) if settings.use_peft else policy  # adapters are too small to count
             if not settings.sft_model:
                 add("sft", settings.sft, trained, data["data"])
+            reader = trained.stored if "written_set" in data else 0  # a copy of the policy
+            if reader:
+                needs["reward"] = space.Need(reader, reader)
             add("ppo", settings.ppo, trained, data["data"])
-            model = detector.stored + (0 if settings.lora_export == "adapter" else policy.exported)
+            model = detector.stored + reader + policy.companions
+            model += 0 if settings.lora_export == "adapter" else policy.exported
             needs["model"] = space.Need(model, model)
         space.check_space(self.folder, needs)

@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from visp_trl.errors import UserError
+from visp_trl.scoring.learnt import PictureReward
+from visp_trl.scoring.llm.judge import LLMJudge
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.settings.schema import Stage
 
 _FP32 = 4
@@ -19,6 +25,8 @@ class Size(NamedTuple):
     trained: int
     exported: int = 0
     """Of all of them in fp32, as `model/` has them."""
+    companions: int = 0
+    """Of the given rankers and the toxicity filter, which `model/` holds too."""
 
 
 def size_of(model: Any) -> Size:
@@ -27,6 +35,20 @@ def size_of(model: Any) -> Size:
     # A 4-bit weight keeps its true shape beside its packed bytes.
     whole = sum(math.prod((getattr(weight, "quant_state", None) or weight).shape) for weight in weights)
     return Size(stored, _FP32 * sum(weight.numel() for weight in weights if weight.requires_grad), _FP32 * whole)
+
+
+def companions_size(ranker: RewardMix, toxicity_filter: ToxicityFilter | None) -> int:
+    copied = [reward.function for reward in ranker.rewards if reward.kind != "plugin"]
+    if toxicity_filter and not any(reward.kind == "toxicity" for reward in ranker.rewards):  # else they share weights
+        copied.append(toxicity_filter)
+    return sum(map(_saved_size, copied))
+
+
+def _saved_size(function: Any) -> int:
+    if isinstance(function, PictureReward):  # often an adapter alone
+        return sum(path.stat().st_size for path in function.folder.glob("*.safetensors"))
+    model = getattr(function.rater if isinstance(function, LLMJudge) else function, "model", None)
+    return size_of(model).stored if isinstance(model, nn.Module) else 0
 
 
 class Need(NamedTuple):
