@@ -19,7 +19,7 @@ sft_save_steps: 25
 ppo_max_steps: 0
 
 # The reader alone would choose the same few safe remarks for every picture.
-reward: [reader, freshness=0.4]
+reward: [reader, freshness=0.8]
 k: 16
 temperature: 0.7
 top_k: 40
