@@ -89,7 +89,7 @@ def test_a_missing_weight_or_a_newer_format_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"lacks 1 weights, such as image_projection\.bias"):
         VispModel.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade"):
         VispModel.from_pretrained(tmp_path)
 

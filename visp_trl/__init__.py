@@ -8,7 +8,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # These libraries report usage unless told otherwise before they are imported.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

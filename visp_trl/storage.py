@@ -11,9 +11,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from visp_trl import __version__
 from visp_trl.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Every stored file says which release wrote it. Format 1, of 0.1.0 and 0.2.0, has the number alone.
+STAMP: Mapping[str, Any] = {"format_version": FORMAT_VERSION, "visp_trl_version": __version__}
 
 
 class DamagedFile(UserError):

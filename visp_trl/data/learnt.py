@@ -6,7 +6,7 @@ from typing import Self
 
 from visp_trl.data.likeness import Marks
 from visp_trl.errors import UserError
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 LEARNT = "learnt.json"
 _SETS = ("trained", "tuned", "through_rewards")
@@ -41,7 +41,7 @@ class Learnt:
             for name in _SETS
         }
         facts = {"seed": self.seed, "reward_models": sorted(self.reward_models), "unchecked": sorted(self.unchecked)}
-        write_json(folder / LEARNT, {"format_version": FORMAT_VERSION, **facts, **sets})
+        write_json(folder / LEARNT, {**STAMP, **facts, **sets})
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -16,7 +16,7 @@ from visp_trl.models.feature_cache import FeatureCache
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import load_config, load_tokenizer, loading, local_folder
 from visp_trl.models.texts import longest_input, spare_token
-from visp_trl.storage import FORMAT_VERSION, check_format, file_digest, read_json, write_json
+from visp_trl.storage import STAMP, check_format, file_digest, read_json, write_json
 
 _FILE = "dip_processor.json"
 
@@ -44,7 +44,7 @@ class DIPProcessor(PushToHubMixin):
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
         self.tokenizer.save_pretrained(folder)
-        saved = {"format_version": FORMAT_VERSION, "pixels": asdict(self.pixels), "max_length": self.max_length}
+        saved = {**STAMP, "pixels": asdict(self.pixels), "max_length": self.max_length}
         write_json(Path(folder, _FILE), saved)
 
     def __call__(self, texts: Sequence[str], images: Sequence[ImageLike]) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ from visp_trl.data.rows import Row
 from visp_trl.data.spelling import natural_spelling
 from visp_trl.errors import UserError
 from visp_trl.settings.schema import PARTS
-from visp_trl.storage import FORMAT_VERSION, atomic, digest, write_json
+from visp_trl.storage import STAMP, atomic, digest, write_json
 
 CRITERIA = ("fluent", "on_target", "sarcastic", "fits_picture")
 SCALE = range(1, 6)
@@ -53,7 +53,7 @@ def write_sheet(systems: Mapping[str, Sequence[str]], rows: Sequence[Row], posts
         | {"post": {name: rows[index][name] for name in _POST if name in rows[index]}}
         for item, (index, text) in items.items()
     }
-    write_json(folder / KEY, {"format_version": FORMAT_VERSION, "systems": list(systems), "items": key})
+    write_json(folder / KEY, {**STAMP, "systems": list(systems), "items": key})
     return len(items)
 
 

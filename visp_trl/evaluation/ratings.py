@@ -12,7 +12,7 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.measures import interval, mean, resample_counts
 from visp_trl.evaluation.rating_sheet import CRITERIA, KEY, SCALE
 from visp_trl.evaluation.shares import wilson_interval
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json
+from visp_trl.storage import STAMP, check_format, read_json
 
 Rater = dict[str, dict[str, int]]
 """By criterion and item."""
@@ -41,7 +41,7 @@ def import_ratings(folder: Path, sheets: Sequence[Path]) -> dict[str, Any]:
     for share in good["systems"].values() if good else ():
         share["interval"] = wilson_interval(share["mean"], good["posts"])
     return {
-        "format_version": FORMAT_VERSION,
+        **STAMP,
         "raters": len(sheets),
         "criteria": criteria,
         _GOOD: good or None,

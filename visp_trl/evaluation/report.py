@@ -18,7 +18,7 @@ from visp_trl.evaluation.measures import Measure, defined, interval, paired, res
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
 from visp_trl.evaluation.undefined import why_undefined
 from visp_trl.evaluation.verdict import verdict_lines
-from visp_trl.storage import FORMAT_VERSION
+from visp_trl.storage import STAMP
 
 REFERENCES = "references"
 HEADLINE = ("bleu1", "bleu4", "cider", "dip", "judge", "distinct_2", "commonest_opening")
@@ -80,7 +80,7 @@ def evaluate_systems(
 
     evaluation = Evaluation({}, measures, counts)
     report = {
-        "format_version": FORMAT_VERSION,
+        **STAMP,
         "posts": len(rows),
         "posts_with": {"reference": int(has_reference.sum()), "target": int(having(rows, "target").sum())},
         "sarcasm": sarcasm,

@@ -18,7 +18,7 @@ from visp_trl.pipeline.run_folder import RESULT
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import FORMAT_VERSION, read_json, write_json
+from visp_trl.storage import STAMP, read_json, write_json
 
 
 def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
     scorers = Scorers(rows, training, settings, detector, processes.state().device, machine.mixed_precision)
     ranked_by = learnt.reward_models | study.ranker_models
     report: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        **STAMP,
         "split": settings.report_split,
         "posts": len(rows),
         "left_out": left_out,

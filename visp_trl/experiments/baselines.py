@@ -38,7 +38,7 @@ from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import FORMAT_VERSION, DamagedFile, check_format, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, check_format, read_json, write_json
 from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     resumed = last_intact(folder / CHECKPOINTS) if trains else None
     set_seed(settings.seed)
     writer = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
-    write_json(folder / "baseline.json", {"format_version": FORMAT_VERSION, "settings": record})
+    write_json(folder / "baseline.json", {**STAMP, "settings": record})
     if trains:
         for stale in folder.glob("comments-*.json"):
             stale.unlink()

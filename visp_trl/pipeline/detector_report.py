@@ -12,12 +12,12 @@ from visp_trl.pipeline.evaluate import load_detector
 from visp_trl.pipeline.independence import learnt_by_detector
 from visp_trl.pipeline.records import record_detector
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import FORMAT_VERSION, write_json, write_text
+from visp_trl.storage import STAMP, write_json, write_text
 
 
 def report_detector(settings: Settings, labelled: Any) -> None:
     figures = score_detector(settings, labelled)
-    report = {"format_version": FORMAT_VERSION, "split": settings.report_split, "metrics": figures}
+    report = {**STAMP, "split": settings.report_split, "metrics": figures}
     write_json(Path(str(settings.output_dir), "report.json"), report)
     print(detector_line(figures, settings.report_split))
 

@@ -15,7 +15,7 @@ from visp_trl.evaluation.scorers import JUDGE_RESULT
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.outputs import check_outputs
 from visp_trl.scoring.classifier import TextClassifier
-from visp_trl.storage import FORMAT_VERSION, atomic, write_json
+from visp_trl.storage import STAMP, atomic, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 _MAX_LENGTH = 128
@@ -67,7 +67,7 @@ def train_judge(
         trainer.save_model()
         judge = TextClassifier(str(scratch), device, precision)
         result = {
-            "format_version": FORMAT_VERSION,
+            **STAMP,
             "model": public_name(name),
             "epochs": epochs,
             "training_texts": len(train),

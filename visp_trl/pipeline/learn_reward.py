@@ -30,7 +30,7 @@ from visp_trl.preferences.comparisons import Comparison
 from visp_trl.preferences.reading import Reading, read_judgements
 from visp_trl.scoring.learnt import REPORT, scores_by_post
 from visp_trl.settings.learning import PICTURE_MODEL, TEXT_MODEL, LearningSettings
-from visp_trl.storage import FORMAT_VERSION, digest, file_digest, read_json, write_json, write_text
+from visp_trl.storage import STAMP, digest, file_digest, read_json, write_json, write_text
 from visp_trl.trainers.reward import Scorer, ScorerConfig, ScorerTrainer
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def learn_reward(
         ScorerTrainer(scorer, _trainer_config(settings, device, precision), training).train(resume_from_checkpoint=True)
         scores = {"reward": _scores(scorer, _rows(held_out)), "baseline": fit_baseline(training)(_rows(held_out))}
         accuracy = accuracy_report(held_out, scores)
-        report = {"format_version": FORMAT_VERSION, "training_pairs": pairs, "held_out": accuracy}
+        report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
 
         def write(scratch: Path) -> None:
             scorer.export(scratch)

@@ -7,7 +7,7 @@ from typing import Any
 from visp_trl.damage import model_damage
 from visp_trl.errors import UserError
 from visp_trl.scoring.learnt import RECORD, REPORT
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json, remove, write_json
+from visp_trl.storage import STAMP, check_format, read_json, remove, write_json
 from visp_trl.trainers.checkpoints import checkpoints_in, discard, flush, last_checkpoint
 
 _SCRATCH = ".result"
@@ -30,7 +30,7 @@ def claim(folder: Path, job: Mapping[str, Any], overwrite: bool) -> bool:
         for path in list(folder.iterdir()):
             if path.name in record["files"]:
                 remove(path)
-    write_json(folder / RECORD, {"format_version": FORMAT_VERSION, "job": job, "files": []})
+    write_json(folder / RECORD, {**STAMP, "job": job, "files": []})
     return False
 
 

@@ -12,7 +12,7 @@ from visp_trl.scoring.loading import option_names, parse_spec
 from visp_trl.settings.loading import flatten, load_settings
 from visp_trl.settings.reward_options import deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
-from visp_trl.storage import FORMAT_VERSION, DamagedFile, check_format, digest, file_digest, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, check_format, digest, file_digest, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def run_id(folder: Path, starts_again: bool) -> str:
 
 
 def write_record(folder: Path, identity: str, settings: Settings, facts: dict[str, Any], recipe: Any) -> None:
-    record = {"format_version": FORMAT_VERSION, "id": identity, "facts": facts, "recipe": recipe}
+    record = {**STAMP, "id": identity, "facts": facts, "recipe": recipe}
     write_json(folder / RECORD, record | {"settings": flatten(settings)})
 
 

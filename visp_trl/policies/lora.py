@@ -17,7 +17,7 @@ from visp_trl.models.pretrained import loading
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.kernels import DecodingLinear
 from visp_trl.runtime import compute_dtype
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 _BASE = "adapter_base.json"
 _WEIGHTS = "adapter_model.safetensors"
@@ -91,7 +91,7 @@ def save_policy(model: Any, folder: Path) -> None:
     policy.config.save_pretrained(folder)
     model.peft_config["default"].save_pretrained(folder)
     save_file(get_peft_model_state_dict(model, save_embedding_layers=False), folder / _WEIGHTS, {"format": "pt"})
-    write_json(folder / _BASE, {"format_version": FORMAT_VERSION, "base": policy.origin})
+    write_json(folder / _BASE, {**STAMP, "base": policy.origin})
 
 
 def is_adapter(folder: Path) -> bool:

@@ -18,7 +18,7 @@ from visp_trl.policies.distribution import SamplingRules
 from visp_trl.policies.interface import IGNORED, Picture
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 PROCESSOR_FILE = "visp_processor.json"
 _PLAIN_FIELDS = (
@@ -172,7 +172,7 @@ class PolicyProcessor(PushToHubMixin):
 
     def write_settings(self, folder: str | Path, **own: Any) -> None:
         shared = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"decoding": asdict(self.decoding)}
-        write_json(Path(folder, PROCESSOR_FILE), {"format_version": FORMAT_VERSION, **own, **shared})
+        write_json(Path(folder, PROCESSOR_FILE), {**STAMP, **own, **shared})
 
 
 def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -32,7 +32,7 @@ from visp_trl.preparation import funnel as steps
 from visp_trl.preparation.folder import check_folder, write_prepared
 from visp_trl.preparation.leaks import overlap
 from visp_trl.preparation.sources import read_more_plus, read_msti
-from visp_trl.storage import FORMAT_VERSION, digest, file_digest
+from visp_trl.storage import STAMP, digest, file_digest
 
 _MAX_WORDS = 40
 _WORKING_COLUMNS = (steps.PLACE, "_picture", "_published")
@@ -96,7 +96,7 @@ def prepare(options: Preparation, device: Any = None) -> str:
         funnel.record(steps.DIP_KEPT, rows)
     rows = fill_context(rows, extractors, device)
     report = {
-        "format_version": FORMAT_VERSION,
+        **STAMP,
         "made_from": made_from,
         "funnel": funnel.steps,
         "split": {"method": method, "seed": options.seed, "largest_group": largest},

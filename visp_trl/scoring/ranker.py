@@ -21,7 +21,7 @@ from visp_trl.settings.reward_options import (
     read_options,
     refuse_unknown_rewards,
 )
-from visp_trl.storage import FORMAT_VERSION, check_format, read_json, write_json
+from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 RANKER_FILE = "ranker.json"
 
@@ -47,7 +47,7 @@ def save_ranker(mix: RewardMix, folder: Path) -> None:
         if hasattr(reward.function, "save_pretrained") and reward.kind != "plugin":
             reward.function.save_pretrained(folder / "ranker" / str(index))
     entries = [_entry(reward).model_dump(exclude_defaults=True) for reward in mix.rewards]
-    write_json(folder / RANKER_FILE, {"format_version": FORMAT_VERSION, "rewards": entries})
+    write_json(folder / RANKER_FILE, {**STAMP, "rewards": entries})
 
 
 def saved_rewards(folder: Path) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, NonNegativeInt, StrictBool, ValidationError
 
+from visp_trl import __version__
 from visp_trl.errors import UserError
 from visp_trl.scoring.classifier import ToxicityClassifier
 from visp_trl.scoring.ranker import saved_rewards
@@ -29,6 +30,7 @@ class ToxicityFilter(ToxicityClassifier):
 
 class _Record(BaseModel):
     format_version: int = FORMAT_VERSION
+    visp_trl_version: str = __version__
     withholds: StrictBool
     ranker: NonNegativeInt | None = None
     """The place of the ranker's reward that holds the weights. None if they are in `FILTER_FOLDER`."""

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.reward_options import read_options
 from visp_trl.settings.schema import ALGORITHM_DEFAULTS, STAGES, Settings
-from visp_trl.storage import FORMAT_VERSION, check_format
+from visp_trl.storage import FORMAT_VERSION, STAMP, check_format
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 DEFAULT_PRESET = "demo"
@@ -41,7 +41,7 @@ def flatten(settings: Settings) -> dict[str, Any]:
 
 
 def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump({"format_version": FORMAT_VERSION, **flatten(settings)}, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump({**STAMP, **flatten(settings)}, sort_keys=False, allow_unicode=True)
 
 
 def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) -> Settings:
@@ -150,6 +150,7 @@ def _read_config(config: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(values, dict) or not isinstance(version := values.pop("format_version", FORMAT_VERSION), int):
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     check_format(version, path)
+    values.pop("visp_trl_version", None)
     base = values.pop("extends", None)
     if base is not None and base not in presets():
         raise UserError(
