@@ -1,0 +1,92 @@
+"""What a reward, a judge or a loss depends on, by content, so that a change in place is noticed."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from visp_trl.errors import UserError
+from visp_trl.models.hub_ids import HubId
+from visp_trl.models.pretrained import TINY, inside_run, locate, pinned
+from visp_trl.policies.loading import base_models
+from visp_trl.scoring.builtin import WITH_A_MODEL
+from visp_trl.scoring.loading import parse_spec
+from visp_trl.settings.reward_options import Options
+from visp_trl.storage import file_digest, read_json
+
+# Cards, reports and whatever else a user keeps in a model's folder change no score.
+_MODEL_FILES = (
+    *("*.safetensors", "*model*.bin", "*config.json", "*processor.json", "*.model", "*.spm", "*.jinja"),
+    *("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.json"),
+)
+
+
+def fingerprint(spec: str, options: Options | None = None) -> dict[str, str]:
+    """A hash of each file that a `SPEC[=WEIGHT]` with these options reads, by a name that holds no machine's path."""
+    return {name: file_digest(path) for name, path in files_of_spec(spec, options).items()}
+
+
+def files_of_spec(spec: str, options: Options | None = None) -> dict[str, Path]:
+    """A plug-in with the modules that it imports from beside it, or a model's files. What cannot load has none."""
+    parsed = parse_spec(spec)
+    if parsed.plugin:
+        return code_files(parsed.plugin)
+    name = parsed.location
+    if parsed.builtin and parsed.name in WITH_A_MODEL:
+        name = name or WITH_A_MODEL[parsed.name].default_model or ""
+    if parsed.is_trained_by_run or not name or (parsed.builtin and (options or {}).get("url")):
+        return {}
+    with suppress(UserError):  # loading it says what is wrong
+        return _model_files(inside_run(name, "reward"))
+    return {}
+
+
+def code_files(script: Path) -> dict[str, Path]:
+    """A file of Python, and every module in its folder that it imports, directly or not, even inside a function."""
+    root = script.resolve().parent
+    found, waiting = {}, [(script.name, script.resolve())]
+    while waiting:
+        name, path = waiting.pop()
+        if name not in found and path.is_file():
+            found[name] = path
+            waiting += [(file.relative_to(root).as_posix(), file) for file in _imported_files(path, root)]
+    return dict(sorted(found.items()))
+
+
+def _imported_files(path: Path, root: Path) -> Iterator[Path]:
+    """Where each import would be found, if it is the user's own."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # loading it says what is wrong
+        return
+    for level, module in (entry for node in ast.walk(tree) for entry in _imports(node)):
+        place = path.joinpath(*[".."] * level).resolve() if level else root
+        for part in filter(str.isidentifier, module.split(".")) if place.is_relative_to(root) else ():
+            yield from (place / f"{part}.py", place / part / "__init__.py")
+            place /= part
+
+
+def _imports(node: ast.AST) -> list[tuple[int, str]]:
+    """The leading dots and the name of each module that a statement or a call may import."""
+    match node:
+        case ast.Import(names=names):
+            return [(0, alias.name) for alias in names]
+        case ast.ImportFrom(module=module, names=names, level=level):
+            return [(level, f"{module or ''}.{alias.name}") for alias in names]
+        case ast.Call(func=function, args=[ast.Constant(value=str(module)), *_]):
+            return [(0, module)] if ast.unparse(function).endswith(("import_module", "__import__")) else []
+    return []
+
+
+def _model_files(name: str) -> dict[str, Path]:
+    """With those of an adapter's base."""
+    if name.startswith(TINY) or not (Path(name).is_dir() or HubId.parse(name)):
+        return {}
+    folder = Path(name if Path(name).is_dir() else locate(pinned(name)))
+    files = {path.name: path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    bases = base_models(folder)
+    if not bases and (folder / "adapter_config.json").exists():
+        bases = [read_json(folder / "adapter_config.json").get("base_model_name_or_path")]
+    for base in (base for base in bases if base and Path(base).resolve() != folder.resolve()):
+        files |= {f"base/{file}": path for file, path in _model_files(base).items()}
+    return dict(sorted(files.items()))
