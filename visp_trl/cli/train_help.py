@@ -40,7 +40,7 @@ _COMMON = {
         "--policy_model NAME": "A vision-language model, in place of ViLT and BART.",
         "--sft_model DIR": "Start from this trained model, and skip SFT.",
         "--use_peft": "Train LoRA adapters.",
-        "--max_new_tokens N": "Tokens in the longest comment.",
+        "--max_new_tokens N": "Tokens in the longest comment written.",
     },
     "reward and algorithm": {
         "--reward SPEC[=WEIGHT]": "One or more of: dip, reader, a built-in, a .py file, or a model's folder or Hub id.",

@@ -93,7 +93,7 @@ def read_features(scorer: ProbeScorer, prompts: Sequence[Row]) -> list[Tensor]:
     store, found = FeatureStore(scorer.policy, scorer.precision, ("probe", scorer.processor.picture_settings())), []
     for prompt in tqdm(prompts, desc="Reading rated comments", delay=2):
         texts, processor = [text for text, *_ in prompt["rated"]], scorer.processor
-        key = digest(processor.picture_key(prompt), processor.fitted_prompt(prompt), processor.max_new_tokens, texts)
+        key = digest(processor.picture_key(prompt), processor.fitted_prompt(prompt), texts)
         if (entry := store.read(key)) is None:
             store.write(key, entry := {"features": scorer.features([prompt | {"text": text} for text in texts])})
         found.append(entry["features"])

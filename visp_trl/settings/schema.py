@@ -1,8 +1,9 @@
 """Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
 
+from enum import IntEnum
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch32-224-in21k"
@@ -22,6 +23,14 @@ PARTS = get_args(Part)
 CONTROLS = get_args(Control)
 DEFAULT_EXTRACTORS = {"ocr": "easyocr", "caption": "blip", "objects": "yolo"}
 STAGES = ("dip", "sft", "ppo")
+
+
+class Source(IntEnum):
+    """Where a value that is not a preset's came from. Each beats those before it."""
+
+    STORED = 1
+    FILE = 2
+    FLAG = 3
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
@@ -148,7 +157,9 @@ class RunSettings(Section):
 
 class PolicySettings(Section):
     policy_model: str | None = setting(None, "A vision-language model, in place of ViSP's text model and encoder.")
-    max_image_tokens: int = setting(256, "Tokens for a picture, where the model lets its size vary (Qwen-VL).", ge=4)
+    max_image_tokens: int = setting(
+        256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
+    )
     prompt_template: str | None = setting(None, "The prompt, with columns in braces. By default the paper's.")
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")
@@ -167,7 +178,7 @@ class PolicySettings(Section):
     caption_extractor: str | None = setting(None, "blip or smolvlm. By default the prepared table's, else blip.")
     objects_extractor: str | None = setting(None, "yolo or detr. By default the prepared table's, else yolo.")
     max_prompt_length: int = setting(256, "Tokens of the prompt that the text model reads.", ge=8)
-    max_new_tokens: int = setting(64, "Tokens in the longest comment.", ge=2)
+    max_new_tokens: int = setting(64, "Tokens in the longest comment written. References are learnt whole.", ge=2)
     ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a comment's tokens; the paper sums.")
     sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")
     reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.")
@@ -213,6 +224,16 @@ class HubSettings(Section):
 class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
     sft: SFTSettings = SFTSettings()
     ppo: PPOSettings = PPOSettings()
+    _given: dict[str, Source] = PrivateAttr({})
+
+    @property
+    def given(self) -> dict[str, Source]:
+        """The flat names that did not come from a preset or the defaults."""
+        return self._given
+
+    def __eq__(self, other: object) -> bool:
+        """By the values, wherever they came from."""
+        return isinstance(other, Settings) and vars(self) == vars(other)
 
     @model_validator(mode="before")
     @classmethod
