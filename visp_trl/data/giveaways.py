@@ -1,4 +1,4 @@
-"""Keep a post's comment out of its own prompt."""
+"""Keep a sarcastic post's comment out of its own prompt."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from visp_trl.data.likeness import comments_of
 from visp_trl.data.rows import Row
+from visp_trl.data.task import is_sarcasm
 from visp_trl.data.text import text_key, words
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,13 @@ def _parts_with(comment: str, row: Row) -> list[str]:
     return [part for part in parts if answer in "".join(words(row[part])) or answer in text_key(row[part])]
 
 
-def without_giveaways(rows: Sequence[Row]) -> list[Row]:
-    """The rows with each such part emptied: a model would learn to copy it, and score well by doing so."""
+def without_giveaways(rows: Sequence[Row], prompt_template: str | None = None) -> list[Row]:
+    """The rows with each such part emptied, if the prompt asks for sarcasm: a model would score well by copying it.
+
+    In any other task, such as reading a receipt, the answer may well belong in what is read from the picture.
+    """
+    if not is_sarcasm(prompt_template):
+        return list(rows)
     found = [giveaways(row) for row in rows]
     if ids := [str(row.get("id")) for row, parts in zip(rows, found, strict=True) if parts]:
         logger.warning(

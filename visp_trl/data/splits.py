@@ -19,9 +19,9 @@ LINKED_BY = "linked_by"
 BY_TEXT, BY_NOTHING = "text", "nothing"
 
 
-def by_split(rows: Sequence[Row], seed: int) -> Any:
+def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None) -> Any:
     """A `DatasetDict` with all three splits, and no leak between them or from a prompt."""
-    return as_datasets(without_giveaways(split_rows(rows, seed)))
+    return as_datasets(without_giveaways(split_rows(rows, seed), prompt_template))
 
 
 def split_rows(rows: Sequence[Row], seed: int, kind: str = "training posts") -> list[Row]:
