@@ -4,18 +4,26 @@ BIN := .venv/bin
 # Without cached bytecode, every process would compile PyTorch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test check-gpu
+.PHONY: run test browser check-gpu
 
 # Pass flags as: make run ARGS="--config smoke"
 run: .venv/installed-run
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		recipes/sft_then_ppo.py $(ARGS)
 
-test: .venv/installed-test
+test: .venv/installed-test browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The pages are tested in Chromium: the system's, Debian's where we may install it, or else Playwright's own.
+browser: .venv/installed-test
+	@if command -v chromium >/dev/null || command -v chromium-browser >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && grep -qsx ID=debian /etc/os-release; then \
+		apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core; \
+	else $(BIN)/playwright install chromium; fi
 
 # Tries the presets, a resume and the benchmarks on a GPU. Give it longer as: make check-gpu ARGS="--minutes 20"
 check-gpu: .venv/installed-check

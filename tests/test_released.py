@@ -1,4 +1,4 @@
-"""Programs that follow the manual of 0.1.0 keep working."""
+"""Programs that follow the manual of 0.1.0 keep working, as do the commands of every release."""
 
 import json
 import runpy
