@@ -19,7 +19,7 @@ from transformers import AutoModel
 
 from visp_trl import SarcasmGenerator, UserError, VispModel, VispProcessor, load_rewards, load_settings
 from visp_trl.errors import Interrupted
-from visp_trl.hub import repository
+from visp_trl.hub import retrying
 from visp_trl.hub.cards import policy_card
 from visp_trl.hub.upload import Uploader
 from visp_trl.models.hub_ids import HubId
@@ -44,7 +44,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
         monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it remembers the last server
         monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
-        monkeypatch.setattr(repository, "RETRY_SECONDS", (0, 0))
+        monkeypatch.setattr(retrying, "RETRY_SECONDS", (0, 0))
         yield server
         server.accepting.set()
         server.shutdown()
@@ -189,7 +189,7 @@ def test_a_busy_hub_is_tried_again_and_a_failure_keeps_its_reason(visp, refused,
 
 
 def test_a_failed_upload_does_not_end_the_run(hub, tmp_path, caplog):
-    run, hub.commit_faults = small_run(tmp_path / "run", 1, "one"), ["drop"]
+    run, hub.commit_faults = small_run(tmp_path / "run", 1, "one"), ["drop"] * 3
     with uploader() as sender:
         sender.try_push(run / "sft", "sft")
         sender.try_push(run / "model")

@@ -10,6 +10,7 @@ from visp_trl.data.text import words
 from visp_trl.evaluation.columns import column, having
 
 TEMPLATE = "i just love {}. thanks <user> for the great day!"
+_COSINES_AT_ONCE = 2**20
 FLOORS = {
     "echo": "the target alone",
     "template": "one fixed sentence around the target",
@@ -41,15 +42,15 @@ def fixed_sentence(sarcasm: bool) -> str:
 
 def _nearest(rows: Sequence[Row], training: Sequence[Row]) -> list[str]:
     """The comment of the training post with the most similar target and OCR text, by TF-IDF."""
-    from sklearn.metrics import pairwise_distances_argmin
 
     def documents(posts: Sequence[Row]) -> list[str]:
         return [f"{post.get('target') or ''} {post.get('ocr') or ''}" for post in posts]
 
     vectorizer = _tf_idf()
-    known = vectorizer.fit_transform(documents(training))
-    nearest = pairwise_distances_argmin(vectorizer.transform(documents(rows)), known, metric="cosine")
-    return [training[index]["text"] for index in nearest]
+    known, asked = vectorizer.fit_transform(documents(training)).T.tocsr(), vectorizer.transform(documents(rows))
+    size = max(1, _COSINES_AT_ONCE // len(training))
+    blocks = ((asked[start : start + size] @ known).toarray() for start in range(0, len(rows), size))
+    return [training[index]["text"] for cosines in blocks for index in cosines.argmax(1)]
 
 
 def _typical(texts: Sequence[str]) -> str:

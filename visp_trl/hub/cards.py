@@ -7,9 +7,11 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
+from visp_trl.data.rows import Row
 from visp_trl.data.task import is_sarcasm
 from visp_trl.evaluation.report import all_values, caveats, headline
 from visp_trl.evaluation.verdict import verdict_lines
+from visp_trl.hub.card_data import DEMO_SET, training_data
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
@@ -23,7 +25,6 @@ MODEL_PLACEHOLDER = "path/to/model"
 
 _PRIVATE = {"output_dir", "overwrite_output_dir", "report_to", *HubSettings.model_fields}
 _PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
-_SYNTHETIC = "It was trained on the synthetic demo set: model-written comments on pictures drawn by code."
 _WITHHOLDS = (
     "Through visp-trl, this model withholds the comments that its toxicity classifier flags, which will not be every "
     "offensive one. Use through plain Transformers withholds nothing, and any results above are of unfiltered comments."
@@ -37,6 +38,7 @@ def policy_card(
     ranker: Sequence[Mapping[str, Any]],
     report: Mapping[str, Any] | None,
     withholds: bool = False,
+    training: Sequence[Row] = (),
 ) -> str:
     plugins = [f"rewards/{entry['name']}.py" for entry in ranker if entry["kind"] == "plugin"]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
@@ -55,7 +57,7 @@ def policy_card(
     return _join(
         _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
         *_introduction(processor, sarcasm),
-        _training_data(settings),
+        training_data(settings, training),
         "## Use",
         *_stock_usage(policy.stock_usage),
         _block(usage, "python"),
@@ -71,8 +73,8 @@ def policy_card(
         "## Results",
         _results(report) if report else "This model has not been scored.",
         "## Limits",
-        f"Models like this {'learn from tweets, and ' if sarcasm else ''}can write offensive, false or biased text "
-        "about people. A high reward does not show that a comment is good.",
+        "Models like this can write offensive, false or biased text about people. A high reward does not show that a "
+        "comment is good.",
         _WITHHOLDS if withholds else "Nothing filters the output: this model does not withhold toxic comments.",
         "## Settings",
         _block(_dump(shown), "yaml"),
@@ -90,7 +92,7 @@ def detector_card(config: Any, settings: Settings, figures: Mapping[str, float])
         "# DIP sarcasm detector",
         "The probability that an image and a text together are sarcastic, by the Dual Incongruity Perceiving network "
         "(Wen, Jia and Yang, CVPR 2023), trained with visp-trl.",
-        "" if settings.reward_data else _SYNTHETIC,
+        "" if settings.reward_data else f"It was trained on {DEMO_SET}.",
         "## Use",
         _block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
         f"## Results on the {settings.report_split} split",
@@ -101,14 +103,14 @@ def detector_card(config: Any, settings: Settings, figures: Mapping[str, float])
         if figures.get("borrowed_images")
         else "",
         "## Limits",
-        "Detectors like this learn from tweets, and share their biases. A policy can learn to fool one.",
+        "A detector shares the biases of its data. A policy can learn to fool one.",
         "## Settings",
         _block(_dump(own), "yaml"),
     )
 
 
 def reward_card(sources: Mapping[str, str], sees_pictures: bool, settings: Mapping[str, Any], results: str) -> str:
-    public = {name: _without_path(value) if name == "model" else value for name, value in settings.items()}
+    public = _without_paths(settings)
     return _join(
         _metadata(sources, "visp-trl", None, ["reward-model"]),
         "# Learnt reward",
@@ -124,12 +126,6 @@ def reward_card(sources: Mapping[str, str], sees_pictures: bool, settings: Mappi
         "## Settings",
         _block(_dump(public), "yaml"),
     )
-
-
-def _training_data(settings: Settings) -> str:
-    if settings.written_set == "none" or settings.own_comments:
-        return "" if settings.data else _SYNTHETIC
-    return f"It was trained with visp-trl's written set `{settings.written_set}`, whose comments are model-written."
 
 
 def _introduction(processor: PolicyProcessor, sarcasm: bool) -> list[str]:
@@ -156,7 +152,7 @@ def _stock_usage(code: str | None) -> list[str]:
     if not code:
         return []
     return [
-        "With Transformers alone, and the prompt that it was trained on:",
+        "Without visp-trl, and with the prompt that it was trained on:",
         _block(code.strip(), "python"),
         "With visp-trl, which builds the prompt from the picture, writes several comments and returns the best:",
     ]
@@ -184,7 +180,7 @@ def _results(report: Mapping[str, Any]) -> str:
 
 def _metadata(sources: Mapping[str, str], library: str, task: str | None, tags: list[str]) -> str:
     bases = list(dict.fromkeys(filter(None, map(_repo, sources.values()))))
-    data = ModelCardData(base_model=bases or None, language="en", library_name=library, pipeline_tag=task, tags=tags)
+    data = ModelCardData(base_model=bases or None, library_name=library, pipeline_tag=task, tags=tags)
     return f"---\n{data.to_yaml()}\n---"
 
 
@@ -194,11 +190,12 @@ def _repo(name: str) -> str | None:
 
 
 def public_settings(settings: Settings) -> dict[str, Any]:
-    return {
-        name: value if name.endswith("_template") else _without_path(value)
-        for name, value in flatten(settings).items()
-        if name not in _PRIVATE
-    } | {"reward_options": public_options(settings.reward_options)}
+    shown = {name: value for name, value in flatten(settings).items() if name not in _PRIVATE}
+    return _without_paths(shown) | {"reward_options": public_options(settings.reward_options)}
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value if name.endswith("_template") else _without_path(value) for name, value in settings.items()}
 
 
 def _without_path(value: Any) -> Any:

@@ -33,6 +33,8 @@ _LISTED = re.compile(
 )
 # Only these can name a file. Elsewhere a value such as `/think` is a token, a label or a prompt.
 _NAMES_A_FILE = re.compile(r"(.*_)?(path|file|dir|folder)|base|sources|extractors")
+# A reward's card of format 1 gives its accuracy for each `source`, which is a cell of the user's table.
+_BY_SOURCE = re.compile(rb"^  .*?, \d+ pairs: reward [^\n]*\n", re.MULTILINE | re.DOTALL)
 
 
 def is_listed(name: str) -> bool:
@@ -62,8 +64,8 @@ def _content(path: Path, hub_id: str) -> Path | bytes:
     if path.suffix == ".safetensors":
         with loading(path.parent), safe_open(path, "pt"):  # a damaged file must not replace a sound one
             return path
-    if path.name == "README.md":  # so that the card's example runs as it stands
-        return path.read_bytes().replace(MODEL_PLACEHOLDER.encode(), hub_id.encode())
+    if path.name == "README.md":  # with the model's id, the card's example runs as it stands
+        return _BY_SOURCE.sub(b"", path.read_bytes()).replace(MODEL_PLACEHOLDER.encode(), hub_id.encode())
     if re.fullmatch(_SETTINGS, path.name):
         saved = read_json(path)
         public = _without_local_options(saved) if path.name == "ranker.json" else _without_paths(saved)

@@ -4,27 +4,23 @@ import hashlib
 import json
 import logging
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
-from huggingface_hub.errors import HfHubHTTPError
 
 from visp_trl.errors import UserError, first_line
 from visp_trl.hub.files import RUN_MARK, is_listed
+from visp_trl.hub.retrying import retried
 from visp_trl.settings.schema import HubSettings
 from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 Listing = dict[str, RepoFile]
 
 STAGE_PLACES = ("reward", "sft", "ppo")
-RETRY_SECONDS = (1, 2, 4, 8, 16)
-_LONGEST_WAIT = 300
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx)")
 
 
@@ -41,9 +37,9 @@ class Repository:
         self.api, self.name, self.run_id = HfApi(), settings.hub_model_id, run_id
         self._written: set[str] = set()
         try:
-            is_private = _retried(lambda: self._open(settings.hub_private_repo))
-            files = _retried(self._files)
-            unmarked = _retried(lambda: self._unmarked_weights(files))
+            is_private = retried(lambda: self._open(settings.hub_private_repo))
+            files = retried(self._files)
+            unmarked = retried(lambda: self._unmarked_weights(files))
         except Exception as error:  # the client's errors for a refusal, a bad name and no network share no base
             raise UserError(
                 f"Cannot write to {self.name} on the Hub: {first_line(error)} "
@@ -60,7 +56,7 @@ class Repository:
         """Make `place` hold this model, and no part of an earlier one."""
         mark = {RUN_MARK: json.dumps({"id": self.run_id}).encode()} if self.run_id else {}
         new = {_path(place, name): content for name, content in {**contents, **mark}.items()}
-        _retried(lambda: self._commit(place, new, message))
+        retried(lambda: self._commit(place, new, message))
 
     def _commit(self, place: str, new: Mapping[str, Path | bytes], message: str) -> None:
         files = self._files()
@@ -77,8 +73,8 @@ class Repository:
         ]
         operations: list[Any] = [CommitOperationDelete(path) for path in sorted(stale)]
         operations += [CommitOperationAdd(path, content) for path, content in new.items()]
+        self._written.add(place)  # a commit may arrive though its answer does not
         self.api.create_commit(self.name, operations, commit_message=message)
-        self._written.add(place)
 
     def _open(self, private: bool) -> bool:
         self.api.whoami()
@@ -140,18 +136,3 @@ def _is_in(folder: Path | None, file: RepoFile) -> bool:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _retried(request: Callable[[], Result]) -> Result:
-    """The client does not try a commit again when the Hub is busy or at fault."""
-    for seconds in RETRY_SECONDS:
-        try:
-            return request()
-        except HfHubHTTPError as error:
-            status, asked = error.response.status_code, error.response.headers.get("Retry-After", "")
-            if status != 429 and status < 500:
-                raise
-            wait = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else seconds
-            logger.info("The Hub answered %d. Trying again in %g s.", status, wait)
-            time.sleep(wait)
-    return request()

@@ -29,6 +29,12 @@ class Uploader:
         self.repository = Repository(settings, run_id, folder)
         self._backlog = Backlog(self._send_or_warn)
         self._results: set[str] = set()
+        if settings.push_to_hub:
+            logger.info(
+                "Every uploaded checkpoint stays in the history of %s, and counts against your storage quota. "
+                "HfApi().super_squash_history(%r) frees that space. It cannot be undone, so it is yours to choose.",
+                *[self.repository.name] * 2,
+            )
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,44 @@
+"""What a card says of the data that a policy learnt from. It counts posts, and quotes none."""
+
+from collections.abc import Iterator, Sequence
+
+from visp_trl.data.posts import PAIR
+from visp_trl.data.rows import Row
+from visp_trl.data.written_sets import OTHER_TEXTS
+from visp_trl.scoring.loading import parse_spec
+from visp_trl.settings.schema import Settings
+
+DEMO_SET = "the synthetic demo set: model-written comments on pictures drawn by code"
+
+_WRITTEN_SETS = {
+    "scenes": "visp-trl's written set `scenes`: descriptions that stand in for photos, with model-written comments",
+    "posts": "its maker's table, with the model-written comments of visp-trl's written set `posts` for their own",
+}
+
+
+def training_data(settings: Settings, training: Sequence[Row]) -> str:
+    """By the `training` rows, since a written set that the settings name may not fit the table."""
+    return " ".join(_sentences(settings, list(training)))
+
+
+def _sentences(settings: Settings, training: list[Row]) -> Iterator[str]:
+    has_sft = not (settings.sft.skipped or settings.sft_model)
+    if settings.sft_model:
+        yield "It started from a policy that was trained earlier, whose data this card does not describe."
+    from_table = [row for row in training if row.get(OTHER_TEXTS) is None]
+    if written := len(training) - len(from_table):
+        yield f"It was trained on {written} posts of {_WRITTEN_SETS[settings.written_set]}."
+    if from_table and settings.data is None:
+        yield f"It was trained on {len(from_table)} posts of {DEMO_SET}."
+    elif from_table:
+        yield f"It was trained on {len(from_table)} posts of its maker's table, which is not part of this model."
+    if not has_sft and (settings.ppo.skipped or not settings.ppo.ce_weight):
+        yield "This run taught it no reference comment."
+    elif settings.data and any(row.get("text") for row in from_table):
+        yield "It learnt that table's own comments."
+    if settings.algorithm == "dpo" and not settings.ppo.skipped and any(row.get(PAIR[0]) for row in from_table):
+        yield "It learnt that table's pairs of a chosen and a rejected comment."
+    if settings.extra_text and has_sft:
+        yield "It also learnt further texts of its maker's, each on a borrowed picture."
+    if any(parse_spec(spec).uses_own_reader for spec in settings.reward + settings.ranker):
+        yield "Its `reader` reward was learnt from model-labelled ratings that come with visp-trl."
