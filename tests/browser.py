@@ -14,9 +14,7 @@ _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 @contextmanager
 def launched():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program:
-        pytest.fail("These tests need Chromium on PATH. On Debian, run: sudo apt-get install chromium", pytrace=False)
+    program = shutil.which("chromium") or shutil.which("chromium-browser")  # None is Playwright's own
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser:
         yield browser

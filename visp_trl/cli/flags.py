@@ -15,7 +15,7 @@ from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
     """A flag that is not given is left out of the result, so that a preset or a saved model can speak."""
     for name, field in fields.items():
-        annotation = field.annotation
+        annotation = bool if field.annotation == bool | None else field.annotation
         options: dict[str, Any] = {}
         if get_origin(annotation) is list:
             options = {"nargs": "*", "action": "extend"}
