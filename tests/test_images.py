@@ -1,10 +1,14 @@
 import io
+import pickle
+import weakref
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
-from visp_trl.data.images import image_problem, list_images, load_image
+from visp_trl.context import extraction
+from visp_trl.data import images
+from visp_trl.data.images import LazyImage, image_problem, list_images, load_image
 
 
 def test_odd_images_are_read_as_a_viewer_shows_them(tmp_path):
@@ -86,3 +90,74 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_picture(tmp_path, option
     for end in (-8, -300, len(whole) // 2, *at_a_restart):
         path.write_bytes(whole[:end])
         assert "truncated" in image_problem(str(path))
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "LA", "RGBA", "CMYK", "I;16", "F"])
+def test_a_picture_is_converted_alike_in_tiles_and_whole(monkeypatch, mode):
+    noise = np.random.default_rng(0).integers(0, 256, (23, 37, 4), np.uint8)
+    deep = {"I;16": noise.view(np.uint16)[..., 0], "F": noise[..., 0] * np.linspace(-1, 3, 37, dtype=np.float32)}
+    picture = Image.fromarray(deep[mode]) if mode in deep else Image.fromarray(noise).convert(mode)
+    whole = load_image(picture)
+    monkeypatch.setattr(images, "_TILE_SIDE", 8)
+    assert load_image(picture) == whole
+    monkeypatch.setattr(images, "_LONGEST_SIDE_READ", 13)
+    assert load_image(picture) == whole.reduce(3)
+
+
+def test_only_a_huge_picture_or_a_long_strip_is_read_smaller(tmp_path):
+    for size, read in [((8160, 6120),) * 2, ((12000, 9000), (6000, 4500)), ((1, 10**6), (1, 16130))]:
+        assert load_image(Image.new("1", size)).size == read
+    Image.new("1", (10**6, 2)).save(tmp_path / "strip.png")
+    assert (load_image(tmp_path / "strip.png").size, LazyImage(tmp_path / "strip.png").size) == ((16130, 1), (10**6, 2))
+    (tmp_path / "longer.pbm").write_bytes(b"P4 100000000 1 ")
+    assert "1,000,000 pixels a side" in image_problem(str(tmp_path / "longer.pbm"))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """A weak reference to each picture that has been read."""
+    references, convert = [], images._rgb
+
+    def noted(*arguments):
+        references.append(weakref.ref(picture := convert(*arguments)))
+        return picture
+
+    monkeypatch.setattr(images, "_rgb", noted)
+    return references
+
+
+def greys(folder, count, size=(8, 4)):
+    for level in range(count):
+        Image.new("L", size, level).save(folder / f"{level}.png")
+    return [str(folder / f"{level}.png") for level in range(count)]
+
+
+def test_lazy_pictures_are_decoded_when_read_and_held_one_at_a_time(tmp_path, decoded):
+    pictures = [LazyImage(path) for path in greys(tmp_path, 5)]
+    assert all(pictures) and not decoded
+    assert [np.asarray(picture).mean() for picture in pictures] == [0, 1, 2, 3, 4]
+    assert [reference() is not None for reference in decoded] == [False] * 4 + [True]
+    assert [picture.size for picture in pictures] == [(8, 4)] * 5 and len(decoded) == 5
+    assert Image.blend(pictures[0], pictures[4], 0.5).getpixel((0, 0)) == (2, 2, 2)
+    assert pickle.loads(pickle.dumps(pictures[3])).getpixel((0, 0)) == (3, 3, 3)
+
+
+def test_a_change_to_a_lazy_picture_stays(tmp_path):
+    drawn, shrunk, other = map(LazyImage, greys(tmp_path, 3))
+    ImageDraw.Draw(drawn).point((0, 0), "red")
+    shrunk.thumbnail((4, 4))
+    other.save(io.BytesIO(), "JPEG")
+    assert (drawn.getpixel((0, 0)), np.asarray(shrunk).shape) == ((255, 0, 0), (2, 4, 3))
+
+
+def test_an_extractor_holds_fewer_photos_the_larger_they_are(tmp_path, monkeypatch, decoded):
+    held = []
+
+    def extractor(pictures):
+        held.append(sum(reference() is not None for reference in decoded))
+        return [str(picture.getpixel((0, 0))[0]) for picture in pictures]
+
+    monkeypatch.setattr(extraction, "_build", lambda *_: extractor)
+    assert extraction.extract("ocr", "rapidocr", greys(tmp_path, 9), keep=False) == list("012345678")
+    assert extraction.extract("ocr", "rapidocr", greys(tmp_path, 3, (4032, 3024)), keep=False) == list("012")
+    assert held == [8, 1, 1, 1, 1]

@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from visp_trl.context.specs import check_usable, shareable
-from visp_trl.data.images import ImageLike, load_image
+from visp_trl.data.images import ImageLike, load_image, pixel_digest
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import cache_dir, digest, file_digest, write_json
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZE = 8
+_BATCH_SIZE, _PIXELS_PER_BATCH = 8, 8_000_000
+_FEW_IMAGES = 32
 
 
 def fill_context(
@@ -48,17 +50,30 @@ def extract(
     folder = cache_dir("context", f"{part}-{_identity(spec)}")
     files = [folder / f"{_content_digest(image)}.json" for image in images]
     values = {file: _stored(file, part) for file in files}
-    to_do = list({file: image for file, image in zip(files, images, strict=True) if values[file] is None}.items())
+    to_do = {file: image for file, image in zip(files, images, strict=True) if values[file] is None}
     if to_do:
         extractor = _build(part, spec, _identity(spec), device)
-        logger.info("Reading `%s` from %d images with %s.", part, len(to_do), spec)
-        for start in tqdm(range(0, len(to_do), _BATCH_SIZE), desc=f"Extracting {part}", unit="batch", delay=2):
-            batch = to_do[start : start + _BATCH_SIZE]
-            for (file, _), value in zip(batch, extractor([load_image(image) for _, image in batch]), strict=True):
-                if keep:
-                    write_json(file, value)
-                values[file] = value
+        # A table that is written in parts would repeat this line for each.
+        level = logging.INFO if len(to_do) > _FEW_IMAGES else logging.DEBUG
+        logger.log(level, "Reading `%s` from %d images with %s.", part, len(to_do), spec)
+        found = chain.from_iterable(map(extractor, _batches(to_do.values())))
+        for file, value in zip(tqdm(to_do, desc=f"Extracting {part}", delay=2, leave=False), found, strict=True):
+            if keep:
+                write_json(file, value)
+            values[file] = value
     return [values[file] for file in files]
+
+
+def _batches(images: Iterable[ImageLike]) -> Iterator[list[Image.Image]]:
+    """Large photos go in smaller batches, since a tool holds all of a batch at full size."""
+    batch = []
+    for image in images:
+        batch.append(load_image(image))
+        if len(batch) == _BATCH_SIZE or sum(picture.width * picture.height for picture in batch) >= _PIXELS_PER_BATCH:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
 
 
 def _stored(file: Path, part: str) -> Any:
@@ -72,8 +87,7 @@ def _stored(file: Path, part: str) -> Any:
 
 def _content_digest(image: ImageLike) -> str:
     if isinstance(image, Image.Image):
-        shown = load_image(image)
-        return digest(shown.size, shown.tobytes().hex())
+        return pixel_digest(load_image(image))
     return file_digest(Path(image))
 
 
