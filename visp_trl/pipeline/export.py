@@ -11,6 +11,7 @@ from visp_trl.damage import files_of, model_damage
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import policy_card
 from visp_trl.pipeline import processes
+from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import load_run_mix
 from visp_trl.pipeline.run import Run
@@ -38,20 +39,21 @@ def export_model(run: Run) -> Path:
         with atomic(model) as scratch:
             _export(run, last, scratch)
             save_filter(asked_filter(run.settings), scratch)
-            write_card(scratch, run.settings, None)
+            write_card(scratch, run.settings, None, run.inputs)
             flush(scratch)
     else:
         if problem := _damage(model):
             _mend(run, last, model, problem)
         if update_filter(model, run.settings) or problem:
-            write_card(model, run.settings, None)
+            write_card(model, run.settings, None, run.inputs)
     record_policy(model, "model", run.settings, run.inputs, run.own_rewards)
     return model
 
 
-def write_card(folder: Path, settings: Settings, report: dict[str, Any] | None) -> None:
+def write_card(folder: Path, settings: Settings, report: dict[str, Any] | None, inputs: Inputs | None = None) -> None:
     policy, processor = policy_summary(folder), load_processor(folder)
-    card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder))
+    trained_on = inputs.posts["train"] if inputs else ()
+    card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder), trained_on)
     if read_record(Path(str(settings.output_dir))).get("recipe"):
         card += "\nIts recipe gave PPO rewards or losses of its own, which these settings do not show.\n"
     write_text(folder / "README.md", card)

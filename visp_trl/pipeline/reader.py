@@ -23,7 +23,7 @@ from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.policies.lora import base_policy
 from visp_trl.policies.probe import LIKELIHOODS, ProbeScorer
 from visp_trl.preferences.ridge import fit_head
-from visp_trl.storage import atomic, digest, remove, write_json, write_text
+from visp_trl.storage import STAMP, atomic, digest, remove, write_json, write_text
 from visp_trl.trainers.checkpoints import flush
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _learn(run: Run, folder: Path) -> dict[str, Any]:
     learnt.save(folder)
     shown = {"written_set": settings.written_set, "keep_spelling": True}
     write_text(folder / "README.md", reward_card(scorer.policy.config.sources, True, shown, reader_line(result)))
-    write_json(folder / RESULT, result)
+    write_json(folder / RESULT, {**STAMP, **result})
     return result
 
 

@@ -27,7 +27,7 @@ from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.scoring.mix import RewardFunction, RewardMix
 from visp_trl.settings.schema import RunSettings, Settings, Stage
-from visp_trl.storage import write_json
+from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.base import BaseTrainer
@@ -251,7 +251,7 @@ def _run_stage(
             "resumed_at_step": trainer.resumed_from and checkpoints.step_of(trainer.resumed_from),
             "validation": figures,
         }
-        write_json(folder / RESULT, result)
+        write_json(folder / RESULT, {**STAMP, **result})
         if figures:
             shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
             logger.info("%s on validation: %s", folder.name, shown)

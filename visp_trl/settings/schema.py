@@ -104,6 +104,7 @@ class PPOAlgorithm(Section):
     contrastive_weight: float = setting(0.5, "λ_cl: weight of the contrastive term.", ge=0)
     ranking_weight: float = setting(0.0, "Weight of the loss that makes better candidates likelier.", ge=0)
     contrastive_temperature: float = setting(0.07, "τ of the contrastive term.", gt=0)
+    tie_patience: int = setting(20, "Stop if no reward has told two comments apart in this many rollouts.", ge=1)
 
 
 _PLAIN = {"num_passes": 1, "ramp": 0.0, "reference_momentum": 1.0, "ce_weight": 0.0, "contrastive_weight": 0.0}
@@ -138,7 +139,9 @@ class RunSettings(Section):
     seed: int = setting(42, "Seeds splits, weights, batches and samples.", ge=0, lt=2**32)
     mixed_precision: Precision = setting("auto", "auto is bf16 where the hardware has it.")
     use_cpu: bool = setting(False, "Leave the GPU unused.")
-    threads: int | None = setting(None, "CPU threads for each process. By default its share of the cores.", ge=1)
+    threads: int | None = setting(
+        None, "CPU threads for each process. By default OMP_NUM_THREADS, or its share of the cores.", ge=1
+    )
     dataloader_num_workers: int | None = setting(
         None, "Processes that decode pictures ahead. By default 2 on a GPU.", ge=0
     )
@@ -215,7 +218,9 @@ class LoRASettings(Section):
 
 
 class HubSettings(Section):
-    push_to_hub: bool = setting(False, "Upload checkpoints as they are saved, and the final model.")
+    push_to_hub: bool = setting(
+        False, "Upload checkpoints and the final model. All stay in the history, and count against your quota."
+    )
     hub_model_id: str | None = setting(None, "The repository, as owner/name.")
     hub_private_repo: bool = setting(True, "Create it as private; false makes it public.")
     hub_replace: bool = setting(False, "Replace another run's model in the repository.")
