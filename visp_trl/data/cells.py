@@ -1,5 +1,6 @@
 """What a table's cell holds, whichever kind of file it came from."""
 
+import json
 import re
 import unicodedata
 from typing import Any
@@ -18,6 +19,13 @@ _INVISIBLE = "\0\u200b\u2060\ufeff"
 
 class SpreadsheetError(str):
     """What a spreadsheet left in place of a value, such as #NAME?."""
+
+
+class Shown(str):
+    """A workbook's number, date or switch as the spreadsheet shows it."""
+
+    value: Any
+    """What the cell holds."""
 
 
 def is_blank(cell: object) -> bool:
@@ -50,6 +58,15 @@ def cell_text(name: str, cell: object) -> str:
     if isinstance(cell, SpreadsheetError):
         raise UserError(f"`{name}` holds the spreadsheet error {cell}")
     return str(cell)
+
+
+def as_text(cell: object) -> str:
+    """Any cell as a prompt shows it: a flat list with commas between its items, and anything deeper as JSON."""
+    if isinstance(cell, list | tuple) and all(isinstance(item, str | int | float) for item in cell):
+        cell = ", ".join(map(str, cell))
+    elif isinstance(cell, list | tuple | dict):
+        cell = json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None else plain_spaces(whole_characters(str(cell))).strip()
 
 
 def id_key(cell: object) -> str:

@@ -22,6 +22,14 @@ _DRAWING_HINTS = regex.compile(r"[\ufe0e\ufe0f]|(?<=[\p{L}\p{M}])[\u200c\u200d](
 # In the middle of unspaced text, a # closes a topic, and the sentence goes on after it.
 _HASHTAG = regex.compile(rf"(?<!\S)#\s*[\p{{L}}\p{{N}}\p{{M}}_]*|#\s*[{_LETTER}\p{{M}}_]*", regex.V1)
 
+_DASHES = str.maketrans("\u2212\u2013", "--")
+_THOUSANDS_COMMA = re.compile(r"(?<=\d)(,| , )(?=\d{3}\b)")
+# An operator between digits, a sign, a currency or percent sign beside digits, and digits with their decimal point.
+_NUMBER_PART = regex.compile(
+    r"(?<=\d ?)[-+*/\u00d7\u00f7\u2044^:<=>](?= ?\d)|(?<![\p{Latin}\p{N}-])-(?=\p{Sc}?\.?\d)"
+    r"|\p{Sc}(?= ?-?\d)|(?<=\d ?)[\p{Sc}%]|(?:(?<![\w.])\.)?\d+(?:\.\d+)*"
+)
+
 
 def words(text: str) -> list[str]:
     """Lower-cased words and emoji, with punctuation dropped."""
@@ -44,15 +52,32 @@ def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
 def text_key(text: str) -> str:
     """Equal for two texts that differ in case, spacing, punctuation, closing hashtags, or emoji beside their words.
 
-    Sources drop or encode emoji, and a post that lost them is still a leak.
+    Sources drop or encode emoji, and a post that lost them is still a leak. A number keeps its sign and its point.
     """
+    spelt = unicodedata.normalize("NFKC", _compared_part(text)).translate(_DASHES)
+    numbers = _NUMBER_PART.findall(_THOUSANDS_COMMA.sub("", spelt))
+    return " ".join([letters_key(text), *numbers])
+
+
+def letters_key(text: str) -> str:
+    """The letters and digits of `text_key` alone, by which one text is found inside another.
+
+    Releases up to 0.2.0 stored hashes of this. It is `text_key` for a text with no digit, and no text's `text_key`
+    otherwise, so one set may hold hashes of both.
+    """
+    plain = _compared_part(text)
+    return _letters(plain) or "".join(words(plain)) or text.strip()
+
+
+def _compared_part(text: str) -> str:
+    """Without emoji codes, and without closing hashtags unless it has no other words."""
     plain = EMOJI_CODE.sub(" ", text.replace("<user>", "@user"))
     end = len(plain)
     for tag in reversed(list(_HASHTAG.finditer(plain))):
         if _letters(plain[tag.end() : end]):
             break
         end = tag.start()
-    return _letters(plain[:end]) or _letters(plain) or "".join(words(plain)) or text.strip()
+    return plain[:end] if end < len(plain) and _letters(plain[:end]) else plain
 
 
 def copy_key(text: str) -> str:
