@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT
@@ -8,6 +9,7 @@ from pytest import approx
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from visp_trl import UserError, load_rewards
+from visp_trl.data import images
 from visp_trl.models.pretrained import locate
 from visp_trl.scoring.mix import Reward, RewardMix
 
@@ -45,6 +47,7 @@ def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
         (lambda completions, **_: [0, math.nan], "returned nan for the completion 'bad' of post board-0"),
         (lambda completions, **_: [0, "high"], "returned 'high' for the completion 'bad'"),
         (lambda completions, **_: [0], "returned 1 scores for 2 completions"),
+        (lambda completions, **_: [0, torch.ones(2)], r"returned tensor\(\[1., 1.\]\) for the completion 'bad'"),
         (lambda completions, **_: 0.5, "returned 0.5 for 2 completions"),
         (
             lambda completions, **_: [1 / (text != "bad") for text in completions],
@@ -104,3 +107,46 @@ def test_a_wrong_spec(monkeypatch, spec, message):
 def test_a_model_without_a_trained_head_is_no_reward():
     with pytest.raises(UserError, match="neither a trained DIP nor a text classifier"):
         load_rewards([locate("tiny:bert")])
+
+
+@pytest.mark.parametrize("returned", [[np.ones(1), torch.tensor([[2.0]])], torch.tensor([[1.0], [2.0]])])
+def test_an_array_of_one_number_is_that_score(returned):
+    assert score(lambda **_: returned, [{}], ["a", "b"]).total == [1, 2]
+
+
+def test_what_a_reward_does_to_a_cell_or_an_option_stays_with_that_comment(tmp_path):
+    (tmp_path / "greedy.py").write_text(
+        "def reward(boxes, completion_ids, spare, **_):\n"
+        "    extra = spare.pop()\n"
+        "    return [cell['left'].pop() + ids.pop() + extra for cell, ids in zip(boxes, completion_ids)]\n"
+    )
+    spec, rows, ids = str(tmp_path / "greedy.py"), [{"boxes": {"left": [1, 2]}}], [[10, 20], [10, 20]]
+    mix = load_rewards([spec, spec], options={spec: {"spare": [100, 200]}})
+    for _ in range(2):
+        assert score(mix, rows, ["a", "b"], ids).parts == {"greedy": [222, 222], "greedy_2": [222, 222]}
+
+
+def test_a_reward_file_turns_gradients_off_only_for_itself(tmp_path):
+    (tmp_path / "frozen.py").write_text(
+        "import torch\ntorch.set_grad_enabled(False)\nweight = torch.ones(1, requires_grad=True)\n"
+        "def reward(**_):\n    scores = (2 * weight).numpy()\n    torch.set_grad_enabled(False)\n    return scores\n"
+    )
+    with torch.enable_grad():
+        mix = load_rewards([str(tmp_path / "frozen.py")])
+        assert torch.is_grad_enabled()
+        assert score(mix, [{}], ["a"]).total == [2]
+        assert torch.is_grad_enabled()
+
+
+def test_pictures_are_decoded_only_for_a_reward_that_reads_them_and_are_its_own(posts, monkeypatch):
+    decoded, decode = [], images._decode
+    monkeypatch.setattr(images, "_decode", lambda path, **options: decoded.append(path) or decode(path, **options))
+    assert (score(load_rewards(["variety", "coverage"]), posts[:2], ["a", "b"]).total, decoded) == ([0, 0], [])
+
+    def shrinks(images, **_):
+        widths = [image.width for image in images]
+        images[0].thumbnail((4, 4))
+        return widths
+
+    width = Image.open(posts[0]["image"]).width
+    assert score([shrinks, shrinks], posts[:1], ["a"]).parts == {"shrinks": [width], "shrinks_2": [width]}

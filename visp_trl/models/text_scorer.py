@@ -13,7 +13,7 @@ from visp_trl.data.plain_text import as_read_by
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
-from visp_trl.models.texts import SAMPLE_TEXTS, encode_each, longest_input, spare_token, trying_out
+from visp_trl.models.texts import SAMPLE_TEXTS, encode_each, longest_whole_input, spare_token, trying_out
 from visp_trl.runtime import autocast
 
 # On a CPU, one more pass through the weights costs about as much as this many tokens.
@@ -21,9 +21,11 @@ _TOKENS_PER_PASS = 48
 
 
 class TextScorer:
-    def __init__(self, name: str, precision: str, *, max_length: int, plain_text: bool) -> None:
+    def __init__(self, name: str, precision: str, *, max_length: int | None, plain_text: bool) -> None:
         self.model, self.tokenizer, self.precision = _with_one_output(name), load_tokenizer(name), precision
-        self.max_length = self.tokenizer.model_max_length = min(max_length, longest_input(self.model, self.tokenizer))
+        room = longest_whole_input(self.model, self.tokenizer)
+        self.max_length = min(max_length or room, room)
+        """The most tokens of a comment that it learns from. None is cut."""
         config = self.model.config
         config.update({"plain_text": plain_text, "sources": getattr(config, "sources", {"model": public_name(name)})})
         if getattr(config, "pad_token_id", None) is None:
@@ -44,7 +46,7 @@ class TextScorer:
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
         texts = as_read_by(self.model.config, [row["text"] for row in rows])
-        return encode_each(self.tokenizer, texts, self.max_length)["input_ids"]
+        return encode_each(self.tokenizer, texts)["input_ids"]
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Shape (rows,)."""

@@ -18,8 +18,17 @@ _NO_LIMIT = 10**6
 
 def longest_input(model: Any, tokenizer: Any) -> int:
     """The most tokens that the model reads."""
+    return min(tokenizer.model_max_length, _positions(model))
+
+
+def longest_whole_input(model: Any, tokenizer: Any) -> int:
+    """Likewise, but a learnt reward's tokenizer may hold the length at which an earlier release cut its comments."""
+    return _positions(model) if hasattr(model.config, "plain_text") else longest_input(model, tokenizer)
+
+
+def _positions(model: Any) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    limits = [tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT, _NO_LIMIT]
+    limits = [positions if positions > 0 else _NO_LIMIT, _NO_LIMIT]
     for name, module in model.named_modules():
         # RoBERTa and its kin count positions from after the padding index.
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
@@ -33,9 +42,9 @@ def spare_token(tokenizer: Any) -> int:
     return next((token for token in known if token is not None), 0)
 
 
-def encode_each(tokenizer: Any, texts: list[str], max_length: int) -> Encoded:
-    """Without padding, and with at least one token."""
-    encoded = tokenizer(texts, truncation=True, max_length=max_length)
+def encode_each(tokenizer: Any, texts: list[str], max_length: int | None = None, **options: Any) -> Encoded:
+    """Without padding, and with at least one token. They are cut only at a `max_length`."""
+    encoded = tokenizer(texts, truncation=max_length is not None, max_length=max_length, verbose=False, **options)
     filler = {"input_ids": spare_token(tokenizer), "attention_mask": 1}
     return {name: [row or [filler.get(name, 0)] for row in rows] for name, rows in encoded.items()}
 

@@ -3,19 +3,43 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from visp_trl.data.rows import Row
 from visp_trl.detector.model import DIPModel
 from visp_trl.detector.processor import DIPProcessor
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.pipeline import processes
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.dip import DIPReward
+from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
 from visp_trl.scoring.learnt import PictureReward
-from visp_trl.scoring.loading import load_mix
+from visp_trl.scoring.loading import load_mix, option_keys, own_options, parse_spec
 from visp_trl.scoring.mix import RewardFunction, RewardMix, unique_names
 from visp_trl.scoring.ranker import saved_dip, saved_reader
 from visp_trl.settings.reward_options import RewardOptions
-from visp_trl.settings.schema import DIPSettings
+from visp_trl.settings.schema import DIPSettings, Settings
+
+
+class RunRanker(NamedTuple):
+    """The SPECs that rank a run's comments, which may be none, and their options."""
+
+    specs: list[str]
+    options: RewardOptions
+
+
+def choose_ranker(settings: Settings, mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row]) -> RunRanker:
+    """`mix` is that of --ranker, or else of --reward, without what the run has yet to train, which always ranks."""
+    usable, posts = usable_ranker(mix, processor, rows, is_named=bool(settings.ranker)), trial_posts(rows, processor)
+    try_on(usable, processor, posts, as_at_inference(posts, processor))
+    specs, loaded = settings.ranker or settings.reward, iter(mix.rewards)
+    kept = [
+        (spec, options)
+        for spec, options in zip(specs, own_options(specs, settings.reward_options), strict=True)
+        if parse_spec(spec).is_trained_by_run or next(loaded) in usable.rewards
+    ]
+    specs = [spec for spec, _ in kept]
+    return RunRanker(specs, {name: options for (_, name), (_, options) in zip(option_keys(specs), kept, strict=True)})
 
 
 def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:

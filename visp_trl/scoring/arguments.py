@@ -1,6 +1,5 @@
 """Read what TRL's own trainers pass to a reward as the texts and pictures that ours pass."""
 
-import hashlib
 import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -8,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from PIL import Image
 
-from visp_trl.data.images import ImageLike
+from visp_trl.data.images import ImageLike, pixel_digest
 from visp_trl.errors import UserError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +32,12 @@ def one_picture_each(reward: str, images: Sequence[Any]) -> Sequence[ImageLike]:
     if any(image is None or isinstance(image, tuple) for image in images):
         raise UserError(f"The reward `{reward}` needs an `image` in every row, and only one.")
     return images
+
+
+def as_messages(entry: Any, role: str) -> list[dict[str, str]]:
+    """A prompt or a completion as chat messages of plain text. A string is one message in this role."""
+    messages = [{"role": role, "content": entry}] if isinstance(entry, str) else entry
+    return [{"role": message["role"], "content": _text([message])} for message in messages]
 
 
 def _parts(messages: Any, role: str | None = None) -> list[Mapping[str, Any]]:
@@ -70,5 +75,5 @@ def _opened(image: Any) -> ImageLike:
 
 def _content(image: ImageLike) -> Any:
     if isinstance(image, Image.Image):
-        return image.size, image.mode, hashlib.sha256(image.tobytes()).digest()
+        return pixel_digest(image)
     return str(image)

@@ -15,6 +15,7 @@ from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.probe import ProbeScorer
 from visp_trl.policies.scorer import PictureScorer
 from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.columns import Reads
 from visp_trl.storage import digest, file_digest
 
 PICTURE_REWARD = "learnt"
@@ -32,6 +33,7 @@ class PictureReward:
         self.folder = local_folder(name)
         kind = ProbeScorer if getattr(load_config(str(self.folder)), "probe", False) else PictureScorer
         self.scorer = kind.from_pretrained(self.folder, device, precision)
+        self.reads = Reads(required=frozenset(self.scorer.processor.prompt_columns))
 
     @property
     def identity(self) -> str:

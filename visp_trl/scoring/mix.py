@@ -1,16 +1,22 @@
 """The reward contract, and weighted mixes of rewards."""
 
+import inspect
 import math
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, Self
 
-from visp_trl.data.images import load_image
+import numpy as np
+import torch
+
+from visp_trl.data.images import ImageLike, LazyImage
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.scoring.calling import RewardLog, finished, started
+from visp_trl.scoring.columns import CONTRACT, Reads, reads_of
 
 RewardFunction = Callable[..., Any]
 
@@ -31,6 +37,11 @@ class Reward:
     def __name__(self) -> str:
         """What TRL logs it as."""
         return self.name
+
+    @cached_property
+    def reads(self) -> Reads:
+        """The built-in rewards say which columns they need."""
+        return reads_of(self.function) if self.kind == "plugin" else getattr(self.function, "reads", Reads())
 
     def __call__(self, **arguments: Any) -> list[float | None]:
         """As one of TRL's `reward_funcs`. The weight is not applied."""
@@ -53,33 +64,37 @@ class Reward:
                 f"The reward `{self.name}` returned {got} for {count} completions, the first being "
                 f"{_describe(arguments, 0)}. Return a list with one score for each."
             )
-        for index, score in enumerate(scores):
-            if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+        numbers = [math.nan if score is None else _number(score) for score in scores]
+        for index, (score, number) in enumerate(zip(scores, numbers, strict=True)):
+            if score is not None and not math.isfinite(number):
                 raise UserError(
-                    f"The reward `{self.name}` returned {score!r} for {_describe(arguments, index)}. "
-                    "Return a finite number, or None where the reward does not apply."
+                    f"The reward `{self.name}` returned {repr(score)[:80]} for {_describe(arguments, index)}. "
+                    "Return one finite number, or None where the reward does not apply."
                 )
-        return [math.nan if score is None else float(score) for score in scores]
+        return numbers
 
     @contextmanager
     def _blamed(self, arguments: dict[str, Any]) -> Iterator[None]:
         try:
-            yield
+            with torch.no_grad():  # it also undoes a reward's own switching of gradients
+                yield
         except UserError:
             raise
         except Exception as error:
+            columns = ", ".join(name for name in arguments if name not in CONTRACT) or "none"
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"The reward `{self.name}` raised {type(error).__name__}: {error} ({place.filename}, line "
                 f"{place.lineno}) on {_describe(arguments, self._culprit(arguments))}. A reward is called as "
-                "reward(prompts=..., completions=..., **kwargs)."
+                f"reward(prompts=..., completions=..., **kwargs). The columns that it gets here are: {columns}."
             ) from error
 
     def _culprit(self, arguments: dict[str, Any]) -> int:
         """The first sample that fails by itself; the first of all if only the batch does."""
         for index in range(len(arguments["completions"])):
             try:
-                finished(started(self.function(**_part(arguments, slice(index, index + 1)))))
+                with torch.no_grad():
+                    finished(started(self.function(**_part(arguments, slice(index, index + 1)))))
             except Exception:
                 return index
         return 0
@@ -112,6 +127,13 @@ class RewardMix:
         names = unique_names([getattr(function, "__name__", type(function).__name__) for function in functions])
         return cls([Reward(name, function) for name, function in zip(names, functions, strict=True)])
 
+    @property
+    def waits(self) -> bool:
+        """Whether a reward has many requests in flight, so that a small call takes as long as a large one."""
+        functions = [inspect.unwrap(reward.function) for reward in self.rewards]
+        calls = [*functions, *(type(function).__call__ for function in functions)]
+        return any(map(inspect.iscoroutinefunction, calls)) or any(reward.options.get("url") for reward in self.rewards)
+
     def __call__(self, **arguments: Any) -> list[float | None]:
         """The weighted sum, as one of TRL's `reward_funcs`."""
         return _with_none(self._total(self._parts(arguments)))
@@ -129,12 +151,12 @@ class RewardMix:
         k = len(completions) // max(len(rows), 1)
         parts: dict[str, list[float]] = {reward.name: [] for reward in self.rewards}
         log = RewardLog(len(completions))
+        names = dict.fromkeys(name for row in rows for name in row if name not in hidden)
         for start in range(0, len(rows), _POSTS_PER_CALL):
             posts, own = slice(start, start + _POSTS_PER_CALL), slice(start * k, (start + _POSTS_PER_CALL) * k)
-            names = dict.fromkeys(name for row in rows[posts] for name in row if name not in hidden)
             by_post = {name: [row.get(name) for row in rows[posts]] for name in names}
             by_post["prompts"] = list(prompts[posts])
-            by_post["images"] = [load_image(row["image"]) if row.get("image") else None for row in rows[posts]]
+            by_post["images"] = [_Picture(row["image"]) if row.get("image") else None for row in rows[posts]]
             arguments = {name: [value for value in values for _ in range(k)] for name, values in by_post.items()}
             arguments["completions"] = list(completions[own])
             if completion_ids is not None:
@@ -154,13 +176,43 @@ class RewardMix:
         return [math.fsum(terms) if terms else math.nan for terms in applying]
 
 
+@dataclass(frozen=True, eq=False)
+class _Picture:
+    """A post's picture, which each reward opens for itself."""
+
+    source: ImageLike
+
+
 def unique_names(names: Sequence[str]) -> list[str]:
     return [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
 
 
 def _part(arguments: dict[str, Any], places: slice) -> dict[str, Any]:
-    """The lists are copies, so that one reward cannot change what the next is given."""
-    return {name: value[places] if isinstance(value, list) else value for name, value in arguments.items()}
+    """Each cell is a copy, so that what a reward does to it reaches no other comment, reward or step."""
+    opened = cache(lambda picture: LazyImage(picture.source))  # one object for a post's comments
+
+    def copied(cell: Any) -> Any:
+        """`deepcopy` would decode the pictures, and would leave one list shared by a post's comments."""
+        if type(cell) in (list, tuple):
+            return type(cell)(map(copied, cell))
+        if isinstance(cell, dict):
+            return {key: copied(value) for key, value in cell.items()}
+        if isinstance(cell, _Picture):
+            return opened(cell)
+        return cell.copy() if isinstance(cell, set | bytearray | np.ndarray) else cell
+
+    return {name: copied(value[places]) if isinstance(value, list) else value for name, value in arguments.items()}
+
+
+def _number(score: Any) -> float:
+    """NaN unless it is a number, or a list, array or tensor that holds just one."""
+    score = score.tolist() if hasattr(score, "tolist") else score
+    while isinstance(score, list | tuple) and len(score) == 1:
+        score = score[0]
+    try:
+        return float(score) if hasattr(score, "__float__") else math.nan
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def _with_none(scores: list[float]) -> list[float | None]:

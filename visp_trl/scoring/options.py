@@ -3,16 +3,17 @@
 import inspect
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError
+from visp_trl.scoring.columns import CONTRACT, reads_of
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.settings.reward_options import Options, refuse_unknown
 
 CHAT = "chat"
 
-_CONTRACT = ("prompts", "completions", "completion_ids", "images", "trainer_state", "log_metric", "log_extra")
 _ROLES = {"prompts": "user", "completions": "assistant"}
 
 
@@ -26,8 +27,9 @@ def with_options(function: RewardFunction, options: Options, file: Path) -> Rewa
     def call(**arguments: Any) -> Any:
         if options.get(CHAT):
             arguments |= {name: _messages(arguments[name], role) for name, role in _ROLES.items() if name in arguments}
-        return function(**arguments | keywords)
+        return function(**arguments | deepcopy(keywords))
 
+    vars(call).update(reads=reads_of(function).without(keywords), __wrapped__=function)
     return call
 
 
@@ -39,7 +41,7 @@ def _check(function: RewardFunction, options: Options, file: Path) -> None:
     named = [one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
     source = file.read_text(encoding="utf-8", errors="replace")
     read = [name for name in options if re.search(rf"""["']{re.escape(name)}["']""", source)]
-    known = [name for name in dict.fromkeys([CHAT, *named, *read]) if name not in _CONTRACT]
+    known = [name for name in dict.fromkeys([CHAT, *named, *read]) if name not in CONTRACT]
     refuse_unknown(options, known, file.stem, f" For another, give `reward` in {file} a parameter of that name.")
 
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from visp_trl.errors import UserError
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.storage import digest
@@ -31,7 +33,8 @@ def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        with _siblings_first(folder):
+        # A file that turns gradients off for itself must not turn them off for training.
+        with _siblings_first(folder), torch.set_grad_enabled(torch.is_grad_enabled()):
             spec.loader.exec_module(module)
     except Exception as error:
         raise UserError(f"The {name} file {path} failed to load: {type(error).__name__}: {error}") from error

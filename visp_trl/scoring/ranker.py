@@ -1,5 +1,6 @@
 """Save and load the reward that ranks a model's candidates."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,27 @@ import torch
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from visp_trl.errors import UserError
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.builtin import DIP, DIP_LOGIT, READER, WITH_A_MODEL, WITHOUT_A_MODEL
+from visp_trl.scoring.columns import CONTRACT
+from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
 from visp_trl.scoring.learnt import PICTURE_REWARD
 from visp_trl.scoring.llm.judge import LLMJudge
+from visp_trl.scoring.llm.rubric import rubric_columns
 from visp_trl.scoring.loading import load_builtin, load_model_reward, load_rewards, named_reward, parse_spec
 from visp_trl.scoring.mix import Reward, RewardMix
 from visp_trl.settings.reward_options import (
     LLM_JUDGE,
     USERS_OWN,
+    Options,
     RewardOptions,
     is_private,
     read_options,
     refuse_unknown_rewards,
 )
 from visp_trl.storage import STAMP, check_format, read_json, write_json
+
+logger = logging.getLogger(__name__)
 
 RANKER_FILE = "ranker.json"
 
@@ -78,31 +86,71 @@ def _first_saved(folder: Path, wanted: Callable[[dict[str, Any]], bool]) -> Path
 
 
 def load_ranker(
-    folder: Path, specs: Sequence[str], device: torch.device, precision: str, options: RewardOptions | str | None = None
+    folder: Path,
+    specs: Sequence[str],
+    device: torch.device,
+    precision: str,
+    options: RewardOptions | str | None = None,
+    *,
+    processor: PolicyProcessor | None = None,
 ) -> RewardMix:
     """The saved mix, with `specs` as its plug-ins if they are just those; else the mix of `specs` alone.
 
-    `options` are laid over the saved ones.
+    `options` are laid over the saved ones. Given the model's `processor`, a saved reward that needs more than a user
+    has at inference is left out, and any other such reward is refused.
     """
     entries, options = [_SavedReward(**entry) for entry in saved_rewards(folder)], read_options(options)
-    plugins = [entry.name for entry in entries if entry.kind == "plugin"]
     given = {parse_spec(spec).name: spec for spec in specs}
-    if specs and given.keys() != set(plugins):
+    is_named = bool(specs) and given.keys() != {entry.name for entry in entries if entry.kind == "plugin"}
+    if is_named:
         dip, reader = saved_dip(folder), saved_reader(folder)
-        return load_rewards(specs, options=options, dip=dip, reader=reader, device=device, precision=precision)
-    keys = [(_source(entry, given), entry.name) for entry in entries]
-    refuse_unknown_rewards(options, [key for own in keys for key in reversed(own)])
-    if plugins and not specs:
+        mix = load_rewards(specs, options=options, dip=dip, reader=reader, device=device, precision=precision)
+    else:
+        mix = _saved_mix(folder, _places_to_load(folder, entries, given, processor), given, options, device, precision)
+    return usable_ranker(mix, processor, is_named=is_named) if processor else mix
+
+
+def _places_to_load(
+    folder: Path, entries: Sequence[_SavedReward], plugins: dict[str, str], processor: PolicyProcessor | None
+) -> dict[int, _SavedReward]:
+    """Format 1 saved every reward as a ranker, even one that reads an answer key. Nobody is asked to supply that."""
+    absent = [entry.name for entry in entries if entry.kind == "plugin" and entry.name not in plugins]
+    if absent and read_json(folder / RANKER_FILE)["format_version"] > 1:
         raise IncompleteRanker(
             "This model ranks its comments with a plug-in, whose code is not saved with it. "
-            f"Pass it again (--reward {' '.join(plugins)}), or ask for one unranked comment (--k 1)."
+            f"Pass it again (--reward {' '.join(absent)}), or ask for one unranked comment (--k 1)."
         )
+    if absent:
+        logger.warning(
+            "This model's comments are not ranked by %s: an earlier release saved it, and did not check that such a "
+            "plug-in needs no answer key. If it needs none, pass it again (--reward %s).",
+            *(", ".join(absent), " ".join(absent)),
+        )
+    kept = {}
+    for place, entry in enumerate(entries):
+        rubric = str(entry.options.get("rubric", "")) if entry.served_model else ""
+        if processor and (lacking := rubric_columns(rubric).difference(known_columns(processor), CONTRACT)):
+            logger.info(NOT_RANKING, entry.name, min(lacking))
+        elif entry.name not in absent:
+            kept[place] = entry
+    return kept
+
+
+def _saved_mix(
+    folder: Path,
+    entries: dict[int, _SavedReward],
+    given: dict[str, str],
+    options: RewardOptions,
+    device: torch.device,
+    precision: str,
+) -> RewardMix:
+    saved = [_SavedReward(**entry) for entry in saved_rewards(folder)]
+    refuse_unknown_rewards(options, [key for entry in saved for key in (entry.name, _source(entry, given))])
     chosen = [
-        _completed(entry, options.get(source, options.get(name, {})))
-        for entry, (source, name) in zip(entries, keys, strict=True)
+        _completed(entry, options.get(_source(entry, given), options.get(entry.name, {}))) for entry in entries.values()
     ]
     rewards = []
-    for index, (entry, own) in enumerate(zip(entries, chosen, strict=True)):
+    for (index, entry), own in zip(entries.items(), chosen, strict=True):
         kind, weight = entry.kind, entry.weight
         place = folder.absolute() / "ranker" / str(index)  # never taken for a Hub id
         if kind == "plugin":
@@ -137,7 +185,7 @@ def _without_private(entry: _SavedReward) -> _SavedReward:
     return entry.model_copy(update={"options": kept, "withheld": sorted({*entry.withheld, *needed})})
 
 
-def _completed(entry: _SavedReward, given: dict[str, Any]) -> dict[str, Any]:
+def _completed(entry: _SavedReward, given: Options) -> dict[str, Any]:
     entry = _without_private(entry)
     if lacking := [name for name in entry.withheld if name not in given or (entry.served_model and not given[name])]:
         served = f" for the model `{entry.served_model}`" if entry.served_model else ""
@@ -148,7 +196,7 @@ def _completed(entry: _SavedReward, given: dict[str, Any]) -> dict[str, Any]:
         )
     if entry.kind == LLM_JUDGE and not entry.served_model and given.get("url"):
         raise UserError(f"The saved `{entry.name}` is a local model. For an endpoint, pass --reward {LLM_JUDGE}:MODEL.")
-    return entry.options | given
+    return {**entry.options, **given}
 
 
 def _source(entry: _SavedReward, plugins: dict[str, str]) -> str:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from visp_trl.data.cells import as_text
 from visp_trl.data.images import ImageLike
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.columns import Reads
 
 
 class TargetRelevance(SentenceEmbedder):
@@ -16,11 +18,11 @@ class TargetRelevance(SentenceEmbedder):
 
     def __init__(self, name: str, device: torch.device, precision: str = "no", column: str = "target") -> None:
         super().__init__(name, device, precision)
-        self.column = column
+        self.column, self.reads = column, Reads(required=frozenset([column]))
 
     @also_for_trl
     def __call__(self, completions: list[str], **columns: Any) -> list[float]:
-        targets = [str(text) for text in columns.get(self.column, ()) if text]
+        targets = list(filter(None, map(as_text, columns.get(self.column, ()))))
         if len(targets) < len(completions):
             raise UserError(f"The reward `relevance` needs a `{self.column}` in every row.")
         return (self.texts(completions) * self.texts(targets)).sum(1).tolist()

@@ -8,11 +8,13 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
+from visp_trl.data.cells import as_text
 from visp_trl.data.controls import WORD_RANGES
 from visp_trl.data.text import ngrams, words
 from visp_trl.data.written_sets import rated_comments
 from visp_trl.errors import UserError
 from visp_trl.scoring.arguments import also_for_trl
+from visp_trl.scoring.columns import Reads
 
 Grams = list[Counter[tuple[str, ...]]]
 
@@ -26,7 +28,7 @@ _WORDS_FOR_FULL_PENALTY = 10
 def sentiment_incongruity(completions: list[str], **columns: Any) -> list[float]:
     """Half the gap between VADER's polarity of the comment and that of its target, OCR text and caption."""
     parts = [columns[name] for name in ("target", "ocr", "caption") if name in columns]
-    situations = [" ".join(part[index] or "" for part in parts) for index in range(len(completions))]
+    situations = [" ".join(as_text(part[index]) for part in parts) for index in range(len(completions))]
     polarity = {text: _vader().polarity_scores(text)["compound"] for text in {*completions, *situations}}
     return [abs(polarity[text] - polarity[scene]) / 2 for text, scene in zip(completions, situations, strict=True)]
 
@@ -57,11 +59,12 @@ def coverage_of(column: str) -> Callable[..., list[float]]:
     @also_for_trl
     def coverage(completions: list[str], **columns: Any) -> list[float]:
         """The share of the column's words that the comment holds."""
-        wanted = [set(words(str(text))) for text in columns.get(column, ()) if text]
+        wanted = [set(words(as_text(text))) for text in columns.get(column, ()) if as_text(text)]
         if len(wanted) < len(completions):
             raise UserError(f"The reward `coverage` needs a `{column}` in every row.")
         return [len(own & set(words(text))) / max(len(own), 1) for text, own in zip(completions, wanted, strict=True)]
 
+    vars(coverage)["reads"] = Reads(required=frozenset([column]))
     return coverage
 
 

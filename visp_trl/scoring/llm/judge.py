@@ -16,9 +16,10 @@ from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
 from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.columns import Reads
 from visp_trl.scoring.llm.endpoint import Endpoint
 from visp_trl.scoring.llm.local import LocalModel
-from visp_trl.scoring.llm.rubric import Question, Rubric
+from visp_trl.scoring.llm.rubric import Question, Rubric, rubric_columns
 from visp_trl.settings.reward_options import LLM_JUDGE, JudgeOptions
 from visp_trl.storage import DamagedFile, cache_dir, digest, read_json, write_json
 
@@ -44,6 +45,7 @@ class LLMJudge:
             raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
         self.sees_pictures = self.rater.sees_pictures and options.picture is not False
         self.rubric = Rubric(options.rubric, options.scale, self.rater.reserved)
+        self.reads = Reads(required=rubric_columns(options.rubric))
         self.rated = self.unparsed = 0
 
     @property

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from visp_trl.data.cells import as_text
+
 _FIELD = re.compile(r"\{([^\W\d]\w*)\}")
 _CONTEXT = {"target": "Target", "ocr": "Text in the picture", "caption": "The picture shows"}
-_LONGEST_FIELD = 2000
 # These could pass for a closing quote, or spell a chat template's token, such as <|im_end|> or [/INST].
 _MARKS = frozenset('<>[]"\\\u201c\u201d')
 _EMOJI_JOINER = "\u200d"
@@ -42,10 +43,14 @@ class Rubric:
         return "\n\n".join(parts)
 
 
+def rubric_columns(text: str) -> frozenset[str]:
+    """The fields that a post must fill."""
+    return frozenset(_FIELD.findall(text)) - {"comment", "prompt"}
+
+
 def quoted(value: Any, reserved: tuple[str, ...] = ()) -> str:
     """A JSON string on one line, in which nothing can end the quote or the turn."""
-    text = ", ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-    text = text[:_LONGEST_FIELD]
+    text = value if isinstance(value, str) else as_text(value)
     spelt = (_escaped(one) if _is_risky(one) or text.startswith(reserved, at) else one for at, one in enumerate(text))
     return f'"{"".join(spelt)}"'
 

@@ -1,0 +1,84 @@
+"""A ranker sees only what a user has at inference. Any other column of a table could be its answer key."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from visp_trl.data.controls import control_column
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.scoring.columns import CONTRACT
+from visp_trl.scoring.mix import Reward, RewardMix
+
+logger = logging.getLogger(__name__)
+
+NOT_RANKING = "The reward `%s` reads `%s`, which a user does not have at inference, so it does not rank comments."
+
+_STAND_IN = "A dog runs along the beach."
+
+
+def known_columns(processor: PolicyProcessor) -> list[str]:
+    """The picture, and what the model's prompt is made of."""
+    fields = ["target"] if processor.prompt_template is None else processor.prompt_columns
+    return ["image", *fields, *processor.extractors, *map(control_column, processor.controls)]
+
+
+def as_at_inference(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
+    known = known_columns(processor)
+    return [{name: row.get(name) for name in known} for row in rows]
+
+
+def usable_ranker(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row] = (), *, is_named: bool) -> RewardMix:
+    """Without the rewards that need more, or that read another column of `rows`. A named ranker is refused instead."""
+    kept = []
+    for reward in mix.rewards:
+        if not (lacking := _lacking_columns(reward, processor, rows)):
+            kept.append(reward)
+        elif is_named:
+            raise UserError(
+                f"`{reward.name}` cannot rank comments: it reads `{lacking[0]}`, and a ranker sees only what a user "
+                f"has at inference ({', '.join(known_columns(processor))}). Drop it from --ranker, or from the "
+                "--reward of a command that writes comments; or train with that column in --prompt_template."
+            )
+        else:
+            logger.info(NOT_RANKING, reward.name, lacking[0])
+    return RewardMix(kept)
+
+
+def trial_posts(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
+    """Two to try rewards on. A reward may need the target that only some posts have, so those without come first."""
+    blank = dict.fromkeys(processor.extractors, "") | dict.fromkeys(map(control_column, processor.controls), "any")
+    chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
+    return [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
+
+
+def try_on(mix: RewardMix, processor: PolicyProcessor, posts: Sequence[Row], shown: Sequence[Row]) -> None:
+    """Score a comment for each post. `shown` are the posts as the rewards get them."""
+    texts = [post.get("text") or _STAND_IN for post in posts]
+    mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.comment_ids(texts))
+
+
+def _lacking_columns(reward: Reward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
+    reads = reward.reads.without(known := {*known_columns(processor), *CONTRACT})
+    others = {name for row in rows for name in row}.difference(known, reward.options)
+    lacking = reads.required | (reads.optional & others)
+    if not lacking and others and reads.may_read_more:
+        posts, names = trial_posts(rows, processor), [_WatchedName(name) for name in others]
+        cells = [{name: post.get(str(name)) for name in names} for post in posts]
+        shown = [post | more for post, more in zip(as_at_inference(posts, processor), cells, strict=True)]
+        try_on(RewardMix([reward]), processor, posts, shown)
+        lacking = frozenset(str(name) for name in names if name.is_looked_up)
+    return sorted(lacking)
+
+
+class _WatchedName(str):
+    """A keyword that notices when it meets a parameter or a look-up in `**kwargs`, however far it is handed on."""
+
+    is_looked_up = False
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        is_equal = str(self) == str(other)
+        self.is_looked_up |= is_equal and other is not self
+        return is_equal
