@@ -118,7 +118,7 @@ def test_json_keeps_long_ids_and_tells_null_from_empty(folder):
     ]
     for text, name in ((json.dumps(rows, indent=1), "p.json"), ("\n\n".join(map(json.dumps, rows)), "p.jsonl")):
         found = [(one["id"], one["target"], one["ocr"], one["objects"]) for one in read(folder, text, name)]
-        assert found == [("859708103670980612", "7", None, []), ("row-2", "7", "", ["a", "b"])]
+        assert found == [("859708103670980612", "7", None, []), ("row-2", "7", "", ["a", "b", "a"])]
 
 
 def test_parquet_with_an_image_column_and_a_folder_of_splits(folder):

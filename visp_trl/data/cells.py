@@ -54,7 +54,7 @@ def whole_characters(text: str) -> str:
 def cell_text(name: str, cell: object) -> str:
     """A cell that must hold text, as typed."""
     if isinstance(cell, list | dict):
-        raise UserError(f"`{name}` must be text, not a list or an object")
+        raise UserError(f"`{name}` must be text, not a list or an object. If it holds something else, rename it")
     if isinstance(cell, SpreadsheetError):
         raise UserError(f"`{name}` holds the spreadsheet error {cell}")
     return str(cell)

@@ -7,6 +7,7 @@ from typing import Any
 
 from visp_trl.data.cells import Rows, whole_characters
 from visp_trl.errors import UserError, first_line
+from visp_trl.settings.nesting import TOO_DEEP
 
 _FIX = "Write one object a line, or one list of objects."
 
@@ -53,7 +54,8 @@ def _parse(text: str, path: Path, line: int) -> Any:
         raise UserError(f"{path} line {line + error.lineno - 1} is not valid JSON: {error.msg}. {_FIX}") from None
     except (ValueError, RecursionError) as error:
         place = path if "\n" in text.strip() else f"{path} line {line}"
-        raise UserError(f"{place} cannot be read: {first_line(error)}.") from None
+        cause = f"it {TOO_DEEP}" if isinstance(error, RecursionError) else first_line(error)
+        raise UserError(f"{place} cannot be read: {cause}.") from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

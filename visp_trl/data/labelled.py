@@ -10,7 +10,7 @@ from typing import Any
 from visp_trl.data.cells import id_key
 from visp_trl.data.images import image_problem, list_images
 from visp_trl.data.likeness import Marks
-from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.rows import Row, clean_rows, image_path
 from visp_trl.data.splits import as_datasets, split_rows
 from visp_trl.data.tables import Record, is_blank, read_table
 from visp_trl.errors import UserError
@@ -113,8 +113,8 @@ def _locate_image(record: Record, source: str | Path, images: str | Path | None)
         cells["id"] = id_key(cells.pop("image_id"))
         cells["image"] = f"{cells['id']}.jpg"
         folder = folder if images else folder / "dataset_image"
-    name = "(no image)" if is_blank(cells["image"]) else str(cells["image"]).strip().replace("\\", "/")
-    cells.update(image=str(folder / name), borrowed=str(cells.get("borrowed")).casefold() == "true")
+    name = "(no image)" if is_blank(cells["image"]) else str(cells["image"])
+    cells.update(image=image_path(folder, name), borrowed=str(cells.get("borrowed")).casefold() == "true")
 
 
 def _lend(rows: Sequence[Row], folder: Path, held_out: Marks, seed: int) -> None:

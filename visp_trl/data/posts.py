@@ -8,7 +8,7 @@ from typing import Any
 from visp_trl.data.cells import fold, is_blank
 from visp_trl.data.photos import is_photo_folder, read_photos
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import by_split
+from visp_trl.data.splits import as_datasets, by_split, split_rows
 from visp_trl.data.tables import Record, read_table
 from visp_trl.errors import UserError
 
@@ -52,10 +52,16 @@ def load_posts(
     columns: Mapping[str, str] | None = None,
     skip_bad_rows: bool = False,
     optional_target: bool = False,
+    prompt_template: str | None = None,
 ) -> Any:
-    """A `DatasetDict` of `train`, `validation` and `test` from tables, a folder of photos or a Hub data set."""
+    """A `DatasetDict` of `train`, `validation` and `test` from tables, a folder of photos or a Hub data set.
+
+    Posts with targets are taken to be for sarcasm, unless `prompt_template` asks for something else.
+    """
     rows = read_posts(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
-    return by_split(rows, seed)
+    if prompt_template is None and not any(row.get("target") for row in rows):
+        return as_datasets(split_rows(rows, seed))
+    return by_split(rows, seed, prompt_template)
 
 
 def read_records(

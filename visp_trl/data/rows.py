@@ -1,7 +1,7 @@
 """Check a table's rows, and list every bad one at once."""
 
-import json
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -12,14 +12,18 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
 from visp_trl.data.images import image_problem
+from visp_trl.data.listing import listed
 from visp_trl.data.table_sources import SPLIT_NAMES
 from visp_trl.data.tables import Record
 from visp_trl.errors import UserError
+from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
+_ALWAYS_TEXT = ("id", "image", "target", "split")
+_USUALLY_TEXT = ("text", "ocr", "caption")
 _BETWEEN_NAMES = re.compile("[,;\u060c\u061b\u3001\uff0c\uff1b]")  # Arabic and Chinese have their own commas
 
 
@@ -42,7 +46,7 @@ def clean_rows(
         try:
             _clean_cells(row, [*required, "split"] if has_splits else required)
             if row.get("image"):
-                row["image"] = str(Path(images or record.folder).absolute() / row["image"].replace("\\", "/"))
+                row["image"] = image_path(images or record.folder, str(record.cells["image"]))
             row["id"] = row.get("id") or f"row-{number}"
             if finish:
                 finish(row)
@@ -54,28 +58,42 @@ def clean_rows(
         except UserError as error:
             problems.append(f"  {record.place}: {error}")
     if problems:
-        listing = f"{len(problems)} of {len(records)} rows cannot be used:\n" + "\n".join(problems)
+        listing = f"{len(problems)} of {len(records)} rows cannot be used:\n" + listed(problems)
         if not (skip_bad_rows and rows):
             advice = f"Correct them{', or pass --skip_bad_rows to leave them out' if rows else ''}."
             if offers_optional_target and any(problem.endswith("`target` is empty") for problem in problems):
                 advice += " If a post with no target asks for a comment on its picture, pass --optional_target."
+            if len(records) > 1 and not rows and all(problem.endswith("does not exist") for problem in problems):
+                folder = Path(images or records[0].folder).absolute()
+                advice = f"No image was found, so the folder may be wrong: the table's paths start from {folder}."
             raise UserError(f"{listing}\n{advice}")
         logger.warning("%s\nThey are left out, as asked.", listing)
     return rows
 
 
+def image_path(folder: str | Path, typed: str) -> str:
+    """Spaces around a name are stray unless the file has them. A CSV's reader drops one before the name."""
+    start, name = Path(folder).absolute(), trimmed(typed).replace("\\", "/")
+    paths = [str(start / spelling) for spelling in (typed, name, f" {name}")]
+    return next(filter(os.path.isfile, paths), paths[1])
+
+
 def _clean_cells(row: Row, required: Collection[str]) -> None:
+    """A column that need not be text is left as it is, since the run may never read it."""
     for name, cell in row.items():
-        if len(str(cell)) > MAX_CELL_LENGTH:
+        if isinstance(cell, list | dict) and is_too_deep(cell):
+            raise UserError(f"`{name}` {TOO_DEEP}")
+        is_text = name in _ALWAYS_TEXT or (name == "text" and name in required)
+        is_text |= name in _USUALLY_TEXT and not isinstance(cell, list | dict)
+        if (is_text or name in required) and len(str(cell)) > MAX_CELL_LENGTH:
             raise UserError(f"`{name}` is over the limit of {MAX_CELL_LENGTH:,} characters")
-    for name in ("id", "image", "target", "text", "split", "ocr", "caption"):
-        if row.get(name) is not None:
-            text = trimmed(cell_text(name, row[name]))
+        if is_text and cell is not None:
+            text = trimmed(cell_text(name, cell))
             row[name] = text if name in ("id", "image") else plain_spaces(text)
     if blank := [name for name in required if is_blank(row.get(name))]:
         raise UserError(f"`{blank[0]}` is empty")
-    if row.get("objects") is not None:
-        row["objects"] = _object_names(row["objects"])
+    if isinstance(row.get("objects"), str):
+        row["objects"] = object_names(row["objects"])
     split = row.pop("split", None)
     if split:
         if fold(split) not in SPLIT_NAMES:
@@ -83,27 +101,16 @@ def _clean_cells(row: Row, required: Collection[str]) -> None:
         row["split"] = SPLIT_NAMES[fold(split)]
 
 
-def _object_names(cell: Any) -> list[str]:
-    """From a list, or from text such as `dog, ball` or `['dog', 'ball']`."""
-    if isinstance(cell, str):
-        listed = plain_spaces(cell_text("objects", cell)).strip().strip("[]")
-        cell = [name.strip(" '\"") for name in _BETWEEN_NAMES.split(listed)]
-    if not isinstance(cell, list) or not all(isinstance(name, str) for name in cell):
-        raise UserError("`objects` must be a list of names")
-    return list(dict.fromkeys(name.strip() for name in cell if name.strip()))
+def object_names(cell: str) -> list[str] | str:
+    """From text such as `dog, ball` or `['dog', 'ball']`. A count, or a detector's boxes, stay as they are."""
+    names = plain_spaces(cell_text("objects", cell)).strip().strip("[]")
+    if re.search(r"[{\[]", names) or re.fullmatch(r"[\d\s.,-]+", names):
+        return cell
+    return [name for piece in _BETWEEN_NAMES.split(names) if (name := piece.strip(" '\"").strip())]
 
 
 def to_dataset(rows: Sequence[Row], columns: Sequence[str]) -> Any:
-    """A `datasets.Dataset`. A column of mixed types is kept as text."""
-    import pyarrow
-    from datasets import Dataset
+    """A `datasets.Dataset` in which each cell keeps its own type and keys."""
+    from visp_trl.data.exact_dataset import exact_dataset
 
-    table = {}
-    for name in columns:
-        cells = [row.get(name) for row in rows]
-        try:
-            pyarrow.array(cells)
-        except (pyarrow.ArrowException, OverflowError):
-            cells = [cell if cell is None or isinstance(cell, str) else json.dumps(cell) for cell in cells]
-        table[name] = cells
-    return Dataset.from_dict(table)
+    return exact_dataset({name: [row.get(name) for row in rows] for name in columns})

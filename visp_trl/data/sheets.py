@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from visp_trl.data.cells import MAX_CELL_LENGTH, Rows, SpreadsheetError, fold, is_blank, trimmed
+from visp_trl.data.cells import MAX_CELL_LENGTH, Rows, Shown, SpreadsheetError, fold, is_blank, trimmed
+from visp_trl.data.table_sources import SPLIT_NAMES
 from visp_trl.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,8 @@ def read_delimited(path: Path, text: str, columns: Columns) -> Rows:
     return _rows(path, above + _parse(path, lines, start, separator), start, columns)
 
 
-def read_workbook(path: Path, columns: Columns) -> Rows:
+def read_workbook(path: Path, columns: Columns) -> dict[str, Rows]:
+    """The rows of the one sheet that holds a table, or of several that are each named for a split."""
     from openpyxl import load_workbook
 
     shown, hidden = {}, []
@@ -67,7 +70,7 @@ def read_workbook(path: Path, columns: Columns) -> Rows:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles, which are not read
             for sheet in load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs record too small a size
-                grid = [[_as_shown(value) for value in row] for row in sheet.iter_rows(values_only=True)]
+                grid = [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()]
                 if all(is_blank(cell) for row in grid for cell in row):
                     continue
                 if sheet.sheet_state == "visible":
@@ -76,19 +79,39 @@ def read_workbook(path: Path, columns: Columns) -> Rows:
                     hidden.append(sheet.title)
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own types
         raise UserError(f"{path} is not a readable workbook: {first_line(error)}. Save it as CSV UTF-8.") from None
-    fits = {name: max(map(columns.fit, grid)) for name, grid in shown.items()}
-    if len(tables := [name for name, fit in fits.items() if fit == max(fits.values())]) > 1:
-        raise UserError(f"{path} has several sheets ({', '.join(tables)}). Save the one with the table by itself.")
+    tables = [name for name, grid in shown.items() if _holds_a_table(grid, columns)]
+    if len(tables) > 1 and not all(SPLIT_NAMES.get(fold(name)) for name in tables):
+        raise UserError(
+            f"{path} has several sheets with a table ({', '.join(tables)}). Put their rows on one sheet, name each "
+            "sheet for its split (train, validation or test), or hide those that are not to be read."
+        )
+    if not tables and shown:  # the likeliest, for the error to show
+        tables = [max(shown, key=lambda name: max(len(columns.found_in(row)) for row in shown[name]))]
     if unread := [*hidden, *(name for name in shown if name not in tables)]:
         logger.warning("Sheets of %s that are hidden or lack the columns are not read: %s.", path, ", ".join(unread))
-    grid = shown[tables[0]] if tables else [[]]
-    return _rows(path, grid, columns.header_index(grid), columns)
+    return {name: _rows(path, shown[name], columns.header_index(shown[name]), columns) for name in tables} or {"": []}
 
 
-def _as_shown(value: object) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return "" if value is None else str(value)
+def _holds_a_table(grid: Grid, columns: Columns) -> bool:
+    """Whether it has rows under the required titles. Notes may use a title too, or list the titles down a column."""
+    start = columns.header_index(grid)
+    found = columns.found_in(grid[start])
+    if not found >= columns.required or len(found) < (1 if columns.required else 2):
+        return False
+    first = next(index for index, title in enumerate(grid[start]) if columns.found_in([title]))
+    column = [row[first] for row in grid if first < len(row) and not is_blank(row[first])]
+    lists_titles = len(columns.found_in(column)) >= max(2, len(column) / 4)
+    return not lists_titles and not all(is_blank(cell) for row in grid[start + 1 :] for cell in row)
+
+
+def _as_shown(cell: Any) -> str:
+    from visp_trl.data.number_formats import formatted
+
+    if cell.value is None or isinstance(cell.value, str):
+        return cell.value or ""
+    shown = Shown(formatted(cell.value, cell.number_format))
+    shown.value = cell.value
+    return shown
 
 
 def _split_header(path: Path, line: str, columns: Columns) -> tuple[str, list[str]]:

@@ -95,11 +95,11 @@ def read_text(path: Path) -> str:
 def _parts(source: str | Path, columns: Columns) -> list[_Part]:
     path = Path(source).expanduser()
     if path.is_file():
-        return [_read_file(path, None, columns)]
+        return _read_file(path, None, columns)
     if path.is_dir() and is_saved_dataset(path):
         return _dataset_parts(str(path), path.absolute(), read_saved_dataset(path))
     if path.is_dir():
-        return [_read_file(file, split, columns) for file, split in folder_tables(path)]
+        return [part for file, split in folder_tables(path) for part in _read_file(file, split, columns)]
     if is_hub_id(str(source)):
         return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
     raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
@@ -107,12 +107,11 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
 
 def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:
     # A lone `train` split is that library's name for "not split".
-    return [
-        _Part(f"{name} ({split})", folder, split if len(splits) > 1 else None, rows) for split, rows in splits.items()
-    ]
+    is_split = list(splits) != ["train"]
+    return [_Part(f"{name} ({split})", folder, split if is_split else None, rows) for split, rows in splits.items()]
 
 
-def _read_file(path: Path, split: str | None, columns: Columns) -> _Part:
+def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
     suffix = path.suffix.lower()
     is_imagefolder = path.stem == "metadata" and "image" in columns.names and "file_name" not in columns.names
     if is_imagefolder:
@@ -120,7 +119,10 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> _Part:
     if suffix in (".csv", ".tsv", ".txt"):
         rows = read_delimited(path, read_text(path), columns)
     elif suffix == ".xlsx":
-        rows = read_workbook(path, columns)
+        sheets = read_workbook(path, columns)
+        if len(sheets) > 1:
+            return [_Part(f"{path} ({name})", path.absolute().parent, name, rows) for name, rows in sheets.items()]
+        (rows,) = sheets.values()
     elif suffix == ".parquet":
         rows = read_parquet(path)
     elif suffix in SUFFIXES:
@@ -129,7 +131,7 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> _Part:
         raise UserError(f"{path} is not a table that can be read ({', '.join(SUFFIXES)}). Save it as CSV UTF-8.")
     if is_imagefolder:
         rows = [(place, _imagefolder_row(row)) for place, row in rows]
-    return _Part(str(path), path.absolute().parent, split, rows)
+    return [_Part(str(path), path.absolute().parent, split, rows)]
 
 
 def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from visp_trl.data.cells import cell_text, id_key, is_blank, plain_spaces, trimmed
+from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables import Record, read_table
 from visp_trl.errors import UserError
@@ -42,7 +43,7 @@ def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] 
         "not among the scored posts": [name for name in given if name not in known],
         "repeated": [name for name, count in given.items() if count > 1],
     }
-    if found := [f"  {len(ids)} {kind}: {', '.join(ids)}" for kind, ids in problems.items() if ids]:
+    if found := [f"  {len(ids)} {kind}: {listed(ids, ', ')}" for kind, ids in problems.items() if ids]:
         raise UserError(
             f"The ids in {path} do not match the data's:\n" + "\n".join(found) + "\nCheck --data and --split."
         )
@@ -68,7 +69,7 @@ def _texts(records: Sequence[Record]) -> list[str]:
         except UserError as error:
             problems.append(f"  {record.place}: {error}")
     if problems:
-        raise UserError("Some predictions cannot be used:\n" + "\n".join(problems) + "\nGive one text for each id.")
+        raise UserError("Some predictions cannot be used:\n" + listed(problems) + "\nGive one text for each id.")
     return texts
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from visp_trl.data.listing import listed
+from visp_trl.data.numbers import NumberColumn
 from visp_trl.data.tables import is_blank, read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.measures import interval, mean, resample_counts
@@ -84,7 +86,9 @@ def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any]) -> list[Rater
     for path in sheets:
         given: Rater = {criterion: {} for criterion in CRITERIA}
         seen = set()
-        for record in read_table(path, ("item", *_ON_EVERY_SHEET), CRITERIA, has_columns_flag=False):
+        records = read_table(path, ("item", *_ON_EVERY_SHEET), CRITERIA, has_columns_flag=False)
+        columns = {name: NumberColumn(name, [record.cells.get(name) for record in records]) for name in CRITERIA}
+        for record in records:
             item = str(record.cells["item"]).strip().lower()
             if item not in items or item in seen:
                 problems.append(
@@ -93,13 +97,14 @@ def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any]) -> list[Rater
                 continue
             seen.add(item)
             for criterion in (name for name in CRITERIA if not is_blank(record.cells.get(name))):
-                if rating := _rating(typed := str(record.cells[criterion]).strip()):
+                if rating := _rating(record.cells[criterion], columns[criterion]):
                     given[criterion][item] = rating
                 else:
+                    typed = str(getattr(record.cells[criterion], "value", record.cells[criterion])).strip()
                     problems.append(f"  {record.place}: `{criterion}` is {typed!r}, not a whole number from 1 to 5")
         raters.append(given)
     if problems:
-        raise UserError("Some ratings cannot be used:\n" + "\n".join(problems))
+        raise UserError("Some ratings cannot be used:\n" + listed(problems))
     return raters
 
 
@@ -137,13 +142,13 @@ def _by_system(values: Mapping[str, float], key: Mapping[str, Any]) -> dict[str,
     return _compare(complete, key["systems"]) | {"unrated_items": unrated} if complete else {}
 
 
-def _rating(typed: str) -> int | None:
-    """In the digits of any script, and with a decimal point or comma."""
+def _rating(cell: Any, column: NumberColumn) -> int | None:
+    """In the digits of any script, and with a decimal point or comma. A tick or a share is no step of the scale."""
     try:
-        number = float(typed.replace(",", "."))
-    except ValueError:
+        number = column.read(cell)
+    except UserError:
         return None
-    return int(number) if number in SCALE else None
+    return int(number) if number in SCALE and str(cell).strip()[-1].isdigit() else None
 
 
 def _compare(posts: Sequence[Mapping[str, float]], systems: Sequence[str]) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 from visp_trl.settings.reward_options import read_options
-from visp_trl.settings.schema import ALGORITHM_DEFAULTS, STAGES, Settings
+from visp_trl.settings.schema import ALGORITHM_DEFAULTS, STAGES, Settings, Source, Stage
+from visp_trl.settings.yaml_text import dump_yaml, parse_yaml
 from visp_trl.storage import FORMAT_VERSION, STAMP, check_format
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
@@ -41,7 +43,7 @@ def flatten(settings: Settings) -> dict[str, Any]:
 
 
 def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump({**STAMP, **flatten(settings)}, sort_keys=False, allow_unicode=True)
+    return dump_yaml({**STAMP, **flatten(settings)})
 
 
 def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) -> Settings:
@@ -64,6 +66,7 @@ def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) 
     settings = validated(Settings, nested)
     if "reward" not in own | overrides:  # a preset's rewards give way to the task, as the default does
         settings.model_fields_set.discard("reward")
+    settings._given = _sources(own, Source.FILE) | _sources(overrides, Source.FLAG)
     return settings
 
 
@@ -95,15 +98,27 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
         ours, _, theirs = pair.partition("=")
         if not theirs.strip():
             raise UserError(f"--columns takes OURS=YOURS, such as text=Comment, not {pair!r}.")
-        columns[ours.strip().lower()] = theirs
+        if columns.setdefault(name := ours.strip().lower(), theirs) != theirs:
+            raise UserError(f"--columns maps `{name}` twice, to {columns[name]!r} and to {theirs!r}. Keep one.")
     return columns
 
 
 def read_yaml(path: Path) -> Any:
+    """A file of settings. One that takes text gets it as typed, so that `output_dir: 1.10` is not 1.1."""
+    texts = [name for name, field in flat_fields().items() if str in (field.annotation, *get_args(field.annotation))]
     try:
-        return yaml.safe_load(path.read_bytes())
+        values = parse_yaml(path.read_bytes(), path, set(texts) - {"reward_options"})
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if is_too_deep(values):  # through aliases
+        raise UserError(f"{path} {TOO_DEEP}. Flatten it.")
+    return values
+
+
+def _sources(values: Mapping[str, Any], source: Source) -> dict[str, Source]:
+    """A run's own settings spell out every name, whether it was asked for or not."""
+    is_stored = all(f"{stage}_{name}" in values for stage in STAGES for name in Stage.model_fields)
+    return dict.fromkeys(values, Source.STORED if is_stored else source)
 
 
 def _as_meant(value: Any, field: FieldInfo) -> Any:
@@ -151,6 +166,8 @@ def _read_config(config: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     check_format(version, path)
     values.pop("visp_trl_version", None)
+    if version == 1 and values.get("withhold_toxic") is False:  # 0.2.0 stored that where nobody had chosen
+        del values["withhold_toxic"]
     base = values.pop("extends", None)
     if base is not None and base not in presets():
         raise UserError(

@@ -6,10 +6,10 @@ MAX_DEPTH = 50
 TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} lists or objects inside each other"
 
 
-def is_too_deep(value: object) -> bool:
+def is_too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
     """Without recursion, so that any depth can be measured."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(limit + 1):
         containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}
         if not containers:
             return False

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +10,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 from visp_trl.settings.schema import Section, setting
+from visp_trl.settings.yaml_text import parse_yaml
 
 Options = Mapping[str, Any]
 RewardOptions = Mapping[str, Options]
@@ -65,15 +68,9 @@ USERS_OWN = frozenset({*Connection.model_fields, "url", "request"})
 def read_options(given: Any) -> dict[str, dict[str, Any]]:
     """From a mapping, or from JSON or YAML text. No message quotes a value, which may be a secret."""
     if isinstance(given, str):
-        try:
-            given = json.loads(given)
-        except ValueError:
-            try:
-                given = yaml.safe_load(given)
-            except (yaml.YAMLError, ValueError):
-                raise UserError(
-                    "--reward_options is neither JSON nor YAML. Write it as '{brief: {limit: 12}}'."
-                ) from None
+        given = _parsed(given)
+    if is_too_deep({"reward_options": given}):  # as a config holds them
+        raise UserError(f"--reward_options {TOO_DEEP}. Flatten it.")
     given = {} if given is None else given
     if not (isinstance(given, Mapping) and all(isinstance(own, Mapping | None) for own in given.values())):
         raise UserError("--reward_options must map each reward's name to its options, as in '{brief: {limit: 12}}'.")
@@ -81,9 +78,31 @@ def read_options(given: Any) -> dict[str, dict[str, Any]]:
         return json.loads(json.dumps({name: dict(own or {}) for name, own in given.items()}, allow_nan=False))
     except (TypeError, ValueError):
         raise UserError(
-            "--reward_options may hold only text, finite numbers, true, false, null, lists and mappings. Put a date "
-            "or a path in quotes."
+            "--reward_options may hold only text, finite numbers, true, false, null, lists and mappings. Give a date "
+            "or a path as text."
         ) from None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        # YAML alone would refuse JSON that is indented with tabs, and split an escaped emoji in two.
+        return json.loads(text, object_pairs_hook=_with_unique_keys)
+    except RecursionError:
+        raise UserError(f"--reward_options {TOO_DEEP}. Flatten it.") from None
+    except UserError:
+        raise
+    except ValueError:
+        pass
+    try:
+        return parse_yaml(text, "--reward_options")
+    except yaml.YAMLError:
+        raise UserError("--reward_options is neither JSON nor YAML. Write it as '{brief: {limit: 12}}'.") from None
+
+
+def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise UserError(f"--reward_options has the key `{repeated[0]}` twice. Keep one.")
+    return dict(pairs)
 
 
 def checked(model: type[Model], options: Options, reward: str) -> Model:
@@ -92,7 +111,8 @@ def checked(model: type[Model], options: Options, reward: str) -> Model:
         return model(**options)
     except ValidationError as error:
         found = error.errors()[0]
-        raise UserError(f"The option `{found['loc'][0]}` of `{reward}` is wrong. {found['msg']}.") from None
+        advice = " Put a word such as yes or no in quotes." if found["type"] == "string_type" else ""
+        raise UserError(f"The option `{found['loc'][0]}` of `{reward}` is wrong. {found['msg']}.{advice}") from None
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], reward: str, advice: str = "") -> None:
