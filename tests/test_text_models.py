@@ -3,11 +3,13 @@
 import pytest
 import torch
 import transformers as T
+from tokenizers.processors import TemplateProcessing
 from torch.testing import assert_close
 
 from visp_trl import UserError, VispModel, VispProcessor
 from visp_trl.generation.sampler import sample
 from visp_trl.models.pretrained import locate
+from visp_trl.policies.visp.text_models import decoder_prefix
 
 IDS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 2}
 BART = {"d_model": 16, "max_position_embeddings": 300, "scale_embedding": True, "init_std": 0.2}
@@ -43,7 +45,7 @@ def check_against(original, name, posts):
     policy = VispModel.from_parts(name, "tiny:vit", fusion="none")
     processor = VispProcessor.for_model(policy, max_new_tokens=6)
     rows = [posts[0] | {"ocr": ""}, posts[1]]
-    labels = processor.encode_comments([row["text"] for row in rows])
+    labels = processor.encode_comments([row["text"] for row in rows])[:, :6]
     ours, prefix = policy(labels=labels, **processor(rows)).label_logprobs, policy.config.decoder_prefix
     for row, own, comment in zip(rows, ours, labels, strict=True):
         logits = original(**processor([row]), decoder_input_ids=torch.tensor([[*prefix, *comment[:-1]]])).logits
@@ -89,6 +91,18 @@ def test_what_would_go_wrong_is_refused_by_name(tmp_path, monkeypatch):
     tokenizer.add_tokens(["sarcastic comment"])
     with pytest.raises(UserError, match="resize_token_embeddings"):
         VispModel.from_parts(saved(tmp_path / "grown", tiny_text_model("bart"), tokenizer), "tiny:vit")
+
+
+@pytest.mark.parametrize(
+    ("template", "start", "prefix"),
+    [("$A </s> <s>", None, [0]), ("$A </s> <s>", 2, [0]), ("<s> $A </s>", None, [2, 0]), ("$A </s> <s>", 7, [7])],
+)
+def test_mbart_starts_from_its_language_code(template, start, prefix):
+    """`<s>` stands for the code, which closes a text for mBART-cc25 and opens it for mBART-50."""
+    tokenizer, model = tiny_tokenizer(), tiny_text_model("mbart")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 2)])
+    model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id = start
+    assert decoder_prefix(model, tokenizer) == prefix
 
 
 def test_a_sentencepiece_vocabulary_finds_no_end_token_in_text():

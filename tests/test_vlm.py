@@ -15,6 +15,7 @@ from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
 from visp_trl.models.tiny_vlm import FAMILIES
 from visp_trl.policies import kernels
+from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.kernels import attention_by_products as by_products
 from visp_trl.policies.lora import add_lora
@@ -134,6 +135,42 @@ def test_a_picture_is_one_tile_or_a_bounded_number_of_tokens(rows):
     assert (tokens("qwen-vl", (900, 450)), tokens("qwen-vl", (900, 900), max_image_tokens=4)) == (8, 4)
     with pytest.raises(UserError, match="cannot read the picture"):
         tokens("qwen-vl", (900, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "tokens"),
+    [("smolvlm", 19, 4), ("smolvlm", 20, 20), ("smolvlm2", 64, 40), ("smolvlm", 1024, 68), ("qwen-vl", 16, 16)],
+)
+def test_the_resolution_is_saved_and_holds_in_plain_transformers(name, asked, tokens, rows, tmp_path):
+    policy, processor = tiny_vlm(name, max_image_tokens=asked)
+    processor.save_pretrained(tmp_path)
+    row = rows[0] | {"image": rows[0]["image"].resize((300, 300))}
+    inputs = transformers.AutoProcessor.from_pretrained(tmp_path).apply_chat_template(
+        user_turn(row["image"], processor.prompt(row)),
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    assert (inputs["input_ids"] == policy.config.image_token_id).sum() == tokens
+    ours = policy.start(**type(processor).from_pretrained(tmp_path)([row]))[1].logits
+    assert_close(ours, policy.stock(**inputs).logits[:, -1], atol=1e-4, rtol=0)
+    words = [own.chat.encode_description("a dog")["opening"].tolist() for own in (processor, tiny_vlm(name)[1])]
+    assert words[0] == words[1]
+
+
+def test_a_batch_of_descriptions_gives_a_trained_tower_gradients(rows):
+    """Another process, whose batch has pictures, waits for them."""
+    policy, processor = tiny_vlm(frozen=False)
+    prompt = processor.assemble(rows[:1], [processor.chat.encode_description("a dog")])
+    policy.train()(labels=processor.encode_comments(["Oh great."]), **prompt).loss.backward()
+    assert all(weight.grad is not None for weight in policy.parameters())
+    assert not any(weight.grad.any() for weight in policy.tower.parameters())
+
+
+def test_gemma_writes_nothing_in_fp16():
+    with pytest.raises(UserError, match="overflows in fp16"):
+        PromptReader(*tiny_vlm("gemma3"), "fp16")
 
 
 def test_a_prompt_is_read_once_for_all_its_comments(rows):

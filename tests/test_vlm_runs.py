@@ -70,7 +70,7 @@ def test_a_mistake_is_found_before_training(refused, tmp_path, flags, message):
 @pytest.mark.parametrize(
     ("name", "as_adapter"), [("smolvlm", False), ("smolvlm", True), ("qwen-vl", False), ("gemma3", False)]
 )
-def test_the_cards_example_writes_our_comment_with_transformers_alone(
+def test_the_cards_example_writes_our_comment_without_this_package(
     name, as_adapter, posts, tmp_path, monkeypatch, capsys
 ):
     policy = VLMPolicy.from_base(str(shutil.copytree(tiny_vlm(name)[0].stock.name_or_path, tmp_path / "base")))
@@ -86,9 +86,10 @@ def test_the_cards_example_writes_our_comment_with_transformers_alone(
     shutil.copy(posts[0]["image"], "photo.jpg")
     expected = SarcasmGenerator(trainer.policy, processor, precision="no")("photo.jpg", "the weather")
     code = policy_summary(tmp_path / "path/to/model").stock_usage
-    assert re.findall(r"(?:from|import) (\w+)", code)[0] == "transformers" and "visp" not in code
+    assert set(re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE)) <= {"json", "peft", "transformers"}
+    assert str(tmp_path) not in code
     capsys.readouterr()
-    exec(code.replace("'base (local)'", "'base'"), {})
+    exec(code, {})
     assert capsys.readouterr().out == f"{expected}\n"
 
 

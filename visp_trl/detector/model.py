@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import MODEL_MAPPING, AutoConfig, AutoModel, PreTrainedConfig
+from transformers import MODEL_MAPPING, AutoConfig, AutoModel
 from transformers.utils import ModelOutput
 
 from visp_trl.detector.layers import CorrelationPooling, CosineBanks, SentimentHead, VarianceWeighting
@@ -15,21 +15,21 @@ from visp_trl.errors import UserError
 from visp_trl.losses.affective import polarity_loss, sentiment_contrast_loss
 from visp_trl.models.pretrained import (
     CompositeModel,
+    StampedConfig,
     config_from_dict,
     config_to_dict,
     load_config,
     load_tokenizer,
     load_weights,
     public_name,
+    refuse_quantised,
 )
 from visp_trl.models.texts import SAMPLE_TEXTS, spare_token, trying_out
-from visp_trl.storage import FORMAT_VERSION
 
 
-class DIPConfig(PreTrainedConfig):
+class DIPConfig(StampedConfig):
     model_type = "visp_dip"
 
-    format_version: int = FORMAT_VERSION
     text_tower: dict[str, Any] | None = None
     image_tower: dict[str, Any] | None = None
     sources: dict[str, str] | None = None
@@ -71,6 +71,7 @@ class DIPModel(CompositeModel):
     @classmethod
     def from_parts(cls, text_model: str, image_model: str, *, freeze_image_tower: bool = False) -> Self:
         """An untrained detector on two pretrained towers, such as BERT and ViT."""
+        refuse_quantised(text_model, image_model)
         text, image = _tower_configs(text_model, image_model)
         config = DIPConfig(
             text_tower=config_to_dict(text),

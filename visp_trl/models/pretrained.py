@@ -9,14 +9,16 @@ from typing import Any, Self
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as transformers_logging
 
 from visp_trl.errors import UserError, first_line
 from visp_trl.models.hub_ids import HubId
-from visp_trl.storage import check_format
+from visp_trl.storage import STAMP, check_format, read_json
 
 TINY = "tiny:"
+ADAPTER_RECORD = "adapter_base.json"
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja")
 _OTHER_MODELS = ("reward/*", "sft/*", "ppo/*", "checkpoint-*/*", "last-checkpoint/*", "onnx/*", "consolidated*")
@@ -87,7 +89,7 @@ def _snapshot(hub_id: HubId, patterns: Sequence[str]) -> Path:
 
 def public_name(name: str) -> str:
     """A model's name without the path to it, which is nobody else's business."""
-    return f"{Path(name).absolute().name} (local)" if Path(name).exists() else name
+    return f"{Path(name).absolute().name} (local)" if Path(name).exists() or Path(name).is_absolute() else name
 
 
 @contextmanager
@@ -115,8 +117,46 @@ def loading(name: object) -> Iterator[None]:
 
 
 def load_config(name: str) -> Any:
+    """An adapter that has no config of its own has its base's."""
     with loading(name):
-        return AutoConfig.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+        try:
+            return AutoConfig.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+        except (OSError, ValueError):
+            if (base := adapted_model(name)) is None:
+                raise
+        saved = saved_config(local_folder(name))
+        return config_from_dict(saved) if saved else load_config(base)
+
+
+def saved_config(folder: Path) -> dict[str, Any]:
+    """The values of a saved model's config, or none. Our adapter of a stock model keeps them in its record."""
+    if (folder / "config.json").exists():
+        return read_json(folder / "config.json")
+    return read_json(folder / ADAPTER_RECORD).get("config", {}) if (folder / ADAPTER_RECORD).exists() else {}
+
+
+def adapted_model(name: str) -> str | None:
+    """The name of an adapter's base. None if `name` is no adapter."""
+    with loading(name):
+        if not (found := find_adapter_config_file(locate(name, weights=False))):
+            return None
+        record, adapter = local_folder(name) / ADAPTER_RECORD, read_json(Path(found))
+        if record.exists():
+            return read_json(record)["base"].get("policy_model")
+        base = adapter.get("base_model_name_or_path")
+        if not base or not (Path(base).is_dir() or HubId.parse(base)):
+            raise UserError(
+                f"`{name}` is an adapter, and its base ({base or 'unnamed'}) is neither a folder nor a Hub id. "
+                "Set `base_model_name_or_path` in its adapter_config.json."
+            )
+        return f"{base}@{adapter['revision']}" if adapter.get("revision") and HubId.parse(base) else base
+
+
+def refuse_quantised(*names: str) -> None:
+    """For parts that train, or are saved, as plain weights."""
+    for name in names:
+        if getattr(load_config(name), "quantization_config", None):
+            raise UserError(f"`{name}` is quantised, so it cannot be trained here. Choose its unquantised version.")
 
 
 def load_tokenizer(name: str) -> Any:
@@ -165,6 +205,13 @@ def inside_run(name: str | Path, part: str) -> str:
 def _refuse_keys(name: object, verb: str, keys: Any) -> None:
     if keys:
         raise UserError(f"`{name}` {verb} {len(keys)} weights, such as {min(keys)}. It is damaged or of another kind.")
+
+
+class StampedConfig(PreTrainedConfig):
+    """It is saved with this release's stamp, whichever release wrote the one that was loaded."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), **STAMP}
 
 
 class CompositeModel(PreTrainedModel):

@@ -6,6 +6,8 @@ from typing import Any
 from transformers import set_seed
 
 from visp_trl.errors import UserError
+from visp_trl.models.pretrained import adapted_model
+from visp_trl.pipeline.idle_settings import refuse_idle_settings
 from visp_trl.policies.kernels import check_operators
 from visp_trl.policies.loading import load_adapted, load_for_lora, load_policy, load_processor, new_policy
 from visp_trl.policies.lora import base_policy, lora_targets
@@ -49,11 +51,20 @@ def peft_config(settings: LoRASettings) -> Any:
 
 def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) -> None:
     check_operators()
+    refuse_idle_settings(settings, policy, processor)
     policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
+    policy.check_precision(settings.mixed_precision)
+    if getattr(policy.config, "quantization_config", None) and not settings.use_peft:
+        raise UserError(f"`{settings.policy_model}` is quantised, and such weights cannot train. Add --use_peft.")
     if settings.use_peft and base_policy(policy) is policy:
         lora_targets(policy, settings.lora_target_modules)
     if settings.lora_export == "adapter" and not settings.use_peft:
         raise UserError("--lora_export adapter needs --use_peft.")
+    if settings.lora_export == "adapter" and (base := policy.origin.get("policy_model")) and adapted_model(base):
+        raise UserError(
+            f"{base} is an adapter itself, and PEFT could not load another on it. Use --lora_export merged. "
+            "A run's own adapter goes on training as --sft_model."
+        )
     local = [name for name in policy.origin.values() if Path(name).is_absolute()]
     if settings.lora_export == "adapter" and settings.push_to_hub and local:
         raise UserError(f"Nobody could load an adapter of the local model {local[0]}. Push with --lora_export merged.")

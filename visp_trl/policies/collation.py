@@ -45,6 +45,7 @@ class PromptReader:
     """Runs a frozen tower on the pictures that it has not met, and puts the prompt together on the policy's device."""
 
     def __init__(self, policy: Policy, processor: PolicyProcessor, precision: str, use_cache: bool = True) -> None:
+        policy.check_precision(precision)
         self.policy, self.processor, self.precision = policy, processor, precision
         self.tower, store = policy.frozen_tower(), None
         if use_cache and self.tower:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -78,11 +78,14 @@ class PolicySummary(NamedTuple):
     sources: dict[str, str]
     """The pretrained models that it started from."""
     stock_usage: str | None = None
-    """Python that writes with it through Transformers alone, if that is possible."""
+    """Python that writes with it without this package, if that is possible."""
 
 
 class Policy(nn.Module):
     """A family gives the methods that raise here. `prompt` is what its processor makes of some rows."""
+
+    posts_per_cpu_batch: ClassVar[int] = 32
+    """How many posts a CPU writes for at once. Their comments are lost together if it is stopped."""
 
     value_head: nn.Linear | None
     origin: dict[str, Any]
@@ -113,6 +116,13 @@ class Policy(nn.Module):
     def check_lengths(self, prompt: int, comment: int) -> None:
         """Refuse limits that the model has no positions for."""
         raise NotImplementedError
+
+    def check_precision(self, precision: str) -> None:
+        """Refuse one that the model cannot compute in."""
+
+    def stock_base(self) -> dict[str, Any]:
+        """The fields of PEFT's config by which Transformers finds an adapter's base. Empty if it could not load it."""
+        return {}
 
     def describe(self) -> str:
         raise NotImplementedError

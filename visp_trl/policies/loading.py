@@ -7,31 +7,35 @@ import torch
 
 from visp_trl.data.templates import template_fields
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import loading, local_folder, pinned
+from visp_trl.models.pretrained import loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
 from visp_trl.policies.processor import PolicyProcessor, read_settings
 from visp_trl.policies.visp.model import VispConfig, VispModel
 from visp_trl.policies.visp.processor import VispProcessor
+from visp_trl.policies.vlm.architectures import DEFAULT_IMAGE_TOKENS
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
 from visp_trl.settings.schema import PARTS, PolicySettings
-from visp_trl.storage import read_json
 
 
 def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
     """A vision-language model's weights are held in `precision`; ViSP's are always fp32."""
     template = settings.prompt_template
     parts = settings.prompt_parts if template is None else [one for one in template_fields(template) if one in PARTS]
-    fields = settings.model_dump(include={"max_prompt_length", "max_new_tokens", "prompt_template"})
+    fields = settings.model_dump(include={"max_image_tokens", "max_prompt_length", "max_new_tokens", "prompt_template"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
     fields["needs_target"] = template is None or "target" in template_fields(template)
     if name := settings.policy_model:
         policy = VLMPolicy.from_base(
             name, freeze_image_encoder=settings.freeze_image_encoder, precision=precision, load_in_4bit=load_in_4bit
         )
-        return policy, VLMProcessor.for_model(policy, max_image_tokens=settings.max_image_tokens, **fields)
+        return policy, VLMProcessor.for_model(policy, **fields)
+    if settings.max_image_tokens != DEFAULT_IMAGE_TOKENS:
+        raise UserError(
+            "--max_image_tokens is for a --policy_model: ViSP's encoder reads pictures at one size. Drop it."
+        )
     model = VispModel.from_parts(
         settings.text_model,
         settings.image_encoder,
@@ -109,5 +113,4 @@ def _is_visp(name: str | Path) -> bool:
 
 
 def _config_of(name: str | Path) -> dict[str, Any]:
-    path = local_folder(name) / "config.json"
-    return read_json(path) if path.exists() else {}
+    return saved_config(local_folder(name))

@@ -1,6 +1,7 @@
 """LoRA on a policy, through PEFT."""
 
 import copy
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import loading
+from visp_trl.models.pretrained import ADAPTER_RECORD, loading
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.kernels import DecodingLinear
 from visp_trl.runtime import compute_dtype
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
-_BASE = "adapter_base.json"
 _WEIGHTS = "adapter_model.safetensors"
 
 
@@ -29,10 +29,10 @@ def base_policy(model: Any) -> Policy:
 
 def add_lora(policy: Policy, config: Any) -> Any:
     config = copy.deepcopy(config)
-    config.task_type = None
+    config.task_type = config.base_model_name_or_path = config.revision = None
     config.target_modules = lora_targets(policy, config.target_modules)
     config.modules_to_save = list(policy.lora_scope().trained) or None
-    vars(policy)["name_or_path"] = ""  # PEFT would copy a local path into the adapter's config
+    vars(policy)["name_or_path"] = ""  # `save_policy` names the base, where PEFT would give a path in the cache
     model = get_peft_model(policy, config)
     for layer in model.modules():
         if (
@@ -88,20 +88,27 @@ def save_policy(model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
         return
     policy = base_policy(model)
-    policy.config.save_pretrained(folder)
-    model.peft_config["default"].save_pretrained(folder)
+    lora, record = copy.copy(model.peft_config["default"]), {**STAMP, "base": policy.origin}
+    vars(lora).update(stock_base := policy.stock_base())
+    lora.save_pretrained(folder)
+    if stock_base and not getattr(policy.config, "scores_comments", False):
+        # Beside a config.json, Transformers would look for the base's weights in this folder.
+        record["config"] = json.loads(policy.config.to_json_string())
+        (folder / "config.json").unlink(missing_ok=True)
+    else:
+        policy.config.save_pretrained(folder)
     save_file(get_peft_model_state_dict(model, save_embedding_layers=False), folder / _WEIGHTS, {"format": "pt"})
-    write_json(folder / _BASE, {**STAMP, "base": policy.origin})
+    write_json(folder / ADAPTER_RECORD, record)
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / _BASE).exists()
+    return (folder / ADAPTER_RECORD).exists()
 
 
 def adapter_base(folder: Path) -> dict[str, Any]:
     """The `origin` of the policy that a saved adapter was trained on."""
     with loading(folder):
-        saved = read_json(folder / _BASE)
+        saved = read_json(folder / ADAPTER_RECORD)
         check_format(saved["format_version"], folder)
         return saved["base"]
 

@@ -11,19 +11,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import PushToHubMixin
 
+from visp_trl.data.cells import as_text
 from visp_trl.data.templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading
 from visp_trl.policies.distribution import SamplingRules
 from visp_trl.policies.interface import IGNORED, Picture
 from visp_trl.policies.prompts import build_prompt
+from visp_trl.policies.room import DEFAULT_POSITIONS, refuse_overlong
 from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 PROCESSOR_FILE = "visp_processor.json"
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
-    *("controls", "prompt_template", "needs_target"),
+    *("controls", "prompt_template", "needs_target", "max_image_tokens"),
 )
 
 Rows = Sequence[Mapping[str, Any]]
@@ -70,6 +72,10 @@ class PolicyProcessor(PushToHubMixin):
     """None is the paper's prompt."""
     needs_target: bool = True
     """Whether every post that the model learnt from had one, and its prompt shows it."""
+    max_image_tokens: int | None = field(default=None, kw_only=True)
+    """What the model was trained with, if that is known."""
+    positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
+    """Those of the model's decoder, without any that open every comment."""
 
     def encode_picture(self, row: Mapping[str, Any]) -> Picture:
         """All that the image tower reads of a row."""
@@ -102,6 +108,10 @@ class PolicyProcessor(PushToHubMixin):
         """Tokens that are no text."""
         return set(self.tokenizer.all_special_ids)
 
+    def comment_room(self, row: Mapping[str, Any] | None = None) -> int:
+        """The tokens that the model has positions for after a row's prompt, or after the longest possible one."""
+        return self.positions
+
     def __call__(self, rows: Rows) -> dict[str, Any]:
         """The policy's `prompt`, for rows with `image` and the prompt's other parts."""
         return self.assemble(rows, [self.encode_picture(row) for row in rows])
@@ -119,7 +129,7 @@ class PolicyProcessor(PushToHubMixin):
 
         def cut_to(characters: int) -> str:
             parts = {part: row.get(part) or "" for part in self.extractors}
-            return self.prompt({**row, **{part: _joined(cell)[:characters] for part, cell in parts.items()}})
+            return self.prompt({**row, **{part: as_text(cell)[:characters] for part, cell in parts.items()}})
 
         def is_long(prompt: str) -> bool:
             return self.count_tokens(prompt) > self.max_prompt_length
@@ -143,12 +153,27 @@ class PolicyProcessor(PushToHubMixin):
                 "Shorten it, or train with a larger --max_prompt_length."
             )
 
+    def overlong_comments(self, rows: Rows, columns: Sequence[str] = ("text",)) -> dict[int, str]:
+        """By a row's place, what the model has no room for. A cell is a comment, a list of them, or empty."""
+        reasons, surely_fits = {}, max(self.max_new_tokens, self.comment_room())
+        for place, row in enumerate(rows):
+            for column in filter(row.get, columns):
+                texts = row[column] if isinstance(row[column], list | tuple) else [row[column]]
+                tokens = 1 + max(map(len, self.comment_ids([str(text) for text in texts])))
+                if tokens > surely_fits and tokens > (room := self.comment_room(row)):
+                    reasons[place] = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
+        return reasons
+
+    def check_comments(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
+        """Refuse, by row, the comments that the model cannot read whole."""
+        reasons = self.overlong_comments(rows, columns)
+        refuse_overlong({rows[place].get("id", place + 1): reason for place, reason in reasons.items()})
+
     def encode_comments(self, texts: Sequence[str | None]) -> Tensor:
-        """Labels: each text and the end token, cut at `max_new_tokens` and padded with -100. None has no token."""
+        """Labels: each whole text and the end token, padded with -100. None has no token."""
         encoded, end = self.comment_ids([text or "" for text in texts]), self.end_token_ids()[0]
         rows = [
-            torch.tensor([IGNORED] if text is None else [*ids, end][: self.max_new_tokens])
-            for text, ids in zip(texts, encoded, strict=True)
+            torch.tensor([IGNORED] if text is None else [*ids, end]) for text, ids in zip(texts, encoded, strict=True)
         ]
         return pad_sequence(rows, batch_first=True, padding_value=IGNORED)
 
@@ -178,13 +203,12 @@ class PolicyProcessor(PushToHubMixin):
 def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str, Any]]:
     """What `write_settings` wrote: the shared fields, and the whole file."""
     if not (folder / PROCESSOR_FILE).exists():
-        raise UserError(f"{name} does not hold a saved policy. In a run's folder, that is `model`, `sft` or `ppo`.")
+        raise UserError(
+            f"{name} does not hold a saved policy. In a run's folder, that is `model`, `sft` or `ppo`. "
+            "To train a model or an adapter from elsewhere, give it as --policy_model."
+        )
     with loading(name):
         saved = read_json(folder / PROCESSOR_FILE)
         check_format(saved["format_version"], name)
         shared = {key: saved[key] for key in _PLAIN_FIELDS if key in saved}
         return shared | {"decoding": Decoding(**saved["decoding"])}, saved
-
-
-def _joined(cell: str | Sequence[str]) -> str:
-    return cell if isinstance(cell, str) else ", ".join(dict.fromkeys(cell))

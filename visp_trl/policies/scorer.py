@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import torch
@@ -19,7 +20,10 @@ from visp_trl.policies.lora import add_lora, base_policy, merged, save_policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
+from visp_trl.policies.vlm.weights import is_quantised
 from visp_trl.runtime import autocast
+
+_OWN_FIELDS = ("scores_comments", "plain_text", "probe")
 
 
 def is_picture_scorer(config: Any) -> bool:
@@ -63,8 +67,16 @@ class PictureScorer:
     def export(self, folder: Path) -> None:
         """An adapter, unless its base is a folder that nobody else has. Training cannot go on afterwards."""
         if isinstance(self.model, PeftModel) and Path(self.policy.origin["policy_model"]).is_absolute():
-            self.model = merged(self.model.float())
+            self.model = self._dequantised() if is_quantised(self.policy.config) else merged(self.model.float())
         self.save_pretrained(folder)
+
+    def _dequantised(self) -> Any:
+        """The merged model in fp32. An adapter cannot be taken off quantised layers, so it is loaded anew."""
+        with TemporaryDirectory() as scratch:
+            save_policy(self.model, Path(scratch))
+            policy = VLMPolicy.from_pretrained(scratch, dequantize=True, device=torch.device("cpu"))
+        policy.config.update({name: value for name, value in vars(self.policy.config).items() if name in _OWN_FIELDS})
+        return policy
 
     def posts(self, rows: Sequence[Row]) -> list[list[int]]:
         """The places of each post's rows."""
@@ -77,8 +89,11 @@ class PictureScorer:
     def read(self, rows: Sequence[Row], ends: int) -> tuple[Targets, list[int], dict[str, Any]]:
         """Each post's comments, closed by so many end tokens; the rows' places in that order; and the posts' prompt."""
         posts, end = self.posts(rows), self.processor.end_token_ids()[0]
-        encoded = self.processor.comment_ids(as_read_by(self.policy.config, [row["text"] for row in rows]))
-        comments = [torch.tensor(ids[: self.processor.max_new_tokens] + [end] * ends) for ids in encoded]
+        texts = as_read_by(self.policy.config, [row["text"] for row in rows])
+        self.processor.check_comments(
+            [{"id": f"with {row['text'][:40]!r}", **row, "text": text} for row, text in zip(rows, texts, strict=True)]
+        )
+        comments = [torch.tensor(ids + [end] * ends) for ids in self.processor.comment_ids(texts)]
         padded = pad_sequence(comments, batch_first=True, padding_value=IGNORED)
         ids = pad_sequence([padded[own] for own in posts], batch_first=True, padding_value=IGNORED)
         order = [place for own in posts for place in own]

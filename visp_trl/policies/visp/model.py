@@ -8,18 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from visp_trl.data.controls import CONTROL_LABELS
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import (
     CompositeModel,
+    StampedConfig,
     config_from_dict,
     config_to_dict,
     loading,
     local_folder,
     pinned,
     public_name,
+    refuse_quantised,
 )
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
@@ -29,16 +31,14 @@ from visp_trl.policies.visp.encoders import DESCRIPTIONS, build_encoder, encoder
 from visp_trl.policies.visp.seq2seq import Memory, Seq2Seq
 from visp_trl.policies.visp.text_models import decoder_prefix, load_text_model, runner
 from visp_trl.settings.schema import BERT, FUSIONS
-from visp_trl.storage import FORMAT_VERSION
 
 # Adam moves a weight by about the learning rate a step. At that pace a control would take many epochs to matter.
 _CONTROL_GAIN = 30
 
 
-class VispConfig(PreTrainedConfig):
+class VispConfig(StampedConfig):
     model_type = "visp"
 
-    format_version: int = FORMAT_VERSION
     fusion: str = "cls"
     text_tower: dict[str, Any] | None = None
     encoder_kind: str | None = None
@@ -99,6 +99,7 @@ class VispModel(Policy, CompositeModel):
         """An untrained policy from an encoder-decoder and a ViLT, ViT or SigLIP checkpoint."""
         if fusion not in FUSIONS:
             raise UserError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}.")
+        refuse_quantised(text_model, *([] if fusion == "none" else [image_encoder]))
         text, tokenizer = load_text_model(text_model)
         config = VispConfig(
             fusion=fusion,
@@ -144,7 +145,9 @@ class VispModel(Policy, CompositeModel):
         with loading(folder):
             config = VispConfig.from_pretrained(folder)
         frozen, vectors = config.freeze_image_encoder, config.control_vectors
-        return cls.from_parts(**base, fusion=config.fusion, freeze_image_encoder=frozen, control_vectors=vectors)
+        model = cls.from_parts(**base, fusion=config.fusion, freeze_image_encoder=frozen, control_vectors=vectors)
+        model.config.decoder_prefix = config.decoder_prefix  # the one that the adapter learnt to go on from
+        return model
 
     def _start_projection(self, tokenizer: Any) -> None:
         if self.image_projection is None:

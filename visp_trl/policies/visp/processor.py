@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from visp_trl.data.controls import asked_labels
 from visp_trl.models.pixels import PixelSpec
-from visp_trl.models.pretrained import load_config, load_tokenizer, local_folder
+from visp_trl.models.pretrained import config_from_dict, load_config, load_tokenizer, local_folder, saved_config
 from visp_trl.policies.interface import Picture
 from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
+from visp_trl.policies.room import positions_of
 from visp_trl.policies.visp.encoders import encoder_tokenizer, reads_prompt
 from visp_trl.policies.visp.model import VispModel
 from visp_trl.policies.visp.text_models import end_token_id
@@ -40,6 +41,7 @@ class VispProcessor(PolicyProcessor):
                 fields["encoder_tokenizer"] = encoder_tokenizer(origin["image_encoder"], origin["vilt_tokenizer"])
                 positions = config.encoder_towers[-1]["max_position_embeddings"]
                 fields["encoder_max_length"] = min(TEXT_POSITIONS, positions)
+        fields["positions"] = _comment_positions(config.to_dict())
         vocabulary_size = model.vocabulary_head().out_features
         return cls(load_tokenizer(origin["text_model"]), vocabulary_size, **fields)
 
@@ -49,6 +51,8 @@ class VispProcessor(PolicyProcessor):
         shared, saved = read_settings(folder, name)
         if saved["encoder_reads_prompt"]:
             shared["encoder_tokenizer"] = load_tokenizer(str(folder / _ENCODER_TOKENIZER))
+        if config := saved_config(folder):
+            shared["positions"] = _comment_positions(config)
         pixels = saved["pixels"] and PixelSpec(**saved["pixels"])
         return cls(load_tokenizer(str(folder)), pixels=pixels, encoder_max_length=saved["encoder_max_length"], **shared)
 
@@ -109,6 +113,10 @@ class VispProcessor(PolicyProcessor):
         if self.encoder_tokenizer is None:
             return {}
         return {"ids": _tokenize(self.encoder_tokenizer, [self._wording(row)], self.encoder_max_length)["input_ids"][0]}
+
+
+def _comment_positions(config: Mapping[str, Any]) -> int:
+    return positions_of(config_from_dict(config["text_tower"])) - len(config["decoder_prefix"])
 
 
 def _tokenize(tokenizer: Any, prompts: list[str], max_length: int) -> dict[str, Tensor]:

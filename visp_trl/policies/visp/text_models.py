@@ -13,6 +13,7 @@ from visp_trl.policies.visp.seq2seq import Seq2Seq
 
 _TRIAL_PROMPTS = ["so much rain", "what a great day for a picnic in the park"]
 _TOLERANCE = 1e-3
+_START_WITH_THE_LABELS_END = ("mbart", "plbart")
 
 
 def load_text_model(name: str) -> tuple[Any, Any]:
@@ -57,6 +58,13 @@ def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
         start = model.generation_config.decoder_start_token_id
     wrapped = tokenizer(text_target="a")["input_ids"]
     first = wrapped.index(tokenizer(text_target="a", add_special_tokens=False)["input_ids"][0])
+    # These were trained to start from the token that closes their labels, which is mBART-cc25's language code.
+    names_no_language = start in (None, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
+    has_closing_code = wrapped[-1] != tokenizer.eos_token_id and tokenizer.eos_token_id in wrapped
+    if model.config.model_type in _START_WITH_THE_LABELS_END and (
+        start is None or (names_no_language and has_closing_code)
+    ):
+        start = wrapped[-1]
     return [tokenizer.pad_token_id if start is None else start, *wrapped[:first]]
 
 

@@ -1,5 +1,6 @@
 """What differs between the vision-language architectures that we run."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from visp_trl.errors import UserError
 from visp_trl.policies.interface import Picture
+from visp_trl.settings.schema import PolicySettings
+
+DEFAULT_IMAGE_TOKENS: int = PolicySettings.model_fields["max_image_tokens"].default
+_MOST_TILES_ACROSS = 4  # no SmolVLM was trained on more
 
 
 class Architecture:
@@ -17,9 +22,17 @@ class Architecture:
     decoder = "text_model"
     picture_inputs: Sequence[str] = ("pixel_values", "pixel_attention_mask")
     picture_attends_both_ways = False
+    overflows_in_fp16 = False
 
-    def limit_picture(self, image_processor: Any, tokens: int) -> None:
-        image_processor.do_image_splitting = False  # one tile, where there would be as many as 17
+    def limit_picture(self, processor: Any, tokens: int) -> None:
+        """Set the resolution in the stock processor, which saves it. A grid of tiles comes with one of the whole."""
+        pictures, tiles = processor.image_processor, tokens // processor.image_seq_len
+        if not tiles:
+            raise UserError(f"--max_image_tokens is {tokens}, and one tile takes {processor.image_seq_len}. Raise it.")
+        across = 1 if tokens == DEFAULT_IMAGE_TOKENS else min(math.isqrt(tiles - 1), _MOST_TILES_ACROSS)
+        pictures.do_image_splitting = across > 1
+        if across > 1:
+            pictures.size["longest_edge"] = across * pictures.max_image_size["longest_edge"]
 
     def states(self, features: Any) -> Tensor:
         """From `get_image_features` on one picture: (1, tokens, width), and one more row for each later layer fed."""
@@ -43,9 +56,16 @@ class Gemma3(Architecture):
     decoder = "language_model"
     picture_inputs = ("pixel_values",)
     picture_attends_both_ways = True
+    overflows_in_fp16 = True
 
-    def limit_picture(self, image_processor: Any, tokens: int) -> None:
-        image_processor.do_pan_and_scan = False
+    def limit_picture(self, processor: Any, tokens: int) -> None:
+        # Its processor crops only when a call asks for that, so a saved model could not keep another resolution.
+        if tokens not in (DEFAULT_IMAGE_TOKENS, processor.image_seq_length):
+            raise UserError(
+                f"Gemma 3 reads every picture as {processor.image_seq_length} tokens. Drop --max_image_tokens, or "
+                "choose a SmolVLM or a Qwen-VL."
+            )
+        processor.image_processor.do_pan_and_scan = False
 
 
 class Qwen2VL(Architecture):
@@ -53,10 +73,12 @@ class Qwen2VL(Architecture):
     decoder = "language_model"
     picture_inputs = ("pixel_values", "image_grid_thw")
 
-    def limit_picture(self, image_processor: Any, tokens: int) -> None:
-        most = tokens * (image_processor.patch_size * image_processor.merge_size) ** 2
-        size = image_processor.size
-        size["shortest_edge"], size["longest_edge"] = min(size["shortest_edge"], most), min(size["longest_edge"], most)
+    def limit_picture(self, processor: Any, tokens: int) -> None:
+        pictures = processor.image_processor
+        size, most = pictures.size, tokens * (pictures.patch_size * pictures.merge_size) ** 2
+        size["shortest_edge"] = min(size["shortest_edge"], most)
+        # Only the default gives way to a lower limit that the model was saved with.
+        size["longest_edge"] = min(size["longest_edge"], most) if tokens == DEFAULT_IMAGE_TOKENS else most
 
     def positions(self, model: Any, ids: Tensor, is_picture: Tensor, picture: Picture) -> Tensor:
         if not is_picture.any():

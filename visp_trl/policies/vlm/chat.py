@@ -10,10 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, first_line
 from visp_trl.policies.interface import Picture
 
 _QUESTION, _ANSWER = "question0", "answer0"
+_TILE_MARK = re.compile(r"<row_\d+_col_\d+>|<global-img>")
+_BLANK_SIZE = (64, 64)
 
 
 @dataclass
@@ -29,21 +31,23 @@ class Chat:
 
     def __init__(self, processor: Any, name: object) -> None:
         self.processor, self.tokenizer = processor, processor.tokenizer
+        processor.chat_template = processor.chat_template or self.tokenizer.chat_template
         if not processor.chat_template:
             raise UserError(f"`{name}` has no chat template. Choose the model's instruction-tuned version.")
-        added = self.tokenizer.added_tokens_decoder
-        # Some tokens, such as SmolVLM's <global-img>, steer the model without being marked as special.
-        self.controls = {
-            at: one.content for at, one in added.items() if one.special or re.fullmatch(r"<.+>", one.content)
-        }
-        self._spellings = re.compile("(?=" + "|".join(map(re.escape, self.controls.values())) + ")")
-
-        asked = processor.apply_chat_template(user_turn(None, _QUESTION), add_generation_prompt=True)
         answer = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
-        answered = processor.apply_chat_template([*user_turn(None, _QUESTION), answer])
+        try:
+            asked = processor.apply_chat_template(user_turn(None, _QUESTION), add_generation_prompt=True)
+            answered = processor.apply_chat_template([*user_turn(None, _QUESTION), answer])
+        except Exception as error:  # a template is code, and one for text alone fails in any way
+            raise UserError(
+                f"The chat template of `{name}` cannot take a picture ({first_line(error)}). Choose the model's "
+                "instruction-tuned version."
+            ) from None
         self.before_answer, _, after_answer = answered.removeprefix(asked).partition(_ANSWER)
         after_picture = asked.partition(processor.image_token)[2]
         before_question, found, self.cue = after_picture.partition(_QUESTION)
+        self.controls = _control_tokens(processor, before_question + self.cue + after_answer)
+        self._spellings = re.compile("(?=" + "|".join(map(re.escape, self.controls.values())) + ")")
         ending = self._ids(after_answer)[:1]
         if not found or self.before_answer.strip() or not ending or ending[0] not in self.controls:
             raise UserError(
@@ -52,7 +56,7 @@ class Chat:
             )
         self.lead, self.end_token_id = processor.image_token + before_question, ending[0]
 
-    def encode_picture(self, image: Any) -> Picture:
+    def encode_picture(self, image: Any, **options: Any) -> Picture:
         """The processor's tensors for it, and as `opening` the tokens up to the last that it brings."""
         inputs = self.processor.apply_chat_template(
             user_turn(image, _QUESTION),
@@ -60,6 +64,7 @@ class Chat:
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
+            processor_kwargs=options,
         )
         opening = inputs["input_ids"][0, : -len(self.after_picture(_QUESTION))]
         return {name: one for name, one in inputs.items() if name.startswith(("pixel_", "image_"))} | {
@@ -72,8 +77,15 @@ class Chat:
         return {"opening": torch.tensor([*before, *self.encode(description), *after]), "states": torch.empty(0)}
 
     @cached_property
+    def frame_length(self) -> int:
+        """The positions that a picture and the template take. Qwen-VL's pictures take few, whatever their size."""
+        return len(self.encode_picture(Image.new("RGB", _BLANK_SIZE))["opening"]) + len(self.after_picture(""))
+
+    @cached_property
     def _around_picture(self) -> tuple[list[int], list[int]]:
-        opening = self.encode_picture(Image.new("RGB", (64, 64)))["opening"]
+        is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
+        one_tile = {"do_image_splitting": False} if is_tiled else {}
+        opening = self.encode_picture(Image.new("RGB", _BLANK_SIZE), **one_tile)["opening"]
         places = (opening == opening.mode().values).nonzero()  # the token that is repeated for each patch
         return opening[: places.min()].tolist(), opening[places.max() + 1 :].tolist()
 
@@ -89,6 +101,19 @@ class Chat:
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _control_tokens(processor: Any, turn_marks: str) -> dict[int, str]:
+    """The special tokens, and the unmarked ones that lay out turns and pictures. Others, such as <think>, are text."""
+    named = [value for key, value in vars(processor).items() if isinstance(value, str) and key != "chat_template"]
+    layout = " ".join([turn_marks, *named])
+    return {
+        at: token.content
+        for at, token in processor.tokenizer.added_tokens_decoder.items()
+        if token.special
+        or _TILE_MARK.fullmatch(token.content)
+        or (re.fullmatch(r"<.+>", token.content) and token.content in layout)
+    }
 
 
 def user_turn(image: Any, text: str) -> list[dict[str, Any]]:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import load_config, local_folder, pinned, public_name
+from visp_trl.models.hub_ids import HubId
+from visp_trl.models.pretrained import load_config, local_folder, locate, pinned, public_name, saved_config
 from visp_trl.policies.distribution import Targets, projected_logprobs
 from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
 from visp_trl.policies.kernels import tune_for_decoding, without_cudnn_plans
@@ -21,11 +22,13 @@ from visp_trl.policies.vlm.attention import SHARED_PROMPT, TOWER, Layout, Trees
 from visp_trl.policies.vlm.chat import ChatPrompt
 from visp_trl.policies.vlm.stepper import SharedPromptStepper
 from visp_trl.policies.vlm.tree import TokenTree
-from visp_trl.policies.vlm.weights import load_stock, saved_value_head
+from visp_trl.policies.vlm.weights import is_quantised, load_stock, saved_value_head
 
 
 class VLMPolicy(Policy):
     """Its weights have the stock model's names, so that it, and an adapter on it, is saved as the stock model's."""
+
+    posts_per_cpu_batch = 4  # reading a picture takes seconds, beside which a larger batch saves little
 
     model: Any
     lm_head: nn.Linear
@@ -60,10 +63,10 @@ class VLMPolicy(Policy):
         load_in_4bit: bool = False,
         device: torch.device | None = None,
     ) -> Self:
-        """From a stock model. By default the tower is frozen, unless that model is one of ours that trained it."""
+        """From a stock model or an adapter. By default the tower is frozen, unless it is ours and was trained."""
         stock = load_stock(name, precision, load_in_4bit, device)
         config = stock.config
-        config.sources = getattr(config, "sources", None) or {"policy_model": public_name(name)}
+        config.sources = {"policy_model": public_name(name)}
         saved = getattr(config, "freeze_image_encoder", True)
         config.freeze_image_encoder = saved if freeze_image_encoder is None else freeze_image_encoder
         policy = cls(stock)
@@ -78,16 +81,16 @@ class VLMPolicy(Policy):
         folder = local_folder(name)
         if not is_adapter(folder):
             policy = cls.from_base(pinned(str(name)), precision=precision)
+            policy.config.sources = saved_config(folder).get("sources", policy.config.sources)
             if weights := saved_value_head(folder):
                 policy.set_value_head(True)
                 policy.get_submodule("value_head").load_state_dict(weights)
             return policy
         policy = cls.under_adapter(folder, precision, device)
-        is_quantised = "quantization" in policy.origin
-        if is_quantised and dequantize:
+        if is_quantised(policy.config) and dequantize:
             policy.stock.dequantize()
         model = attach_adapter(policy, folder)
-        return merged(model) if precision == "no" and (dequantize or not is_quantised) else base_policy(model).eval()
+        return merged(model) if precision == "no" and not is_quantised(policy.config) else base_policy(model).eval()
 
     @classmethod
     def under_adapter(cls, folder: Path, precision: str, device: torch.device | None = None) -> Self:
@@ -136,6 +139,22 @@ class VLMPolicy(Policy):
         positions = self.decoder.config.max_position_embeddings
         if prompt + comment > positions:
             raise UserError(f"The model has {positions} positions. Lower --max_prompt_length or --max_new_tokens.")
+
+    def check_precision(self, precision: str) -> None:
+        if precision == "fp16" and self.architecture.overflows_in_fp16:
+            raise UserError(
+                f"A {self.config.model_type} model overflows in fp16. Use --mixed_precision bf16, or `no` on a GPU "
+                "that lacks bf16."
+            )
+
+    def stock_base(self) -> dict[str, Any]:
+        name, kind = self.origin["policy_model"], type(self.stock)
+        fields: dict[str, Any] = {
+            "auto_mapping": {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+        }
+        if (hub_id := HubId.parse(name)) and not hub_id.subfolder:
+            return fields | {"base_model_name_or_path": hub_id.repo, "revision": hub_id.revision}
+        return fields | {"base_model_name_or_path": locate(name)}
 
     def frozen_tower(self) -> Tower | None:
         return Tower(self.tower, self.config.model_type, batched=False) if self.config.freeze_image_encoder else None
@@ -214,6 +233,10 @@ class VLMPolicy(Policy):
             states, is_picture = torch.cat(seen, dim=1).to(device, embeddings.dtype), is_picture.to(device)
             embeddings = embeddings.masked_scatter(is_picture[:, None], states[0])
             inputs = self.architecture.decoder_inputs(is_picture, states)
+        elif torch.is_grad_enabled() and not self.config.freeze_image_encoder:
+            # Other processes may have pictures, and wait for this one's share of the tower's gradients.
+            trained = [weight for weight in self.tower.parameters() if weight.requires_grad]
+            embeddings = embeddings + sum(0 * weight.flatten()[0] for weight in trained)
         depths = torch.tensor([depth for tree in trees for depth in tree.depths]).to(device)
         visible = [tree.visible(both_ways).to(device) for tree in trees]
         layout = Trees(visible, depths.split([len(tree.ids) for tree in trees]), keep)

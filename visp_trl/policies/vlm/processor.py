@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from transformers import AutoProcessor
+from transformers import AutoProcessor, AutoTokenizer
 
 from visp_trl.data.images import DESCRIPTION, load_image
 from visp_trl.errors import UserError, first_line
-from visp_trl.models.pretrained import loading, local_folder, locate
+from visp_trl.models.pretrained import adapted_model, config_from_dict, loading, local_folder, locate, saved_config
 from visp_trl.policies.interface import Picture
 from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
+from visp_trl.policies.room import positions_of
+from visp_trl.policies.vlm.architectures import DEFAULT_IMAGE_TOKENS
 from visp_trl.policies.vlm.chat import Chat, ChatPrompt
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.storage import file_digest
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 @dataclass(kw_only=True)
@@ -29,10 +33,12 @@ class VLMProcessor(PolicyProcessor):
     ends: list[int]
 
     @classmethod
-    def for_model(cls, model: VLMPolicy, max_image_tokens: int = 256, **fields: Any) -> Self:
+    def for_model(cls, model: VLMPolicy, max_image_tokens: int = DEFAULT_IMAGE_TOKENS, **fields: Any) -> Self:
         """The processor of a policy that `VLMPolicy.from_base` has just loaded."""
-        chat = _load_chat(model.origin["policy_model"])
-        model.architecture.limit_picture(chat.processor.image_processor, max_image_tokens)
+        name = model.origin["policy_model"]
+        chat = Chat(_stock_processor(name), name)
+        model.architecture.limit_picture(chat.processor, max_image_tokens)
+        fields |= {"positions": positions_of(model.config), "max_image_tokens": max_image_tokens}
         own = model.generation_config.eos_token_id
         ends = dict.fromkeys([chat.end_token_id, *([own] if isinstance(own, int) else own or [])])
         return cls(chat.tokenizer, model.lm_head.out_features, chat=chat, ends=list(ends), **fields)
@@ -41,7 +47,9 @@ class VLMProcessor(PolicyProcessor):
     def from_pretrained(cls, name: str | Path) -> Self:
         folder = local_folder(name)
         shared, saved = read_settings(folder, name)
-        chat = _load_chat(str(folder))
+        chat = Chat(_load_processor(str(folder)), folder)
+        if config := saved_config(folder):
+            shared["positions"] = positions_of(config_from_dict(config))
         return cls(chat.tokenizer, chat=chat, ends=saved["end_token_ids"], **shared)
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
@@ -71,6 +79,11 @@ class VLMProcessor(PolicyProcessor):
     def count_tokens(self, prompt: str) -> int:
         return len(self.chat.encode(prompt))
 
+    def comment_room(self, row: Mapping[str, Any] | None = None) -> int:
+        is_known = row is not None and all(row.get(part) is not None for part in self.extractors)
+        wording = self.count_tokens(self.fitted_prompt(row)) if row and is_known else self.max_prompt_length
+        return self.positions - self.chat.frame_length - wording
+
     def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.chat.encode(text, self.chat.before_answer) for text in texts]
 
@@ -81,13 +94,24 @@ class VLMProcessor(PolicyProcessor):
         return set(self.chat.controls)
 
 
-def _load_chat(name: str) -> Chat:
+def _stock_processor(name: str) -> Any:
+    """PEFT saves none with an adapter, and a trainer may save the tokenizer alone. The base has the rest."""
+    base = adapted_model(name)
+    if base is None or any((local_folder(name) / file).exists() for file in _PROCESSOR_FILES):
+        return _load_processor(name)
+    processor, folder = _stock_processor(base), local_folder(name)
+    if (folder / "tokenizer_config.json").exists():
+        with loading(name):
+            processor.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return processor
+
+
+def _load_processor(name: str) -> Any:
     with loading(name):
         try:
-            processor = AutoProcessor.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+            return AutoProcessor.from_pretrained(locate(name, weights=False), trust_remote_code=False)
         except ImportError as error:
             raise UserError(
                 f'The processor of `{name}` needs more packages. In the visp-trl checkout: pip install ".[vision]". '
                 f"({first_line(error)})"
             ) from None
-    return Chat(processor, name)

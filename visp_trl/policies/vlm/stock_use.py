@@ -7,11 +7,13 @@ from transformers import GenerationConfig
 
 from visp_trl.data.templates import template_fields
 from visp_trl.models.hub_ids import HubId
-from visp_trl.models.pretrained import load_config
+from visp_trl.models.pretrained import load_config, public_name
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.lora import adapter_base, is_adapter
+from visp_trl.policies.vlm.architectures import architecture_of
 from visp_trl.policies.vlm.model import describe
 from visp_trl.policies.vlm.processor import VLMProcessor
+from visp_trl.policies.vlm.weights import four_bits
 
 
 def write_generation_config(processor: VLMProcessor, folder: Path) -> None:
@@ -38,19 +40,16 @@ def summarise(folder: Path) -> PolicySummary:
     config, processor = load_config(str(folder)), VLMProcessor.from_pretrained(folder)
     fields = [*template_fields(processor.prompt_template or "{target}"), *processor.extractors]
     prompt = processor.prompt({name: "the weather" if name == "target" else f"[{name}]" for name in fields})
-    lines = [f"from transformers import {'AutoProcessor, ' * is_adapter(folder)}GenerationConfig, pipeline", ""]
     if is_adapter(folder):
-        base = HubId.parse(adapter_base(folder)["policy_model"])
-        name = base.repo if base else config.sources["policy_model"]
-        pin = f", revision={base.revision!r}" if base else ""
-        pin += f", model_kwargs={{'subfolder': {base.subfolder!r}}}" if base and base.subfolder else ""
-        lines += [
-            "processor = AutoProcessor.from_pretrained('path/to/model')",
-            f"writer = pipeline('image-text-to-text', model={name!r}{pin}, processor=processor)",
-            "writer.model.load_adapter('path/to/model')",
-        ]
+        origin = adapter_base(folder)
+        config.sources = {"policy_model": public_name(origin["policy_model"])}
+        lines = _loading_an_adapter(origin, config)
     else:
-        lines += ["writer = pipeline('image-text-to-text', model='path/to/model')"]
+        lines = [
+            "from transformers import GenerationConfig, pipeline",
+            "",
+            "writer = pipeline('image-text-to-text', model='path/to/model')",
+        ]
     lines += [
         f"prompt = {prompt!r}",
         "content = [{'type': 'image', 'url': 'photo.jpg'}, {'type': 'text', 'text': prompt}]",
@@ -60,3 +59,33 @@ def summarise(folder: Path) -> PolicySummary:
         "print(answer[0]['generated_text'].strip())",
     ]
     return PolicySummary(describe(config), config.sources, "\n".join(lines))
+
+
+def _loading_an_adapter(origin: dict[str, Any], config: Any) -> list[str]:
+    """Through PEFT, since Transformers' own `load_adapter` drops DoRA's magnitudes."""
+    name = origin["policy_model"]
+    imports = [
+        "from peft import PeftModel",
+        "from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig, pipeline",
+    ]
+    if Path(name).is_absolute():  # a card holds no path
+        imports, arguments = (
+            ["import json", *imports],
+            ["json.load(open('path/to/model/adapter_base.json', 'rb'))['base']['policy_model']"],
+        )
+    elif hub_id := HubId.parse(name):
+        places = {"revision": hub_id.revision, "subfolder": hub_id.subfolder}
+        arguments = [repr(hub_id.repo), *(f"{key}={value!r}" for key, value in places.items() if value)]
+    else:
+        arguments = [repr(name)]
+    if "quantization" in origin:
+        imports[-1] += ", BitsAndBytesConfig"
+        arguments.append(f"quantization_config=BitsAndBytesConfig(**{four_bits(architecture_of(config, name))})")
+    return [
+        *imports,
+        "",
+        f"base = AutoModelForImageTextToText.from_pretrained({', '.join(arguments)})",
+        "model = PeftModel.from_pretrained(base, 'path/to/model')",
+        "processor = AutoProcessor.from_pretrained('path/to/model')",
+        "writer = pipeline('image-text-to-text', model=model, processor=processor)",
+    ]

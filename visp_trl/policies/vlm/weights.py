@@ -10,31 +10,76 @@ from safetensors import safe_open
 from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import load_config, load_weights
-from visp_trl.policies.vlm.architectures import architecture_of
+from visp_trl.models.pretrained import adapted_model, load_config, load_weights, local_folder
+from visp_trl.policies.lora import adapter_base, is_adapter
+from visp_trl.policies.vlm.adapters import merged_into
+from visp_trl.policies.vlm.architectures import Architecture, architecture_of
 from visp_trl.runtime import DTYPES
 
 
 def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.device | None) -> Any:
     config = load_config(name)
     architecture = architecture_of(config, name)
-    if precision == "bf16" and not load_in_4bit and getattr(config, "holds_merged_adapter", False):
+    if base := adapted_model(name):
+        if load_in_4bit:
+            raise UserError(f"`{name}` is an adapter, which --load_in_4bit would round away. Drop that flag.")
+        model = _with_adapter(base, name)
+        return _in_bf16(model) if precision == "bf16" else model.to(DTYPES[precision])
+    if (
+        precision == "bf16"
+        and not load_in_4bit
+        and not is_quantised(config)
+        and getattr(config, "holds_merged_adapter", False)
+    ):
         return _in_bf16(load_weights(AutoModelForImageTextToText, name))
     options: dict[str, Any] = {"dtype": DTYPES[precision]}
-    if load_in_4bit:
+    if is_quantised(config):
+        _check_published_quantisation(config.quantization_config, name, load_in_4bit)
+    if load_in_4bit or is_quantised(config):
         if not find_spec("bitsandbytes"):
             raise UserError(
-                '--load_in_4bit needs bitsandbytes. In the visp-trl checkout: pip install ".[quantization]".'
+                'A quantised model needs bitsandbytes. In the visp-trl checkout: pip install ".[quantization]".'
             )
         # Weights are quantised as they reach their device, which by default is this process's.
         options["device_map"] = {"": device or PartialState().device}
+    if load_in_4bit and not is_quantised(config):
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=DTYPES[precision],
-            llm_int8_skip_modules=["lm_head", *(f"model.{part}" for part in architecture.tower)],
+            **four_bits(architecture), bnb_4bit_compute_dtype=DTYPES[precision]
         )
-    return load_weights(AutoModelForImageTextToText, name, **options)
+    model = load_weights(AutoModelForImageTextToText, name, **options)
+    if not model.lm_head.weight.is_floating_point():
+        raise UserError(f"`{name}` has a quantised `lm_head`. Give its unquantised version, with --load_in_4bit.")
+    return model
+
+
+def is_quantised(config: Any) -> bool:
+    """Whether the model was published in fewer bits, or has been loaded so."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def four_bits(architecture: Architecture) -> dict[str, Any]:
+    """What `--load_in_4bit` asks of `BitsAndBytesConfig`."""
+    spared = ["lm_head", *(f"model.{part}" for part in architecture.tower)]
+    return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": spared}
+
+
+def _check_published_quantisation(saved: dict[str, Any], name: str, load_in_4bit: bool) -> None:
+    if (method := saved.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise UserError(
+            f"`{name}` is quantised with {method}, which an adapter cannot be merged into. Give its unquantised "
+            "version, with --load_in_4bit to save memory."
+        )
+    if load_in_4bit and not saved.get("load_in_4bit"):
+        raise UserError(f"`{name}` was published in 8 bits. Drop --load_in_4bit, or give its unquantised version.")
+
+
+def _with_adapter(base: str, name: str) -> Any:
+    """In fp32, from the values that the adapter was trained on."""
+    folder = local_folder(name)
+    model = load_stock(base, "no", is_adapter(folder) and "quantization" in adapter_base(folder), torch.device("cpu"))
+    if is_quantised(model.config):
+        model.dequantize()
+    return merged_into(model, folder, name)
 
 
 def _in_bf16(model: Any) -> Any:
