@@ -9,7 +9,7 @@ from faults import run_with_fault
 from helpers import ROOT, SMOKE, logged, read_lines, same_weights
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from two_processes import FIGURES, train, train_vlm
+from two_processes import FIGURES, train, train_probe, train_vlm
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,19 @@ def test_two_processes_train_a_vision_language_model_as_one_does(launched, posts
     two, one = (load_file(folder / "adapter_model.safetensors") for folder in (launched[0] / "vlm", tmp_path))
     assert_close(two, one, atol=1e-4, rtol=1e-4)
     assert max(weight.abs().max() for name, weight in one.items() if "lora_B" in name) > 1e-3
+
+
+def test_two_processes_train_the_weights_of_a_loss_as_one_does(launched, posts, tmp_path):
+    first, second = (rank["probe"] for rank in launched[1])
+    assert first == second
+    assert first["head.weight"] == pytest.approx(train_probe(tmp_path, posts[:13], 4, 0)["head.weight"], abs=1e-4)
+
+
+def test_ties_are_judged_over_both_processes(launched):
+    first, second = (rank["ties"] for rank in launched[1])
+    assert first == second
+    assert (first["one tied"], first["k = 1"]) == ([0.5, 0.5], [0, 0])
+    assert "No reward told two comments apart in 1 rollout" in first["both tied"]
 
 
 def test_a_process_with_only_empty_candidates_does_not_hang(launched):

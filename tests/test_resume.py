@@ -3,7 +3,7 @@ import signal
 import pytest
 from faults import run_with_fault
 from filelock import FileLock
-from helpers import SMOKE, length_reward, logged, ppo_trainer, read_lines, same_weights, tiny_policy
+from helpers import SMOKE, length_reward, logged, ppo_trainer, read_lines, same_weights, sft_trainer, tiny_policy
 from safetensors.torch import load_file, save_file
 
 from visp_trl import UserError
@@ -123,3 +123,17 @@ def test_a_reward_that_never_returns_does_not_prevent_the_save_and_may_be_mended
     assert "Resuming from" in visp(*command).err
     plugin.write_text(STUBBORN)
     assert "the code of stubborn.py" in refused(*command)
+
+
+def test_a_resume_saves_logs_and_validates_as_often_as_it_is_now_told_to(tmp_path, posts):
+    def trained(interval, resume):
+        intervals = {f"{kind}_steps": interval for kind in ("save", "logging", "eval")}
+        options = {"save_strategy": "steps", "eval_strategy": "steps", "max_steps": 4, **intervals}
+        trainer = sft_trainer(tmp_path, posts[:2], tiny_policy(), {"eval_dataset": posts[2:3]}, **options)
+        trainer.train(resume)
+        return trainer.state.log_history
+
+    trained(2, None)
+    lines = trained(1, str(tmp_path / "checkpoint-2"))
+    assert [[line["step"] for line in lines if name in line] for name in ("loss", "eval_loss")] == [[2, 3, 4]] * 2
+    assert [path.name for path in checkpoints_in(tmp_path)] == [f"checkpoint-{step}" for step in (2, 3, 4)]

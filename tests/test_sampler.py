@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from torch.testing import assert_close
 
+from visp_trl import UserError
 from visp_trl.generation import sampler
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import draw, sample
 from visp_trl.policies.distribution import PackedTargets, SamplingRules, projected_logprobs, token_logprobs
+from visp_trl.policies.interface import Step
 from visp_trl.policies.kernels import tune_for_decoding
 
 
@@ -143,3 +145,30 @@ def test_beams_equal_transformers_own(posts):
     inputs = {"encoder_outputs": stock.BaseModelOutput(states), "decoder_input_ids": torch.tensor([[2, 0]] * 3)}
     theirs = model.text_model.generate(**inputs, attention_mask=mask)[:, 2:].tolist()
     assert beam_search(model, prompt, 3, rules) == [ids[: ids.index(2) + 1] if 2 in ids else ids for ids in theirs]
+
+
+@pytest.mark.parametrize("vocabulary", [512, 600])
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+@pytest.mark.parametrize("method", ["sample", "sample on an accelerator", "greedy", "beam"])
+def test_logits_that_are_not_finite_are_one_clear_error(monkeypatch, vocabulary, broken, method):
+    class Overflowing:
+        """Its second step has one broken logit."""
+
+        device, value_head = torch.device("cpu"), None
+
+        def start(self):
+            return self, Step(-torch.arange(vocabulary).float()[None], torch.zeros(1, 1))
+
+        def select(self, rows):
+            pass
+
+        def step(self, tokens):
+            logits = torch.zeros(vocabulary, vocabulary)[tokens]
+            logits[-1, 7] = broken
+            return Step(logits, torch.zeros(len(tokens), 1))
+
+    if "accelerator" in method:
+        monkeypatch.setattr(sampler, "_STEPS_BETWEEN_DROPS", {})
+    rules = SamplingRules((100,), top_k=int(method == "greedy"), max_new_tokens=3)
+    with pytest.raises(UserError, match=r"logits are not finite.*bf16"):
+        beam_search(Overflowing(), {}, 2, rules) if method == "beam" else sample(Overflowing(), {}, 2, rules, [0])

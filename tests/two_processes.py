@@ -14,6 +14,7 @@ from helpers import SMOKE, length_reward, logged, ppo_trainer, tiny_policy, tiny
 from peft import LoraConfig
 from transformers import TrainerCallback
 
+from visp_trl import AuxLoss
 from visp_trl.cli import main
 from visp_trl.errors import Interrupted, UserError
 
@@ -23,6 +24,39 @@ FIGURES = ("loss", "loss/ce", "loss/value", "grad_norm", "reward", "kl", "distin
 class SilenceSecondProcess(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         model.text_model.final_logits_bias[0, 2] = 100 * args.process_index
+
+
+class Probe(torch.nn.Module):
+    """A loss with weights of its own, and with running statistics that it does not read."""
+
+    def __init__(self, lazy=False):
+        super().__init__()
+        self.head = torch.nn.LazyLinear(1) if lazy else torch.nn.Linear(32, 1)
+        self.norm = torch.nn.BatchNorm1d(32, affine=False)
+
+    def forward(self, rollout, outputs):
+        self.norm(outputs.embeddings.flatten(0, 1))
+        return (self.head(outputs.embeddings)[..., 0] - rollout.rewards).square().mean()
+
+
+def train_probe(folder, rows, batch_size, rank):
+    """Each process makes other first weights."""
+    torch.manual_seed(rank)
+    probe = Probe()
+    extra, options = {"aux_losses": [AuxLoss("probe", probe)]}, {"optim": "sgd", "learning_rate": 0.1}
+    ppo_trainer(folder, rows, length_reward, None, extra, per_device_train_batch_size=batch_size, **options).train()
+    return {name: values.flatten().tolist() for name, values in probe.state_dict().items()}
+
+
+def tied_shares(folder, rows, scores, k):
+    """Or the reason that the stage stopped. `scores` are this process's."""
+    options = {"k": k, "per_device_train_batch_size": 1, "num_passes": 1, "tie_patience": 1}
+    trainer = ppo_trainer(folder, rows, lambda **_: scores, **options)
+    try:
+        trainer.train()
+    except UserError as error:
+        return str(error)
+    return logged(trainer, "tied_prompts")
 
 
 def fail(rank):
@@ -86,6 +120,9 @@ if __name__ == "__main__":
     silent.train()
     results["empty"] = {text for texts in silent._rollouts[0].texts for text in texts} == {""}
     results["finite"] = all(weight.isfinite().all() for weight in silent.model.parameters())
+    results["probe"] = train_probe(folder / "probe", rows, 2, rank)
+    cases = {"one tied": [0, rank], "both tied": [rank, rank], "k = 1": [rank]}
+    results["ties"] = {name: tied_shares(folder / "ties", rows, scores, len(scores)) for name, scores in cases.items()}
     for fault in (fail, hang):
         with pytest.raises((UserError, Interrupted)) as stop:
             train(folder / fault.__name__, rows, 2, stopping_reward(fault, rank))

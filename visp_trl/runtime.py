@@ -4,6 +4,9 @@ import ctypes
 import logging
 import os
 import platform
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -60,12 +63,35 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 
 def set_threads(count: int | None) -> int:
-    """Use `count` threads, or this process's share of the cores. `accelerate launch` would leave it at one."""
-    if count is None:
+    """Use `count` threads, or those of `OMP_NUM_THREADS`, or this process's share of the cores."""
+    if not (count := count or _threads_asked()):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     torch.set_num_threads(count)
     return count
+
+
+def _threads_asked() -> int | None:
+    """`accelerate launch` sets the variable to 1 by itself, and so does `torchrun` for several processes."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    count = int(first) if first.isdecimal() else None
+    is_launched = "ACCELERATE_DYNAMO_USE_FULLGRAPH" in os.environ or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+    return None if is_launched and count == 1 else count
+
+
+@contextmanager
+def separate_randomness(seed: int) -> Iterator[None]:
+    """Inside, Python, NumPy and PyTorch's CPU draw from `seed`. Afterwards they go on from where they were."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])
 
 
 def derive_seed(*parts: int) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from visp_trl.generation.sampler import refuse_nan
 from visp_trl.policies.distribution import SamplingRules
 from visp_trl.policies.interface import Policy
 
@@ -20,6 +21,7 @@ def beam_search(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingR
     totals = logits.new_zeros(len(logits), dtype=torch.float32)
     for length in range(1, rules.max_new_tokens + 1):
         logprobs = rules.apply(logits.float().log_softmax(-1), totals.new_full((len(beams),), length - 1))
+        refuse_nan(logprobs)
         best = (totals[:, None] + logprobs).topk(min(width * (1 + len(rules.end_token_ids)), logits.shape[1]))
         options: list[list[tuple[float, int, int]]] = [[] for _ in finished]
         for row, (scores, tokens) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):

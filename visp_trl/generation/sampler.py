@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from visp_trl.errors import UserError
 from visp_trl.policies.distribution import SamplingRules, Targets
 from visp_trl.policies.interface import Policy
 
@@ -68,6 +69,7 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
         if policy.value_head is not None:
             values[active, position] = policy.values(states)
         if (position + 1) % drop_every == 0:
+            refuse_nan(logprobs)
             going = (~rules.is_end(ids[active, : position + 1]).any(1)).nonzero().squeeze(1)
             if not len(going):
                 break
@@ -77,6 +79,7 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
         if position + 1 < limit:
             logits, states = stepper.step(tokens)
 
+    refuse_nan(logprobs)
     is_end = rules.is_end(ids)
     mask = is_end.cumsum(1) - is_end.long() == 0
     longest = int(mask.sum(1).max())
@@ -86,6 +89,15 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
 
     candidates = Targets(shaped(ids * mask), shaped(mask), rules, shaped(support) if rules.top_k else None)
     return Samples(candidates, shaped(logprobs * mask), None if policy.value_head is None else shaped(values * mask))
+
+
+def refuse_nan(logprobs: Tensor) -> None:
+    """One logit that is NaN or +∞ makes all its row's log-probabilities NaN."""
+    if logprobs.isnan().any():
+        raise UserError(
+            "The model's logits are not finite (NaN), so it cannot write. In fp16 it has overflowed: use "
+            "--mixed_precision bf16 or no. Otherwise its weights are broken: train with a lower learning rate."
+        )
 
 
 def draw(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,6 +111,7 @@ def draw(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     block = _inverse_cdf(blocks.sum(2), noise[:, 0])
     rows = torch.arange(len(logits), device=logits.device)
     tokens = block * _BLOCK + _inverse_cdf(blocks[rows, block], noise[:, 1])
+    tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN leads into the padding; the caller sees it in the result
     return tokens, probabilities[rows, tokens].log()
 
 

@@ -7,7 +7,9 @@ from visp_trl.losses.ppo import clipped_policy_loss
 
 def group_advantages(rewards: Tensor) -> Tensor:
     """(r - mean) / (standard deviation + 1e-4) among a prompt's comments, (prompts, k). NaN is left out, and gets 0."""
-    centred = (rewards - rewards.nanmean(1, keepdim=True)).nan_to_num()
+    differ = (rewards[:, :, None] > rewards[:, None]).flatten(1).any(1, keepdim=True)
+    # The mean of equal rewards is rounded, and the division would magnify what that leaves.
+    centred = (rewards - rewards.nanmean(1, keepdim=True)).nan_to_num() * differ
     freedom = ((~rewards.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)
     return centred / ((centred.square().sum(1, keepdim=True) / freedom).sqrt() + 1e-4)
 

@@ -9,6 +9,7 @@ from accelerate import PartialState
 
 from visp_trl.runtime import choose_device, resolve_precision, set_threads, tune_allocator
 from visp_trl.settings.schema import Settings
+from visp_trl.trainers.sharding import refuse_sharding_launcher
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _LONGEST_WAIT = timedelta(days=7)
 
 def start(settings: Settings) -> Settings:
     """Join the other processes, and resolve the settings that depend on the machine."""
+    refuse_sharding_launcher()
     use_cpu = settings.use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     state = PartialState(cpu=choose_device(use_cpu).type == "cpu", timeout=_LONGEST_WAIT)
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")

@@ -21,9 +21,14 @@ from visp_trl.trainers.callbacks import Progress
 from visp_trl.trainers.overflow import OverflowGuard
 from visp_trl.trainers.private_api import check_private_methods, use_one_gpu
 from visp_trl.trainers.reward_guard import GuardedMix, Outcome, RewardGuard, RewardStop
+from visp_trl.trainers.sharding import refuse_sharded_model, refuse_sharding_arguments
 from visp_trl.trainers.stopping import StopSignals, leave_process_group
 
 logger = logging.getLogger(__name__)
+# On a resume Trainer warns of other intervals or batch sizes than the checkpoint's, which here take effect.
+logging.getLogger("transformers.trainer_utils").addFilter(
+    lambda record: "do not match the ones in the `trainer_state.json`" not in record.getMessage()
+)
 
 
 @dataclass
@@ -39,6 +44,7 @@ class BaseConfig(TrainingArguments):
                 "Trainer's own upload includes a pickle that holds the token. "
                 "Use `visp train --push_to_hub`, `visp push`, or the model's `push_to_hub`."
             )
+        refuse_sharding_arguments(self)
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         super().__post_init__()
         use_one_gpu(self)
@@ -56,6 +62,8 @@ class BaseTrainer(Trainer):
 
     def __init__(self, model: Any, args: BaseConfig, **options: Any) -> None:
         check_private_methods()
+        refuse_sharding_arguments(args)
+        refuse_sharded_model(model)
         super().__init__(model=model, args=args, **options)
         self.model_accepts_loss_kwargs = False
         self.resumed_from: Path | None = None
@@ -282,6 +290,7 @@ class _BatchBoundary(TrainerCallback):
         if checkpoint is None:
             return
         trainer._saved_step = state.global_step
+        state.compute_steps(args, state.max_steps)  # Trainer would keep the checkpoint's intervals
         if state.global_step < state.max_steps and (lost := checkpoints.lost_optimizer(checkpoint)):
             raise UserError(
                 f"Training cannot go on without {lost}. A finished stage keeps it with --keep_optimizer_state."

@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 class Progress(ProgressCallback):
     """The progress bar, with one short line for each logged step."""
 
-    shown = ("loss", "loss/ce", "reward", "kl", "entropy", "distinct_2", "eval_loss", "eval_accuracy", "eval_reward")
+    shown = (
+        *("loss", "loss/ce", "reward", "tied_prompts", "kl", "entropy", "distinct_2"),
+        *("eval_loss", "eval_accuracy", "eval_reward"),
+    )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         figures = "  ".join(f"{name} {logs[name]:.3f}" for name in self.shown if name in logs)

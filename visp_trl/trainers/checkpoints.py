@@ -16,7 +16,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from visp_trl.damage import files_of, is_damaged, model_damage
 from visp_trl.errors import UserError
 from visp_trl.policies.lora import load_adapter_weights
-from visp_trl.storage import DamagedFile, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, check_format, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ VALIDATION_DUE = "validation_due"
 """Marks a checkpoint whose step's validation was cut short."""
 STOPPED_IN_REWARD = "stopped_in_reward"
 """Marks a checkpoint after which a reward failed or was abandoned, so that its code may be mended."""
+LOSS_OPTIMIZER = "losses_optimizer.pt"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -87,9 +88,15 @@ def damage_to_weights(checkpoint: Path) -> str | None:
 def _checksums(checkpoint: Path) -> dict[str, int]:
     """There are none in an empty seal, and then the files' own structure has to tell."""
     try:
-        return read_json(checkpoint / SEAL)
+        record = read_json(checkpoint / SEAL)
     except (DamagedFile, FileNotFoundError):
         return {}
+    check_format(record.get("format_version", 1), checkpoint)
+    return record.get("checksums", record)  # format 1 holds nothing else
+
+
+def _write_seal(checkpoint: Path, checksums: dict[str, int]) -> None:
+    write_json(checkpoint / SEAL, {**STAMP, "checksums": checksums})
 
 
 def _changed(checkpoint: Path, checksums: dict[str, int]) -> str | None:
@@ -120,7 +127,13 @@ def flush(folder: Path) -> None:
 def seal(checkpoint: Path) -> None:
     flush(checkpoint)
     files = [path for path in files_of(checkpoint) if path.name not in (SEAL, VALIDATION_DUE, STOPPED_IN_REWARD)]
-    write_json(checkpoint / SEAL, {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in files})
+    _write_seal(checkpoint, {path.relative_to(checkpoint).as_posix(): _checksum(path) for path in files})
+
+
+def unseal(folder: Path) -> None:
+    """The stage will start again. Its checkpoints stay, until new ones take their places."""
+    for checkpoint in checkpoints_in(folder):
+        (checkpoint / SEAL).unlink(missing_ok=True)
 
 
 def discard(checkpoint: Path) -> None:
@@ -141,9 +154,10 @@ def drop_optimizer_state(folder: Path) -> None:
         if not (checkpoint / SEAL).exists():
             discard(checkpoint)
             continue
-        checksums = _checksums(checkpoint)
-        write_json(checkpoint / SEAL, {name: value for name, value in checksums.items() if name != OPTIMIZER_NAME})
-        (checkpoint / OPTIMIZER_NAME).unlink(missing_ok=True)
+        dropped = (OPTIMIZER_NAME, LOSS_OPTIMIZER)
+        _write_seal(checkpoint, {name: value for name, value in _checksums(checkpoint).items() if name not in dropped})
+        for name in dropped:
+            (checkpoint / name).unlink(missing_ok=True)
 
 
 def restore_weights(model: Any, checkpoint: Path) -> None:

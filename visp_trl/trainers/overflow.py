@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from visp_trl.errors import UserError
-from visp_trl.storage import read_json, write_json
+from visp_trl.storage import STAMP, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class OverflowGuard(TrainerCallback):
 
     def save(self, checkpoint: Path) -> None:
         if self.dropped:
-            write_json(checkpoint / _FILE, {"dropped": self.dropped, "in_a_row": self.in_a_row})
+            write_json(checkpoint / _FILE, {**STAMP, "dropped": self.dropped, "in_a_row": self.in_a_row})
 
     def load(self, checkpoint: Path) -> None:
         if (checkpoint / _FILE).exists():

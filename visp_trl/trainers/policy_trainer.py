@@ -31,6 +31,8 @@ class PolicyConfig(BaseConfig):
 class PolicyTrainer(BaseTrainer):
     """Rows have `image` (a path), the prompt's parts, and as `text` any reference comment."""
 
+    caches_pictures = True
+
     def __init__(
         self,
         model: Any,
@@ -46,7 +48,7 @@ class PolicyTrainer(BaseTrainer):
             model = add_lora(model, peft_config)
         super().__init__(model, args, processing_class=processing_class, **options)
         self.policy = base_policy(model)
-        self.prompts = PromptReader(self.policy, processing_class, args.precision)
+        self.prompts = PromptReader(self.policy, processing_class, args.precision, self.caches_pictures)
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
         processing_class.check_targets(rows)

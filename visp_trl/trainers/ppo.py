@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from peft import PeftModel
 from torch import Tensor
 
@@ -17,14 +18,17 @@ from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
 from visp_trl.scoring.mix import RewardMix
+from visp_trl.trainers import checkpoints
 from visp_trl.trainers.algorithms import ALGORITHMS
 from visp_trl.trainers.aux_losses import AuxLoss, configured_losses
 from visp_trl.trainers.callbacks import StepLog
+from visp_trl.trainers.loss_weights import LossWeights
 from visp_trl.trainers.policy_trainer import PolicyTrainer
 from visp_trl.trainers.ppo_config import PPOConfig
 from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rollout import Rollout, has_pair, prefer_chosen, scored_rollout, table_pairs
 from visp_trl.trainers.rollout_log import RolloutLog
+from visp_trl.trainers.ties import TieWatch, UninformativeReward
 
 _SEQUENCES_DRAWN_TOGETHER = 64
 
@@ -64,15 +68,37 @@ class PPOTrainer(PolicyTrainer):
         self.rules = self.processing_class.sampling_rules(args.temperature, args.top_k, args.min_new_tokens)
         self.reference = MovingAverageReference(self.policy, args.reference_momentum)
         self.rollout_log = RolloutLog(StepLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), "ppo"))
+        self.ties = TieWatch(self.reward.rewards if self.reward else (), args)
+        self.loss_weights = LossWeights(aux_losses, self)
+        self.add_callback(self.loss_weights)
         self.add_callback(self.reference)
         self.add_callback(self.rollout_log.samples)
         self._rollouts: list[Rollout] = []
         self._rollout_figures: dict[str, float] = {}
+        self._had_gradient: set[str] = set()
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        """If the rewards taught nothing, it raises, and the stage's checkpoints no longer count."""
+        self.ties.reset()
+        try:
+            result = super().train(*args, **options)
+            self.ties.check_result()
+        except UninformativeReward as error:
+            if self.args.should_save:
+                checkpoints.unseal(Path(self.args.output_dir))
+            self.accelerator.wait_for_everyone()
+            raise UserError(f"{error} The same command then starts this stage again.") from None
+        had_gradient = gather_object(list(self._had_gradient))
+        for loss in self.aux_losses:
+            if loss.name not in had_gradient and not self.resumed_from:
+                raise loss.without_gradient()
+        return result
 
     def step_inputs(self, batches: list[Any]) -> list[Any]:
         """The loader repeats a step's rows once for each pass; only the first pass draws a rollout."""
         step = self.state.global_step
         if step % self.args.num_passes == 0 or not self._rollouts:
+            self.ties.check_patience()
             self._rollouts = self.collect_rollouts(batches)
             if not self.uses_table_pairs:
                 self._rollout_figures = self.rollout_log.record(self._rollouts, step + 1, self.is_world_process_zero())
@@ -95,6 +121,8 @@ class PPOTrainer(PolicyTrainer):
             samples = drawn[index] if drawn else Samples(candidates, reference, None)
             labels = batch["labels"].to(args.device) if self.scores_references else None
             rollouts.append(scored_rollout(batch["rows"], prompt, labels, samples, reference, processor, score))
+        if drawn:
+            self.ties.observe(rollouts)
         self.algorithm.prepare(rollouts, args, self.total)
         tokens = self.mean_count([one.ppo_mask for one in rollouts])
         comments = self.mean_count([one.ppo_mask.any(-1) for one in rollouts])
@@ -126,11 +154,20 @@ class PPOTrainer(PolicyTrainer):
         outputs = model(**rollout.model_inputs)
         weight = ppo_weight(self.state.global_step, self.args.ramp * (self.state.max_steps - 1), self.args.weight)
         main, figures = self.algorithm.update(rollout, outputs, self.args)
-        terms = {loss.name: loss(rollout, outputs) for loss in self.aux_losses}
+        terms = {loss.name: self._aux_term(loss, rollout, outputs) for loss in self.aux_losses}
         self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()} | figures)
         if not self.uses_table_pairs:
             self._track_drift(rollout, outputs.logprobs.detach() - rollout.logprobs)
         return weight * main + sum(loss.weight * terms[loss.name] for loss in self.aux_losses)
+
+    def _aux_term(self, loss: AuxLoss, rollout: Rollout, outputs: Any) -> Tensor:
+        """A plain 0 says that the loss does not apply to this micro-batch."""
+        value = loss(rollout, outputs)
+        if loss.has_gradient(value, outputs, self.policy):
+            self._had_gradient.add(loss.name)
+        elif torch.is_grad_enabled() and value != 0:
+            raise loss.without_gradient()
+        return value
 
     def _track_drift(self, rollout: Rollout, log_ratio: Tensor) -> None:
         is_first_pass = self.state.global_step % self.args.num_passes == 0
@@ -149,13 +186,20 @@ class PPOTrainer(PolicyTrainer):
         if self.reward is None:
             return losses
         figures, _, _ = single_samples(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
+        if "reward" not in figures and self.args.metric_for_best_model in ("reward", "eval_reward"):
+            raise UserError(
+                "No reward scored any validation comment, so the best checkpoint cannot be chosen by it. "
+                "Try the reward with `visp score`, and mend it."
+            )
         return losses | figures
 
     def save_training_state(self, checkpoint: Path) -> None:
-        self.reference.save(checkpoint)
+        for part in (self.reference, self.ties, self.loss_weights):
+            part.save(checkpoint)
 
     def load_training_state(self, checkpoint: Path) -> None:
-        self.reference.load(checkpoint)
+        for part in (self.reference, self.ties, self.loss_weights):
+            part.load(checkpoint)
 
 
 def uses_table_pairs(algorithm: str, k: int, rows: Sequence[dict[str, Any]]) -> bool:

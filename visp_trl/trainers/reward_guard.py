@@ -1,6 +1,5 @@
 """Rewards run before a step's update, so a run can save and stop wherever one fails or hangs."""
 
-import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from visp_trl.runtime import derive_seed
+from visp_trl.runtime import derive_seed, separate_randomness
 from visp_trl.scoring.mix import RewardMix, Scores
 from visp_trl.trainers.stopping import Abandoned, StopSignals
 
@@ -76,13 +74,5 @@ class RewardGuard:
         self.calls[moment] += 1
         # Every process validates on the same rows, and all must get the same figures.
         seed = derive_seed(args.seed, *moment, self.calls[moment], 0 if self.validating else args.process_index)
-        before = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        try:
+        with separate_randomness(seed):
             yield
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            torch.set_rng_state(before[2])

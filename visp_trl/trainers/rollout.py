@@ -33,6 +33,8 @@ class Rollout:
     logprobs: Tensor
     reference_logprobs: Tensor
     values: Tensor | None
+    is_tied: Tensor = field(init=False)
+    """(prompts,): whether the rewards tell none of a prompt's comments apart, or for k = 1 none of the step's."""
     ppo_mask: Tensor = field(init=False)
     """The tokens that the algorithm trains on. It sets this, and the next two if it has them."""
     advantages: Tensor = field(init=False)
@@ -43,6 +45,7 @@ class Rollout:
     """These three are counts in the step's average micro-batch, over all processes. Divide sums by them."""
 
     def __post_init__(self) -> None:
+        self.is_tied = ~self.has_winner
         self.ppo_mask = self.candidates.mask & self.is_scored[..., None]
         self.advantages = torch.zeros_like(self.logprobs)
 

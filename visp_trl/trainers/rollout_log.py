@@ -31,6 +31,7 @@ class RolloutLog:
         """A figure that nothing in the step defines is NaN, so that all processes give the same names."""
         posts = gather_object([post for rollout in rollouts for post in _posts(rollout)])
         logged = gather_object([rollout.scores.metrics for rollout in rollouts])
+        tied = gather_object([is_tied for rollout in rollouts for is_tied in rollout.is_tied.tolist()])
         candidates = [candidate for post in posts for candidate in post["candidates"]]
         texts = [candidate["text"] for candidate in candidates]
         if writes:
@@ -40,6 +41,7 @@ class RolloutLog:
         figures = {name: _mean(own.get(name) for own in logged) for metrics in logged for name in metrics}
         figures |= {
             "reward": _mean(candidate["reward"] for candidate in candidates),
+            "tied_prompts": fmean(tied),
             "kl": fmean(candidate["kl"] for candidate in candidates),
             "entropy": -sum(candidate["logprob"] for candidate in candidates) / tokens,
             "length": tokens / len(candidates),

@@ -17,7 +17,10 @@ def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tenso
         if rollout.values is None and args.k > 1:  # the only scored comment of a prompt has no baseline
             rollout.ppo_mask = rollout.ppo_mask & (rollout.is_scored.sum(1) > 1)[:, None, None]
         mask = rollout.ppo_mask
-        shaped = token_rewards(rollout.rewards.nan_to_num(), rollout.kl, rollout.candidates.mask, args.kl_coef)
+        rewards = rollout.rewards.nan_to_num()
+        if rollout.values is None and (args.k > 1 or args.whiten_advantages):
+            rewards = rewards.masked_fill(rollout.is_tied[:, None], 0)  # their baseline would cancel them, inexactly
+        shaped = token_rewards(rewards, rollout.kl, rollout.candidates.mask, args.kl_coef)
         if rollout.values is None:
             rollout.advantages = leave_one_out(shaped, mask)
         else:
