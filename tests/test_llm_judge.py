@@ -86,7 +86,7 @@ def test_an_endpoint_gets_the_rubric_the_picture_and_the_key(server):
     assert mix(completions=["1", "3", "9"], images=[RED] * 3, brand=["Acme"] * 3) == [0, 0.25, 1]
     request = server.requests[0]
     assert (request["path"], request["key"]) == ("/v1/chat/completions", f"Bearer {KEY}")
-    assert request["body"].keys() == {"model", "messages", "seed"}
+    assert request["body"].keys() == {"model", "messages", "seed", "max_tokens", "max_completion_tokens"}
     assert question(request["body"]).startswith('Polite about "Acme"?')
     sent = request["body"]["messages"][0]["content"][0]["image_url"]["url"].removeprefix("data:image/jpeg;base64,")
     picture = Image.open(io.BytesIO(base64.b64decode(sent)))
@@ -113,6 +113,100 @@ def test_an_answer_that_does_not_parse_is_none_and_is_counted(server, posts, cap
     assert scores.total == approx([1, *[float("nan")] * 3], nan_ok=True)
     assert scores.metrics == {"llm_judge/unparsed": 0.75}
     assert "no rating for 3 of 4 comments" in caplog.text
+
+
+def failure(status, **error):
+    return status, {}, json.dumps({"error": error})
+
+
+def ended(content, finish_reason):
+    return 200, {}, json.dumps({"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        failure(400, code="invalid_prompt"),
+        failure(400, code="data_inspection_failed"),
+        failure(403, code=403, message="m requires moderation on OpenAI.", metadata={"reasons": ["violence"]}),
+        failure(200, code=403, message='Your input was flagged for "violence".'),
+        failure(400, code="context_length_exceeded"),
+        failure(400, type="exceed_context_size_error"),
+        failure(400, message="prompt is too long: 200251 tokens > 200000 maximum"),
+        failure(500, message="Context size has been exceeded."),
+        ended("4", "length"),
+        ended("4", "content_filter"),
+        ended(None, "stop"),
+    ],
+)
+def test_one_refused_or_cut_answer_is_unrated_and_is_not_remembered(server, reply):
+    server.answer, mix = lambda body: reply if comment(body) == "4" else comment(body), served(server, retries=1)
+    assert mix(completions=["5", "4"]) == [1, None]
+    server.answer = comment
+    assert mix(completions=["5", "4"]) == [1, 0.75]
+
+
+@pytest.mark.parametrize(
+    ("reply", "tries", "message"),
+    [
+        ((200, {}, '{"error": "Unexpected endpoint or method."}'), 1, "Unexpected endpoint.*ends in /v1"),
+        (failure(200, code=502, message="Provider returned error"), 3, "answered 502.*in 3 tries"),
+        (ended("4", "error"), 3, "in 3 tries"),
+        (failure(403, message="Key limit exceeded"), 1, "VISP_JUDGE_API_KEY"),
+        (failure(429, message="Request too large for the tokens per minute"), 3, "answered 429"),
+        (failure(500, message="image input is not supported - hint: provide the mmproj"), 1, "picture: false"),
+    ],
+)
+def test_an_error_that_is_not_the_comments_stops_the_command_whatever_its_status(server, reply, tries, message):
+    server.answer = lambda _: reply
+    with pytest.raises(UserError, match=message):
+        served(server, retries=2)(completions=["1"], images=[RED])
+    assert len(server.requests) == tries
+
+
+def test_a_reasoning_model_gets_the_fields_that_it_takes_and_room_to_think(server):
+    def reasoner(body):
+        if "max_tokens" in body:
+            return failure(400, message="Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "temperature" in body:
+            return failure(400, message="`temperature` is deprecated for this model.")
+        return ended("", "length") if body["max_completion_tokens"] < 3000 else ended(comment(body), "stop")
+
+    server.answer = reasoner
+    assert served(server, concurrency=1)(completions=["5", "3"]) == [1, 0.5]
+    assert len(server.requests) == 5  # the second comment is asked once
+    assert server.requests[-1]["body"].keys() == {"model", "messages", "max_completion_tokens"}
+    with pytest.raises(UserError, match="temperature"):
+        served(server, request={"temperature": 0})(completions=["5"])
+
+
+@pytest.mark.parametrize(
+    ("field", "refusal", "kept"),
+    [
+        ("max_completion_tokens", failure(422, type="extra_forbidden", loc=["max_completion_tokens"]), {"max_tokens"}),
+        (
+            "max_tokens",
+            failure(400, message="maximum context length is 900 tokens (1024 in the completion)"),
+            {"max_completion_tokens"},
+        ),
+    ],
+)
+def test_a_token_limit_that_a_server_refuses_costs_no_rating(server, field, refusal, kept):
+    server.answer = lambda body: refusal if field in body else comment(body)
+    assert served(server)(completions=["5"]) == [1]
+    assert server.requests[-1]["body"].keys() == {"model", "messages", "temperature", *kept}
+
+
+def test_a_local_judge_needs_no_float64():
+    class NoDoubles(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64
+            return result
+
+    judge = local("tiny:smolvlm", cache=False)
+    with NoDoubles():
+        assert 0 < judge(completions=["so fun"])[0] < 1
 
 
 def test_requests_overlap_up_to_the_limit(server):
@@ -154,10 +248,10 @@ def test_a_failure_names_its_fix_and_never_the_key(server, caplog, status, tries
     caplog.set_level(logging.DEBUG)
     with fake_judge() as elsewhere:
         server.answer = lambda _: (status, {"Location": elsewhere.url}, f"bad key {KEY}, or sk-...{KEY[-4:]}")
-        with pytest.raises(UserError, match=fix) as failure:
+        with pytest.raises(UserError, match=fix) as raised:
             served(server, retries=2, concurrency=1)(completions=list("123"), images=[RED] * 3)
     assert (len(server.requests), elsewhere.requests) == (tries, [])
-    assert KEY[-4:] not in str(failure.value) + caplog.text
+    assert KEY[-4:] not in str(raised.value) + caplog.text
 
 
 @pytest.mark.parametrize(
@@ -172,15 +266,15 @@ def test_a_failure_names_its_fix_and_never_the_key(server, caplog, status, tries
     ],
 )
 def test_a_key_in_the_wrong_place_is_refused_and_not_repeated(server, options, message):
-    with pytest.raises(UserError, match=message) as failure:
+    with pytest.raises(UserError, match=message) as raised:
         served(server, **options)(completions=["1"])
-    assert KEY not in str(failure.value)
+    assert KEY not in str(raised.value)
 
 
 def test_the_cache_knows_a_question_by_all_that_decides_its_answer(server, monkeypatch, tmp_path):
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
 
-    def requests(model="a", texts=("2", "2", "what?"), image=RED, **options):
+    def requests(model="a", texts=("2", "2", "4"), image=RED, **options):
         server.requests.clear()
         mix = load_rewards([f"llm_judge:{model}"], options={"llm_judge": {"url": server.url} | options})
         assert mix(completions=list(texts), images=[image] * len(texts))[0] == 0.25
@@ -189,10 +283,12 @@ def test_the_cache_knows_a_question_by_all_that_decides_its_answer(server, monke
     assert [requests(), requests(), requests(image=RED.copy(), concurrency=1)] == [2, 0, 0]
     assert [requests("b"), requests(image=BLUE), requests(rubric="Kind?"), requests(cache=False)] == [2] * 4
     files = list(cache_dir("llm_judge").rglob("*.json"))
-    assert {file.read_text() for file in files} == {"2.0\n", "null\n"}
-    for file in files:
-        file.write_text("{")
-    assert requests() == 2
+    assert {file.read_text() for file in files} == {"2.0\n", "4.0\n"}
+    for damage in ("{", "null"):
+        for file in files:
+            file.write_text(damage)
+        assert requests() == 2
+    assert [requests("d", ("2", "what?")), requests("d", ("2", "what?"))] == [2, 1]
     server.answer = lambda body: (404, {}, "") if comment(body) == "3" else comment(body)
     with pytest.raises(UserError, match="404"):
         requests("c", ("2", "3"), concurrency=1)

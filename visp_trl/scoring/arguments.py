@@ -20,9 +20,9 @@ def also_for_trl(reward: Function) -> Function:
     def call(*positional: Any, **arguments: Any) -> Any:
         if "completions" in arguments:
             arguments["images"] = _pictures(arguments)
-            arguments["completions"] = [_text(one, "assistant") for one in arguments["completions"]]
+            arguments["completions"] = [text_of(one, "assistant") for one in arguments["completions"]]
         if "prompts" in arguments:
-            arguments["prompts"] = [_text(one) for one in arguments["prompts"]]
+            arguments["prompts"] = [text_of(one) for one in arguments["prompts"]]
         return reward(*positional, **arguments)
 
     return cast(Function, call)
@@ -37,7 +37,7 @@ def one_picture_each(reward: str, images: Sequence[Any]) -> Sequence[ImageLike]:
 def as_messages(entry: Any, role: str) -> list[dict[str, str]]:
     """A prompt or a completion as chat messages of plain text. A string is one message in this role."""
     messages = [{"role": role, "content": entry}] if isinstance(entry, str) else entry
-    return [{"role": message["role"], "content": _text([message])} for message in messages]
+    return [{"role": message["role"], "content": text_of([message])} for message in messages]
 
 
 def _parts(messages: Any, role: str | None = None) -> list[Mapping[str, Any]]:
@@ -47,7 +47,7 @@ def _parts(messages: Any, role: str | None = None) -> list[Mapping[str, Any]]:
     return [part for content in contents for part in ([{"text": content}] if isinstance(content, str) else content)]
 
 
-def _text(messages: Any, role: str | None = None) -> str:
+def text_of(messages: Any, role: str | None = None) -> str:
     return "\n".join(part["text"] for part in _parts(messages, role) if part.get("text"))
 
 

@@ -1,5 +1,6 @@
 """Any Transformers text classifier as a reward or a judge."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -12,11 +13,14 @@ from transformers import AutoModelForSequenceClassification
 from visp_trl.data.learnt import LEARNT
 from visp_trl.data.plain_text import as_read_by
 from visp_trl.errors import UserError
+from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder
-from visp_trl.models.texts import SAMPLE_TEXTS, encode_each, longest_input, run_unpadded, trying_out
+from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
-from visp_trl.scoring.arguments import also_for_trl
+from visp_trl.scoring.arguments import as_messages, text_of
 from visp_trl.scoring.classes import chosen_class, denies, named_class
+
+logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 32
 
@@ -27,8 +31,9 @@ class TextClassifier:
     label_pattern, label_names = r"(sarcas|iron)\w*", "sarcasm or irony"
 
     def __init__(self, name: str, device: torch.device, precision: str = "no", label: str | None = None) -> None:
-        self.model = load_weights(AutoModelForSequenceClassification, name).to(device).eval()
-        self.tokenizer, self.precision = load_tokenizer(name), precision
+        self.name, self.precision = name, precision
+        self.model, self.tokenizer = _model_and_tokenizer(name)
+        self.model.to(device).eval()
         self.folder = local_folder(name) if hasattr(self.model.config, "plain_text") else None
         """Where it was loaded from, if `visp train-reward` made it."""
         labels = self.model.config.id2label
@@ -42,7 +47,10 @@ class TextClassifier:
                 f"`{name}` has the classes {', '.join(map(str, labels.values()))}, and not exactly one is named "
                 f"{label or self.label_names}. Name one as its `label` in --reward_options."
             )
-        self.max_length = longest_input(self.model, self.tokenizer)
+        self.max_length = longest_whole_input(self.model, self.tokenizer)
+        self.reads_prompt = self._is_reward_model()
+        if self.reads_prompt:
+            self.model.config.reads_prompt = True  # for a saved copy, which lacks what showed it
         with trying_out(name, "a classifier"):
             self.logits(SAMPLE_TEXTS)
 
@@ -52,9 +60,50 @@ class TextClassifier:
         if self.folder and (self.folder / LEARNT).exists():
             shutil.copyfile(self.folder / LEARNT, folder / LEARNT)
 
-    @also_for_trl
-    def __call__(self, completions: list[str], **_: Any) -> list[float]:
-        return self._class_scores(self.logits(completions))[:, self.label].tolist() if completions else []
+    def __call__(self, completions: list[Any], prompts: Sequence[Any] | None = None, **_: Any) -> list[Any]:
+        """A learnt reward gives None for a text that it has no room for. Any other classifier reads its start."""
+        texts = self._texts(completions, prompts)
+        if not texts:
+            return []
+        scores = self._class_scores(self.logits(texts))[:, self.label].tolist()
+        encoded = self._encode(as_read_by(self.model.config, texts), None)["input_ids"]
+        is_learnt = self.reads_prompt or self.folder is not None
+        if overlong := {place for place, ids in enumerate(encoded) if len(ids) > self.max_length}:
+            logger.warning(
+                "`%s` reads %d tokens at most, so it %s %d of %d texts, such as %.60r.",
+                *(self.name, self.max_length, "gives no score to" if is_learnt else "scores only the start of"),
+                *(len(overlong), len(texts), completions[min(overlong)]),
+            )
+        return [None if is_learnt and place in overlong else score for place, score in enumerate(scores)]
+
+    def _is_reward_model(self) -> bool:
+        """TRL's have one output with no name, and a chat template or the arguments that `RewardTrainer` saves."""
+        config = self.model.config
+        if dict(config.id2label) != {0: "LABEL_0"} or hasattr(config, "plain_text"):
+            return False
+        arguments = Path(self.name, "training_args.bin")  # a pickle, so it is searched and never loaded
+        is_from_trl = arguments.is_file() and b"RewardConfig" in arguments.read_bytes()
+        return bool(getattr(config, "reads_prompt", self.tokenizer.chat_template or is_from_trl))
+
+    def _texts(self, completions: list[Any], prompts: Sequence[Any] | None) -> list[str]:
+        """A reward model gets what TRL's GRPO gives it: the prompt and the comment, in its chat template if any."""
+        comments = [text_of(completion, "assistant") for completion in completions]
+        if not self.reads_prompt:
+            return comments
+        if prompts is None:
+            raise UserError(
+                f"`{self.name}` is a reward model that reads a comment with its prompt, and there is no prompt here. "
+                "Use it as a --reward, or pass it `prompts`."
+            )
+        if not self.tokenizer.chat_template:
+            return [text_of(prompt) + comment for prompt, comment in zip(prompts, comments, strict=True)]
+        pairs = zip(prompts, completions, strict=True)
+        chats = [as_messages(prompt, "user") + as_messages(completion, "assistant") for prompt, completion in pairs]
+        return [self.tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+
+    def _encode(self, texts: list[str], max_length: int | None) -> Encoded:
+        as_in_trl = {"add_special_tokens": False, "split_special_tokens": False} if self.reads_prompt else {}
+        return encode_each(self.tokenizer, texts, max_length, **as_in_trl)
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str]) -> torch.Tensor:
@@ -63,7 +112,7 @@ class TextClassifier:
         def forward(**inputs: torch.Tensor) -> torch.Tensor:
             return self.model(**inputs).logits.float()
 
-        encode = partial(encode_each, self.tokenizer, max_length=self.max_length)
+        encode = partial(self._encode, max_length=self.max_length)
         # A decoder with no padding token takes one text at a time.
         size = 1 if getattr(self.model.config.get_text_config(), "pad_token_id", None) is None else _BATCH_SIZE
         with autocast(self.model.device, self.precision):
@@ -79,7 +128,20 @@ class TextClassifier:
 class ToxicityClassifier(TextClassifier):
     label_pattern, label_names = r"toxic(ity)?", "toxic"
 
+    def _is_reward_model(self) -> bool:
+        return False
+
 
 class ToxicityPenalty(ToxicityClassifier):
-    def __call__(self, completions: list[str], **_: Any) -> list[float]:
-        return [-score for score in super().__call__(completions=completions)]
+    def __call__(self, completions: list[Any], prompts: Sequence[Any] | None = None, **_: Any) -> list[Any]:
+        return [score and -score for score in super().__call__(completions, prompts)]
+
+
+def _model_and_tokenizer(name: str) -> tuple[Any, Any]:
+    if not (adapter := StockAdapter.find(name)):
+        return load_weights(AutoModelForSequenceClassification, name), load_tokenizer(name)
+    tokenizer = load_tokenizer(adapter.holder_of("tokenizer_config.json"))
+    model = adapter.merged(AutoModelForSequenceClassification, len(tokenizer), config=adapter.classifier_config())
+    if getattr(model.config.get_text_config(), "pad_token_id", None) is None:  # as TRL did when it trained the adapter
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return model, tokenizer

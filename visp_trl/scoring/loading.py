@@ -9,6 +9,7 @@ import torch
 
 from visp_trl.detector.model import DIPConfig
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import inside_run, load_config
 from visp_trl.policies.scorer import is_picture_scorer
@@ -182,14 +183,14 @@ def load_judge(name: str, options: RewardOptions, device: torch.device, precisio
 def load_model_reward(
     name: str | Path, options: Options, device: torch.device, precision: str
 ) -> tuple[str, RewardFunction]:
-    config = load_config(str(name))
+    config = None if StockAdapter.find(str(name)) else load_config(str(name))
     if isinstance(config, DIPConfig) or is_picture_scorer(config):
         refuse_unknown(options, (), str(name))
     if isinstance(config, DIPConfig):
         return DIP, DIPReward.from_pretrained(name, device, precision)
     if is_picture_scorer(config):
         return PICTURE_REWARD, PictureReward(name, device, precision)
-    if not any(architecture.endswith("ForSequenceClassification") for architecture in config.architectures or ()):
+    if config and not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise UserError(
             f"`{name}` is neither a trained DIP nor a text classifier, so it cannot be a reward. "
             "The detector of a run on the Hub is owner/name/reward."

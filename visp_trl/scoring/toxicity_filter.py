@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 
 class ToxicityFilter(ToxicityClassifier):
     def flags(self, texts: Sequence[str]) -> list[bool]:
-        scores = torch.tensor(self(completions=list(texts)))
+        scores = torch.tensor([torch.nan if score is None else score for score in self(completions=list(texts))])
         probabilities = scores.sigmoid() if self.model.config.num_labels == 1 else scores  # a lone output is a logit
         return (~(probabilities < THRESHOLD)).tolist()  # so that NaN, from an overflow, is flagged too
 
@@ -43,6 +43,12 @@ class _Record(BaseModel):
 
 def withholds(folder: Path) -> bool:
     return _record(folder).withholds
+
+
+def classifier_place(folder: Path) -> str | None:
+    """Where the model's classifier is saved, if it withholds."""
+    record = _record(folder)
+    return record.place(folder) if record.withholds else None
 
 
 def load_filter(folder: Path, device: torch.device, precision: str) -> ToxicityFilter | None:

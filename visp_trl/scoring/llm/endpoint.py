@@ -2,10 +2,11 @@
 
 import base64
 import io
+import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from threading import Event
 from typing import Any
@@ -13,18 +14,22 @@ from typing import Any
 import httpx2
 
 from visp_trl.errors import UserError
+from visp_trl.scoring.llm.replies import Reply
 from visp_trl.scoring.llm.rubric import Question, read_rating
 from visp_trl.settings.reward_options import JudgeOptions
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_KEY_VARIABLE = "VISP_JUDGE_API_KEY"
 
-_PASSING = (408, 409, 425, 429)
 _LONGEST_WAIT = 60.0
-_FILTERED = re.compile(r'"code":\s*"content_(filter|policy_violation)"')
+# Some servers ignore one of these names and some refuse one, so both are sent until one is refused.
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_TOKENS, _TOKENS_WITH_REASONING = 1024, 16384
 
 
-class _NoAnswer(Exception):
-    """The reply holds no model's answer, so there is nothing to remember."""
+class _Stopped(Exception):
+    """Another request has failed, so this one is not made."""
 
 
 class Endpoint:
@@ -33,7 +38,14 @@ class Endpoint:
 
     def __init__(self, model: str, options: JudgeOptions) -> None:
         self.model, self.options, self.url = model, options, _chat_url(str(options.url))
-        self.fingerprint = (str(self.url), model, options.request)
+        # The last entry sets aside the caches of earlier releases, which took a cut answer for a rating.
+        self.fingerprint = (str(self.url), model, options.request, "whole answers")
+        limits = dict.fromkeys(_LIMITS, _TOKENS) if options.request.keys().isdisjoint(_LIMITS) else {}
+        self._defaults = {
+            name: value for name, value in {"temperature": 0, **limits}.items() if name not in options.request
+        }
+        """The fields that the user did not choose, as the server last took them."""
+        self._said: set[str] = set()
 
     def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
         """Each question's place and rating, as they arrive. After a failure, those in flight still do."""
@@ -52,7 +64,7 @@ class Endpoint:
                 for future in as_completed(places):
                     try:
                         yield places[future], future.result()
-                    except _NoAnswer:
+                    except _Stopped:
                         continue
                     except UserError as error:
                         failure = failure or error
@@ -75,69 +87,100 @@ class Endpoint:
 
     def _rating(self, client: httpx2.Client, question: Question, stop: Event) -> float | None:
         try:
-            response = self._post(client, question, stop)
+            reply = self._ask(client, question, stop)
+            if not reply.why_unrated and reply.status != 200:
+                raise UserError(f"The judge at {self.url} {self._problem(reply)}. {self._advice(reply, question)}")
         except UserError:
             stop.set()
             raise
-        try:
-            content = response.json()["choices"][0]["message"]["content"] or ""
-            answer = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise _NoAnswer from None
-        return read_rating(answer, self.options.scale)
+        if reply.why_unrated:
+            self._say_once(f"The judge left a comment unrated: {reply.why_unrated}.")
+            return None
+        return read_rating(reply.answer, self.options.scale)
 
-    def _post(self, client: httpx2.Client, question: Question, stop: Event) -> httpx2.Response:
-        wait, problem = 0.0, ""
+    def _ask(self, client: httpx2.Client, question: Question, stop: Event) -> Reply:
+        """Again without a default that the server refuses, or with more room if reasoning took it all."""
+        defaults = self._defaults
+        while True:
+            reply = self._post(client, self._body(question, defaults), stop)
+            limits = [name for name in _LIMITS if name in defaults]
+            if refused := _refused_field(reply, defaults):
+                defaults = {name: value for name, value in defaults.items() if name != refused}
+            elif reply.is_cut_while_reasoning and limits and defaults[limits[0]] < _TOKENS_WITH_REASONING:
+                defaults = defaults | dict.fromkeys(limits, _TOKENS_WITH_REASONING)
+            else:
+                break
+        if reply.status == 200:
+            if "temperature" in self._defaults.keys() - defaults.keys():
+                self._say_once("The judge refuses `temperature: 0`, so it samples as it sees fit: ratings may vary.")
+            self._defaults = defaults
+        return reply
+
+    def _post(self, client: httpx2.Client, body: dict[str, Any], stop: Event) -> Reply:
+        wait, problem, reply = 0.0, "", None
         for attempt in range(self.options.retries + 1):
             if stop.wait(min(wait, _LONGEST_WAIT)):
-                raise _NoAnswer
+                raise _Stopped
             # The jitter leaves the run's random state alone.
             wait = self.options.backoff * 2**attempt * secrets.SystemRandom().uniform(1, 1.25)
             try:
-                response = client.post(self.url, json=self._body(question))
+                response = client.post(self.url, json=body)
             except httpx2.RequestError as error:
-                problem = f"gave no answer ({type(error).__name__})"
+                problem, reply = f"gave no answer ({type(error).__name__})", None
                 continue
-            if response.is_success:
-                return response
-            if _FILTERED.search(response.text):  # one comment must not stop a run
-                raise _NoAnswer
-            problem = f"answered {response.status_code}{self._reason(response)}"
-            if response.status_code < 500 and response.status_code not in _PASSING:
-                raise UserError(f"The judge at {self.url} {problem}. {self._advice(response, question)}")
-            asked = response.headers.get("Retry-After", "")
+            if not (reply := Reply.of(response)).may_pass:
+                return reply
+            problem, asked = self._problem(reply), response.headers.get("Retry-After", "")
             wait = max(wait, float(asked)) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked) else wait
+        if reply and reply.why_unrated:
+            return reply
         raise UserError(
             f"The judge at {self.url} {problem}, in {self.options.retries + 1} tries. Check that it runs, or change "
             "its `retries`, `timeout` or `concurrency` in --reward_options."
         )
 
-    def _body(self, question: Question) -> dict[str, Any]:
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    def _body(self, question: Question, defaults: Mapping[str, Any]) -> dict[str, Any]:
         content: Any = question.text
         if question.picture:
             question.picture.copy().save(buffer := io.BytesIO(), "JPEG", quality=90)  # threads share the original
             url = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
             content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question.text}]
         own = {"model": self.model, "messages": [{"role": "user", "content": content}]}
-        body = {"temperature": 0, **self.options.request, **own}
+        body = {**defaults, **self.options.request, **own}
         return {name: value for name, value in body.items() if value is not None}
 
-    def _reason(self, response: httpx2.Response) -> str:
-        """The server's words, unless they may repeat the key, or a part of it."""
-        key, text = self._key(), " ".join(response.text.split())
+    def _problem(self, reply: Reply) -> str:
+        """With the server's words, unless they may repeat the key, or a part of it."""
+        key, text = self._key(), " ".join(reply.error.split())
         pieces = [key[start : start + 4] for start in range(max(len(key) - 3, 1))] if key else []
-        if not text or response.status_code in (401, 403):
-            return ""
+        if not text or reply.status in (401, 403):
+            return f"answered {reply.status}"
         words = ["***" if any(piece in word for piece in pieces) else word for word in text[:300].split()]
-        return f" ({' '.join(filter(str.isprintable, words))})"
+        return f"answered {reply.status} ({' '.join(filter(str.isprintable, words))})"
 
-    def _advice(self, response: httpx2.Response, question: Question) -> str:
-        if response.status_code < 400:
+    def _advice(self, reply: Reply, question: Question) -> str:
+        if reply.status < 400:
             return "A redirect is not followed, since the key and the pictures would go with it. Give the final `url`."
-        if response.status_code in (401, 403):
+        if reply.status in (401, 403):
             return f"Export its key as {DEFAULT_KEY_VARIABLE}, or name your own variable in the option `api_key_env`."
+        if reply.refuses_pictures:
+            return "It reads no pictures. Serve a model with its vision part, or set the option `picture: false`."
         blind = " If the model reads no pictures, set `picture: false`." if question.picture else ""
         return f"Check its `url`, which most often ends in /v1, and the model's name, `{self.model}`.{blind}"
+
+
+def _refused_field(reply: Reply, defaults: Mapping[str, Any]) -> str | None:
+    """The first that an error names. A server whose context has no room for the limit may give only its value."""
+    if reply.status not in (400, 422):
+        return None
+    words = re.findall(r"\w+", reply.error)
+    named = [name for name in defaults if name in words]
+    return next(iter(named or [name for name in _LIMITS if str(defaults.get(name, "")) in words]), None)
 
 
 def _chat_url(text: str) -> httpx2.URL:

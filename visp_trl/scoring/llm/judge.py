@@ -1,6 +1,5 @@
 """The reward `llm_judge`."""
 
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 from PIL import Image
 from tqdm.auto import tqdm
 
-from visp_trl.data.images import load_image
+from visp_trl.data.images import load_image, pixel_digest
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
@@ -111,25 +110,25 @@ class LLMJudge:
             if id(image) not in shown:
                 picture = load_image(image)
                 picture.thumbnail((self.options.picture_size,) * 2)
-                shown[id(image)] = picture, digest(picture.size, hashlib.sha256(picture.tobytes()).hexdigest())
+                shown[id(image)] = picture, pixel_digest(picture)
         return [shown[id(image)] for image in images]
 
     def _ratings(self, questions: Mapping[str, Question]) -> dict[str, float | None]:
-        """The cache holds hashes and numbers alone: no text, address or key."""
+        """The cache holds hashes and numbers alone: no text, address or key. What got no rating is asked again."""
         files = {key: cache_dir(LLM_JUDGE, key[:2]) / f"{key}.json" for key in questions if self.options.cache}
-        known = {}
+        known: dict[str, float | None] = {}
         for key, file in files.items():
             try:
                 rating = read_json(file)
             except (FileNotFoundError, DamagedFile):
                 continue
-            if rating is None or (type(rating) in (int, float) and 1 <= rating <= self.options.scale):
+            if type(rating) in (int, float) and 1 <= rating <= self.options.scale:
                 known[key] = rating
         if asked := [key for key in questions if key not in known]:
             arriving = self.rater.ratings([questions[key] for key in asked])
             for place, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
                 known[asked[place]] = rating
-                if files:
+                if files and rating is not None:
                     write_json(files[asked[place]], rating)
         return known
 

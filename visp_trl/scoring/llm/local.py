@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from visp_trl.errors import UserError
+from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.pretrained import load_config, load_weights, loading, locate
 from visp_trl.models.texts import longest_input
 from visp_trl.policies.kernels import without_cudnn_plans
@@ -29,7 +30,8 @@ _SHARE_OF_CHANCE = 0.1
 
 class LocalModel:
     def __init__(self, name: str, scale: int, device: torch.device, precision: str) -> None:
-        config = load_config(name)
+        adapter = StockAdapter.find(name)
+        config = load_config(adapter.base if adapter else name)
         if config.is_encoder_decoder or not any(one.endswith(_WRITES) for one in config.architectures or ()):
             raise UserError(f"`{name}` cannot be an LLM judge. Choose a chat model, or a vision-language one.")
         if scale > 9:
@@ -37,12 +39,17 @@ class LocalModel:
         self.sees_pictures = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         self.device, self.dtype = device, DTYPES[precision]
         model_class = AutoModelForImageTextToText if self.sees_pictures else AutoModelForCausalLM
-        # It stays on the host, in its published type, until it is asked: a run also loads it only to copy or name it.
-        self.model = load_weights(model_class, name, dtype="auto", trust_remote_code=False).eval()
         with loading(name):
             reader: Any = AutoProcessor if self.sees_pictures else AutoTokenizer
-            self.processor = reader.from_pretrained(locate(name, weights=False), trust_remote_code=False)
+            file = "processor_config.json" if self.sees_pictures else "tokenizer_config.json"
+            place = locate(adapter.holder_of(file) if adapter else name, weights=False)
+            self.processor = reader.from_pretrained(place, trust_remote_code=False)
         self.tokenizer = self.processor.tokenizer if self.sees_pictures else self.processor
+        # It stays on the host, in its published type, until it is asked: a run also loads it only to copy or name it.
+        if adapter:
+            self.model = adapter.merged(model_class, len(self.tokenizer), dtype="auto").eval()
+        else:
+            self.model = load_weights(model_class, name, dtype="auto", trust_remote_code=False).eval()
         if self.sees_pictures and not self.processor.chat_template:
             raise UserError(f"`{name}` has no chat template. Choose the model's instruction-tuned version.")
         if self.sees_pictures and hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -73,13 +80,13 @@ class LocalModel:
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 2
         with without_cudnn_plans():
-            following = self.model(**inputs, use_cache=False).logits[0, -2:].double().softmax(-1).cpu()
+            following = self.model(**inputs, use_cache=False).logits[0, -2:].float().cpu().softmax(-1)
         # A digit may come at once, or after a space that is a token of its own.
         answer = following[1] if self._space is None else following[0] + following[0, self._space] * following[1]
         chances = torch.stack([answer[tokens].sum() for tokens in self._digits])
         if not chances.sum() >= _SHARE_OF_CHANCE * len(chances) / len(answer):
             return None
-        return float(chances @ torch.arange(1, len(chances) + 1).double() / chances.sum())
+        return float(chances @ torch.arange(1, len(chances) + 1.0) / chances.sum())
 
     def _inputs(self, question: Question) -> dict[str, Any]:
         if self.processor.chat_template:
