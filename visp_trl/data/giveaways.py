@@ -4,10 +4,12 @@ import logging
 import re
 from collections.abc import Sequence
 
+from visp_trl.data.cells import as_text
 from visp_trl.data.likeness import comments_of
+from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.task import is_sarcasm
-from visp_trl.data.text import text_key, words
+from visp_trl.data.text import letters_key, words
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +23,13 @@ def giveaways(row: Row) -> list[str]:
 
 
 def _parts_with(comment: str, row: Row) -> list[str]:
-    parts = [part for part in _READ_FROM_PICTURE if row.get(part)]
+    parts = {part: as_text(row[part]) for part in _READ_FROM_PICTURE if row.get(part)}
     if not parts or len(words(comment)) < _MIN_WORDS_TO_LEAK:
         return []
     # A word or two before the hashtags would be in many a picture by chance.
     is_long = len(words(re.sub(r"#\s*\S+", " ", comment))) >= _MIN_WORDS_TO_LEAK
-    answer = text_key(comment) if is_long else "".join(words(comment))
-    return [part for part in parts if answer in "".join(words(row[part])) or answer in text_key(row[part])]
+    answer = letters_key(comment) if is_long else "".join(words(comment))
+    return [part for part, read in parts.items() if answer in "".join(words(read)) or answer in letters_key(read)]
 
 
 def without_giveaways(rows: Sequence[Row], prompt_template: str | None = None) -> list[Row]:
@@ -41,6 +43,6 @@ def without_giveaways(rows: Sequence[Row], prompt_template: str | None = None) -
     if ids := [str(row.get("id")) for row, parts in zip(rows, found, strict=True) if parts]:
         logger.warning(
             "The comment is inside its own OCR text or caption in %d posts, which go without it: %s",
-            *(len(ids), ", ".join(ids)),
+            *(len(ids), listed(ids, ", ")),
         )
     return [row | dict.fromkeys(parts, "") for row, parts in zip(rows, found, strict=True)]

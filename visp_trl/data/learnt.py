@@ -10,6 +10,7 @@ from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 LEARNT = "learnt.json"
 _SETS = ("trained", "tuned", "through_rewards")
+_KINDS = ("texts", "pictures", "ids")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Learnt:
 
     def save(self, folder: Path) -> None:
         sets = {
-            name: {kind: sorted(f"{one:016x}" for one in hashes) for kind, hashes in vars(getattr(self, name)).items()}
+            name: {kind: sorted(f"{mark:016x}" for mark in getattr(getattr(self, name), kind)) for kind in _KINDS}
             for name in _SETS
         }
         facts = {"seed": self.seed, "reward_models": sorted(self.reward_models), "unchecked": sorted(self.unchecked)}
@@ -51,13 +52,15 @@ class Learnt:
         try:
             saved = read_json(folder / LEARNT)
             check_format(saved["format_version"], folder)
-            trained, tuned, through_rewards = (
-                Marks(**{kind: frozenset(int(one, 16) for one in hashes) for kind, hashes in saved[name].items()})
-                for name in _SETS
-            )
+            trained, tuned, through_rewards = (_marks(saved[name]) for name in _SETS)
             models, unchecked = frozenset(saved["reward_models"]), frozenset(saved["unchecked"])
             return cls(trained, tuned, through_rewards, models, unchecked, saved["seed"])
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{folder / LEARNT} is damaged. Restore it, or delete it to go on with no check for learnt posts."
             ) from None
+
+
+def _marks(saved: dict[str, list[str]]) -> Marks:
+    texts, pictures, ids = (frozenset(int(mark, 16) for mark in saved[kind]) for kind in _KINDS)
+    return Marks(texts, pictures, ids)

@@ -2,30 +2,26 @@
 
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-from PIL import Image
 from scipy.cluster.hierarchy import DisjointSet
-from tqdm.auto import tqdm
 
-from visp_trl.data.images import load_image
+from visp_trl.data.cells import fold, is_blank
+from visp_trl.data.pictures_alike import copies_of, picture_marks, recorded_in
 from visp_trl.data.rows import Row
-from visp_trl.data.text import text_key
-from visp_trl.errors import UserError
-from visp_trl.storage import cache_dir, file_digest, read_json, write_json
+from visp_trl.data.text import letters_key, spaced_words, text_key
+from visp_trl.storage import file_digest
 
-MAX_HASH_DISTANCE = 4
-_MIN_SET_BITS = 24
+LINKED_BY = "linked_by"
+"""The column in which `visp prepare` notes that the user asked for a laxer split."""
 
 # Any two tables may both have a `1` or a `post-7`. Only a number as long as a network's ids names one post.
 _NETWORK_ID = re.compile(r"\b[1-9]\d{11,}(?:_\d+)?\b")
-_hashes_by_digest: dict[str, int] = {}
+_SHORT_ANSWER_WORDS, _SHORT_COMMENT_WORDS = 5, 3
+_NO_QUESTION = {"id", "source_ids", "split", LINKED_BY, "image", "borrowed", "text", "ocr", "caption", "objects"}
 
 
 @dataclass(frozen=True)
@@ -35,39 +31,72 @@ class Marks:
     texts: frozenset[int] = frozenset()
     pictures: frozenset[int] = frozenset()
     ids: frozenset[int] = frozenset()
+    files: frozenset[str] = field(default=frozenset(), compare=False)
+    """The pictures that are still at hand, so that a match can be confirmed on their pixels. They are never saved."""
 
     @classmethod
     def of(cls, posts: Iterable[Row]) -> Self:
         rows = list(posts)
-        return cls(
-            frozenset(_hash(text_key(text)) for row in rows for text in comments_of(row)),
-            frozenset(picture_hashes([row["image"] for row in rows if has_own_picture(row)])),
-            frozenset(name for row in rows for name in _network_ids(row)),
-        )
+        files = [row["image"] for row in rows if has_own_picture(row)]
+        keys = (key for row in rows for text in comments_of(row) for key in (text_key(text), comment_key(text, row)))
+        ids = (name for row in rows for name in network_ids(row))
+        return cls(frozenset(map(_hash, keys)), frozenset(picture_marks(files)), frozenset(ids), frozenset(files))
 
     def __or__(self, other: Self) -> Self:
-        return type(self)(self.texts | other.texts, self.pictures | other.pictures, self.ids | other.ids)
+        return type(self)(**{name: marks | getattr(other, name) for name, marks in vars(self).items()})
 
     def match(self, rows: Sequence[Row], *, by_text_alone: bool = False) -> list[bool]:
         """Whether each row has the text, the picture or the id of one of the posts."""
         if by_text_alone:
-            return type(self)(self.texts).match(rows)
+            return [self._has_comment_of(row) for row in rows]
         paths = [row["image"] for row in rows if has_own_picture(row)]
         seen = {path for path, is_near in zip(paths, self.shows(paths), strict=True) if is_near}
         return [
-            any(_hash(text_key(text)) in self.texts for text in comments_of(row))
+            self._has_comment_of(row)
             or (has_own_picture(row) and row["image"] in seen)
-            or not self.ids.isdisjoint(_network_ids(row))
+            or not self.ids.isdisjoint(network_ids(row))
             for row in rows
         ]
 
     def shows(self, paths: Sequence[str]) -> list[bool]:
-        """Whether each image looks like the picture of one of the posts."""
-        if not (self.pictures and paths):
-            return [False] * len(paths)
-        hashes = picture_hashes(paths)
-        near = {value for value, _ in _near_pairs(set(hashes), self.pictures)}
-        return [value in near for value in hashes]
+        """Whether each image is a copy of the picture of one of the posts."""
+        recorded = recorded_in(self.pictures.difference(picture_marks(list(self.files))), paths)
+        return [any(found) for found in zip(copies_of(self.files, paths), recorded, strict=True)]
+
+    def _has_comment_of(self, row: Row) -> bool:
+        for text in comments_of(row):
+            if _hash(comment_key(text, row)) in self.texts:
+                return True
+            # Releases before 0.3.0 stored this key of a text, and a picture's hash, but no question.
+            if _hash(letters_key(text)) in self.texts and (
+                not _is_answer(text, row) or picture_marks([row["image"]])[0] % 2**64 in self.pictures
+            ):
+                return True
+        return False
+
+
+def comment_key(text: str, row: Row) -> str:
+    """Equal for copies of a comment. A short answer to another picture or question is no copy."""
+    return repr((text_key(text), file_digest(row["image"]), question(row))) if _is_answer(text, row) else text_key(text)
+
+
+def question(row: Row) -> tuple[tuple[str, str], ...]:
+    """All that a prompt may ask about the row's picture. Any of the user's columns can be in a template."""
+    cells = {
+        fold(name): " ".join(str(cell).casefold().split())
+        for name, cell in row.items()
+        if not (name in _NO_QUESTION or name.startswith("_") or name.endswith("_extractor") or is_blank(cell))
+    }
+    return tuple(sorted(cells.items()))
+
+
+def is_short(text: str, row: Row) -> bool:
+    """Whether many rows may say it by chance. Beside a target it is a comment, which a few words make its writer's."""
+    return len(spaced_words(text)) <= (_SHORT_COMMENT_WORDS if row.get("target") else _SHORT_ANSWER_WORDS)
+
+
+def _is_answer(text: str, row: Row) -> bool:
+    return has_own_picture(row) and is_short(text, row)
 
 
 def comments_of(row: Row) -> list[str]:
@@ -78,15 +107,6 @@ def comments_of(row: Row) -> list[str]:
 def has_own_picture(row: Row) -> bool:
     """A borrowed picture says nothing about its row."""
     return bool(row.get("image")) and row.get("borrowed") is not True
-
-
-def picture_groups(paths: Sequence[str]) -> list[int]:
-    """A number for each image, shared by those whose 64-bit perceptual hashes are linked by few differing bits."""
-    hashes = picture_hashes(paths)
-    linked = DisjointSet(hashes)
-    for value, other in _near_pairs(set(hashes), set(hashes)):
-        linked.merge(value, other)
-    return [linked[value] for value in hashes]
 
 
 def linked_groups(*keys: Iterable[Hashable]) -> list[int]:
@@ -100,52 +120,7 @@ def linked_groups(*keys: Iterable[Hashable]) -> list[int]:
     return [linked[index] for index in range(len(columns[0]))]
 
 
-def picture_hashes(paths: Sequence[str]) -> list[int]:
-    """Each image's perceptual hash, kept in memory and on disk by the file's content."""
-    digests = {path: file_digest(path) for path in dict.fromkeys(paths)}
-    if unknown := {key: path for path, key in digests.items() if key not in _hashes_by_digest}:
-        _hashes_by_digest.update(_stored_hashes(unknown))
-    return [_hashes_by_digest[digests[path]] for path in paths]
-
-
-def _stored_hashes(paths: dict[str, str]) -> dict[str, int]:
-    store, known = cache_dir("pictures") / "phash.json", {}
-    with suppress(OSError, ValueError, TypeError, AttributeError, UserError):  # a damaged store is made again
-        known = {key: int(value) for key, value in read_json(store).items()}
-    if new := [key for key in paths if key not in known]:
-        for key in tqdm(new, desc="Hashing images", delay=2, leave=False):
-            known[key] = _picture_hash(paths[key])
-        write_json(store, known)
-    return {key: known[key] for key in paths}
-
-
-def _picture_hash(path: str) -> int:
-    from imagehash import phash
-
-    image = load_image(path)
-    value = int(str(phash(image)), 16)
-    if value.bit_count() >= _MIN_SET_BITS:
-        return value
-    # Half the bits are set, unless the picture is too plain to decide them. All such pictures would be alike.
-    colours = np.asarray(image.resize((4, 4), Image.Resampling.BOX))
-    return _hash((colours if (colours == colours[0, 0]).all() else colours // 16).tobytes().hex())
-
-
-def _near_pairs(hashes: Collection[int], others: Collection[int]) -> Iterator[tuple[int, int]]:
-    # Two hashes within d bits agree on one of d + 1 bands, so only those that share a band are compared.
-    width = -(-64 // (MAX_HASH_DISTANCE + 1))
-    for shift in range(0, 64, width):
-        buckets = defaultdict(list)
-        for other in others:
-            buckets[other >> shift & (1 << width) - 1].append(other)
-        arrays = {band: np.array(bucket, dtype=np.uint64) for band, bucket in buckets.items()}
-        for value in hashes:
-            if (array := arrays.get(value >> shift & (1 << width) - 1)) is not None:
-                for other in array[np.bitwise_count(array ^ np.uint64(value)) <= MAX_HASH_DISTANCE].tolist():
-                    yield value, other
-
-
-def _network_ids(row: Row) -> set[int]:
+def network_ids(row: Row) -> set[int]:
     names = [row.get("id"), row.get("source_ids"), Path(row["image"]).stem if has_own_picture(row) else ""]
     return {_hash(number) for number in _NETWORK_ID.findall(" ".join(map(str, names)))}
 

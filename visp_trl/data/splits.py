@@ -7,16 +7,18 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.likeness import Marks, comments_of, has_own_picture, linked_groups, picture_groups
+from visp_trl.data.likeness import LINKED_BY, Marks, comment_key, comments_of, has_own_picture, linked_groups, question
+from visp_trl.data.listing import listed
+from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.data.rows import Row, to_dataset
 from visp_trl.data.tables import SPLITS
-from visp_trl.data.text import copy_key, text_key
+from visp_trl.data.text import copy_key
+from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-LINKED_BY = "linked_by"
-"""The column in which `visp prepare` notes that the user asked for a laxer split."""
 BY_TEXT, BY_NOTHING = "text", "nothing"
+_LAXER = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
 
 
 def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None) -> Any:
@@ -24,16 +26,38 @@ def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None)
     return as_datasets(without_giveaways(split_rows(rows, seed), prompt_template))
 
 
-def split_rows(rows: Sequence[Row], seed: int, kind: str = "training posts") -> list[Row]:
+def split_rows(
+    rows: Sequence[Row], seed: int, kind: str = "training posts", *, may_lose_most: bool = False
+) -> list[Row]:
     """The rows in their order, each with its `split`. A table's own split loses its leaking training rows."""
     if "split" not in rows[0]:
         return with_splits(rows, seed)
     leaks = training_leaks(rows)
+    if not may_lose_most:
+        refuse_losing_most(rows, leaks)
     if ids := [row["id"] for row, is_leak in zip(rows, leaks, strict=True) if is_leak]:
         logger.warning(
-            "%d %s have a held-out post's text or picture, and are left out: %s", len(ids), kind, ", ".join(ids)
+            "%d %s have a held-out post's text or picture, and are left out: %s", len(ids), kind, listed(ids, ", ")
         )
     return [row for row, is_leak in zip(rows, leaks, strict=True) if not is_leak]
+
+
+def refuse_losing_most(rows: Sequence[Row], leaks: Sequence[bool]) -> None:
+    """Then the table is not what the check takes it for, and a model would learn from an odd remnant."""
+    lost = [row for row, is_leak in zip(rows, leaks, strict=True) if is_leak]
+    training = sum(row["split"] == "train" for row in rows)
+    if 2 * len(lost) <= training:
+        return
+    by_text = sum(Marks.of(row for row in rows if row["split"] != "train").match(lost, by_text_alone=True))
+    if 2 * by_text > len(lost):
+        cause = f"{by_text} have a held-out post's text. If equal texts are no copies in this table, add a column "
+        cause += f"`{LINKED_BY}` that says `{BY_NOTHING}`, which turns the checks off."
+    else:
+        cause = f"{len(lost) - by_text} have a held-out post's picture or id. {_LAXER}"
+    raise UserError(
+        f"{len(lost)} of the {training} training posts, such as {lost[0]['id']}, would be left out as copies of "
+        f"held-out ones: {cause} Otherwise correct the split, or remove it to get one with no leak."
+    )
 
 
 def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
@@ -53,18 +77,13 @@ def training_leaks(rows: Sequence[Row]) -> list[bool]:
 
 
 def example_key(row: Row) -> Hashable:
-    """Equal for copies of a post on one picture. Another target, or another label, is another example.
-
-    Rows with no comment are never copies: they may differ in any other column.
-    """
-    if not row.get("text"):
-        return row["id"]
-    return copy_key(row["text"]), copy_key(str(row.get("target") or row.get("label")))
+    """Equal for copies of a post on one picture. Another target, question or label makes another example."""
+    return (copy_key(text), question(row)) if isinstance(text := row.get("text"), str) and text else row["id"]
 
 
 def post_groups(rows: Sequence[Row]) -> list[int]:
     """A number for each row, shared by those that must share a split."""
-    texts = [text_key(own[0]) if (own := comments_of(row)) else place for place, row in enumerate(rows)]
+    texts = [comment_key(said[0], row) if (said := comments_of(row)) else place for place, row in enumerate(rows)]
     return linked_groups(texts) if rows[0].get(LINKED_BY) == BY_TEXT else linked_groups(texts, own_pictures(rows))
 
 
@@ -94,17 +113,16 @@ def assign_splits(groups: Sequence[Hashable], seed: int) -> list[str]:
 
 def why_empty(rows: Sequence[Row], split: str) -> str:
     """Why these rows, as they were read, leave a split with no post, and what to do about it."""
-    laxer = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
     if "split" in rows[0]:
         if any(row["split"] == split for row in rows):
-            return f"Each of its {split} rows has the text or the picture of a held-out row. {laxer}"
+            return f"Each of its {split} rows has the text or the picture of a held-out row. {_LAXER}"
         return f"The table's own split puts no row in {split}. Mark some, or remove the split to get 8:1:1."
     groups = len(set(post_groups(rows)))
     if groups == len(rows):
         return f"It has only {len(rows)} posts, and three splits need at least 3. Add posts."
     return (
         f"Posts with equal texts or near-identical pictures share a split, and its {len(rows)} posts form only "
-        f"{groups} such group(s), too few or too large to hold out a tenth. Add posts that differ. {laxer}"
+        f"{groups} such group(s), too few or too large to hold out a tenth. Add posts that differ. {_LAXER}"
     )
 
 

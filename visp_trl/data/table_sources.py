@@ -1,20 +1,17 @@
 """Which files a table's source stands for, and which split their names give."""
 
+import json
 import logging
 import re
 from pathlib import Path
 
+from visp_trl.data.images import SUFFIXES as PICTURE_SUFFIXES
+from visp_trl.data.split_names import SPLIT_NAMES, split_named
 from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "validation", "test")
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "development"), "validation"),
-    **dict.fromkeys(("eval", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 PREPARED_TABLE = "data.jsonl"
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 
@@ -37,23 +34,24 @@ def table_files(source: str | Path) -> list[Path]:
         return sorted(file for folder in folders for pattern in patterns for file in folder.glob(pattern))
     if _is_prepared(path):
         return [path / PREPARED_TABLE]
-    return _tables_under(path) or _tables_under(path / "data")  # where a clone of a Hub data set keeps them
+    tables = _tables_of(path)
+    return [] if all(map(_is_our_output, tables)) and any(map(is_picture, path.rglob("*"))) else tables
 
 
 def folder_tables(folder: Path) -> list[tuple[Path, str | None]]:
     """The folder's tables, each with the split that it or its subfolder is named for."""
-    files = table_files(folder)
+    files = table_files(folder) or _tables_of(folder)
     if not files:
         raise UserError(f"{folder} holds no table ({', '.join(SUFFIXES)}).")
     if _is_prepared(folder):
         if unread := [file.name for file in _tables_in(folder) if file.name not in (PREPARED_TABLE, *_PREPARED_NOTES)]:
             logger.warning("%s is prepared data: %s is read, and not %s.", folder, PREPARED_TABLE, ", ".join(unread))
         return [(files[0], None)]
-    tables = [(file, _split_named(file.relative_to(folder))) for file in files]
-    for file, split in tables:
-        if not split and SPLIT_NAMES.keys() & re.findall("[a-z]+", file.stem.lower()):
-            logger.warning("The name of %s sets no split. Only a name such as train.csv or test.csv does.", file)
-    return tables
+    return [(file, _split_named(file.relative_to(folder))) for file in files]
+
+
+def is_picture(file: Path) -> bool:
+    return file.suffix.lower() in PICTURE_SUFFIXES
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -72,13 +70,40 @@ def _is_prepared(folder: Path) -> bool:
     return (folder / PREPARED_TABLE).is_file() and any((folder / name).is_file() for name in _PREPARED_NOTES)
 
 
+def _tables_of(folder: Path) -> list[Path]:
+    return _tables_under(folder) or _tables_under(folder / "data")  # where a clone of a Hub data set keeps them
+
+
 def _tables_under(folder: Path) -> list[Path]:
-    splits = sorted(child for child in folder.glob("*/") if child.name.casefold() in SPLIT_NAMES)
-    return [file for one in (folder, *splits) for file in _tables_in(one)]
+    splits = sorted(child for child in folder.glob("[!.]*/") if split_named(child.name))
+    return [file for place in (folder, *splits) for file in _tables_in(place)]
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("[!.~]*") if _is_table(file) and not file.is_dir())
+    files = sorted(folder.glob("[!.~]*"))
+    tables = [file for file in files if _is_table(file) and not file.is_dir()]
+    pictures = {name for file in files if is_picture(file) for name in (file.name, file.stem)}
+    # Photo tools write a.json, a.jpg.json or a.jpg.more.json beside a.jpg, and metadata.json for the album.
+    sidecars = {
+        file for file in tables if file.suffix.lower() == ".json" and pictures & {file.stem, Path(file.stem).stem}
+    }
+    return [file for file in tables if file not in sidecars and not (sidecars and _is_album_note(file))]
+
+
+def _is_album_note(file: Path) -> bool:
+    return file.name == "metadata.json" and b'"title"' in file.read_bytes()[:32]
+
+
+def _is_our_output(file: Path) -> bool:
+    """Whether `visp generate` or `visp score` wrote it."""
+    try:
+        with file.open("rb") as lines:
+            first = json.loads(lines.readline(1 << 20))
+    except (OSError, ValueError, RecursionError):
+        return False
+    return (
+        isinstance(first, dict) and list(first)[:2] in (["id", "prediction"], ["id", "score"]) and "image" not in first
+    )
 
 
 def _is_table(file: Path) -> bool:

@@ -36,14 +36,23 @@ class ScoredPosts:
     """The ids of the posts that `report_posts` passed over."""
 
     @classmethod
-    def of(cls, source: str, rows: Sequence[Row], split: str, seed: int, trained: Marks | None = None) -> Self:
+    def of(
+        cls,
+        source: str,
+        rows: Sequence[Row],
+        split: str,
+        seed: int,
+        trained: Marks | None = None,
+        prompt_template: str | None = None,
+    ) -> Self:
         """A table that has no split gets the one that it had when a model was `trained` on it."""
         if split == "all":
-            return cls({"all": without_giveaways(rows)}, split, Marks())
+            return cls({"all": without_giveaways(rows, prompt_template)}, split, Marks())
         if trained is not None and "split" not in rows[0]:
             rows = _as_trained_on(rows, seed, trained)
         # Predictions for the training split are for all of its rows.
-        kept = without_giveaways(rows if split == "train" and "split" in rows[0] else split_rows(rows, seed))
+        kept = rows if split == "train" and "split" in rows[0] else split_rows(rows, seed, may_lose_most=True)
+        kept = without_giveaways(kept, prompt_template)
         posts = {name: [row for row in kept if row["split"] == name] for name in SPLITS}
         if not posts[split]:
             raise UserError(f"{source} has no {split} post. {why_empty(rows, split)} Or choose another --split.")

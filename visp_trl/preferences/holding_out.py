@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from visp_trl.data.likeness import Marks, picture_groups
+from visp_trl.data.likeness import Marks
+from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.text import text_key
 from visp_trl.preferences.reading import Judgement

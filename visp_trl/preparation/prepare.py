@@ -10,7 +10,7 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.cells import id_key
 from visp_trl.data.giveaways import giveaways, without_giveaways
-from visp_trl.data.likeness import picture_groups
+from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.data.posts import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.spelling import natural_spelling, paper_spelling
