@@ -2,6 +2,7 @@
 
 import operator
 import re
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from fractions import Fraction
@@ -14,7 +15,7 @@ from openpyxl.utils.datetime import WINDOWS_EPOCH
 Tokens = list[str]
 
 _TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|.', re.IGNORECASE)
-_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?[\d.]+)]")
+_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?\d*\.?\d+)]")
 _COMPARISONS = {
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
     **{"=": operator.eq, "<>": operator.ne},
@@ -165,7 +166,8 @@ def _moment(value: date | time | timedelta, tokens: Tokens) -> str:
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
     codes = [token.lower() for token in tokens]
     step = 10 ** max(6 - codes.count("0"), 0)
-    moment += timedelta(microseconds=(moment.microsecond + step // 2) // step * step - moment.microsecond)
+    with suppress(OverflowError):  # the last moment of the year 9999 stands for "no end"
+        moment += timedelta(microseconds=(moment.microsecond + step // 2) // step * step - moment.microsecond)
     decimals = iter(f"{moment.microsecond:06d}")
     hour = (moment.hour - 1) % 12 + 1 if {"am/pm", "a/p"} & set(codes) else moment.hour
     month, day = _MONTHS.split()[moment.month - 1], _DAYS.split()[moment.weekday()]

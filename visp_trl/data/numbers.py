@@ -55,6 +55,7 @@ class NumberColumn:
 def _readings(cell: str) -> dict[str, float]:
     """Its value under each decimal mark with which it is a number."""
     text = _CURRENCY.sub("", unicodedata.normalize("NFKC", trimmed(cell)).lower().translate(_SPELLINGS))
+    text = regex.sub(r"^\((.*)\)$", r"-\1", text)  # as accounts write a negative number
     digits, scale = (text[:-1].strip(), 100) if text.endswith("%") else (_SWITCHES.get(text, text), 1)
     readings = {
         mark: float(regex.sub(rf"[[ '.,]--[{mark}]]", "", digits, flags=regex.V1).replace(",", ".")) / scale
