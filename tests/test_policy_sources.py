@@ -169,8 +169,6 @@ def test_an_ordinary_added_token_is_text_and_a_pictures_mark_is_not(base):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"lora_r": 4}, "--lora_r would have no effect"),
-        ({"fusion": "none", "freeze_image_encoder": True}, "--freeze_image_encoder would"),
         ({"max_image_tokens": 64}, "is for a --policy_model"),
         ({"policy_model": "tiny:gemma3", "max_image_tokens": 512}, "every picture as 4 tokens"),
         ({"policy_model": "tiny:gemma3", "mixed_precision": "fp16"}, "overflows in fp16. Use --mixed_precision bf16"),
@@ -181,13 +179,14 @@ def test_a_setting_that_cannot_be_obeyed_is_refused(flags, message):
         started(**flags)
 
 
-def test_a_saved_policy_refuses_only_the_flags_that_contradict_it(base, tmp_path):
+def test_a_saved_policy_keeps_its_limits_unless_the_user_gives_others(base, tmp_path):
     saved_adapter(base, tmp_path / "sft")
     flags = {"sft_model": tmp_path / "sft", "use_peft": True}
-    assert started(**flags, lora_r=2)[1].max_new_tokens == 2
-    for name in ("max_new_tokens", "max_image_tokens", "lora_r"):
-        with pytest.raises(UserError, match=f"--{name} would have no effect: --sft_model keeps its own"):
-            started(**flags, **{name: 20})
+    assert started(**flags)[1].max_new_tokens == 2
+    _, processor = started(**flags, max_new_tokens=20, max_image_tokens=20)
+    assert (
+        processor.sampling_rules().max_new_tokens == 20 and processor.chat.processor.image_processor.do_image_splitting
+    )
 
 
 def test_an_old_model_that_is_saved_again_has_todays_stamp(tmp_path):

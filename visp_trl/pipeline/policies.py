@@ -7,9 +7,16 @@ from transformers import set_seed
 
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import adapted_model
-from visp_trl.pipeline.idle_settings import refuse_idle_settings
 from visp_trl.policies.kernels import check_operators
-from visp_trl.policies.loading import load_adapted, load_for_lora, load_policy, load_processor, new_policy
+from visp_trl.policies.loading import (
+    LIMITS,
+    change_limits,
+    load_adapted,
+    load_for_lora,
+    load_policy,
+    load_processor,
+    new_policy,
+)
 from visp_trl.policies.lora import base_policy, lora_targets
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.settings.schema import LoRASettings, PolicySettings, Settings
@@ -29,9 +36,16 @@ def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
         processor, policy = load_processor(settings.sft_model), load_policy(settings.sft_model, trainable=True)
     if settings.load_in_4bit and "quantization" not in policy.origin:
         raise UserError("--load_in_4bit is for a --policy_model, and not for an adapter that was trained without it.")
+    if settings.sft_model:
+        change_limits(policy, processor, {name: getattr(settings, name) for name in LIMITS if name in settings.given})
     processor.decoding = Decoding.of(settings)
     processor.decoding.check_controls(processor.controls)
     return policy, processor
+
+
+def kept_limits(settings: Settings, saved: PolicyProcessor) -> dict[str, int]:
+    """Those of `--sft_model` that the user has not changed. They take the place of a preset's."""
+    return {name: getattr(saved, name) for name in LIMITS if name not in settings.given}
 
 
 def policy_after_sft(settings: Settings, sft: Path) -> Any:
@@ -51,7 +65,6 @@ def peft_config(settings: LoRASettings) -> Any:
 
 def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) -> None:
     check_operators()
-    refuse_idle_settings(settings, policy, processor)
     policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
     policy.check_precision(settings.mixed_precision)
     if getattr(policy.config, "quantization_config", None) and not settings.use_peft:

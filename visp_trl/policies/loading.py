@@ -1,5 +1,6 @@
 """Build a new policy, or open a saved one, of any family."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,23 @@ from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
-from visp_trl.policies.processor import PolicyProcessor, read_settings
+from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PolicyProcessor, read_settings
 from visp_trl.policies.visp.model import VispConfig, VispModel
 from visp_trl.policies.visp.processor import VispProcessor
-from visp_trl.policies.vlm.architectures import DEFAULT_IMAGE_TOKENS
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
 from visp_trl.settings.schema import PARTS, PolicySettings
+
+LIMITS = ("max_prompt_length", "max_new_tokens", "max_image_tokens")
+_ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads pictures at one size. Drop it."
 
 
 def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
     """A vision-language model's weights are held in `precision`; ViSP's are always fp32."""
     template = settings.prompt_template
     parts = settings.prompt_parts if template is None else [one for one in template_fields(template) if one in PARTS]
-    fields = settings.model_dump(include={"max_image_tokens", "max_prompt_length", "max_new_tokens", "prompt_template"})
+    fields = settings.model_dump(include={*LIMITS, "prompt_template"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
     fields["needs_target"] = template is None or "target" in template_fields(template)
     if name := settings.policy_model:
@@ -33,9 +36,7 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
         )
         return policy, VLMProcessor.for_model(policy, **fields)
     if settings.max_image_tokens != DEFAULT_IMAGE_TOKENS:
-        raise UserError(
-            "--max_image_tokens is for a --policy_model: ViSP's encoder reads pictures at one size. Drop it."
-        )
+        raise UserError(_ONE_SIZE)
     model = VispModel.from_parts(
         settings.text_model,
         settings.image_encoder,
@@ -63,6 +64,15 @@ def load_processor(name: str | Path) -> PolicyProcessor:
     if _config_of(name).get("scores_comments"):
         raise UserError(f"{name} is a reward, and writes no comments. Give it as --reward, beside a run's `model`.")
     return VispProcessor.from_pretrained(name) if _is_visp(name) else VLMProcessor.from_pretrained(name)
+
+
+def change_limits(policy: Any, processor: PolicyProcessor, limits: Mapping[str, int]) -> None:
+    """Give a saved policy other values for some of `LIMITS`."""
+    if (tokens := limits.get("max_image_tokens", processor.max_image_tokens)) != processor.max_image_tokens:
+        if not isinstance(processor, VLMProcessor):
+            raise UserError(_ONE_SIZE)
+        policy.architecture.limit_picture(processor.chat.processor, tokens)
+    vars(processor).update(limits)
 
 
 def load_adapted(folder: Path, precision: str = "no", value_head: bool | None = None) -> Any:

@@ -19,10 +19,11 @@ from visp_trl.policies.distribution import SamplingRules
 from visp_trl.policies.interface import IGNORED, Picture
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.policies.room import DEFAULT_POSITIONS, refuse_overlong
-from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings
+from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings, PolicySettings
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 PROCESSOR_FILE = "visp_processor.json"
+DEFAULT_IMAGE_TOKENS: int = PolicySettings().max_image_tokens
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
     *("controls", "prompt_template", "needs_target", "max_image_tokens"),
@@ -72,8 +73,8 @@ class PolicyProcessor(PushToHubMixin):
     """None is the paper's prompt."""
     needs_target: bool = True
     """Whether every post that the model learnt from had one, and its prompt shows it."""
-    max_image_tokens: int | None = field(default=None, kw_only=True)
-    """What the model was trained with, if that is known."""
+    max_image_tokens: int = field(default=DEFAULT_IMAGE_TOKENS, kw_only=True)
+    """The setting that gave the pictures' resolution, which the family saves."""
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
     """Those of the model's decoder, without any that open every comment."""
 

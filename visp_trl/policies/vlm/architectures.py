@@ -9,9 +9,8 @@ from torch import Tensor
 
 from visp_trl.errors import UserError
 from visp_trl.policies.interface import Picture
-from visp_trl.settings.schema import PolicySettings
+from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS
 
-DEFAULT_IMAGE_TOKENS: int = PolicySettings.model_fields["max_image_tokens"].default
 _MOST_TILES_ACROSS = 4  # no SmolVLM was trained on more
 
 

@@ -12,9 +12,8 @@ from visp_trl.data.images import DESCRIPTION, load_image
 from visp_trl.errors import UserError, first_line
 from visp_trl.models.pretrained import adapted_model, config_from_dict, loading, local_folder, locate, saved_config
 from visp_trl.policies.interface import Picture
-from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
+from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PolicyProcessor, Rows, read_settings
 from visp_trl.policies.room import positions_of
-from visp_trl.policies.vlm.architectures import DEFAULT_IMAGE_TOKENS
 from visp_trl.policies.vlm.chat import Chat, ChatPrompt
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.storage import file_digest

@@ -49,6 +49,10 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
     model = load_weights(AutoModelForImageTextToText, name, **options)
     if not model.lm_head.weight.is_floating_point():
         raise UserError(f"`{name}` has a quantised `lm_head`. Give its unquantised version, with --load_in_4bit.")
+    for layer in model.modules():
+        # On some CPUs a 4-bit layer would repack itself for bf16 at its first use in writing, and could not train on.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     return model
 
 
