@@ -5,7 +5,9 @@ import io
 import os
 import signal
 import socket
+import time
 from pathlib import Path
+from queue import Queue
 
 import pytest
 from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
@@ -20,7 +22,7 @@ from visp_trl.serving import page as page_module
 from visp_trl.serving import server
 from visp_trl.serving.examples import EXAMPLES
 from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.rounds import Round, typed_fields, write_round
+from visp_trl.serving.rounds import Press, Round, typed_fields, write_round
 from visp_trl.serving.server import running, serve
 from visp_trl.storage import cache_dir
 
@@ -164,6 +166,76 @@ def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab,
     ]
 
 
+def test_the_last_press_of_write_wins_and_a_pair_keeps_what_it_was_written_for(tab, tmp_path, monkeypatch):
+    started, allowed, file = Queue(), Queue(), tmp_path / "liked.jsonl"
+
+    def held_up(generator, picture, fields, k, controls):
+        started.put(about := f"{fields['target']} in {picture.name}")
+        allowed.get(timeout=60)
+        return Round({"image": str(picture), **fields}, [Candidate(f"{word} {about}") for word in ("Love", "Hate")])
+
+    def write_on(words):
+        target.fill(words)
+        press(tab, "Write")
+
+    def next_started():
+        deadline = time.monotonic() + 60
+        while started.empty() and time.monotonic() < deadline:
+            tab.wait_for_timeout(50)  # the tab's requests move only while Playwright runs
+        return started.get_nowait()
+
+    def pick():
+        tab.get_by_role("button", name="Pick as best").first.click()
+        expect(tab.get_by_text("Your pick")).to_be_visible()
+
+    monkeypatch.setattr(page_module, "write_round", held_up)
+    Image.new("RGB", (8, 8), "red").save(red := tmp_path / "red.png")
+    target, best, uploads = tab.get_by_label("Target", exact=True), tab.locator(".best .comment"), []
+    with running(SarcasmGenerator(*tiny_policy(extractors={})), free_port(), FeedbackFile(file)) as address:
+        tab.goto(address)
+        press(tab, "A cat")
+        expect(target).to_have_value("the cat's enthusiasm")
+        write_on("the weather")
+        assert next_started() == "the weather in chelsea.png"
+        with tab.expect_response(lambda response: "my boss" in (response.request.post_data or "")):
+            write_on("my boss")
+        allowed.put(True)
+        assert next_started() == "my boss in chelsea.png"
+        expect(tab.locator(".results")).to_have_text("Writing…")
+        allowed.put(True)
+        expect(best).to_have_text("Love my boss in chelsea.png")
+        target.fill("never sent")
+        expect(tab.locator(".asked .text")).to_have_text("my boss")
+        pick()
+
+        write_on("lunch")
+        assert next_started() == "lunch in chelsea.png"
+        tab.route("**/upload*", lambda route: uploads.append(route))
+        with tab.expect_request("**/upload*"):
+            send(tab, "drop", red)
+        write_on("the colour")  # while the picture is still on its way
+        allowed.put(True)
+        uploads[0].continue_()
+        assert next_started() == "the colour in red.png"
+        allowed.put(True)
+        expect(best).to_have_text("Love the colour in red.png")
+        pick()
+
+        write_on("the shade")
+        assert next_started() == "the shade in red.png"
+        press(tab, "A rocket")
+        press(tab, "Write")
+        allowed.put(True)
+        assert next_started() == "another delayed launch in rocket.jpg"
+        allowed.put(True)
+        expect(best).to_have_text("Love another delayed launch in rocket.jpg")
+        tab.goto("about:blank")
+    assert [(line["target"], line["chosen"], (tmp_path / line["image"]).read_bytes()) for line in read_lines(file)] == [
+        ("my boss", "Love my boss in chelsea.png", EXAMPLES[1].path.read_bytes()),
+        ("the colour", "Love the colour in red.png", red.read_bytes()),
+    ]
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -189,7 +261,9 @@ def test_a_model_with_no_ranker_gives_several_comments_to_pick_from():
 def test_each_of_several_rewards_is_shown():
     comments = [Candidate("a", 1.5, {"dip": 0.75, "<short>": None})]
     page = page_module.Page(excited(tiny_policy(extractors={}), []), None, Path())
-    shown = " ".join(Markup(page._results(page_module.Visit(round=Round({}, comments)))).striptags().split())
+    shown = " ".join(
+        Markup(page._results(page_module.Visit(press=Press(None, {}, 1, {}, Round({}, comments))))).striptags().split()
+    )
     assert "Score 1.500 · dip 0.750 · <short> does not apply" in shown
 
 
@@ -199,14 +273,16 @@ def test_only_an_upload_is_opened_and_only_the_comments_on_show_are_judged(tmp_p
     Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
 
     def event(**data):
-        return page_module.gr.EventData(None, data)
+        return page_module.gr.EventData(None, data | {"choice": 1})
 
     picture, _ = page.take_upload(visit, event(name="a.png", path=f"{tmp_path}/uploads/../private.png"))
     assert "was not uploaded" in picture and visit.picture is None
     page.take_example(visit, event(place=0))
-    page.write(visit, "it", 2)
+    page.take_press(visit, "it", 2)
+    page.write(visit)
     earlier = visit.round.id
-    page.write(visit, "it", 2)
+    page.take_press(visit, "it", 2)
+    page.write(visit)
     assert "have been replaced" in page.prefer(visit, event(round=earlier, place=1, text=""))
     assert not file.exists()
 

@@ -57,6 +57,22 @@ class Round:
         self.typed.add(text)
 
 
+@dataclass
+class Press:
+    """What the page held when Write was pressed, and then what came of it."""
+
+    picture: Path | None
+    fields: dict[str, str]
+    k: int
+    controls: dict[str, str]
+    round: Round | None = None
+    problem: str = ""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.round is None and not self.problem
+
+
 def typed_fields(processor: PolicyProcessor) -> dict[str, bool]:
     """The parts of the prompt that the user types, and whether each is required."""
     names = ["target"] if processor.prompt_template is None else processor.prompt_columns

@@ -1,11 +1,19 @@
 // Gradio's own picture box opens and re-encodes a file, and shows only what the browser can. This one only uploads it.
-let newest;
+const picture = (window.vispPicture = {
+  choices: 0, // the examples count too
+  // Write waits for this, or a press just after a drop would be for the picture before.
+  async arrival() {
+    while (Number(element.querySelector(".picture-box")?.dataset.choice) !== picture.choices) {
+      await new Promise((resolve) => setTimeout(resolve, 50));
+    }
+  },
+});
 
 async function take(file) {
-  newest = file;
+  const choice = ++picture.choices;
   // The server words the refusal of a file that has no path.
   const sent = file.size > props.max_bytes ? null : await upload(file).catch(() => null);
-  if (file === newest) trigger("upload", { name: file.name, path: sent?.path ?? null });
+  if (choice === picture.choices) trigger("upload", { choice, name: file.name, path: sent?.path ?? null });
 }
 
 function takeFirst(event, files) {
