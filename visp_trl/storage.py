@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl import __version__
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, failed_write
 
 FORMAT_VERSION = 2
 # Every stored file says which release wrote it. Format 1, of 0.1.0 and 0.2.0, has the number alone.
@@ -52,12 +52,26 @@ def _file_digest(path: str, modified: int, size: int) -> str:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full or read-only disk becomes an `OSError` that names `path`, whichever library met it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if failure := failed_write(error):
+            raise OSError(failure.errno, failure.strerror, failure.filename or str(path)) from error
+        raise
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` when the block succeeds. It may be a file or a new folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
-        yield scratch
+        with writing(path):
+            yield scratch
         scratch.replace(path)
     finally:
         remove(scratch)

@@ -1,6 +1,6 @@
 """The `visp` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
-import errno
+import io
 import logging
 import os
 import sys
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from visp_trl.cli.options import quiet_libraries, run_settings
 from visp_trl.cli.parser import parse
-from visp_trl.errors import Interrupted, UserError
+from visp_trl.errors import Interrupted, UserError, failed_write
 from visp_trl.settings.schema import Settings
 
 
@@ -36,6 +36,8 @@ def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = N
 @contextmanager
 def _clean_errors() -> Iterator[None]:
     threads = set(threading.enumerate())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe an encoding that lacks most characters
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         yield
     except UserError as error:
@@ -49,13 +51,11 @@ def _clean_errors() -> Iterator[None]:
         _stop("Stopped. Run the same command to go on.", 130)
     except BrokenPipeError:  # as in `visp score | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR):
+    except Exception as error:
+        if not (failure := failed_write(error)):
             raise
-        _stop(
-            f"error: cannot write {error.filename or 'a file'}: {error.strerror}. Mend that and run the command again.",
-            2,
-        )
+        file = failure.filename or "a file"
+        _stop(f"error: cannot write {file}: {failure.strerror}. Mend that and run the command again.", 2)
 
 
 def _stop(message: str, status: int) -> None:
