@@ -1,28 +1,38 @@
 """`generate` and `score` never write over an input, and lose no finished work."""
 
+import io
 import json
 import os
+import resource
 import shutil
 import signal
+import sys
 
 import pytest
+import torch
 from filelock import FileLock
 from helpers import ROOT, read_lines, write_lines
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
-from visp_trl import SarcasmGenerator, UserError, partial_output
-from visp_trl.cli import main
+from visp_trl import SarcasmGenerator, UserError, load_posts, partial_output
+from visp_trl.cli import main, writing
+from visp_trl.data.learnt import Learnt
+from visp_trl.data.likeness import Marks
 from visp_trl.outputs import check_outputs
+from visp_trl.storage import atomic
 
 FORMAT_1 = ROOT / "tests/fixtures/format_1"
 # It notes each row that it meets, and sends its own process the signal in `signal` at the sixth.
 REWARD = """
 import os, pathlib
-def reward(id, completions, **_):
+def reward(target, completions, **_):
     with open("met", "a") as file:
-        print(*dict.fromkeys(id), file=file)
-    if "5" in id and os.path.exists("signal"):
+        print(*dict.fromkeys(target), file=file)
+    if "5" in target and os.path.exists("signal"):
         os.kill(os.getpid(), int(pathlib.Path("signal").read_text()))
-    return [len(text) / len(id) for text in completions]
+    return [len(text) / len(target) for text in completions]
 """
 GENERATE = ["generate", "--model", "model", "--reward", "own.py", "--data", "data", "--json", "--use_cpu"]
 SCORE = ["score", "--model", "model", "--reward", "own.py", "--data", "data", "--use_cpu"]
@@ -38,7 +48,7 @@ def rows(tmp_path, monkeypatch):
     shutil.copytree(FORMAT_1 / "work/images", "data/images")
     (tmp_path / "own.py").write_text(REWARD)
     posts = read_lines(FORMAT_1 / "work/posts.jsonl")[:7]
-    posts = [post | {"id": str(place)} for place, post in enumerate(posts)]
+    posts = [post | {"id": str(place), "target": str(place)} for place, post in enumerate(posts)]
     write_lines("data/posts.jsonl", posts)
     return posts
 
@@ -166,3 +176,126 @@ def test_ocr_that_holds_the_reference_stays_out_of_the_prompt(rows, visp, tmp_pa
     )
     visp(*GENERATE, "--output", "out.jsonl")
     assert [line["candidates"][0]["score"] for line in read_lines("out.jsonl")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("command", "saved"), [([*GENERATE, "--k", "5", "--seed", "1"], 12), (SCORE, 8)], ids=["generate", "score"]
+)
+def test_a_cpu_saves_every_few_rows(rows, visp, tmp_path, monkeypatch, command, saved):
+    monkeypatch.setattr(partial_output, "PART_SIZE", 64)
+    write_lines(
+        "data/posts.jsonl",
+        [rows[place % 7] | dict.fromkeys(("id", "target"), str((place + 8) % 16)) for place in range(16)],
+    )
+    visp(*command, "--output", "unbroken.jsonl")
+    stop_at_the_sixth_row([*command, "--output", "out.jsonl"], tmp_path)  # post 5 is now the fourteenth
+    assert len(read_lines("out.jsonl.partial")) == saved
+    visp(*command, "--output", "out.jsonl")
+    assert len((tmp_path / "met").read_text().split()) == 16 - saved
+    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "unbroken.jsonl").read_text()
+
+
+@both
+def test_a_resume_notices_a_change_in_what_a_plugin_imports(rows, refused, tmp_path, monkeypatch, command):
+    monkeypatch.delitem(sys.modules, "own_weight", raising=False)
+    (tmp_path / "own_weight.py").write_text("WEIGHT = 1")
+    (tmp_path / "own.py").write_text(f"import own_weight\n{REWARD}")
+    stop_at_the_sixth_row([*command, "--output", "out.jsonl"], tmp_path)
+    (tmp_path / "own_weight.py").write_text("WEIGHT = -100")
+    assert "a difference in the rewards' files" in refused(*command, "--output", "out.jsonl")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: path.write_bytes(bytes(100)),
+        lambda path: save_file({"weight": torch.zeros(100)}, path),
+        lambda path: torch.save(torch.zeros(100), path),
+        lambda path: Tokenizer(BPE()).save(str(path)),
+    ],
+    ids=["python", "safetensors", "torch", "tokenizers"],
+)
+def test_a_full_disk_gives_a_message_whichever_library_writes(refused, tmp_path, monkeypatch, save):
+    def with_no_room(path):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
+        try:
+            save(path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    def atomically(_):
+        with atomic(tmp_path / "weights") as scratch:
+            with_no_room(scratch)
+
+    for job, file in ((atomically, tmp_path / "weights"), (lambda _: with_no_room(tmp_path / "plain"), "a file")):
+        monkeypatch.setattr(writing, "_generate_one", lambda arguments, _, job=job: job(arguments))
+        assert f"cannot write {file}: " in refused("generate", "--model", "model", "--image", "photo.jpg")
+    assert not list(tmp_path.glob("*weights*"))
+
+
+def test_any_text_is_printed_where_stdout_is_cp1252(rows, monkeypatch):
+    write_lines("data/posts.jsonl", [{"id": "雨🙃", "target": "it", "text": "rain"}])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "cp1252"))
+    main(["score", "--reward", "own.py", "--data", "data"])
+    assert json.loads(printed.getvalue()) == {"id": "雨🙃", "score": 4}
+
+
+ONE = ["generate", "--model", "model", "--image", "data/images/rain.png", "--target", "rain", "--ocr", ""]
+TABLE = [*GENERATE, "--output", "out.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ([*ONE, "--split", "test"], "--split goes with --data"),
+        ([*ONE, "--overwrite"], "--overwrite goes with --data"),
+        ([*ONE, "--columns", "image=file"], "--columns goes with --data"),
+        ([*ONE, "--skip_bad_rows"], "--skip_bad_rows goes with --data"),
+        ([*ONE, "--ocr_extractor", "rapidocr"], "since --ocr is given"),
+        ([*ONE, "--field", "tone=dry"], "has no `tone`"),
+        ([*ONE, "--caption", "a street"], "has no `caption`"),
+        ([*ONE, "--decoding", "greedy", "--k", 4], "--k has no effect on greedy"),
+        ([*ONE, "--decoding", "beam", "--temperature", 0.5], "--temperature has no effect on beam"),
+        ([*TABLE, "--ocr", ""], "--ocr goes with --image"),
+        ([*TABLE, "--objects", "cup"], "--objects goes with --image"),
+        ([*TABLE, "--caption_extractor", "blip"], "nothing would use --caption_extractor"),
+        ([*SCORE, "--overwrite"], "--overwrite goes with --output"),
+        ([*SCORE, "--reward_options", "{}", "--reward_options", "{}"], "--reward_options is given twice"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_is_refused(rows, refused, command, cause):
+    assert cause in refused(*command)
+
+
+def test_a_table_with_no_split_is_split_as_it_was_for_the_model(rows, visp, tmp_path):
+    posts = [{name: cell for name, cell in row.items() if name != "split"} for row in rows]
+    write_lines("data/posts.jsonl", posts)
+    splits = load_posts("data", seed=7)
+    assert list(splits["test"]["id"]) != list(load_posts("data")["test"]["id"])
+    Learnt(trained=Marks.of(splits["train"]), seed=7).save(tmp_path / "model")
+    for name in ("train", "test"):
+        visp(*GENERATE, "--split", name, "--seed", 1, "--output", f"{name}.jsonl")
+        assert [line["id"] for line in read_lines(f"{name}.jsonl")] == list(splits[name]["id"])
+
+
+def test_a_ranker_gets_no_column_that_a_user_would_lack(rows, visp, refused, tmp_path):
+    write_lines("data/posts.jsonl", [rows[0] | {"answer": "rain"}])
+    (tmp_path / "own.py").write_text(
+        "def reward(completions, **columns):\n"
+        "    open('seen', 'w').write(' '.join(columns))\n"
+        "    return [0] * len(completions)"
+    )
+    visp(*GENERATE, "--output", "out.jsonl")
+    assert set((tmp_path / "seen").read_text().split()) & {*rows[0], "answer"} == {"image", "target", "ocr"}
+    (tmp_path / "own.py").write_text("def reward(completions, answer, **_):\n    return [0] * len(completions)")
+    assert "it reads `answer`" in refused(*GENERATE, "--output", "other.jsonl")
+
+
+def test_a_model_with_no_ranker_writes_one_comment_with_no_further_flag(rows, visp, refused):
+    (written,) = json.loads(visp(*ONE, "--json", "--seed", 0).out)["candidates"]
+    assert written["score"] is None
+    assert SarcasmGenerator.from_pretrained("model")("data/images/rain.png", "rain", ocr="", seed=0) == written["text"]
+    visp("generate", "--model", "model", "--data", "data", "--output", "out.jsonl", "--json")
+    assert [len(line["candidates"]) for line in read_lines("out.jsonl")] == [1] * 7
+    assert "no reward to rank" in refused(*ONE, "--k", 3)

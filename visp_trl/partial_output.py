@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,23 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from visp_trl.errors import UserError
-from visp_trl.storage import DamagedFile, digest, json_lines, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, digest, json_lines, read_json, write_json, writing
 
 logger = logging.getLogger(__name__)
 
-# A result can depend on the rows beside it, so a resumed job must meet the same parts. Rewards take this many at once.
+# A result can depend on the rows beside it, so a resumed job must meet the same parts: they are never cut by time.
 PART_SIZE = 64
+_SECONDS_BETWEEN_SYNCS = 1
 
 Work = Callable[[slice, int], list[dict[str, Any]]]
 """From the places of some rows and the job's seed, a line with an `id` for each."""
 
 
-def parts(count: int, done: int = 0) -> Iterator[slice]:
+def parts(count: int, size: int, done: int = 0) -> Iterator[slice]:
     with tqdm(total=count, initial=done, unit="row", delay=2) as progress:
-        for start in range(done, count, PART_SIZE):
-            yield slice(start, start + PART_SIZE)
-            progress.update(min(PART_SIZE, count - start))
+        for start in range(done, count, size):
+            yield slice(start, start + size)
+            progress.update(min(size, count - start))
 
 
 class PartialOutput:
@@ -44,20 +46,21 @@ class PartialOutput:
         if self.output.exists() and not self.overwrite:
             raise UserError(f"{self.output} exists. Name a new file, or pass --overwrite.")
 
-    def write(self, ids: Sequence[str], job: Mapping[str, object], work: Work, seed: int | None = None) -> None:
-        """`job` names all that the lines depend on. Without a seed, one is drawn and kept for a resumed job."""
+    def write(
+        self, ids: Sequence[str], job: Mapping[str, object], work: Work, size: int, seed: int | None = None
+    ) -> None:
+        """`size` rows at a time. `job` names all that the lines depend on. A drawn seed is kept for a resume."""
         facts = {name: digest(value) for name, value in {**job, "--seed": seed}.items()}
         with self._locked():
             self.refuse_finished()
             if record := self._matching_record(facts):
-                done = self._keep_whole_parts(ids)
+                done = self._keep_whole_parts(ids, size)
                 logger.info("Going on after row %d of %d, from %s.", done, len(ids), self._lines)
             else:
-                done, record = 0, {"facts": facts, "seed": secrets.randbits(32) if seed is None else seed}
+                done, record = 0, {**STAMP, "facts": facts, "seed": secrets.randbits(32) if seed is None else seed}
                 self._lines.unlink(missing_ok=True)
                 write_json(self._record, record)
-            for part in parts(len(ids), done):
-                self._append(work(part, record["seed"]))
+            self._append(work(part, record["seed"]) for part in parts(len(ids), size, done))
             self._lines.replace(self.output)
             self._record.unlink()
 
@@ -80,23 +83,32 @@ class PartialOutput:
         logger.warning("Starting %s again: %s.", self._lines, cause)
         return None
 
-    def _keep_whole_parts(self, ids: Sequence[str]) -> int:
+    def _keep_whole_parts(self, ids: Sequence[str], size: int) -> int:
         """Cut off what a kill left half written, and count the rows before it."""
-        done = size = read = 0
+        done = kept = read = 0
         with self._lines.open("rb+") as file:
             for count, (line, row_id) in enumerate(zip(file, ids, strict=False), 1):
                 if not _is_whole(line, row_id):
                     break
                 read += len(line)
-                if count % PART_SIZE == 0:
-                    done, size = count, read
-            file.truncate(size)
+                if count % size == 0:
+                    done, kept = count, read
+            file.truncate(kept)
         return done
 
-    def _append(self, lines: list[dict[str, Any]]) -> None:
-        with self._lines.open("ab") as file:
-            file.write(json_lines(lines).encode())
-            file.flush()
+    def _append(self, finished: Iterable[list[dict[str, Any]]]) -> None:
+        """Each part outlives a kill. Waiting for the disk, against a power cut, would cost more than a quick part."""
+        synced = time.monotonic()
+        for lines in finished:
+            with writing(self._lines), self._lines.open("ab") as file:
+                file.write(json_lines(lines).encode())
+            if time.monotonic() - synced > _SECONDS_BETWEEN_SYNCS:
+                self._sync()
+                synced = time.monotonic()
+        self._sync()
+
+    def _sync(self) -> None:
+        with writing(self._lines), self._lines.open("ab") as file:
             os.fsync(file.fileno())
 
     @contextmanager

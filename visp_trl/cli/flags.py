@@ -12,6 +12,15 @@ from visp_trl.settings.loading import flat_fields, presets
 from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
 
+class _Once(argparse.Action):
+    """For a mapping, of which argparse would drop all but the last."""
+
+    def __call__(self, parser: ArgumentParser, namespace: argparse.Namespace, values: Any, flag: Any = None) -> None:
+        if getattr(namespace, self.dest, None) is not None:
+            parser.error(f"{flag} is given twice. Put everything in one mapping, as in '{{first: ..., second: ...}}'")
+        setattr(namespace, self.dest, values)
+
+
 def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
     """A flag that is not given is left out of the result, so that a preset or a saved model can speak."""
     for name, field in fields.items():
@@ -21,6 +30,8 @@ def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaul
             options = {"nargs": "*", "action": "extend"}
         elif annotation is bool:
             options = {"nargs": "?", "const": True}
+        elif get_origin(annotation) is dict:
+            options = {"action": _Once}
         choices = [
             choice
             for kind in (annotation, *get_args(annotation))
@@ -103,7 +114,9 @@ def add_show_toxic(parser: ArgumentParser) -> None:
 
 
 def add_reward_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--reward_options", metavar="TEXT", help=flat_fields()["reward_options"].description)
+    parser.add_argument(
+        "--reward_options", action=_Once, metavar="TEXT", help=flat_fields()["reward_options"].description
+    )
 
 
 def port_number(text: str) -> int:

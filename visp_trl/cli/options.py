@@ -1,10 +1,14 @@
 """From flags to settings, devices and models."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from typing import Any
 
+from visp_trl.errors import UserError
 from visp_trl.settings.loading import column_map, flat_fields, load_settings, validated
 from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
+
+_FIXED_BY_DECODING = {"beam": {"temperature": 1, "top_k": 0}, "greedy": {"temperature": 1, "top_k": 0, "k": 1}}
 
 
 def run_settings(arguments: Namespace) -> Settings:
@@ -14,6 +18,13 @@ def run_settings(arguments: Namespace) -> Settings:
 
 def given_flags(arguments: Namespace, section: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
+
+
+def refuse_flags(arguments: Namespace, names: Iterable[str], why: str) -> None:
+    """Stop at the first of these flags that was given, since it would have no effect."""
+    for name in names:
+        if getattr(arguments, name) not in (None, False, []):
+            raise UserError(f"--{name} {why}")
 
 
 def decoding_options(arguments: Namespace) -> dict[str, Any]:
@@ -50,7 +61,7 @@ def load_generator(arguments: Namespace, show_toxic: bool) -> Any:
     from visp_trl.generation.generator import SarcasmGenerator
 
     device, precision = chosen_machine(arguments)
-    return SarcasmGenerator.from_pretrained(
+    generator = SarcasmGenerator.from_pretrained(
         arguments.model,
         reward=arguments.reward,
         reward_options=arguments.reward_options,
@@ -59,6 +70,15 @@ def load_generator(arguments: Namespace, show_toxic: bool) -> Any:
         precision=precision,
         show_toxic=show_toxic,
     )
+    _refuse_unused_decoding(decoding_options(arguments), generator.processor.decoding.method)
+    return generator
+
+
+def _refuse_unused_decoding(given: dict[str, Any], saved_method: str) -> None:
+    method = given.get("decoding", saved_method)
+    for name, neutral in _FIXED_BY_DECODING.get(method, {}).items():
+        if given.get(name, neutral) != neutral:
+            raise UserError(f"--{name} has no effect on {method} decoding. Leave it out, or pass --decoding sample.")
 
 
 def quiet_libraries() -> None:

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from visp_trl import __version__
+import torch
+
+from visp_trl import __version__, partial_output
 from visp_trl.data.rows import Row
 from visp_trl.data.tables import table_files
-from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.models.pretrained import local_folder
 from visp_trl.outputs import check_outputs
 from visp_trl.partial_output import PartialOutput, Work
 from visp_trl.policies.loading import base_models
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.fingerprints import files_of_spec
+from visp_trl.scoring.loading import own_options
+from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.reward_options import deciding, read_options
 from visp_trl.storage import digest, file_digest
+
+_CPU_POSTS, _CPU_COMMENTS = 8, 20
 
 
 class TableJob:
@@ -24,29 +30,41 @@ class TableJob:
         self._output = PartialOutput(Path(arguments.output).expanduser(), arguments.overwrite)
         self._protect(table_files(arguments.data))
         model = [local_folder(arguments.model)] if arguments.model else []
-        rewards = [spec.plugin or spec.location for spec in map(parse_spec, arguments.reward)]
+        options = read_options(arguments.reward_options)
+        rewards = map(files_of_spec, arguments.reward, own_options(arguments.reward, options))
         self._names = {"the rewards": arguments.reward, "the extractors": extractors, "visp-trl's version": __version__}
-        if options := deciding(read_options(arguments.reward_options)):
-            self._names["--reward_options"] = digest(options)
+        if deciding(options):
+            self._names["--reward_options"] = digest(deciding(options))
         self._files = {
             "the model": _model_files([*model, *(base for folder in model for base in base_models(folder))]),
-            "the rewards' files": _model_files([inside_run(name, "reward") for name in rewards if name]),
+            "the rewards' files": [file for files in rewards for file in files.values()],
             "the extractors' weights": _model_files([spec.partition(":")[2] for spec in extractors]),
         }
         self._protect([file for files in self._files.values() for file in files])
         self._output.refuse_finished()
+        # Before they are loaded, or a change in between would be recorded as what the lines came from.
+        self._contents = {name: [file_digest(file) for file in files] for name, files in self._files.items()}
 
     def protect_pictures(self, rows: Sequence[Row]) -> None:
         self._protect([row.get("image") for row in rows])
 
-    def write(self, rows: Sequence[Row], options: dict[str, Any], work: Work, seed: int | None = None) -> None:
+    def write(
+        self, rows: Sequence[Row], options: dict[str, Any], work: Work, size: int, seed: int | None = None
+    ) -> None:
         data = [row | {"image": row.get("image") and file_digest(row["image"])} for row in rows]
-        contents = {name: [file_digest(file) for file in files] for name, files in self._files.items()}
         flags = {f"--{name}": value for name, value in options.items()}
-        self._output.write([row["id"] for row in rows], {"the data": data} | self._names | contents | flags, work, seed)
+        job = {"the data": data} | self._names | self._contents | flags
+        self._output.write([row["id"] for row in rows], job, work, size, seed)
 
     def _protect(self, inputs: Sequence[Any]) -> None:
         check_outputs(self._output.files, inputs=inputs, flag="--output")
+
+
+def part_size(rewards: RewardMix | None, device: torch.device, comments_each: int = 1) -> int:
+    """How many posts are scored and saved at once: few on a CPU, where a post can take many seconds."""
+    if device.type != "cpu" or (rewards and rewards.waits):
+        return partial_output.PART_SIZE
+    return min(partial_output.PART_SIZE, _CPU_POSTS, max(1, _CPU_COMMENTS // comments_each))
 
 
 def _model_files(names: Sequence[str | Path]) -> list[Path]:

@@ -5,6 +5,7 @@ import logging
 import os
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,18 @@ from visp_trl.cli.options import (
     decoding_options,
     load_generator,
     quiet_libraries,
+    refuse_flags,
     table_options,
 )
+from visp_trl.data.listing import listed
 from visp_trl.errors import UserError
-from visp_trl.settings.schema import PARTS
+from visp_trl.settings.schema import PARTS, RunSettings
 from visp_trl.storage import json_lines
 
 logger = logging.getLogger(__name__)
+
+_TABLE_FLAGS = ("output", "overwrite", "split", "columns", "skip_bad_rows")
+_POST_FLAGS = ("target", "field", *PARTS)
 
 
 def generate_flags(parser: ArgumentParser) -> None:
@@ -68,19 +74,20 @@ def generate(arguments: Namespace) -> None:
 def _generate_one(arguments: Namespace, options: dict[str, Any]) -> None:
     from visp_trl.data.images import load_image
 
-    if arguments.output:
-        raise UserError("--image prints its comment. --output goes with --data.")
+    refuse_flags(arguments, _TABLE_FLAGS, "goes with --data. --image takes one picture, and prints its comment.")
     load_image(arguments.image)
     processor = _processor_of(arguments.model)
     row = {name: getattr(arguments, name) for name in ("image", "target", *PARTS)}
     row |= _given_fields(arguments.field, processor)
+    for part in (part for part in PARTS if row[part] is not None):
+        refuse_flags(arguments, [f"{part}_extractor"], f"has nothing to read, since --{part} is given. Leave one out.")
     if processor.needs_target and not row["target"]:
         raise UserError("This model needs a target: --image goes with --target, such as --target 'the weather'.")
-    if row["target"] and processor.prompt_template is not None and "target" not in processor.prompt_columns:
-        logger.warning("This model's prompt has no {target}, so only its ranker sees --target.")
-    generator = load_generator(arguments, arguments.show_toxic)
     from visp_trl.generation.withholding import withheld_note
+    from visp_trl.generation.writing import refuse_unread
 
+    refuse_unread(row, processor)
+    generator = load_generator(arguments, arguments.show_toxic)
     (candidates,) = generator.batch([row], seed=arguments.seed, **options)
     is_filtered = generator.toxicity_filter is not None
     if arguments.json:
@@ -108,8 +115,6 @@ def _given_fields(pairs: list[str], processor: Any) -> dict[str, str]:
         name, _, value = pair.partition("=")
         if not value.strip() or name == "image":
             raise UserError(f"--field takes NAME=VALUE, such as product=kettle, not {pair!r}.")
-        if fold(name) not in names:
-            logger.warning("This model's prompt has no field `%s`, so only its ranker sees that.", name)
         fields[names.get(fold(name), name)] = value
     if lacking := [name for name in names.values() if name not in (*fields, "target")]:
         raise UserError(f"This model's prompt needs --field {lacking[0]}=VALUE. It is: {processor.prompt_template}")
@@ -117,12 +122,11 @@ def _given_fields(pairs: list[str], processor: Any) -> dict[str, str]:
 
 
 def _generate_table(arguments: Namespace, options: dict[str, Any]) -> None:
-    if not arguments.output or arguments.target or arguments.field:
-        raise UserError("--data goes with --output, the file for the comments. Targets and fields come from the table.")
+    refuse_flags(arguments, _POST_FLAGS, "goes with --image. With --data, give it as a column of the table.")
+    if not arguments.output:
+        raise UserError("--data goes with --output, the file for the comments.")
     quiet_libraries()
     from visp_trl.cli.table_job import TableJob
-    from visp_trl.context.extraction import fill_context
-    from visp_trl.data.giveaways import without_giveaways
     from visp_trl.data.posts import read_posts
 
     job = TableJob(arguments, list(chosen_extractors(arguments).values()))
@@ -133,24 +137,63 @@ def _generate_table(arguments: Namespace, options: dict[str, Any]) -> None:
     if "target" in processor.prompt_columns:
         rows = [row | {"target": row.get("target")} for row in rows]
     job.protect_pictures(rows)
-    rows = [row for row in rows if arguments.split in (None, row.get("split"))]
-    if not rows:
-        raise UserError(f"{arguments.data} has no row whose `split` is {arguments.split}.")
+    if arguments.split:
+        rows = _rows_of_split(rows, arguments)
     generator = load_generator(arguments, arguments.show_toxic)
-    is_filtered = generator.toxicity_filter is not None
     rows = _with_fitting_targets(rows, generator.processor, arguments.skip_bad_rows)
+    _write_table(job, rows, generator, options, arguments)
+    if generator.toxicity_filter is not None:
+        _log_withheld(Path(arguments.output).expanduser())
 
-    def write(part: slice, seed: int) -> list[dict[str, Any]]:
-        posts = without_giveaways(fill_context(rows[part], generator.processor.extractors, generator.model.device))
-        ranked = generator.batch(posts, seed=seed, first_row=part.start, **options)
-        lines = [_prediction(own, arguments.json, is_filtered) for own in ranked]
-        return [{"id": post["id"]} | line for post, line in zip(posts, lines, strict=True)]
+
+def _rows_of_split(rows: list[dict[str, Any]], arguments: Namespace) -> list[dict[str, Any]]:
+    """A table with no split of its own is split as it was for the model's training."""
+    if "split" in rows[0]:
+        if chosen := [row for row in rows if row["split"] == arguments.split]:
+            return chosen
+        raise UserError(f"{arguments.data} has no row whose `split` is {arguments.split}.")
+    from visp_trl.pipeline.provenance import learnt_by_saved_policy
+    from visp_trl.pipeline.scored_posts import ScoredPosts
+
+    learnt = learnt_by_saved_policy(arguments.model)
+    seed = next(seed for seed in (learnt.seed, arguments.seed, RunSettings().seed) if seed is not None)
+    ids = {row["id"] for row in ScoredPosts.of(arguments.data, rows, arguments.split, seed, learnt.trained).rows}
+    return [row for row in rows if row["id"] in ids]
+
+
+def _write_table(
+    job: Any, rows: list[dict[str, Any]], generator: Any, options: dict[str, Any], arguments: Namespace
+) -> None:
+    """Comments are written a batch at a time, which is faster, and ranked and saved in parts of a batch."""
+    from visp_trl.cli.table_job import part_size
+    from visp_trl.context.extraction import fill_context
+    from visp_trl.data.giveaways import without_giveaways
+    from visp_trl.generation.writing import comments_each, posts_per_batch
+
+    processor, device, decoding = generator.processor, generator.model.device, generator.decoding(**options)
+    is_filtered, k = generator.toxicity_filter is not None, comments_each(decoding)
+    batch_size = posts_per_batch(generator.model, k)
+    most = part_size(generator.ranker, device, k)
+    size = next(size for size in range(most, 0, -1) if batch_size % size == 0)
+
+    @lru_cache(maxsize=1)
+    def written(start: int, seed: int) -> Any:
+        posts = fill_context(rows[start : start + batch_size], processor.extractors, device)
+        return generator.write(without_giveaways(posts, processor.prompt_template), decoding, seed, start)
+
+    def lines(part: slice, seed: int) -> list[dict[str, Any]]:
+        offset = part.start % batch_size
+        posts, comments = written(part.start - offset, seed)
+        in_batch = slice(offset, offset + size)
+        ranked = generator.choose(posts[in_batch], comments.of_posts(in_batch))
+        return [
+            {"id": row["id"]} | _prediction(candidates, arguments.json, is_filtered)
+            for row, candidates in zip(rows[part], ranked, strict=True)
+        ]
 
     flags = options | {"json": arguments.json, "mixed_precision": generator.precision}
     # Filtered rows must not join a part that was written without the filter.
-    job.write(rows, flags | ({"show_toxic": False} if is_filtered else {}), write, arguments.seed)
-    if is_filtered:
-        _log_withheld(Path(arguments.output).expanduser())
+    job.write(rows, flags | ({"show_toxic": False} if is_filtered else {}), lines, size, arguments.seed)
 
 
 def _log_withheld(output: Path) -> None:
@@ -171,10 +214,9 @@ def _with_fitting_targets(rows: list[dict[str, Any]], processor: Any, skip_bad_r
     overlong = set(processor.overlong(rows))
     if not overlong:
         return rows
-    listing = f"{len(overlong)} of {len(rows)} rows cannot be used:" + "".join(
-        f"\n  post {rows[place]['id']}: its target does not fit in a prompt of {processor.max_prompt_length} tokens"
-        for place in sorted(overlong)
-    )
+    problem = f"its target does not fit in a prompt of {processor.max_prompt_length} tokens"
+    problems = [f"  post {rows[place]['id']}: {problem}" for place in sorted(overlong)]
+    listing = f"{len(overlong)} of {len(rows)} rows cannot be used:\n{listed(problems)}"
     fitting = [row for place, row in enumerate(rows) if place not in overlong]
     if not (skip_bad_rows and fitting):
         raise UserError(f"{listing}\nShorten them{', or pass --skip_bad_rows to leave them out' if fitting else ''}.")
@@ -208,8 +250,10 @@ def score_flags(parser: ArgumentParser) -> None:
 
 
 def score(arguments: Namespace) -> None:
+    if not arguments.output:
+        refuse_flags(arguments, ["overwrite"], "goes with --output. Without that, the scores are printed.")
     quiet_libraries()
-    from visp_trl.cli.table_job import TableJob
+    from visp_trl.cli.table_job import TableJob, part_size
     from visp_trl.data.posts import read_posts
     from visp_trl.data.task import with_fields
     from visp_trl.partial_output import parts
@@ -227,17 +271,18 @@ def score(arguments: Namespace) -> None:
     from visp_trl.generation.selection import or_none
 
     def lines(part: slice) -> list[dict[str, Any]]:
-        total, rewards = scorer(part)
+        total, rewards = scorer.score(part)
         return [
             {"id": row["id"], "score": or_none(total[at])}
             | ({"rewards": {name: or_none(own[at]) for name, own in rewards.items()}} if len(rewards) > 1 else {})
             for at, row in enumerate(rows[part])
         ]
 
+    size = part_size(scorer.mix, device)
     if job:
-        job.write(rows, {"mixed_precision": precision}, lambda part, _: lines(part))
+        job.write(rows, {"mixed_precision": precision}, lambda part, _: lines(part), size)
     else:
-        for part in parts(len(rows)):
+        for part in parts(len(rows), size):
             print(json_lines(lines(part)), end="", flush=True)
 
 

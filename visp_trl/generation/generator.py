@@ -8,18 +8,20 @@ from typing import Any, Self
 
 import torch
 
-from visp_trl.context.specs import shareable
+from visp_trl.context.specs import check_name, shareable
 from visp_trl.data.images import ImageLike, load_image
+from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.selection import rank
 from visp_trl.generation.withholding import Candidates, withhold
-from visp_trl.generation.writing import as_prompted, write_comments
+from visp_trl.generation.writing import Comments, as_prompted, refuse_unread, write_comments
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import default_device, resolve_precision
+from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.learnt import PictureReward
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
@@ -28,17 +30,20 @@ from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import InferenceSettings
 
+_NO_RANKER = "There is no reward to rank several comments with. Pass one (--reward SPEC), or use --k 1."
+
 
 class SarcasmGenerator:
     """A policy, its processor, the reward that ranks its comments and any filter that withholds toxic ones."""
 
     def __init__(self, model: Policy, processor: PolicyProcessor, ranker: Any = None, precision: str = "auto") -> None:
         self.model, self.processor = model.eval(), processor
-        self.ranker = None if ranker is None else RewardMix.of(ranker)
+        self.ranker = None if ranker is None else self._usable(ranker)
         self.toxicity_filter: ToxicityFilter | None = None
         self.precision = resolve_precision(precision, model.device)
         self._reader = PromptReader(model, processor, self.precision, use_cache=False)
-        self._why_unranked = "There is no reward to rank several comments with. Pass one (--reward SPEC), or use --k 1."
+        self._missing_ranker: str | None = None
+        """What the user must give, if the model has a ranker that it could not save whole."""
 
     @classmethod
     def from_pretrained(
@@ -60,6 +65,12 @@ class SarcasmGenerator:
         """
         folder, place = local_folder(name), torch.device(device or default_device())
         processor = load_processor(folder)
+        for part, spec in (extractors or {}).items():
+            if part not in processor.extractors:
+                raise UserError(
+                    f"This model's prompt has no `{part}`, so nothing would use --{part}_extractor. Leave it out."
+                )
+            check_name(part, spec)
         processor.extractors = {
             part: (extractors or {}).get(part) or shareable(spec) for part, spec in processor.extractors.items()
         }
@@ -72,13 +83,13 @@ class SarcasmGenerator:
         if not isinstance(specs, list | tuple) or not all(isinstance(spec, str) for spec in specs):
             if reward_options:
                 raise UserError("`reward_options` go with SPECs. Give a function its options with functools.partial.")
-            generator.ranker = RewardMix.of(reward)
+            generator.ranker = generator._usable(reward)
         elif specs or reward_options or saved_rewards(folder):
             try:
-                ranker = load_ranker(folder, specs, place, generator.precision, reward_options)
+                ranker = load_ranker(folder, specs, place, generator.precision, reward_options, processor=processor)
                 generator.ranker = ranker if ranker.rewards else None
             except IncompleteRanker as error:
-                generator._why_unranked = str(error)
+                generator._missing_ranker = str(error)
         return generator
 
     def cache_images(self) -> None:
@@ -110,7 +121,9 @@ class SarcasmGenerator:
         """
         load_image(image)
         row = {"image": image, "target": target, "ocr": ocr, "caption": caption, "objects": objects}
-        return self.batch([row | dict(fields or {})], **options)[0]
+        row |= fields or {}
+        refuse_unread(row, self.processor)
+        return self.batch([row], **options)[0]
 
     def batch(
         self,
@@ -129,25 +142,43 @@ class SarcasmGenerator:
 
         `first_row` is the place of `rows[0]` in a table that is written in parts.
         """
-        given = {"k": k, "decoding": decoding, "temperature": temperature, "top_k": top_k}
-        given |= {"length": length, "strength": strength}
+        chosen = self.decoding(
+            k=k, decoding=decoding, temperature=temperature, top_k=top_k, length=length, strength=strength
+        )
+        if seed is not None and seed < 0:
+            raise UserError("The seed must not be negative.")
+        return self.choose(*self.write(rows, chosen, secrets.randbits(32) if seed is None else seed, first_row))
+
+    def decoding(self, **given: Any) -> Decoding:
+        """The saved decoding, with those of `batch`'s options that are not None laid over it.
+
+        A model that has no ranker samples one comment, since nothing could choose among more.
+        """
         saved = asdict(self.processor.decoding)
         saved["decoding"] = saved.pop("method")
+        is_unranked = self.ranker is None and (given.get("decoding") or saved["decoding"]) == "sample"
+        if is_unranked and not self._missing_ranker:
+            saved["k"] = 1
         chosen = Decoding.of(
             validated(InferenceSettings, saved | {name: value for name, value in given.items() if value is not None})
         )
-        if self.ranker is None and chosen.k > 1 and chosen.method == "sample":
-            raise UserError(self._why_unranked)
-        if seed is not None and seed < 0:
-            raise UserError("The seed must not be negative.")
-        posts = as_prompted(rows, self.processor, chosen, self.model.device)
-        comments = write_comments(
-            self._reader,
-            posts,
-            chosen,
-            secrets.randbits(32) if seed is None else seed,
-            self.precision,
-            first_row=first_row,
-        )
-        ranked = rank(self.ranker, posts, [self.processor.prompt(post) for post in posts], comments)
+        if is_unranked and chosen.k > 1:
+            raise UserError(self._missing_ranker or _NO_RANKER)
+        return chosen
+
+    def write(
+        self, rows: Sequence[Mapping[str, Any]], decoding: Decoding, seed: int, first_row: int = 0
+    ) -> tuple[list[Row], Comments]:
+        """The first half of `batch`: the posts as they were prompted, and their comments."""
+        posts = as_prompted(rows, self.processor, decoding, self.model.device)
+        return posts, write_comments(self._reader, posts, decoding, seed, self.precision, first_row=first_row)
+
+    def choose(self, posts: Sequence[Row], comments: Comments) -> list[Candidates]:
+        """The second half: each post's comments, ranked and filtered."""
+        prompts = [self.processor.prompt(post) for post in posts]
+        ranked = rank(self.ranker, as_at_inference(posts, self.processor), prompts, comments)
         return withhold(self.toxicity_filter, ranked)
+
+    def _usable(self, ranker: Any) -> RewardMix | None:
+        mix = usable_ranker(RewardMix.of(ranker), self.processor, is_named=True)
+        return mix if mix.rewards else None

@@ -23,10 +23,10 @@ class Candidate:
 def rank(
     ranker: RewardMix | None, rows: Sequence[Row], prompts: Sequence[str], comments: Comments
 ) -> list[list[Candidate]]:
-    """Each post's candidates, best first."""
+    """Each post's candidates, best first. `rows` must be `as_at_inference` leaves them."""
     candidates = [Candidate(text) for text in comments.texts]
     if ranker is not None:
-        scores = ranker.score(rows, prompts, comments.texts, comments.ids, HIDDEN_FROM_RANKER)
+        scores = ranker.score(rows, prompts, comments.texts, comments.ids)
         candidates = [
             Candidate(text, or_none(scores.total[at]), {name: or_none(part[at]) for name, part in scores.parts.items()})
             for at, text in enumerate(comments.texts)

@@ -13,10 +13,12 @@ from visp_trl.errors import UserError
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
 from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.interface import Policy
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import autocast, derive_seed
+from visp_trl.scoring.inference import known_columns
 
-_SEQUENCES_PER_BATCH = 160
+_POSTS_PER_BATCH, _SEQUENCES_PER_BATCH = 32, 160
 
 
 class Comments(NamedTuple):
@@ -25,6 +27,29 @@ class Comments(NamedTuple):
     texts: list[str]
     ids: list[list[int]]
     k: int
+
+    def of_posts(self, posts: slice) -> "Comments":
+        entries = slice(posts.start * self.k, posts.stop * self.k)
+        return Comments(self.texts[entries], self.ids[entries], self.k)
+
+
+def comments_each(decoding: Decoding) -> int:
+    return 1 if decoding.method == "greedy" else decoding.k
+
+
+def posts_per_batch(policy: Policy, k: int) -> int:
+    most = getattr(policy, "posts_per_cpu_batch", 32) if policy.device.type == "cpu" else _POSTS_PER_BATCH
+    return min(most, max(1, _SEQUENCES_PER_BATCH // k))
+
+
+def refuse_unread(given: Mapping[str, Any], processor: PolicyProcessor) -> None:
+    """Stop at a value that the prompt has no place for, since it would change nothing."""
+    known = known_columns(processor)
+    if unread := [name for name, value in given.items() if value not in (None, "", []) and name not in known]:
+        raise UserError(
+            f"This model's prompt has no `{unread[0]}`, so that would have no effect. Leave it out. "
+            f"The prompt is made of: {', '.join(known)}."
+        )
 
 
 def as_prompted(
@@ -58,10 +83,10 @@ def write_comments(
 ) -> Comments:
     policy, processor = reader.policy, reader.processor
     greedy = decoding.method == "greedy"
-    k = 1 if greedy else decoding.k
+    k = comments_each(decoding)
     temperature = decoding.temperature if decoding.method == "sample" else 1.0
     rules = processor.sampling_rules(temperature, 1 if greedy else decoding.top_k, min_new_tokens)
-    size = min(32, max(1, _SEQUENCES_PER_BATCH // k))
+    size = posts_per_batch(policy, k)
     ids: list[list[int]] = []
     for start in tqdm(range(0, len(rows), size), desc="Writing comments", delay=5, leave=False):
         batch = rows[start : start + size]
