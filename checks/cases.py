@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from random_models import CannotBuild, random_model, random_table
+from random_models import CannotBuild, random_model, random_table, random_vlm
 
 from visp_trl import PPOTrainer, load_settings, train
 from visp_trl.errors import Interrupted
 from visp_trl.scoring.builtin import WITH_A_MODEL
 from visp_trl.scoring.loading import parse_spec
-from visp_trl.settings.loading import flatten
+from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.schema import STAGES, Settings
 from visp_trl.storage import cache_dir, digest, remove
 
 _STEPS = 4
 _FP16_STEPS = 16  # its first steps overflow and are skipped, until the loss's scale has come down
+_REWARD = Path(__file__).parent / "checksum_reward.py"
 _TOWERS = ("text_model", "image_encoder", "vilt_tokenizer")
 _OTHER_MODELS = ("dip_text_model", "dip_image_model", "toxicity_model")
 
@@ -48,6 +49,15 @@ def attempt(case: str, *arguments: Any) -> tuple | str:
 def run_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
     """The whole job, to its report."""
     with _job(preset, precision, tiny) as settings:
+        train(settings)
+        return Passed(check_run(Path(str(settings.output_dir))), _peak_memory(settings))
+
+
+def run_family(family: str, precision: str, in_4_bits: bool, tiny: bool = False) -> Passed:
+    """The `vlm` preset with another kind of model, and a reward that needs no training."""
+    changes = {"policy_model": random_vlm(family, tiny), "load_in_4bit": in_4_bits, "gradient_checkpointing": in_4_bits}
+    changes |= {"written_set": "none", "reward": [str(_REWARD)], "ranker": []}
+    with _job("vlm", precision, tiny, **changes) as settings:
         train(settings)
         return Passed(check_run(Path(str(settings.output_dir))), _peak_memory(settings))
 
@@ -102,9 +112,9 @@ def check_run(folder: Path) -> str:
 
 
 @contextmanager
-def _job(preset: str, precision: str, tiny: bool) -> Iterator[Settings]:
+def _job(preset: str, precision: str, tiny: bool, **overrides: Any) -> Iterator[Settings]:
     """The preset, cut to a few steps. Presets with the same detector train it once in each precision, to save time."""
-    own = load_settings(preset)
+    own = with_changes(flatten(load_settings(preset)), **overrides)
     changes = _few_steps(own, precision, tiny) | _stand_ins(own, tiny)
     specs = [parse_spec(spec) for spec in changes["reward"] + changes["ranker"]]
     key = digest(own.dip.model_dump(), precision, tiny)
@@ -117,7 +127,7 @@ def _job(preset: str, precision: str, tiny: bool) -> Iterator[Settings]:
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     with TemporaryDirectory(dir=cache_dir("check")) as folder:
-        yield load_settings(preset, **changes, output_dir=Path(folder, "run"))
+        yield with_changes(flatten(own), **changes, output_dir=Path(folder, "run"))
         if trains_dip:
             for checkpoint in Path(folder, "run/reward").glob("checkpoint-*"):
                 remove(checkpoint)

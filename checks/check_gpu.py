@@ -1,4 +1,4 @@
-"""Try every preset, a resume and the benchmarks on this machine's GPU, with random weights and no download."""
+"""Try every preset and family, a resume and the benchmarks on this GPU, with random weights and no download."""
 
 import argparse
 import os
@@ -20,6 +20,7 @@ from visp_trl.settings.loading import presets
 
 ROOT = Path(__file__).parent.parent
 BENCHMARKS = {"ppo_step": (), "sft_step": (), "inference": (), "vlm_step": ("--random_weights",)}
+FAMILIES = {"qwen2.5-vl": "Qwen2.5-VL", "qwen-vl": "Qwen3-VL", "gemma3": "Gemma 3"}
 _OK, _FAILED, _LEFT_OUT, _NO_TIME = "ok", "FAILED", "left out", "NOT RUN"
 _attempt = partial(call_by_name, "cases", "attempt")
 
@@ -47,12 +48,19 @@ def plan(has_bf16: bool) -> list[Case]:
     def runs(precision: str) -> list[Case]:
         return [Case(name, precision, partial(_attempt, "run_preset", name, precision)) for name in names]
 
+    def family(name: str, precision: str, in_4_bits: bool = False) -> Case:
+        label = FAMILIES[name] + (", 4 bits" if in_4_bits else "")
+        return Case(label, precision, partial(_attempt, "run_family", name, precision, in_4_bits))
+
+    families = [family(name, usual, in_4_bits) for in_4_bits in (False, True) for name in FAMILIES]
+    # Gemma 3 is refused in fp16.
+    families += [family("qwen-vl", "fp16"), family("qwen2.5-vl", "fp16", in_4_bits=True)]
     resume = Case("paper, resumed", usual, partial(_attempt, "resume_preset", "paper", usual))
     benchmarks = [
         Case(f"{name}.py", usual, partial(_attempt, "run_benchmark", ROOT / f"benchmarks/{name}.py", "--quick", *flags))
         for name, flags in BENCHMARKS.items()
     ]
-    return [*runs(usual), resume, *(case for precision in others for case in runs(precision)), *benchmarks]
+    return [*runs(usual), resume, *families, *(case for precision in others for case in runs(precision)), *benchmarks]
 
 
 def run_cases(cases: Sequence[Case], worker: Worker, deadline: float) -> Iterator[Row]:

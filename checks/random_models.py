@@ -10,6 +10,8 @@ from full_size import SHAPES, random_smolvlm
 from PIL import Image
 from workload import word_tokenizer
 
+from visp_trl.data.demo import demo_texts
+from visp_trl.models.tiny_vlm import FAMILIES
 from visp_trl.settings.schema import BERT, TOXICITY_MODEL, VIT
 from visp_trl.storage import atomic, cache_dir, json_lines, write_json
 
@@ -31,6 +33,14 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
         {"pad_token_id": 1, "id2label": _TOXIC_CLASSES, "problem_type": "multi_label_classification"},
     ),
 }
+_DECODER_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+# Those of Qwen2.5-VL-3B, Qwen3-VL-2B and Gemma 3 4B.
+_DECODERS = {
+    "qwen2.5-vl": (2048, 11008, 16, 2, 128),
+    "qwen-vl": (2048, 6144, 16, 8, 128),
+    "gemma3": (2560, 10240, 8, 4, 256),
+}
+_TINY_DECODER = (128, 64, 1, 1, 128)  # whole blocks of the quantiser
 _WORDS = 200
 _TINY_SIZES = {
     **dict.fromkeys(("hidden_size", "intermediate_size", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"), 12),
@@ -57,7 +67,7 @@ def architecture(name: str, tiny: bool = False) -> Any:
 
 def random_model(name: str, tiny: bool) -> str:
     """A folder that stands for the Hub's `name`."""
-    if name.startswith("tiny:"):
+    if name.startswith("tiny:") or Path(name).is_dir():
         return name
     if name in SHAPES:
         return "tiny:smolvlm" if tiny else random_smolvlm(name)
@@ -69,6 +79,23 @@ def random_model(name: str, tiny: bool) -> str:
             model.save_pretrained(scratch)
             word_tokenizer(getattr(model.config, "vocab_size", _WORDS)).save_pretrained(scratch)
             write_json(scratch / "preprocessor_config.json", {"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    return str(folder)
+
+
+def random_vlm(family: str, tiny: bool) -> str:
+    """A folder with the family's tiny model, whose two decoder layers have a published model's width."""
+    folder = cache_dir("check", "tiny" if tiny else "full") / family
+    if not folder.exists():
+        config, processor = FAMILIES[family](list(demo_texts()))
+        decoder = config.text_config
+        decoder.update(dict(zip(_DECODER_SIZES, _TINY_DECODER if tiny else _DECODERS[family], strict=True)))
+        if "mrope_section" in decoder.rope_parameters:
+            decoder.rope_parameters["mrope_section"] = [16, 24, 24]  # half a head
+            config.vision_config.out_hidden_size = decoder.hidden_size
+        torch.manual_seed(0)
+        with atomic(folder) as scratch:
+            transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(scratch)
+            processor.save_pretrained(scratch)
     return str(folder)
 
 

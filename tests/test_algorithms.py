@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from visp_trl import PPOConfig, SarcasmGenerator, Settings, UserError, load_settings
 from visp_trl.data.giveaways import giveaways
 from visp_trl.data.likeness import Marks
+from visp_trl.data.rows import to_dataset
 from visp_trl.generation.sampler import Samples
 from visp_trl.losses.grpo import group_advantages
 from visp_trl.policies.distribution import Targets
@@ -214,6 +215,38 @@ def test_another_algorithm_does_not_inherit_a_runs_ppo_settings(tmp_path):
     assert {(one.ppo.ramp, one.ppo.reference_momentum, one.ppo.ce_weight) for one in changed} == {(0, 1, 0)}
     assert load_settings(tmp_path / "config.yaml", algorithm="grpo", ppo_ramp=0.3).ppo.ramp == 0.3
     assert with_changes(flatten(changed[0]), algorithm="ppo").ppo.reference_momentum == 0.999
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dpo"])
+def test_references_and_pairs_are_learnt_whole_or_refused_by_row(tmp_path, posts, algorithm):
+    def trainer_of(words):
+        texts = {"text": "rain " * words, "chosen": "rain " * words + "great", "rejected": "rain " * words + "lovely"}
+        rows = [row | texts for row in posts[:2]]
+        return ppo_trainer(tmp_path, rows, length_reward, algorithm=algorithm, ce_weight=1), rows
+
+    rollout = one_rollout(*trainer_of(30))
+    assert rollout.labels.shape == (2, 31)
+    assert rollout.candidates.mask.sum(-1).max() == {"ppo": 10, "dpo": 32}[algorithm]
+    with pytest.raises(UserError, match=posts[1]["id"]):
+        trainer_of(400)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reward_gets_each_cell_as_it_is_and_cannot_change_it(tmp_path, posts, workers):
+    cells, seen = [{"a": [1, 2]}, {"b": None}, 7, "7", [1.5, "x"], True], []
+    rows = [row | {"cell": cell, "place": place} for place, (row, cell) in enumerate(zip(posts, cells, strict=False))]
+    written = list(map(repr, cells))
+
+    def reward(completions, cell, place, **_):
+        seen.extend(zip(place, map(repr, cell), strict=True))
+        for value in cell:
+            if isinstance(value, dict | list):
+                value.clear()
+        return length_reward(completions)
+
+    options = {"algorithm": "grpo", "per_device_train_batch_size": 6, "dataloader_num_workers": workers}
+    ppo_trainer(tmp_path, rows if workers else to_dataset(rows, list(rows[0])), reward, **options).train()
+    assert len(seen) == 36 and set(seen) == set(enumerate(written))
 
 
 def test_a_chosen_comment_counts_as_learnt(posts):

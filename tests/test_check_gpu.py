@@ -32,6 +32,9 @@ def test_the_plan_has_every_preset_in_each_precision_of_the_card():
     planned = [(case.name, case.precision) for case in plan(has_bf16=True)]
     assert {(name, precision) for name in presets() for precision in ("no", "bf16", "fp16")} <= set(planned)
     assert {("paper, resumed", "bf16"), ("ppo_step.py", "bf16")} <= set(planned)
+    for name in ("Qwen2.5-VL", "Qwen3-VL", "Gemma 3"):
+        assert {(name, "bf16"), (f"{name}, 4 bits", "bf16")} <= set(planned)
+    assert not [name for name, precision in planned if "Gemma" in name and precision == "fp16"]
     assert {case.precision for case in plan(has_bf16=False)} == {"no", "fp16"}
     assert all((check_gpu.ROOT / f"benchmarks/{name}.py").exists() for name in check_gpu.BENCHMARKS)
 
@@ -92,6 +95,14 @@ def test_a_preset_runs_on_stand_ins():
     (case,) = [case for case in plan(has_bf16=False) if case[:2] == ("best", "no")]
     note, _ = case.run(True)  # tiny
     assert note.startswith("reward + sft + ppo, logprob_gap")
+
+
+@pytest.mark.parametrize("name", ["Qwen2.5-VL, 4 bits", "Qwen3-VL", "Gemma 3, 4 bits"])
+def test_a_family_runs_on_a_stand_in(name, monkeypatch):
+    monkeypatch.setattr(cases, "_STEPS", 1)
+    (case,) = [case for case in plan(has_bf16=False) if case[:2] == (name, "no")]
+    note, _ = case.run(True)  # tiny
+    assert note.startswith("sft + ppo, logprob_gap") and float(note.split()[-1]) < 1e-3
 
 
 def test_a_resume_passes_only_if_it_restores_the_weights(monkeypatch):

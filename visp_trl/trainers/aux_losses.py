@@ -88,7 +88,7 @@ def configured_losses(args: PPOConfig, has_references: bool) -> list[AuxLoss]:
         return cross_entropy(outputs.label_logprobs, args.ce_reduction, rollout.label_tokens)
 
     def contrastive(rollout: Rollout, outputs: Any) -> Tensor:
-        negatives = rollout.differs_from_best & rollout.has_winner[:, None]
+        negatives = rollout.differs_from_best & rollout.told_apart
         return contrastive_loss(outputs.embeddings, rollout.best, negatives, args.contrastive_temperature)
 
     def ranking(rollout: Rollout, outputs: Any) -> Tensor:

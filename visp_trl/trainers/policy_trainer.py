@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from tqdm.auto import tqdm
 
+from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.errors import UserError
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.interface import IGNORED
@@ -39,6 +40,7 @@ class PolicyTrainer(BaseTrainer):
         args: PolicyConfig,
         *,
         processing_class: PolicyProcessor,
+        learnt_columns: Sequence[str] = ("text", OTHER_TEXTS),
         peft_config: Any = None,
         **options: Any,
     ) -> None:
@@ -52,6 +54,8 @@ class PolicyTrainer(BaseTrainer):
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
         processing_class.check_targets(rows)
+        processing_class.check_comments(rows, learnt_columns)
+        processing_class.check_comments(list(self.eval_dataset or ()))
         self.prompts.prepare(rows)
 
     def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:

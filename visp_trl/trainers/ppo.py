@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from peft import PeftModel
 from torch import Tensor
 
+from visp_trl.data.posts import PAIR
 from visp_trl.errors import UserError
 from visp_trl.evaluation.rewarded import single_samples
 from visp_trl.generation.sampler import Samples, sample
@@ -55,13 +56,14 @@ class PPOTrainer(PolicyTrainer):
         if reward is None and not self.uses_table_pairs:
             raise UserError(f"{args.algorithm} needs a `reward`.")
         _fit_value_head(model, args.needs_value_head)
-        super().__init__(model, args, **options)
+        has_references = any(row.get("text") for row in rows)
+        self.scores_references = has_references and bool(args.ce_weight or aux_losses)
+        columns = [*(["text"] if self.scores_references else []), *(PAIR if self.uses_table_pairs else ())]
+        super().__init__(model, args, learnt_columns=columns, **options)
         self.policy.disable_dropout()
         self.steps_per_batch, self.algorithm = args.num_passes, ALGORITHMS[args.algorithm]
         self.reward = None if reward is None else self.guarded(RewardMix.of(reward))
-        has_references = any(row.get("text") for row in rows)
         self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
-        self.scores_references = has_references and bool(args.ce_weight or aux_losses)
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
         if len(set(names)) < len(names):
             raise UserError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")

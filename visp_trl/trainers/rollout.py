@@ -39,6 +39,8 @@ class Rollout:
     """The tokens that the algorithm trains on. It sets this, and the next two if it has them."""
     advantages: Tensor = field(init=False)
     returns: Tensor | None = None
+    told_apart: bool = True
+    """Whether a reward has told any two comments apart yet, in this stage."""
     ppo_tokens: Tensor | float = 1.0
     ppo_comments: Tensor | float = 1.0
     label_tokens: Tensor | float = 1.0

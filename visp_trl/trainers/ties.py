@@ -89,8 +89,8 @@ class TieWatch:
             places = slice(start, start := start + rollout.rewards.numel())
             rollout.rewards = rollout.rewards.new_tensor(values[places]).view_as(rollout.rewards)
             rollout.is_tied = rollout.is_tied.new_tensor(tied[places][:: self.args.k])
-            if not self.told_apart:  # all there is to follow is rounding in the KL, which Adam would magnify
-                rollout.ppo_mask = rollout.ppo_mask & False
+            # Until then, all there is to follow is rounding in the KL, which Adam would magnify.
+            rollout.told_apart, rollout.ppo_mask = self.told_apart, rollout.ppo_mask & self.told_apart
 
     def _record(self, totals: Sequence[Total], any_differ: bool) -> None:
         self.rollouts += 1
