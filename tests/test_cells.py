@@ -152,6 +152,13 @@ def test_each_cell_keeps_its_type_and_keys_whatever_the_other_rows_hold(folder):
         assert json.dumps([{name: row[name] for name in COLUMNS} for row in found]) == json.dumps(written)
 
 
+@pytest.mark.parametrize(("name", "split"), [("train", None), ("full", None), ("test", "test")])
+def test_a_lone_held_out_split_keeps_its_name(folder, name, split):
+    rows = datasets.Dataset.from_dict({"image": [str(folder / "a.png")]})
+    datasets.DatasetDict({name: rows}).save_to_disk(folder / "saved")
+    assert [row.get("split") for row in read_posts(folder / "saved")] == [split]
+
+
 def test_a_json_feature_is_decoded_at_any_depth(tmp_path):
     features = {"text": datasets.Json(), "more": {"items": datasets.List(datasets.Json())}}
     rows = [{"text": "some rain", "more": {"items": [{"a": 1}, "b"]}}, {"text": 3, "more": {"items": []}}]

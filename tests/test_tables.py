@@ -148,7 +148,7 @@ def test_columns_can_be_mapped(folder):
         ("image,target,text\n", "has no rows"),
         (CLEAN + "1,pics/a.png,t," + "x" * 100_001, "row 4: `text` is over the limit"),
         (CLEAN + "1,pics/a.png,t," + "x" * 200_000, "cell over 100,000"),
-        ("image,target,text,split\npics/a.png,t,x,holdout\n", "row 2: split 'holdout'"),
+        ("image,target,text,split\npics/a.png,t,x,spare\n", "row 2: split 'spare'"),
         ("text,target\na,t\n", "it has 'text', 'target'. Rename"),
         (CLEAN + "1,https://example.org/a.png,t,x\n", "row 4: image https://example.org/a.png is a URL"),
         (CLEAN + "1,pics/a.png,t,#NAME?\n", "row 4: `text` holds the spreadsheet error #NAME"),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.data.cells import MAX_CELL_LENGTH, Rows, Shown, SpreadsheetError, fold, is_blank, trimmed
-from visp_trl.data.table_sources import SPLIT_NAMES
+from visp_trl.data.split_names import split_named
 from visp_trl.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def read_workbook(path: Path, columns: Columns) -> dict[str, Rows]:
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own types
         raise UserError(f"{path} is not a readable workbook: {first_line(error)}. Save it as CSV UTF-8.") from None
     tables = [name for name, grid in shown.items() if _holds_a_table(grid, columns)]
-    if len(tables) > 1 and not all(SPLIT_NAMES.get(fold(name)) for name in tables):
+    if len(tables) > 1 and not all(map(split_named, tables)):
         raise UserError(
             f"{path} has several sheets with a table ({', '.join(tables)}). Put their rows on one sheet, name each "
             "sheet for its split (train, validation or test), or hide those that are not to be read."

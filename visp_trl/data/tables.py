@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from visp_trl.data.arrow_tables import read_hub, read_parquet, read_saved_dataset
 from visp_trl.data.cells import Rows, fold, is_blank
 from visp_trl.data.json_tables import read_json_table
+from visp_trl.data.own_split import mark_own_split
 from visp_trl.data.sheets import Columns, read_delimited, read_workbook
+from visp_trl.data.split_names import SPLIT_NAMES, split_mentioned, split_named
 from visp_trl.data.table_sources import (
     PREPARED_TABLE,
-    SPLIT_NAMES,
     SPLITS,
     SUFFIXES,
     folder_tables,
@@ -75,6 +76,7 @@ def read_table(
         if not own:
             logger.warning("%s has no rows.", part.label)
     if "split" in known:
+        mark_own_split({part.label: found for part, found in zip(parts, records, strict=True)})
         _check_all_or_none_split(parts, records)
     return [record for own in records for record in own]
 
@@ -107,7 +109,7 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
 
 def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:
     # A lone `train` split is that library's name for "not split".
-    is_split = list(splits) != ["train"]
+    is_split = len(splits) > 1 or any(split_mentioned(split) in ("validation", "test") for split in splits)
     return [_Part(f"{name} ({split})", folder, split if is_split else None, rows) for split, rows in splits.items()]
 
 
@@ -121,7 +123,8 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
     elif suffix == ".xlsx":
         sheets = read_workbook(path, columns)
         if len(sheets) > 1:
-            return [_Part(f"{path} ({name})", path.absolute().parent, name, rows) for name, rows in sheets.items()]
+            folder = path.absolute().parent
+            return [_Part(f"{path} ({name})", folder, split_named(name), rows) for name, rows in sheets.items()]
         (rows,) = sheets.values()
     elif suffix == ".parquet":
         rows = read_parquet(path)
