@@ -73,6 +73,12 @@ def test_options_in_doubt_are_refused(options, message):
         load_settings(None, reward_options=options)
 
 
+@pytest.mark.parametrize(("version", "is_given"), [(1, False), (2, True)])
+def test_what_format_1_stored_without_effect_is_not_taken_as_given(tmp_path, version, is_given):
+    settings = load(tmp_path, f"format_version: {version}\nsft_model: sft\nmax_new_tokens: 9\nwithhold_toxic: false")
+    assert [name in settings.given for name in ("max_new_tokens", "withhold_toxic")] == [is_given] * 2
+
+
 def test_a_column_is_mapped_once():
     with pytest.raises(UserError, match="maps `text` twice"):
         column_map(["text=Comment", "Text=Reply"])
