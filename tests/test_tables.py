@@ -187,7 +187,11 @@ def test_the_default_split_is_seeded_and_keeps_equal_texts_together(folder):
     for index in range(100):
         noise(index).save(folder / f"{index}.png")
     rows = [
-        {"image": f"{index}.png", "target": "t", "text": f"Post {index // 2}" + "!" * (index % 2)}
+        {
+            "image": f"{index}.png",
+            "target": "t",
+            "text": f"What a lovely way to start day {index // 2}" + "!" * (index % 2),
+        }
         for index in range(100)
     ]
     path = write_lines(folder / "p.jsonl", rows)
