@@ -11,7 +11,7 @@ from PIL import Image
 from test_prepare import picture
 
 from visp_trl import UserError, load_posts, load_settings
-from visp_trl.data import format_1, likeness
+from visp_trl.data import format_1, pictures_alike
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.extra_text import extra_posts
 from visp_trl.data.giveaways import without_giveaways
@@ -32,7 +32,13 @@ FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
 
 def table(folder, pictures, comments=1):
     rows = [
-        {"id": f"{n}-{m}", "image": picture(folder / f"{n}.png", n), "target": "it", "text": f"post {n} {m}", "ocr": ""}
+        {
+            "id": f"{n}-{m}",
+            "image": picture(folder / f"{n}.png", n),
+            "target": "it",
+            "text": f"so post {n} {m}",
+            "ocr": "",
+        }
         for n in range(pictures)
         for m in range(comments)
     ]
@@ -62,7 +68,7 @@ def test_a_table_with_no_leak_keeps_the_rows_that_it_had_in_format_1(tmp_path):
 def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
     rows = [row | {"split": "train"} for row in read_lines(table(tmp_path, 6))]
     rows[0]["split"], rows[1]["split"] = "test", "validation"
-    rows[2]["text"] = "POST 0 0! #again"
+    rows[2]["text"] = "So POST 0 0! #again"
     rows[3]["image"] = picture(tmp_path / "larger.jpg", 1, size=300)
     splits = load_posts(write_lines(tmp_path / "own.jsonl", rows))
     assert [list(split["id"]) for split in splits.values()] == [["4-0", "5-0"], ["1-0"], ["0-0"]]
@@ -92,7 +98,7 @@ def test_no_two_demo_pictures_match():
 def test_flat_pictures_are_alike_only_in_one_colour(tmp_path):
     for name, (colour, size) in enumerate([("blue", 8), ("green", 8), ("blue", 50)]):
         Image.new("RGB", (size, size), colour).save(tmp_path / f"{name}.png")
-    blue, green, larger = likeness.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
+    blue, green, larger = pictures_alike.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
     assert blue == larger != green
 
 
@@ -101,16 +107,16 @@ def test_plain_pictures_with_one_layout_are_told_apart_by_colour(tmp_path):
         image = Image.new("RGB", (size, size), "white")
         image.paste(colour, (0, 0, size, size // 2))
         image.save(tmp_path / f"{name}.png")
-    navy, green, larger = likeness.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
+    navy, green, larger = pictures_alike.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
     assert navy == larger != green
 
 
 def test_a_damaged_store_of_hashes_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
     (tmp_path / "pictures").mkdir()
-    (tmp_path / "pictures/phash.json").write_text('{"a": 1')
+    (tmp_path / "pictures/marks.json").write_text('{"a": 1')
     path = tmp_path / picture(tmp_path / "new.png", 12345)
-    assert likeness.picture_hashes([str(path)]) == [int(str(phash(Image.open(path))), 16)]
+    assert pictures_alike.picture_hashes([str(path)]) == [int(str(phash(Image.open(path))), 16)]
 
 
 def test_two_tables_that_are_both_numbered_from_1_lose_no_row(tmp_path):
@@ -275,5 +281,5 @@ def test_a_run_with_nothing_to_hold_out_says_why(visp, tmp_path):
     flags = ["--reward", "variety", "--sft_max_steps", 1, "--ppo_max_steps", 0, "--output_dir", tmp_path / "run"]
     log = visp(*SMOKE, "--data", table(tmp_path, 2), *flags).err
     assert "without a report and with no validation" in log and log.count("It has only 2 posts") == 2
-    equal = [row | {"text": "the same"} for row in read_posts(table(tmp_path, 12))]
+    equal = [row | {"text": "all say the same"} for row in read_posts(table(tmp_path, 12))]
     assert "its 12 posts form only 1 such group" in why_empty(equal, "test")

@@ -34,27 +34,25 @@ def splits(source):
         {"train.csv": "train", "Testing.xlsx": "test", "eval.jsonl": "validation"},
         {"data/train-00000-of-00002.csv": "train", "data/test-00001-of-00002-9f3a.csv": "test"},
         {"train/a.csv": "train", "train/b.csv": "train", "val/a.csv": "validation", "test.txt": "test"},
-        {"train_delays.csv": None, "driving_test_fails.csv": None, "train-2024.csv": None},
+        {"posts_train.csv": "train", "postsTest.csv": "test", "posts-val-2.csv": "validation"},
+        {"train2017/a.csv": "train", "val2017/a.csv": "validation", "Held-out set.csv": "test"},
+        {"train_delays.csv": None, "contest.csv": None, "train-2024.csv": None},
         {"data.jsonl": None, "more.jsonl": None},
     ],
-    ids=["names", "shards", "subfolders", "topics", "not prepared"],
+    ids=["names", "shards", "subfolders", "one stem", "other spellings", "topics", "not prepared"],
 )
-def test_every_table_is_read_and_only_an_exact_name_sets_a_split(tmp_path, expected):
+def test_every_table_is_read_with_the_split_that_its_name_gives(tmp_path, expected):
     write(tmp_path, *expected, "README.txt", "~$Testing.xlsx", ".hidden.csv")
     assert splits(tmp_path) == expected
     assert sorted(table_files(tmp_path)) == sorted(tmp_path / name for name in expected)
-
-
-def test_a_name_that_only_mentions_a_split_is_pointed_out(tmp_path, caplog):
-    write(tmp_path, "posts_test.csv")
-    splits(tmp_path)
-    assert "posts_test.csv sets no split" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("names", "message"),
     [
         (("data.jsonl", "test.jsonl"), "test.jsonl has a split, and .*data.jsonl has none"),
+        (("posts.csv", "posts_test.csv"), "posts_test.csv may mean that its rows are held out"),
+        (("train_delays.csv", "driving_test_fails.csv"), "driving_test_fails.csv may mean"),
         (("train.csv", "test.xls"), "test.xls is not a table that can be read"),
         (("train.csv", "test.csv.gz"), "test.csv.gz is not a table that can be read"),
         (("train.csv", "test.parquet"), "test.parquet is not a readable Parquet file"),

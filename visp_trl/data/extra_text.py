@@ -23,13 +23,13 @@ def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> l
     texts = sarcastic_training(labelled_rows(read_texts(source)))
     respelt = [row | {"text": natural_spelling(row["text"])} for row in texts]
     new = [row for row, *found in zip(texts, known.match(texts), known.match(respelt), strict=True) if not any(found)]
-    if not (rows := as_posts(new, posts["train"], seed, _subjects)):
+    if not (rows := as_posts(new, posts["train"], seed, subjects)):
         raise UserError(f"--extra_text {source} has no sarcastic training post that --data lacks.")
     return rows
 
 
 def as_posts(
-    texts: Sequence[Row], training: Sequence[Row], seed: int, subjects: Callable[[str], list[str]]
+    texts: Sequence[Row], training: Sequence[Row], seed: int, subjects_of: Callable[[str], list[str]]
 ) -> list[Row]:
     """Each gets a phrase of its own text as its target, and borrows a training post's picture."""
     choice, images = random.Random(seed).choice, [post["image"] for post in training]
@@ -38,11 +38,11 @@ def as_posts(
     return [
         {"id": f"extra-{row['id']}", "text": spell(row["text"]), "target": choice(phrases), "image": choice(images)}
         for row in texts
-        if (phrases := subjects(row["text"]))
+        if (phrases := subjects_of(row["text"]))
     ]
 
 
-def _subjects(text: str) -> list[str]:
+def subjects(text: str) -> list[str]:
     tokens = regex.findall(r"<\w+>|[\w']+|\S", text) if len(spaced_words(text)) <= MAX_WORDS else []
     return content_phrases(tokens, regex.compile(r"\p{L}[\p{L}\p{M}]*").fullmatch)
 

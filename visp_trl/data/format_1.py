@@ -1,5 +1,6 @@
-"""The rows on which a run of format 1 trained, leaks and all, so that it resumes exactly and its leaks are known."""
+"""The rows on which a run of 0.1.0 trained, leaks and all, so that it resumes exactly and its leaks are known."""
 
+import json
 import random
 import re
 import unicodedata
@@ -9,17 +10,20 @@ from typing import Any
 
 from visp_trl.data import labelled
 from visp_trl.data.extra_text import MAX_WORDS, as_posts, content_phrases
+from visp_trl.data.format_1_cells import as_released
+from visp_trl.data.own_split import as_read_before_0_3
 from visp_trl.data.posts import COLUMNS, REQUIRED
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import as_datasets, assign_splits
-from visp_trl.data.tables import Record, read_table
+from visp_trl.data.splits import assign_splits
+from visp_trl.data.tables import SPLITS, Record, read_table
 from visp_trl.data.text import EMOJI_CODE
 
 _RECORD = "_record"
 
 
 def read_posts(source: str | Path, columns: Mapping[str, str], skip_bad_rows: bool) -> list[Row]:
-    records = read_table(source, REQUIRED, COLUMNS, columns)
+    with as_read_before_0_3():
+        records = as_released(read_table(source, REQUIRED, COLUMNS, columns))
     return _as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=skip_bad_rows))
 
 
@@ -28,14 +32,32 @@ def split_posts(rows: Sequence[Row], seed: int) -> Any:
     if "split" not in rows[0]:
         splits = assign_splits([_text_key(row["text"]) for row in rows], seed)
         rows = [row | {"split": split} for row, split in zip(rows, splits, strict=True)]
-    return as_datasets(rows)
+    return released_datasets(rows)
+
+
+def released_datasets(rows: Sequence[Row]) -> Any:
+    """Up to 0.2.0, a column had one type: Arrow padded objects and retyped numbers, and anything else became text."""
+    import pyarrow
+    from datasets import Dataset, DatasetDict
+
+    def column(name: str, split: str) -> list[Any]:
+        cells = [row.get(name) for row in rows if row["split"] == split]
+        try:
+            pyarrow.array(cells)
+        except (pyarrow.ArrowException, OverflowError):
+            return [cell if cell is None or isinstance(cell, str) else json.dumps(cell) for cell in cells]
+        return cells
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return DatasetDict({split: Dataset.from_dict({name: column(name, split) for name in names}) for split in SPLITS})
 
 
 def detector_data(
     source: str | Path, images: str | None, held_out: Iterable[Row], *, seed: int, borrow: bool, skip_bad_rows: bool
 ) -> Any:
     """Any picture in the folder may be borrowed, and only the training split loses the `held_out` posts."""
-    records = labelled.read_labelled(source, images)
+    with as_read_before_0_3():
+        records = as_released(labelled.read_labelled(source, images))
     if borrow and (missing := labelled.without_image(records)):
         pool, choice = labelled.usable_images(labelled.lending_folder(missing, images)), random.Random(seed).choice
         for record in missing:
@@ -48,7 +70,8 @@ def detector_data(
 
 def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> list[Row]:
     is_known = _matcher(post for split in posts.values() for post in split)
-    records = labelled.read_texts(source)
+    with as_read_before_0_3():
+        records = as_released(labelled.read_texts(source))
     texts = labelled.sarcastic_training(_as_typed(records, lambda: labelled.labelled_rows(records)))
     return as_posts([row for row in texts if not is_known(row)], posts["train"], seed, _subjects)
 

@@ -61,7 +61,7 @@ def mark_own_split(tables: Mapping[str, Sequence[_Record]]) -> None:
 
 def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, str]:
     """The split of each `unsplit` table, if the paths differ by splits, as posts_train.csv and posts_test.csv do."""
-    if len(paths) < 2 or not unsplit:
+    if len(set(paths)) < 2 or not unsplit or _is_ignored.get():
         return {}
     absolute = {path: Path(path).absolute() for path in paths}
     shared = os.path.commonpath(list(absolute.values()))

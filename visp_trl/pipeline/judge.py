@@ -13,12 +13,12 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.detector import classification_metrics
 from visp_trl.evaluation.scorers import JUDGE_RESULT
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
+from visp_trl.models.texts import longest_input, trying_out
 from visp_trl.outputs import check_outputs
 from visp_trl.scoring.classifier import TextClassifier
 from visp_trl.storage import STAMP, atomic, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
-_MAX_LENGTH = 128
 Example = tuple[str, int]
 
 
@@ -43,6 +43,8 @@ def train_judge(
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Choose another --output_dir.")
     train, validation, test = (_read_split(data, split) for split in ("train", "val", "test"))
+    if len({label for _, label in train}) < 2:
+        raise UserError(f"{data / 'train_labels.txt'} needs both ironic (1) and plain (0) texts.")
     set_seed(seed)
     tokenizer = load_tokenizer(name)
     with loading(name):
@@ -52,8 +54,16 @@ def train_judge(
 
     def collate(examples: Sequence[Example]) -> dict[str, Any]:
         texts, labels = zip(*examples, strict=True)
-        inputs = tokenizer(list(texts), padding=True, truncation=True, max_length=_MAX_LENGTH, return_tensors="pt")
+        inputs = tokenizer(list(texts), padding=True, return_tensors="pt")
         return {**inputs, "labels": torch.tensor(labels)}
+
+    limit = longest_input(model, tokenizer)
+    for split, examples in (("train", train), ("val", validation), ("test", test)):
+        lengths = map(len, tokenizer([text for text, _ in examples], verbose=False)["input_ids"])
+        if line := next((line for line, length in enumerate(lengths, 1) if length > limit), None):
+            raise UserError(f"{data / f'{split}_text.txt'} line {line} is over the model's {limit} tokens. Shorten it.")
+    with trying_out(name, "a judge"):
+        model(**collate(train[:2]))
 
     with atomic(folder.resolve()) as scratch:
         values: dict[str, Any] = {"output_dir": str(scratch), "seed": seed}

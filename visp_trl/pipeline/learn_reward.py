@@ -13,6 +13,9 @@ from transformers import set_seed
 
 from visp_trl.data.learnt import Learnt
 from visp_trl.data.likeness import Marks
+from visp_trl.data.listing import listed
+from visp_trl.data.own_split import as_read_before_0_3
+from visp_trl.data.plain_text import as_read_by
 from visp_trl.data.rows import Row
 from visp_trl.data.tables import table_files
 from visp_trl.data.templates import template_fields
@@ -22,12 +25,14 @@ from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.models.text_scorer import TextScorer
 from visp_trl.outputs import check_outputs
 from visp_trl.pipeline import reward_data, reward_folder
+from visp_trl.pipeline.earlier_rows import refuse_held_out
 from visp_trl.pipeline.run_folder import locked
 from visp_trl.policies.scorer import PictureScorer
+from visp_trl.preferences import release_0_2
 from visp_trl.preferences.accuracy import accuracy_report, accuracy_summary
 from visp_trl.preferences.baseline import fit_baseline
 from visp_trl.preferences.comparisons import Comparison
-from visp_trl.preferences.reading import Reading, read_judgements
+from visp_trl.preferences.reading import Judgement, Reading, read_judgements
 from visp_trl.scoring.learnt import REPORT, scores_by_post
 from visp_trl.settings.learning import PICTURE_MODEL, TEXT_MODEL, LearningSettings
 from visp_trl.storage import STAMP, digest, file_digest, read_json, write_json, write_text
@@ -58,41 +63,91 @@ def learn_reward(
         settings.posts, settings.rating, template_fields(template or ""), settings.no_pictures, **table_options
     )
     judgements = read_judgements(settings.data, how)
-    posts = [one.post for one in judgements]
+    posts = [judgement.post for judgement in judgements]
     check_outputs(folders=[folder], inputs=[post.get("image") for post in posts])
     pictures = reward_data.has_pictures(posts, template)
     tools = reward_data.prompt_extractors(posts, template, extractors or {}) if pictures else {}
-    training, held_out = reward_data.training_and_held_out(
-        reward_data.with_context(judgements, tools, device), settings
-    )
+    judgements = reward_data.with_context(judgements, tools, device)
+    record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+    sides = None
+    if record and record["format_version"] == 1:
+        sides = _as_begun_by_0_2(record["job"]["data"], judgements, settings, how, tools, device)
+    training, held_out = sides or reward_data.training_and_held_out(judgements, settings)
     settings = _with_defaults(settings, training, pictures)
     recipe = settings.model_dump(exclude=_FREE) | {"mixed_precision": precision}
+    job = recipe | {"data": _fingerprint([*training, *held_out], tools)}
     with locked(folder):
-        if reward_folder.claim(
-            folder, recipe | {"data": _fingerprint([*training, *held_out], tools)}, settings.overwrite_output_dir
-        ):
+        record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+        # This only refuses comments, where 0.2.0 cut them.
+        if record and reward_folder.is_finished(folder, record, job | {"max_length": record["job"].get("max_length")}):
             logger.info("%s is trained already.", folder)
             return read_json(folder / REPORT)
         scorer = _new_scorer(settings, pictures, reward_data.saved_extractors(tools), precision)
-        if isinstance(scorer, PictureScorer):
-            scorer.processor.check_targets([one.rows[0] for one in (*training, *held_out)])
+        _check_room(scorer, _rows([*training, *held_out]), settings.max_length)
         learnt = Learnt(trained=Marks.of(_rows(training)), seed=settings.seed) | _learnt_by_base(str(settings.model))
-        pairs = sum(len(one.pairs) for one in training)
+        config, baseline = _trainer_config(settings, device, precision), fit_baseline(training)
+        if not record:
+            reward_folder.begin(folder, job)
+        pairs = sum(len(comparison.pairs) for comparison in training)
         logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
-        ScorerTrainer(scorer, _trainer_config(settings, device, precision), training).train(resume_from_checkpoint=True)
-        scores = {"reward": _scores(scorer, _rows(held_out)), "baseline": fit_baseline(training)(_rows(held_out))}
+        ScorerTrainer(scorer, config, training).train(resume_from_checkpoint=True)
+        scores = {"reward": _scores(scorer, _rows(held_out)), "baseline": baseline(_rows(held_out))}
         accuracy = accuracy_report(held_out, scores)
         report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
 
         def write(scratch: Path) -> None:
             scorer.export(scratch)
             learnt.save(scratch)
-            card = reward_card(scorer.model.config.sources, pictures, recipe, accuracy_summary(accuracy))
+            card = reward_card(
+                scorer.model.config.sources, pictures, recipe, accuracy_summary(accuracy, by_source=False)
+            )
             write_text(scratch / "README.md", card)
             write_json(scratch / REPORT, report)
 
         reward_folder.finish(folder, write)
     return report
+
+
+def _as_begun_by_0_2(
+    recorded: str,
+    judgements: Sequence[Judgement],
+    settings: LearningSettings,
+    how: Reading,
+    tools: Mapping[str, str],
+    device: torch.device,
+) -> tuple[list[Comparison], list[Comparison]] | None:
+    """The comparisons of the job that goes on, if they are what 0.2.0 made of this data."""
+    with as_read_before_0_3():
+        as_read = reward_data.with_context(read_judgements(settings.data, how), tools, device)
+    training, held_out = reward_data.by_side(release_0_2.comparisons(as_read, settings.seed), settings)
+    if _fingerprint([*training, *held_out], tools) != recorded:
+        return None
+
+    def named(post: Row, text: str) -> Row:
+        return post | {"id": f"{post['id']} ({text[:40]!r})"}
+
+    marked = (named(judgement.post, text) for judgement in judgements for text, _ in judgement.comments)
+    refuse_held_out((named(row, row["text"]) for row in _rows(training)), marked, settings.output_dir)
+    return training, held_out
+
+
+def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> None:
+    """A comment is read whole or refused: cut short, the two sides of a pair could be one text."""
+    if isinstance(scorer, PictureScorer):
+        texts = as_read_by(scorer.policy.config, [row["text"] for row in rows])
+        scorer.processor.check_targets(rows)
+        scorer.processor.check_comments([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
+        encoded, limit = scorer.processor.comment_ids(texts), max_length or math.inf
+    else:
+        encoded, limit = scorer.encode(rows), scorer.max_length
+    if long := [
+        f"  {row['id']}: {len(ids)} tokens" for row, ids in zip(rows, encoded, strict=True) if len(ids) > limit
+    ]:
+        remedy = "raise --max_length" if limit == max_length else "choose a --model with more room"
+        raise UserError(
+            f"{len(long)} comments are over the limit of {limit} tokens:\n{listed(long)}\n"
+            f"Shorten or remove them, or {remedy}."
+        )
 
 
 def _with_defaults(settings: LearningSettings, training: Sequence[Comparison], pictures: bool) -> LearningSettings:
@@ -120,9 +175,7 @@ def _new_scorer(settings: LearningSettings, pictures: bool, extractors: dict[str
     if not pictures:
         return TextScorer(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
-    return PictureScorer.from_base(
-        name, precision, plain_text=plain_text, extractors=extractors, max_new_tokens=settings.max_length, **shared
-    )
+    return PictureScorer.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
 
 
 def _trainer_config(settings: LearningSettings, device: torch.device, precision: str) -> ScorerConfig:

@@ -59,7 +59,11 @@ def with_context(
 def training_and_held_out(
     judgements: Sequence[Judgement], settings: LearningSettings
 ) -> tuple[list[Comparison], list[Comparison]]:
-    comparisons = compare(split_judgements(judgements, settings.seed), settings.seed)
+    return by_side(compare(split_judgements(judgements, settings.seed), settings.seed), settings)
+
+
+def by_side(comparisons: Sequence[Comparison], settings: LearningSettings) -> tuple[list[Comparison], list[Comparison]]:
+    """Those to train on, and those that are held out."""
     training = [one for one in comparisons if one.split == "train"]
     held_out = [one for one in comparisons if one.split != "train"]
     if not (training and held_out):

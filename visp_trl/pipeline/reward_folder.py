@@ -13,28 +13,32 @@ from visp_trl.trainers.checkpoints import checkpoints_in, discard, flush, last_c
 _SCRATCH = ".result"
 
 
-def claim(folder: Path, job: Mapping[str, Any], overwrite: bool) -> bool:
-    """Record the job in its locked folder, unless that holds other work. Returns whether it is finished already."""
+def job_in(folder: Path, overwrite: bool) -> dict[str, Any] | None:
+    """The record of the job that this command goes on with, if any. A folder that holds other files is refused."""
     if not (folder / RECORD).exists():
         if taken := sorted(path.name for path in folder.glob("[!.]*")):
             raise UserError(f"{folder} holds {taken[0]}, and is not a reward's folder. Choose another --output_dir.")
-    else:
-        record = read_json(folder / RECORD)
-        if not (isinstance(record, dict) and record.keys() >= {"format_version", "job", "files"}):
-            raise UserError(f"{folder / RECORD} is not of `visp train-reward`. Choose another --output_dir.")
-        check_format(record["format_version"], folder)
-        if not overwrite and ((folder / REPORT).exists() or last_checkpoint(folder)):
-            return _goes_on(folder, record, job)
-        for checkpoint in checkpoints_in(folder):
-            discard(checkpoint)
-        for path in list(folder.iterdir()):
-            if path.name in record["files"]:
-                remove(path)
+        return None
+    record = read_json(folder / RECORD)
+    if not (isinstance(record, dict) and record.keys() >= {"format_version", "job", "files"}):
+        raise UserError(f"{folder / RECORD} is not of `visp train-reward`. Choose another --output_dir.")
+    check_format(record["format_version"], folder)
+    return record if not overwrite and ((folder / REPORT).exists() or last_checkpoint(folder)) else None
+
+
+def begin(folder: Path, job: Mapping[str, Any]) -> None:
+    """Delete the last job's files from the locked folder, and record this one. Every check comes before it."""
+    for checkpoint in checkpoints_in(folder):
+        discard(checkpoint)
+    files = read_json(folder / RECORD)["files"] if (folder / RECORD).exists() else []
+    for path in list(folder.iterdir()):
+        if path.name in files:
+            remove(path)
     write_json(folder / RECORD, {**STAMP, "job": job, "files": []})
-    return False
 
 
-def _goes_on(folder: Path, record: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
+def is_finished(folder: Path, record: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
+    """It refuses a `job` that is not the recorded one."""
     advice = "Choose another --output_dir, or pass --overwrite_output_dir to start again."
     if changed := [f"--{name}" for name in job if job[name] != record["job"].get(name)]:
         raise UserError(f"{folder} holds a reward that was trained with another {', '.join(changed)}. {advice}")

@@ -1,32 +1,32 @@
 """A run's posts and its detector's data, with the held-out posts kept out of all that it learns from."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import check_usable, choose_extractors
-from visp_trl.data import format_1
+from visp_trl.data import format_1, release_0_2, written_sets
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.extra_text import extra_posts
 from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.labelled import load_labelled, without_posts
+from visp_trl.data.labelled import labelled_rows, load_labelled, read_texts, without_posts
 from visp_trl.data.posts import read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import as_datasets
 from visp_trl.errors import UserError
+from visp_trl.pipeline.earlier_rows import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
 from visp_trl.pipeline.rewards import starting_detector
-from visp_trl.pipeline.run_folder import fingerprint, starts_again
+from visp_trl.pipeline.run_folder import starts_again
 from visp_trl.pipeline.run_record import read_record
+from visp_trl.pipeline.task import adds_scenes
 from visp_trl.settings.loading import column_map
-from visp_trl.settings.schema import PARTS, DIPSettings, RunSettings
+from visp_trl.settings.schema import PARTS, DIPSettings, RunSettings, Settings
 
 logger = logging.getLogger(__name__)
-
-Splits = TypeVar("Splits")
 
 
 def read_generator_rows(
@@ -41,6 +41,14 @@ def read_generator_rows(
         columns=column_map(settings.columns),
         skip_bad_rows=settings.skip_bad_rows,
     )
+
+
+def with_written_set(rows: list[Row], settings: Settings) -> list[Row]:
+    if settings.data and adds_scenes(settings):
+        return written_sets.with_scenes(rows)
+    if settings.written_set == "posts" and not settings.own_comments:
+        return written_sets.with_written_comments(rows)
+    return rows
 
 
 def format_1_rows(settings: RunSettings) -> list[Row]:
@@ -58,34 +66,63 @@ def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> 
     return choose_extractors(parts, asked, rows, default_ocr=settings.default_ocr_extractor)
 
 
-def load_run_posts(
-    settings: RunSettings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device
-) -> Any:
+def load_run_posts(settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device) -> Any:
     """`rows`, which are split already, with all that their prompts need."""
 
-    def before() -> Any:
+    def in_0_2() -> Any:
+        old = fill_context(with_written_set(rows_of_0_2(settings), settings), extractors, device)
+        return format_1.released_datasets(without_giveaways(old))
+
+    def in_0_1() -> Any:
         return format_1.split_posts(fill_context(format_1_rows(settings), extractors, device), settings.seed)
 
-    posts = as_datasets(without_giveaways(fill_context(rows, extractors, device)))
-    return as_recorded(recorded_content(settings, "data"), posts, before)
+    new = as_datasets(without_giveaways(fill_context(rows, extractors, device), settings.prompt_template))
+    posts = as_recorded(recorded_content(settings, "data"), new, in_0_2, in_0_1)
+    if posts is not new and settings.data:
+        marked = read_generator_rows(settings, ("image",), prompt_fields(settings))
+        refuse_held_out(posts["train"], marked, settings.output_dir)
+    return posts
 
 
-def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device) -> Any:
+def load_rated(
+    settings: Settings, rated: Sequence[Row], extractors: Mapping[str, str], device: torch.device
+) -> list[Row]:
+    """The prompts that `reader` learns from, with all that they need."""
+
+    def filled(rows: Sequence[Row]) -> dict[str, list[Row]]:
+        return {"train": fill_context(rows, extractors, device)}
+
+    return as_recorded(
+        recorded_content(settings, "written_set") if rated else None,
+        filled(rated),
+        lambda: filled(written_sets.rated_prompts(settings.written_set, rows_of_0_2(settings))),
+    )["train"]
+
+
+def with_one_prompt(
+    rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, prompt_template: str | None = None
+) -> Any:
     """The splits, with only the first training post's picture read. Each tool that the others need is checked."""
     for part, spec in extractors.items():
         if any(row.get(part) is None for row in rows):
             check_usable(part, spec)
     first = next(place for place, row in enumerate(rows) if row["split"] == "train")
-    read = without_giveaways(fill_context([rows[first]], extractors, device))
+    read = without_giveaways(fill_context([rows[first]], extractors, device), prompt_template)
     return as_datasets([*rows[:first], *read, *rows[first + 1 :]])
 
 
 def load_extra_text(source: str, settings: RunSettings, posts: Any) -> list[Row]:
-    return as_recorded(
+    new = {"train": extra_posts(source, posts, settings.seed)}
+    extra = as_recorded(
         recorded_content(settings, "extra_text"),
-        {"train": extra_posts(source, posts, settings.seed)},
+        new,
+        lambda: {"train": release_0_2.extra_posts(source, posts, settings.seed)},
         lambda: {"train": format_1.extra_posts(source, posts, settings.seed)},
-    )["train"]
+    )
+    if extra is not new:
+        marked = (row | {"id": f"extra-{row['id']}"} for row in labelled_rows(read_texts(source)))
+        refuse_held_out(extra["train"], marked, settings.output_dir)
+    return extra["train"]
 
 
 def load_detector_data(settings: RunSettings, posts: Any) -> Any:
@@ -98,7 +135,18 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
     if settings.dip.skipped:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
 
-    def before() -> Any:
+    def in_0_2() -> Any:
+        return release_0_2.detector_data(
+            settings.reward_data or demo_folder() / "labelled.jsonl",
+            settings.reward_images,
+            [] if posts is None else [row for row in rows_of_0_2(settings) if row["split"] != "train"],
+            seed=settings.seed,
+            borrow=settings.dip.borrow_missing_images,
+            skip_bad_rows=settings.skip_bad_rows,
+            is_tuned=tunes_detector(settings.dip),
+        )
+
+    def in_0_1() -> Any:
         return format_1.detector_data(
             settings.reward_data or demo_folder(format_1=True) / "labelled.jsonl",
             settings.reward_images,
@@ -108,7 +156,11 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
             skip_bad_rows=settings.skip_bad_rows,
         )
 
-    labelled = as_recorded(recorded_content(settings, "reward_data"), _without_held_out(settings, posts), before)
+    new = _without_held_out(settings, posts)
+    labelled = as_recorded(recorded_content(settings, "reward_data"), new, in_0_2, in_0_1)
+    if labelled is not new and settings.reward_data:
+        marked = labelled_rows(read_texts(settings.reward_data), settings.skip_bad_rows)
+        refuse_held_out(labelled["train"], marked, settings.output_dir)
     _check_detector_data(settings.dip, labelled)
     starting_detector(settings.dip)
     return labelled
@@ -125,23 +177,6 @@ def recorded_content(settings: RunSettings, flag: str) -> str | None:
     if starts_again(folder, settings.overwrite_output_dir):
         return None
     return read_record(folder).get("facts", {}).get(f"the content of --{flag}")
-
-
-def as_recorded(recorded: str | None, splits: Splits, in_format_1: Callable[[], Splits]) -> Splits:
-    """`splits`, unless the run that goes on was trained on the rows that format 1 made of the same data."""
-    if recorded is None or fingerprint(splits) == recorded:
-        return splits
-    try:
-        old = in_format_1()
-    except UserError:  # format 1 could not read such data, so the run was not trained on it
-        return splits
-    if fingerprint(old) != recorded:
-        return splits
-    logger.warning(
-        "This run was started by an earlier release, which cleaned and split its data otherwise. It goes "
-        "on with its own rows, and any that leak are left out of its scores. For clean rows, use a new --output_dir."
-    )
-    return old
 
 
 def _held_out(posts: Any) -> list[Row]:

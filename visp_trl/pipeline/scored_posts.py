@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from visp_trl.data import format_1
+from visp_trl.data import format_1, release_0_2
 from visp_trl.data.giveaways import without_giveaways
 from visp_trl.data.learnt import Learnt
 from visp_trl.data.likeness import Marks
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import split_rows, why_empty
+from visp_trl.data.splits import split_rows, why_empty, with_splits
 from visp_trl.data.tables import SPLITS
 from visp_trl.errors import UserError
-from visp_trl.evaluation.left_out import describe, drawn, undrawn_ids, without_learnt
+from visp_trl.evaluation.left_out import describe, drawn, known, undrawn_ids, without_learnt
 from visp_trl.evaluation.predictions import read_systems
 from visp_trl.storage import read_json
 
@@ -93,8 +93,16 @@ class ScoredPosts:
 
 
 def _as_trained_on(rows: Sequence[Row], seed: int, trained: Marks) -> Sequence[Row]:
-    """With the split of format 1, if that is what the model was trained on or nothing is known of the model."""
-    old = format_1.split_posts(rows, seed)
-    train, test = (trained.match(list(old[name]), by_text_alone=True) for name in ("train", "test"))
-    is_format_1 = not trained.texts or (all(train) and not any(test))
-    return [row for part in old.values() for row in part] if is_format_1 else rows
+    """With the split of the release that trained the model: the one whose training rows are those that it learnt."""
+    candidates = [with_splits(rows, seed), release_0_2.split_rows(rows, seed)]
+    if all(isinstance(row.get("text"), str) for row in rows):
+        split_of = {row["id"]: row["split"] for part in format_1.split_posts(rows, seed).values() for row in part}
+        candidates.append([row | {"split": split_of[row["id"]]} for row in rows])
+        if trained == Marks():  # only 0.1.0 kept no record
+            return candidates[-1]
+    learnt = known(rows, trained)
+
+    def agreement(candidate: Sequence[Row]) -> int:
+        return sum((row["split"] == "train") == is_learnt for row, is_learnt in zip(candidate, learnt, strict=True))
+
+    return max(candidates, key=agreement) if any(learnt) else candidates[0]

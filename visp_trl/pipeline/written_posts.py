@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from visp_trl.data import written_sets
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.pipeline.run_data import read_generator_rows
+from visp_trl.pipeline.run_data import read_generator_rows, with_written_set  # noqa: F401
 from visp_trl.pipeline.task import NAME_A_REWARD, adds_scenes
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.loading import parse_spec
@@ -23,14 +23,6 @@ def starting_posts(settings: Settings, fields: Collection[str]) -> list[Row]:
     if settings.data is None:
         logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")
     return read_generator_rows(settings, fields=fields)
-
-
-def with_written_set(rows: list[Row], settings: Settings) -> list[Row]:
-    if settings.data and adds_scenes(settings):
-        return written_sets.with_scenes(rows)
-    if settings.written_set == "posts" and not settings.own_comments:
-        return written_sets.with_written_comments(rows)
-    return rows
 
 
 def rated_prompts(rows: Sequence[Row], settings: Settings) -> list[Row]:

@@ -35,13 +35,15 @@ def accuracy_report(held_out: Sequence[Comparison], scores: Mapping[str, Sequenc
     return report
 
 
-def accuracy_summary(report: Mapping[str, Any]) -> str:
+def accuracy_summary(report: Mapping[str, Any], by_source: bool = True) -> str:
+    """The names of sources are cells of the user's table, so a text that may be shared goes without them."""
+
     def shown(one: Mapping[str, Any]) -> str:
         return f"{one['accuracy']:.1%} ({one['interval'][0]:.1%} to {one['interval'][1]:.1%})"
 
     lines = ["Accuracy on held-out pairs, with 95% intervals. The baseline knows only length, case and punctuation."]
     for split, whole in report.items():
-        for name, own in [(split, whole), *((f"  {name}", own) for name, own in whole["sources"].items())]:
+        for name, own in [(split, whole), *((f"  {name}", own) for name, own in whole["sources"].items() if by_source)]:
             lines.append(
                 f"{name}, {own['pairs']} pairs: reward {shown(own['reward'])}, baseline {shown(own['baseline'])}"
             )

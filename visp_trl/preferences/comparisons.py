@@ -25,7 +25,7 @@ _LONE_COMMENTS = 8
 @dataclass(frozen=True)
 class Comparison:
     rows: list[Row]
-    """Each comment as `text`, with its post's columns. All have one `split` and one `source`."""
+    """Each comment as `text`, with its post's columns. All have one `split`."""
     pairs: list[tuple[int, int]]
     """The places of a better comment and a worse one."""
 
@@ -35,17 +35,22 @@ class Comparison:
 
     @property
     def source(self) -> str | None:
-        return self.rows[0]["source"]
+        """None if its comments come from several."""
+        sources = {row["source"] for row in self.rows}
+        return sources.pop() if len(sources) == 1 else None
 
 
-def compare(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
-    """Ratings are compared within a post. Comments that are alone on theirs are compared with one another."""
+def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | None = None) -> list[Comparison]:
+    """Ratings are compared within a post, whatever their source. Those alone on theirs are compared with one another.
+
+    `groups` has a number for each judgement, shared by those that are not independent.
+    """
     by_post: dict[Hashable, list[Judgement]] = defaultdict(list)
-    for index, (one, group) in enumerate(zip(judgements, linked(judgements), strict=True)):
+    for index, (one, group) in enumerate(zip(judgements, groups or linked(judgements), strict=True)):
         shares_a_reading = one.about and (one.post.get("image") or not one.is_pair)
         key = one.about if shares_a_reading else index
         grouped = Judgement(one.post | {"linked_group": group}, one.comments, one.is_pair, one.about)
-        by_post[key, one.is_pair, one.post["split"], one.post["source"]].append(grouped)
+        by_post[key, one.is_pair, one.post["split"], one.post["source"] if one.is_pair else None].append(grouped)
     chance, comparisons = random.Random(seed), []
     lone: dict[Hashable, list[tuple[Row, float]]] = defaultdict(list)
     for own in by_post.values():
@@ -62,11 +67,14 @@ def compare(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
 
 
 def _mean_ratings(judgements: Sequence[Judgement]) -> list[tuple[Row, float]]:
-    ratings = defaultdict(list)
-    for one in judgements:
-        for text, rating in one.comments:
+    ratings, sources = defaultdict(list), dict[str, str | None]()
+    for judgement in judgements:
+        for text, rating in judgement.comments:
             ratings[text].append(rating)
-    return [(judgements[0].post | {"text": text}, fmean(own)) for text, own in ratings.items()]
+            sources.setdefault(text, judgement.post["source"])
+    return [
+        (judgements[0].post | {"text": text, "source": sources[text]}, fmean(given)) for text, given in ratings.items()
+    ]
 
 
 def _of_ratings(rated: Sequence[tuple[Row, float]]) -> Comparison:

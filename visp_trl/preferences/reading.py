@@ -1,14 +1,15 @@
 """Read pairs, ratings and scored samples, each as comments on a post."""
 
 import logging
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from visp_trl.data.cells import cell_text, fold, id_key, is_blank, plain_spaces, trimmed
+from visp_trl.data.numbers import NumberColumn
+from visp_trl.data.own_split import splits_of_tables
 from visp_trl.data.posts import COLUMNS, read_posts
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.tables import Record, read_table
@@ -30,8 +31,8 @@ class Judgement:
     post: Row
     comments: list[Rated]
     is_pair: bool
-    about: Hashable
-    """Equal for one table's judgements on one post, and None where the table names no post."""
+    about: tuple[str, str] | None
+    """The table and the post that it names, if it names one."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,14 @@ def read_judgements(sources: Sequence[str], how: Reading) -> list[Judgement]:
     columns = {ours: theirs for ours, theirs in how.columns.items() if ours not in mapped}
     rows = read_posts(how.posts, ("image",), columns=mapped, skip_bad_rows=how.skip_bad_rows) if how.posts else []
     posts = {id_key(row["id"]): row for row in rows}
-    judgements = []
-    for source in sources:
-        own = _read(source, posts, columns, how)
-        for one in own:
-            given = one.post.get("source")
-            default = Path(source).name if len(sources) > 1 else None
-            one.post["source"] = default if is_blank(given) else str(given)
-        judgements += own
-    return judgements
+    tables = [(source, _read(source, posts, columns, how)) for source in sources]
+    splits = splits_of_tables(sources, [source for source, read in tables if "split" not in read[0].post])
+    for source, read in tables:
+        default = Path(source).name if len(sources) > 1 else None
+        for post in (judgement.post for judgement in read):
+            post["source"] = default if is_blank(post.get("source")) else str(post["source"])
+            post |= {"split": splits[source]} if source in splits else {}
+    return [judgement for _, read in tables for judgement in read]
 
 
 def _read(source: str, posts: Mapping[str, Row], columns: Mapping[str, str], how: Reading) -> list[Judgement]:
@@ -79,6 +79,8 @@ def _read(source: str, posts: Mapping[str, Row], columns: Mapping[str, str], how
     if posts and not header & {"id", "image"}:
         raise UserError(f"{source} has no `id` column, by which to find its posts in {how.posts}.")
 
+    ratings = [NumberColumn(name, [record.cells.get(name) for record in records]) for name in names]
+
     def finish(row: Row) -> None:
         row["post_id"] = row.get("post_id") or row["id"]
         if is_joined and row["post_id"] not in posts:
@@ -86,7 +88,7 @@ def _read(source: str, posts: Mapping[str, Row], columns: Mapping[str, str], how
         if is_pairs:
             row["comments"] = [(_text(name, row[name]), float(name == "chosen")) for name in _PAIR]
         else:
-            row["comments"] = _samples(row["candidates"], names) if is_samples else _rated(row, names)
+            row["comments"] = _samples(row["candidates"], names) if is_samples else _rated(row, ratings)
         shown = [row.get(name) or None for name in ("image", "target", "prompt", *how.fields)]
         shown += [row["post_id"]] if is_samples or is_sheet else []
         row["about"] = (source, repr(shown)) if any(shown) else None
@@ -138,8 +140,8 @@ def _rating_columns(source: str, header: set[str], asked: list[str]) -> list[str
     return names
 
 
-def _rated(row: Row, names: Sequence[str]) -> list[Rated]:
-    rating = _mean_rating(row, names)
+def _rated(row: Row, columns: Sequence[NumberColumn]) -> list[Rated]:
+    rating = _mean_rating(row, columns)
     return [] if rating is None else [(row["text"], rating)]
 
 
@@ -152,27 +154,17 @@ def _samples(candidates: Any, names: Sequence[str]) -> list[Rated]:
         scores = {fold(name): score for name, score in (one.get("rewards") or {}).items()}
         if lacking := [name for name in names if name not in scores]:
             raise UserError(f"--rating names `{lacking[0]}`, but the rewards are: {', '.join(scores)}")
-        rating = _mean_rating(scores, names) if names else _mean_rating(one, ["score" if "score" in one else "reward"])
+        columns = [NumberColumn(name) for name in names or ["score" if "score" in one else "reward"]]
+        rating = _mean_rating(scores if names else one, columns)
         if rating is not None:
             rated.append((_text("text", one["text"] or ""), rating))
     return rated
 
 
-def _mean_rating(cells: Mapping[str, Any], names: Sequence[str]) -> float | None:
-    if any(is_blank(cells.get(name)) for name in names):
+def _mean_rating(cells: Mapping[str, Any], columns: Sequence[NumberColumn]) -> float | None:
+    if any(is_blank(cells.get(column.name)) for column in columns):
         return None
-    return fmean(_number(name, cells[name]) for name in names)
-
-
-def _number(name: str, cell: Any) -> float:
-    typed = str(cell).strip().lower()
-    try:
-        number = float({"true": "1", "false": "0"}.get(typed, typed.replace(",", ".")))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise UserError(f"`{name}` is {cell!r}, not a number")
-    return number
+    return fmean(column.read(cells[column.name]) for column in columns)
 
 
 def _text(name: str, cell: object) -> str:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from visp_trl.data.likeness import comment_key, comments_of
 from visp_trl.data.rows import Row
-from visp_trl.data.text import text_key
 
 
 def overlap(rows: Sequence[Row], pictures: Sequence[int]) -> dict[str, dict[str, int]]:
     """For each held-out split, how many of its posts have a training post's text, or its picture."""
-    keyed = [(row["split"], text_key(row.get("text", "")), one) for row, one in zip(rows, pictures, strict=True)]
+    keyed = [
+        (row["split"], next((comment_key(text, row) for text in comments_of(row)), ""), picture)
+        for row, picture in zip(rows, pictures, strict=True)
+    ]
     texts = {text for split, text, _ in keyed if split == "train" and text}
     seen = {picture for split, _, picture in keyed if split == "train"}
     return {

@@ -9,7 +9,8 @@ from typing import Any
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.cells import id_key
-from visp_trl.data.giveaways import giveaways, without_giveaways
+from visp_trl.data.giveaways import giveaways
+from visp_trl.data.listing import listed
 from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.data.posts import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.rows import Row, clean_rows
@@ -21,8 +22,8 @@ from visp_trl.data.splits import (
     assign_splits,
     example_key,
     post_groups,
+    refuse_losing_most,
     training_leaks,
-    why_empty,
     with_splits,
 )
 from visp_trl.data.tables import PREPARED_TABLE, Record, is_blank, read_text, table_files
@@ -81,9 +82,11 @@ def prepare(options: Preparation, device: Any = None) -> str:
         _split_by_lists(rows, options.id_lists)
     made_from = _made_from(options, rows, extractors)
     check_folder(options.output_dir, [row["image"] for row in rows], options.overwrite, made_from)
+    was_prepared = any(file.name == PREPARED_TABLE for file in _input_files(options))
     for row, picture in zip(rows, picture_groups([row["image"] for row in rows]), strict=True):
         row["_picture"] = picture
-        row.pop(LINKED_BY, None)
+        if was_prepared:  # an earlier preparation's choice lapses, and the user's own stays
+            row.pop(LINKED_BY, None)
         if options.random_split or not options.image_grouping:
             row[LINKED_BY] = BY_NOTHING if options.random_split else BY_TEXT
     if not options.random_split:
@@ -102,9 +105,10 @@ def prepare(options: Preparation, device: Any = None) -> str:
         "split": {"method": method, "seed": options.seed, "largest_group": largest},
         "overlap": overlap(rows, [row["_picture"] for row in rows]),
         "statistics": steps.statistics(rows),
+        # They keep it, since only a run knows whether its task is sarcasm.
         "comment_in_ocr": [row["id"] for row in rows if giveaways(row)],
     }
-    rows = [{name: row[name] for name in row if name not in _WORKING_COLUMNS} for row in without_giveaways(rows)]
+    rows = [{name: row[name] for name in row if name not in _WORKING_COLUMNS} for row in rows]
     write_prepared(options.output_dir, rows, report, funnel.dropped, options.overwrite)
     return _summary(options, report, funnel)
 
@@ -167,7 +171,7 @@ def _read_public(options: Preparation, funnel: steps.Funnel) -> list[Record]:
     records = keep(steps.SHORT_ENOUGH, [one for one in records if len(one.cells["_published"].split()) <= _MAX_WORDS])
     missing = [one for one in records if not Path(one.cells["image"]).is_file()]
     if missing and (not options.skip_bad_rows or len(missing) == len(records)):
-        listing = "\n".join(f"  {one.place}: image {one.cells['image']} does not exist" for one in missing)
+        listing = listed([f"  {record.place}: image {record.cells['image']} does not exist" for record in missing])
         raise UserError(
             f"{listing}\n{len(missing)} of {len(records)} posts have no image. Point --images at the full sets "
             "(docs/data.md says where they are), or pass --skip_bad_rows to go on without those posts."
@@ -176,7 +180,7 @@ def _read_public(options: Preparation, funnel: steps.Funnel) -> list[Record]:
 
 
 def _merge_copies(rows: list[Row], public: bool) -> list[Row]:
-    """The two sources word one post's target differently. In a user's table, another target is another example."""
+    """The two sources word one post's target differently. In a user's table, copies agree in every column."""
     merged: dict[tuple[Any, ...], Row] = {}
     for row in rows:
         key = (text_key(row["text"]) if public else example_key(row), row["_picture"], row.get("split"))
@@ -188,16 +192,16 @@ def _merge_copies(rows: list[Row], public: bool) -> list[Row]:
 
 
 def _split_by_lists(rows: list[Row], lists: dict[str, Path]) -> None:
-    listed: dict[str, str] = {}
+    split_of: dict[str, str] = {}
     for split, path in lists.items():
         for name in filter(None, (line.strip(' \t",;') for line in read_text(path).splitlines())):
-            if name.casefold() != "id" and listed.setdefault(id_key(name), split) != split:
-                raise UserError(f"The id {name} is in both the {listed[name]} and the {split} list.")
+            if name.casefold() != "id" and split_of.setdefault(id_key(name), split) != split:
+                raise UserError(f"The id {name} is in both the {split_of[name]} and the {split} list.")
     names = [[id_key(name) for name in (row["id"], *(row.get("source_ids") or ()))] for row in rows]
-    if unknown := sorted(listed.keys() - {name for own in names for name in own}):
-        raise UserError(f"{len(unknown)} listed ids belong to no usable post: {', '.join(unknown)}.")
+    if unknown := sorted(split_of.keys() - {name for own in names for name in own}):
+        raise UserError(f"{len(unknown)} listed ids belong to no usable post: {listed(unknown, ', ')}.")
     for row, own in zip(rows, names, strict=True):
-        row["split"] = next((listed[name] for name in own if name in listed), "train")
+        row["split"] = next((split_of[name] for name in own if name in split_of), "train")
 
 
 def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple[list[Row], str]:
@@ -206,9 +210,9 @@ def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple
         return [row | {"split": split} for row, split in zip(rows, splits, strict=True)], "random"
     if "split" not in rows[0]:
         return with_splits(rows, options.seed), "grouped"
-    kept = [row for row, is_leak in zip(rows, training_leaks(rows), strict=True) if not is_leak]
-    if any(row["split"] == "train" for row in rows) and not any(row["split"] == "train" for row in kept):
-        raise UserError(f"No training post would be left. {why_empty(rows, 'train')}")
+    leaks = training_leaks(rows)
+    refuse_losing_most(rows, leaks)
+    kept = [row for row, is_leak in zip(rows, leaks, strict=True) if not is_leak]
     funnel.record(steps.APART, kept)
     return kept, "id lists" if options.id_lists else "the table's own"
 

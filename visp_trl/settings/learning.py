@@ -25,7 +25,7 @@ class LearningSettings(BaseModel):
     prompt_template: str | None = setting(None, "What it reads with a picture. By default the target and OCR text.")
     max_prompt_length: int = setting(256, "Tokens of that prompt.", ge=1)
     max_image_tokens: int = setting(256, "As for the policy, whose cache is shared if they are equal.", ge=1)
-    max_length: int = setting(128, "Tokens that are read of a comment.", ge=4)
+    max_length: int | None = setting(None, "Refuse a comment with more tokens. By default the model's limit.", ge=4)
     lora_r: int = setting(16, "The adapter's rank, with pictures.", ge=1)
     num_train_epochs: float | None = setting(None, "By default as many as make 150 steps, from 1 to 5.", gt=0)
     learning_rate: float | None = setting(None, "By default 3e-5, or with pictures 3e-4.", gt=0)
