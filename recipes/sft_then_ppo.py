@@ -12,17 +12,18 @@ def sft_then_ppo(settings: Settings) -> None:
     # Imported here, so that --help does not wait for torch.
     from visp_trl import export_model, open_run, report_model, train_ppo, train_reward, train_sft
 
-    # Data: read and split the posts, and check the models and rewards, before anything trains.
-    with open_run(settings) as run:
+    # Data: read and split the posts, and try the models, rewards and losses, before anything trains.
+    # A reward of your own is a function: reward(completions, **columns) returns a score for each.
+    # A loss of your own is AuxLoss("name", function, weight): function(rollout, outputs) returns a scalar.
+    with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
         # Reward: train `dip` on --reward_data, or `reader` on ratings, if it is a reward. `reader` runs SFT first.
         train_reward(run)
 
         # SFT: teach the policy the reference comments, if the posts have them.
         train_sft(run)
 
-        # PPO. A reward of your own is a function: reward(completions, **columns) returns a score for each.
-        # A loss of your own is AuxLoss("name", function, weight): function(rollout, outputs) returns a scalar.
-        train_ppo(run, rewards=[*run.settings.reward], aux_losses=[])
+        # PPO, or the --algorithm that you chose, with --reward and what you gave above.
+        train_ppo(run)
 
         # Export: model/ gets the policy, its processor and its ranker. Then the held-out posts are scored.
         export_model(run)

@@ -24,8 +24,8 @@ from visp_trl.settings.loading import flatten, presets, to_yaml, with_changes
 from visp_trl.settings.schema import PPOAlgorithm
 
 SPY = """
-def reward(completions, text=None, **kwargs):
-    return [len(one) / 100 if text is None else -1.0 * len(one) for one in completions]
+def reward(completions, **kwargs):
+    return [len(one) / 100 for one in completions]
 """
 
 
@@ -141,14 +141,14 @@ def test_a_dropped_in_reward_reuses_another_runs_stages(visp, run, posts, tmp_pa
     assert not Path("new/sft").exists() and not Path("new/reward").exists()
     assert same_weights(run / "sft/model.safetensors", "new/model/model.safetensors")
     first = read_lines("new/metrics.jsonl")[0]
-    assert first["reward/spy"] < 0
+    assert first["reward/spy"] > 0
     assert first["reward"] == pytest.approx(first["reward/dip"] + 0.5 * first["reward/spy"], abs=1e-4)
 
     with pytest.raises(UserError, match="--reward spy"):
         SarcasmGenerator.from_pretrained("new/model").batch(posts[:1])
     assert SarcasmGenerator.from_pretrained("new/model").batch(posts[:1], k=1)[0][0].score is None
     best = SarcasmGenerator.from_pretrained("new/model", reward="spy").batch(posts[:1])[0][0]
-    assert best.rewards["spy"] == len(best.text) / 100  # it was not shown the reference
+    assert best.rewards["spy"] == len(best.text) / 100
     assert best.score == pytest.approx(best.rewards["dip"] + 0.5 * best.rewards["spy"])
 
 
@@ -181,7 +181,7 @@ def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
         (["--data", "POSTS"], "--reward_data"),
         (["--data", "POSTS", "--columns", "text=comment"], "no `comment` column"),
         (["--reward", "dpi"], "There is no reward `dpi`"),
-        (["--reward", "dip", "needs_text.py"], "--ranker"),
+        (["--ranker", "needs_text.py"], "cannot rank comments"),
         (["--text_model", "nobody/bart"], "Cannot load the model `nobody/bart`"),
         (["--text_model", "tiny:bert"], "must be an encoder-decoder"),
         (["--image_encoder", "tiny:bart"], "must be a ViLT, a ViT or a SigLIP"),

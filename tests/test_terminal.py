@@ -89,5 +89,3 @@ def test_the_next_command_names_plug_ins_and_keeps_a_target_as_text(tmp_path, po
     save_ranker(load_rewards(settings.reward), tmp_path / "model")
     arguments = parse(shlex.split(next_steps(tmp_path, inputs).splitlines()[-1])[2:])
     assert (arguments.target, arguments.reward) == ("-it's $(rain) ", [LENGTH])
-    inputs.posts["test"][0]["own_column"] = 1
-    assert next_steps(tmp_path, inputs).endswith("--k 1")

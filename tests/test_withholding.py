@@ -18,9 +18,11 @@ from visp_trl.cli import main
 from visp_trl.generation.withholding import Candidates
 from visp_trl.models.pretrained import load_tokenizer, locate
 from visp_trl.pipeline import space
+from visp_trl.pipeline.rewards import RunRanker
+from visp_trl.pipeline.withholding import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.preferences.reading import Reading, read_judgements
-from visp_trl.scoring.ranker import save_ranker
+from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page, Visit
@@ -80,7 +82,9 @@ def writes(monkeypatch):
 def export(folder, **settings):
     """What a finished run's command does to `model/`."""
     settings = load_settings("smoke", output_dir=folder, **settings)
-    return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=None, own_rewards=None))
+    ranker = RunRanker([entry["name"] for entry in saved_rewards(folder / "model")], {})
+    inputs = SimpleNamespace(ranker=ranker, posts={"train": []})
+    return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, own_rewards=None))
 
 
 @pytest.mark.parametrize("ranker", [["variety"], ["toxicity:{}", "relevance:tiny:bert"], ["llm_judge:tiny:smolvlm"]])
@@ -204,8 +208,36 @@ def test_a_finished_model_follows_the_settings(run, toxic, tmp_path, caplog):
     export(tmp_path, withhold_toxic=True, toxicity_model=classifier(tmp_path / "other", "fun"))
     assert load_filter(copy, CPU, "no").flags(MIXED) == [False, True, False]
     export(tmp_path)
+    assert load_filter(copy, CPU, "no").flags(MIXED) == [False, True, False]
+    export(tmp_path, withhold_toxic=False)
     assert load_filter(copy, CPU, "no") is None and not (copy / FILTER_FOLDER).exists()
     assert "no longer withholds" in caplog.text and "Nothing filters" in (copy / "README.md").read_text()
+
+
+def test_a_run_that_starts_from_a_withholding_model_keeps_its_classifier(model, run, toxic, tmp_path):
+    def kept(config="smoke", **flags):
+        settings = with_kept_filter(load_settings(config, output_dir=tmp_path / "new", **flags))
+        return settings.withhold_toxic and settings.toxicity_model
+
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(model)}))
+    saved = str(model / FILTER_FOLDER)
+    for start in (model, model.parent / "sft", model.parent / "ppo/checkpoint-4", adapter):
+        assert kept(sft_model=start) == kept(policy_model=start) == saved
+    assert kept("photos", policy_model=model) == saved
+    assert kept(sft_model=model, toxicity_model=toxic) == str(toxic)
+    assert not kept(sft_model=model, withhold_toxic=False) and not kept(sft_model=run / "model")
+
+
+def test_a_finished_run_keeps_its_filter_until_told_otherwise(model, visp, tmp_path):
+    copy = shutil.copytree(model.parent, tmp_path / "run")
+    command = [*SMOKE, "--output_dir", copy, "--report_posts", 2]
+    assert "Scoring" not in visp(*command).err
+    assert load_filter(copy / "model", CPU, "no").flags(MIXED) == [True, False, True]
+    assert load_settings(copy / "config.yaml").withhold_toxic
+    visp(*command, "--withhold_toxic", "false")
+    assert load_filter(copy / "model", CPU, "no") is None
+    assert with_kept_filter(load_settings("smoke", output_dir=copy, sft_model=model)).withhold_toxic is False
 
 
 def test_a_lost_classifier_is_refused_and_saved_again(model, toxic, tmp_path):

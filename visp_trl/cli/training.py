@@ -1,16 +1,17 @@
 """The commands that train."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from visp_trl.cli.flags import add_config, add_settings, seed_number, whole_number
 from visp_trl.cli.options import given_flags, quiet_libraries, run_settings
 from visp_trl.cli.train_help import DRY_RUN, USAGE, HelpAll, common_help
 from visp_trl.errors import UserError
-from visp_trl.settings.ablations import choose_cases
+from visp_trl.settings.ablations import Changes, choose_cases
 from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
-from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields
-from visp_trl.settings.schema import HubSettings, RunSettings
+from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, flatten, with_changes
+from visp_trl.settings.schema import HubSettings, RunSettings, Settings
 
 _SYNTHETIC_PRESETS = ("demo", "smoke")
 
@@ -32,8 +33,14 @@ def train(arguments: Namespace) -> None:
     settings = run_settings(arguments)
     quiet_libraries()
     from visp_trl.pipeline.dry_run import dry_run
-    from visp_trl.pipeline.train import check_reward, train
+    from visp_trl.pipeline.recipe import refuse_lacking
+    from visp_trl.pipeline.run import check_reward
+    from visp_trl.pipeline.run_record import with_recipe_noted
+    from visp_trl.pipeline.train import train
 
+    if Path(arguments.config).name == "config.yaml" and "from_recipe" not in settings.given:
+        settings = with_recipe_noted(settings, Path(arguments.config).parent)  # format 1 has it in run.json alone
+    refuse_lacking({}, settings)
     check_reward(settings)
     (dry_run if arguments.dry_run else train)(settings)
 
@@ -88,6 +95,7 @@ def ablations(arguments: Namespace) -> None:
     from visp_trl.experiments.comparison import ablation_summary
     from visp_trl.experiments.study import check_study_outputs
 
+    settings = _in_force(settings, [changes for part in cases.values() for changes in part.values()])
     check_study_outputs(Path(str(settings.output_dir)), [arguments.cases_file, arguments.config])
     if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
         print(f"{ablation_summary(report)}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
@@ -118,4 +126,16 @@ def adversarial(arguments: Namespace) -> None:
     quiet_libraries()
     from visp_trl.experiments.adversarial import run_adversarial
 
+    starts_from = {"sft_model": start / "ppo", "dip_model": start / "reward"}
+    settings = _in_force(settings, [starts_from] if all(map(Path.is_dir, starts_from.values())) else [{}])
     run_adversarial(settings, start, arguments.rounds, arguments.posts)
+
+
+def _in_force(settings: Settings, changes: Sequence[Changes]) -> Settings:
+    """For a command that makes a run of each of the `changes`. Those runs cannot tell what the user gave."""
+    from visp_trl.pipeline.idle_settings import Table, idle_in_run, refuse_idle, with_given_epochs
+
+    settings = with_given_epochs(settings)
+    runs = [settings.model_copy(update=vars(with_changes(flatten(settings), **changed))) for changed in changes]
+    refuse_idle(settings, *((run, idle_in_run(run, Table())) for run in runs))
+    return settings

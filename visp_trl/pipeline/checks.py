@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers.integrations import get_available_reporting_integrations
@@ -12,21 +13,37 @@ from visp_trl.data.splits import why_empty
 from visp_trl.data.tables import SPLITS
 from visp_trl.errors import UserError
 from visp_trl.evaluation.left_out import describe, without_learnt
-from visp_trl.generation.selection import HIDDEN_FROM_RANKER
+from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.scoring.classifier import ToxicityClassifier
+from visp_trl.scoring.inference import trial_posts, try_on
 from visp_trl.scoring.loading import load_mix
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.reward_options import RewardOptions
+from visp_trl.settings.schema import Settings, Source
 
 logger = logging.getLogger(__name__)
-
-_STAND_IN = "A dog runs along the beach."
 
 
 def check_reporting(report_to: Sequence[str]) -> None:
     available = ["none", *get_available_reporting_integrations()]
     if unknown := [name for name in report_to if name not in available]:
         raise UserError(f"--report_to {unknown[0]} is unknown or not installed. Available now: {', '.join(available)}.")
+
+
+def check_report_models(settings: Settings) -> None:
+    """A report goes without a default model that does not load, but not without one that the user named."""
+    loaders: dict[str, tuple[str, Any]] = {
+        "sentence_model": ("sent_bert", SentenceEmbedder),
+        "incongruity_model": ("incongruity", ImageTextEmbedder),
+        "toxicity_model": ("toxicity", ToxicityClassifier),
+    }
+    for name, (metric, load) in loaders.items():
+        if settings.given.get(name, 0) > Source.STORED and metric not in settings.skip_metrics:
+            try:
+                load(getattr(settings, name), torch.device("cpu"), "no")
+            except UserError as error:
+                raise UserError(f"{error}\nChoose another --{name}, or add {metric} to --skip_metrics.") from None
 
 
 def empty_splits(source: str | None, read: Sequence[Row], split: Sequence[Row]) -> dict[str, str]:
@@ -70,23 +87,16 @@ def try_rewards(
     device: torch.device,
     precision: str,
 ) -> list[RewardMix]:
-    """Call each reward that exists already on a comment for each row, and return the two mixes of them."""
-    rows = [row | {part: row.get(part) or "" for part in processor.extractors} for row in rows]
-    texts = [row.get("text") or _STAND_IN for row in rows]
-    prompts = [processor.prompt(row) for row in rows]
-    ids = processor.comment_ids(texts)
-    mixes = []
-    for specs in (reward, ranker):
-        mix = load_mix(specs, options, device=device, precision=precision, skip=lambda spec: spec.is_trained_by_run)
-        mixes.append(mix)
-        if mix.rewards:
-            mix.score(rows, prompts, texts, ids)
-            if specs is (ranker or reward):
-                try:
-                    mix.score(rows, prompts, texts, ids, HIDDEN_FROM_RANKER)
-                except UserError as error:
-                    raise UserError(
-                        f"{error}\nAt inference a ranker never gets the reference `text`. Let the reward return None "
-                        "without it, or choose another ranker with --ranker."
-                    ) from None
+    """Call each reward that exists already on a comment for two rows, and return the two mixes of them."""
+    mixes = [
+        load_mix(specs, options, device=device, precision=precision, skip=lambda spec: spec.is_trained_by_run)
+        for specs in (reward, ranker)
+    ]
+    for mix in mixes:
+        try_mix(mix, processor, rows)
     return mixes
+
+
+def try_mix(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
+    posts = trial_posts(rows, processor)
+    try_on(mix, processor, posts, posts)

@@ -5,8 +5,7 @@ from pathlib import Path
 from visp_trl.data.rows import Row
 from visp_trl.pipeline import processes, run_folder
 from visp_trl.pipeline.examples import POST_REPEATS_BESIDE_EXTRA_TEXT
-from visp_trl.pipeline.inputs import Inputs, load_inputs
-from visp_trl.pipeline.loss_files import load_losses
+from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run import Opening
 from visp_trl.pipeline.space import steps_in
 from visp_trl.pipeline.task import learns_from_pairs
@@ -14,12 +13,8 @@ from visp_trl.settings.schema import Settings, Stage
 
 
 def dry_run(asked: Settings) -> None:
-    # Opening an upload would create its repository.
-    with Opening(asked.model_copy(update={"push_to_hub": False})) as opening:
-        load_losses(asked.aux_loss, asked.algorithm)
-        with processes.state().main_process_first():
-            inputs = load_inputs(opening.settings, reads_every_picture=False)
-        opening.settings = inputs.settings
+    with Opening(asked, uploads=False) as opening:  # opening an upload would create its repository
+        inputs, _ = opening.checked_inputs(reads_every_picture=False)
         if processes.state().is_main_process:
             opening.check(inputs.data, inputs.policy_size, has_all_data=not inputs.unread)
             print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
@@ -47,7 +42,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     elif not settings.ppo.skipped:
         lines[second] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
     lines["Further losses"] = "" if settings.ppo.skipped else " + ".join(settings.aux_loss)
-    lines["Ranker"] = " + ".join(settings.ranker) or rewards or "none"
+    lines["Ranker"] = " + ".join(inputs.ranker.specs) or "none"
     lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
     scored = min(len(posts[settings.report_split]), settings.report_posts or len(posts[settings.report_split]))
     lines["Report"] = f"on {scored} {settings.report_split} posts" if scored else "none"

@@ -15,14 +15,14 @@ from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import load_run_mix
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import is_finished
-from visp_trl.pipeline.run_record import read_record
+from visp_trl.pipeline.run_folder import COMMENTS, is_finished
+from visp_trl.pipeline.run_record import files_of_rewards, note, read_record
 from visp_trl.pipeline.withholding import asked_filter, update_filter
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
 from visp_trl.scoring.ranker import RANKER_FILE, save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import save_filter, withholds
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import DamagedFile, atomic, write_text
+from visp_trl.storage import DamagedFile, atomic, remove, write_text
 from visp_trl.trainers.checkpoints import flush
 
 logger = logging.getLogger(__name__)
@@ -44,9 +44,12 @@ def export_model(run: Run) -> Path:
     else:
         if problem := _damage(model):
             _mend(run, last, model, problem)
-        if update_filter(model, run.settings) or problem:
+        if has_other_ranker := _has_other_ranker(run, model):
+            _renew_ranker(run, model)
+        if update_filter(model, run.settings) or problem or has_other_ranker:
             write_card(model, run.settings, None, run.inputs)
     record_policy(model, "model", run.settings, run.inputs, run.own_rewards)
+    note(run.folder, ranker=files_of_rewards(*run.inputs.ranker))
     return model
 
 
@@ -69,6 +72,28 @@ def _damage(model: Path) -> str | None:
     return None
 
 
+def _has_other_ranker(run: Run, model: Path) -> bool:
+    """Whether its files have changed, or an earlier release saved a reward that may not rank."""
+    before, now = read_record(run.folder).get("ranker", {}), files_of_rewards(*run.inputs.ranker)
+    has_changed = any(before.get(name, hashed) != hashed for name, hashed in now.items())
+    return has_changed or len(saved_rewards(model)) != len(run.inputs.ranker.specs)
+
+
+def _renew_ranker(run: Run, model: Path) -> None:
+    """The report goes too, since the ranker chose its comments. The filter may share the ranker's weights."""
+    logger.warning("The ranker has changed, so it is saved again, and the model is scored again.")
+    for name in ("report.json", COMMENTS):
+        remove(run.folder / name)
+    with TemporaryDirectory(".part", ".model.", run.folder) as name:
+        _save_ranker(run, scratch := Path(name))
+        save_filter(asked_filter(run.settings), scratch)
+        flush(scratch)
+        remove(model / "ranker")
+        for path in scratch.iterdir():
+            remove(model / path.name)
+            path.replace(model / path.name)
+
+
 def _mend(run: Run, stage: Path, model: Path, problem: str) -> None:
     if not is_finished(stage):
         raise UserError(
@@ -89,6 +114,9 @@ def _export(run: Run, stage: Path, folder: Path) -> None:
     settings = run.settings
     export_policy(stage, folder, run.inputs.processor, settings.lora_export == "adapter")
     record_policy(folder, "model", settings, run.inputs, run.own_rewards)
-    # The ranker is only copied, which needs no GPU.
-    specs = settings.ranker or settings.reward
-    save_ranker(load_run_mix(specs, settings.reward_options, run.folder, device=torch.device("cpu")), folder)
+    _save_ranker(run, folder)
+
+
+def _save_ranker(run: Run, folder: Path) -> None:
+    """It is only copied, which needs no GPU."""
+    save_ranker(load_run_mix(*run.inputs.ranker, run.folder, device=torch.device("cpu")), folder)

@@ -5,25 +5,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import shareable
+from visp_trl.data.posts import PAIR
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import as_datasets, split_rows
+from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.errors import UserError
-from visp_trl.pipeline import checks, processes, task, written_posts
+from visp_trl.pipeline import checks, idle_settings, processes, task, written_posts
 from visp_trl.pipeline.independence import check_judge, learnt_by_rewards
 from visp_trl.pipeline.policies import check_policy, starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_detector, learnt_by_saved_policy
+from visp_trl.pipeline.rewards import RunRanker, choose_ranker
 from visp_trl.pipeline.run_data import (
     load_detector_data,
     load_extra_text,
+    load_rated,
     load_run_posts,
     recorded_content,
     run_extractors,
     with_one_prompt,
+    with_written_set,
 )
 from visp_trl.pipeline.space import Size, companions_size, size_of
-from visp_trl.pipeline.withholding import asked_filter
+from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.loading import option_names, parse_spec
 from visp_trl.settings.reward_options import refuse_unknown_rewards
@@ -49,6 +53,7 @@ class Inputs:
     policy_name: str
     unread: int
     """Posts whose prompts still lack what is read from the picture. Only a dry run leaves any."""
+    ranker: RunRanker
 
     @property
     def data(self) -> dict[str, Any]:
@@ -63,19 +68,21 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     refuse_unknown_rewards(
         settings.reward_options, option_names(settings.reward, settings.ranker, judge=settings.judge)
     )
-    settings, fields = task.with_prompt(settings)
+    asked, (settings, fields) = settings, task.with_prompt(with_kept_filter(settings))
     read = written_posts.starting_posts(settings, fields)
     settings = task.fitted_to(read, settings)
+    table = idle_settings.Table(task.has_comments(read, settings), task.learns_from_pairs(read, settings))
+    idle_settings.refuse_idle(asked, (settings, idle_settings.idle_in_run(settings, table)))
     if task.has_nothing_to_score(read, settings):
         rows = [row | {"split": "train"} for row in read]
         empty = dict.fromkeys(("validation", "test"), task.NOTHING_HELD_OUT)
     else:
-        rows = split_rows(read, settings.seed)
+        rows = split_rows(read, settings.seed, may_lose_most=bool(recorded_content(settings, "data")))
         empty = checks.empty_splits(settings.data, read, rows)
     if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
         checks.check_splits(empty, validates, settings.report_split)
-    rated, rows = written_posts.rated_prompts(rows, settings), written_posts.with_written_set(rows, settings)
+    rated, rows = written_posts.rated_prompts(rows, settings), with_written_set(rows, settings)
     wants_dip = any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
         raise UserError(
@@ -88,8 +95,12 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     check_policy(settings, policy, processor)
     processor.needs_target &= all(row.get("target") for row in rows)
     processor.check_targets(rows)
+    # A test post's comment is only compared as text.
+    learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
+    processor.check_comments([row for row in rows if row["split"] != "test"], learnt_from)
     written_posts.check_policy_suits(processor, settings, bool(rated))
-    size = size_of(policy)._replace(companions=_check_given_models(settings, processor, rows, wants_dip))
+    ranker, companions = _check_given_models(settings, processor, rows, wants_dip)
+    size = size_of(policy)._replace(companions=companions)
 
     if settings.sft_model:
         saved = processor.extractors.items()
@@ -99,24 +110,32 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     processor.extractors = {part: shareable(spec) for part, spec in extractors.items()}
     unread = 0 if reads_every_picture else sum(any(row.get(part) is None for part in extractors) for row in rows)
     device = processes.state().device
-    posts = with_one_prompt(rows, extractors, device) if unread else load_run_posts(settings, rows, extractors, device)
+    if unread:
+        posts = with_one_prompt(rows, extractors, device, settings.prompt_template)
+    else:
+        posts = load_run_posts(settings, rows, extractors, device)
     logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in posts.items()))
     extra = []
     if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
         extra = load_extra_text(settings.extra_text, settings, posts)
         processor.check_targets(extra)
+        processor.check_comments(extra)
         logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
-    rated = rated if unread else fill_context(rated, extractors, device)
-    return Inputs(settings, posts, labelled, processor, extra, rated, size, empty, policy.describe(), unread)
+    rated = rated if unread else load_rated(settings, rated, extractors, device)
+    return Inputs(settings, posts, labelled, processor, extra, rated, size, empty, policy.describe(), unread, ranker)
 
 
-def _check_given_models(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool) -> int:
-    """Returns the bytes of those that are saved with the model."""
-    # A reward may need the target that only some posts have.
-    tried = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
+def _check_given_models(
+    settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool
+) -> tuple[RunRanker, int]:
+    """Returns the ranker, and the bytes of the models that are saved with the policy."""
     machine = processes.state().device, settings.mixed_precision
-    mixes = checks.try_rewards(settings.reward, settings.ranker, processor, tried, settings.reward_options, *machine)
-    companions = companions_size(mixes[1] if settings.ranker else mixes[0], asked_filter(settings))
+    mixes = checks.try_rewards(settings.reward, settings.ranker, processor, rows, settings.reward_options, *machine)
+    ranking = mixes[1] if settings.ranker else mixes[0]
+    ranker, companions = (
+        choose_ranker(settings, ranking, processor, rows),
+        companions_size(ranking, asked_filter(settings)),
+    )
     learnt = learnt_by_rewards(mixes)
     if settings.sft_model:
         learnt |= learnt_by_saved_policy(settings.sft_model)
@@ -130,5 +149,6 @@ def _check_given_models(settings: Settings, processor: PolicyProcessor, rows: Se
         [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]],
         *machine,
     )
+    checks.check_report_models(settings)
     checks.warn_of_learnt([row for row in rows if row["split"] == settings.report_split], learnt, settings.report_split)
-    return companions
+    return ranker, companions

@@ -3,16 +3,19 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline import processes, run_folder, run_record, space
+from visp_trl.pipeline import checks, idle_settings, processes, recipe, run_folder, run_record, space
+from visp_trl.pipeline.independence import check_judge
 from visp_trl.pipeline.inputs import Inputs, load_inputs
-from visp_trl.pipeline.loss_files import load_losses
+from visp_trl.pipeline.loss_files import load_losses, try_losses
 from visp_trl.pipeline.policies import base_models
-from visp_trl.pipeline.rewards import starting_detector
+from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
+from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.schema import Settings
@@ -32,35 +35,99 @@ class Run:
     own_rewards: Sequence[str | RewardFunction] | None = None
     """What a recipe gave PPO in place of the settings' rewards."""
 
+    extra_rewards: Sequence[str | RewardFunction] = ()
+    extra_losses: Sequence[AuxLoss] = ()
+    """What the recipe gave `open_run`."""
+    code_at_opening: dict[str, str] = field(default_factory=dict)
+    """The hashes of those, from before their first call could change what they hold."""
+
 
 @contextmanager
-def open_run(settings: Settings) -> Iterator[Run]:
-    """Read and check the data, the models and the rewards, then start the run in its folder, or take it up again."""
-    started = time.monotonic()
+def open_run(
+    settings: Settings,
+    extra_rewards: Sequence[str | RewardFunction] | None = None,
+    aux_losses: Sequence[AuxLoss] | None = None,
+) -> Iterator[Run]:
+    """Read and check the data, the models and the rewards, then start the run in its folder, or take it up again.
+
+    A recipe's `extra_rewards` join `--reward`, and its `aux_losses` join `--aux_loss`. Both are tried before anything
+    trains or is deleted.
+    """
+    started, is_declared = time.monotonic(), (extra_rewards, aux_losses) != (None, None)
+    rewards, extra_losses = list(extra_rewards or ()), list(aux_losses or ())
+    described = recipe.describe([*settings.reward, *rewards] if rewards else [], extra_losses, settings)
     with Opening(settings) as opening:
         settings = opening.settings
+        if is_declared:  # otherwise `train_ppo` may yet be given them
+            recipe.refuse_lacking(described, settings)
+            if not rewards:
+                check_reward(settings)
         if opening.uploader and settings.use_peft:
             opening.uploader.check_adapter(base_models(settings), is_exported=settings.lora_export == "adapter")
-        losses = load_losses(settings.aux_loss, settings.algorithm)
-        with processes.state().main_process_first():
-            inputs = load_inputs(settings)
-        settings = opening.settings = inputs.settings
+        inputs, losses = opening.checked_inputs(extra_losses)
+        settings = inputs.settings
+        _try_recipe(rewards, extra_losses, inputs)
         opening.claim(inputs.data, inputs.policy_size)
-        yield Run(settings, opening.folder, inputs, opening.uploader, started, losses)
+        if (
+            (rewards or extra_losses)
+            and processes.state().is_main_process
+            and not run_folder.ppo_has_begun(opening.folder)
+        ):
+            recipe.record_recipe(described, settings)
+        hashes = {name: value for name, value in described.items() if isinstance(value, str)}
+        yield Run(
+            settings, opening.folder, inputs, opening.uploader, started, losses, None, rewards, extra_losses, hashes
+        )
+
+
+def check_reward(settings: Settings) -> None:
+    """DPO may find pairs in the table."""
+    if not (settings.reward or idle_settings.with_given_epochs(settings).ppo.skipped or settings.algorithm == "dpo"):
+        raise UserError(f"{settings.algorithm.upper()} needs a reward. {NAME_A_REWARD}")
+
+
+def _try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:
+    settings, given = inputs.settings, inputs.settings.given
+    if settings.ppo.skipped:
+        if (rewards or losses) and not given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
+            raise UserError(
+                "The recipe's own rewards and losses would have no effect: the config leaves the second stage out. "
+                "Give it --ppo_max_steps N, or say that it is not wanted with --ppo_max_steps 0."
+            )
+    elif rewards:
+        mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
+        checks.try_mix(mix, inputs.processor, list(inputs.posts["train"]))
+        machine = processes.state().device, settings.mixed_precision
+        check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
 
 
 class Opening(ExitStack):
     """The checks before a run's data is read, and those after. Leaving it waits for uploads and unlocks the folder."""
 
-    def __init__(self, asked: Settings) -> None:
+    def __init__(self, asked: Settings, uploads: bool = True) -> None:
         super().__init__()
         self.precision_was_auto = asked.mixed_precision == "auto"
-        self.settings, self.folder = processes.start(asked), Path(str(asked.output_dir))
+        self.settings, self.folder = (
+            processes.start(idle_settings.with_given_epochs(asked)),
+            Path(str(asked.output_dir)),
+        )
         self.identity = run_record.run_id(self.folder, asked.overwrite_output_dir)
         self.uploader = None
-        if asked.push_to_hub and processes.state().is_main_process:
+        if uploads and asked.push_to_hub and processes.state().is_main_process:
             kept = None if asked.overwrite_output_dir else self.folder
             self.uploader = self.enter_context(Uploader(asked, self.identity, kept))
+
+    def checked_inputs(
+        self, extra_losses: Sequence[AuxLoss] = (), reads_every_picture: bool = True
+    ) -> tuple[Inputs, list[AuxLoss]]:
+        """The run's inputs, and the losses of `--aux_loss`."""
+        losses = load_losses(self.settings.aux_loss, self.settings.algorithm, self.settings.seed)
+        with processes.state().main_process_first():
+            inputs = load_inputs(self.settings, reads_every_picture)
+        self.settings = inputs.settings
+        if self.settings.overwrite_output_dir or not run_folder.ppo_has_begun(self.folder):
+            try_losses([*losses, *extra_losses], self.settings, inputs.posts["train"], inputs.processor)
+        return inputs, losses
 
     def claim(self, data: Mapping[str, Any], policy: space.Size | None = None) -> None:
         """`data` has the splits of each data flag, or None."""

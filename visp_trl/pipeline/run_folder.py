@@ -13,7 +13,17 @@ from visp_trl.damage import files_of, is_damaged, model_damage
 from visp_trl.data.table_sources import table_files
 from visp_trl.errors import UserError
 from visp_trl.outputs import check_outputs
-from visp_trl.pipeline.run_record import PATHS, RECORD, facts_of, read_record, refuse_changes, write_record
+from visp_trl.pipeline.run_record import (
+    PATHS,
+    RECORD,
+    facts_of,
+    read_record,
+    recorded_settings,
+    refuse_changes,
+    unused_so_far,
+    with_recipe_noted,
+    write_record,
+)
 from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS, UNFINISHED
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import load_settings, to_yaml
@@ -26,6 +36,7 @@ from visp_trl.trainers.checkpoints import STOPPED_IN_REWARD, last_checkpoint
 logger = logging.getLogger(__name__)
 
 RESULT = "result.json"
+COMMENTS = ".comments.json"
 STAGE_FOLDERS = ("reward", "sft", "ppo")
 _FOLDERS = (*STAGE_FOLDERS, "model")
 _LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -44,6 +55,16 @@ def has_work(stage_folder: Path) -> bool:
 def starts_again(folder: Path, overwrite: bool) -> bool:
     """A model is work too, even if the stages' folders were removed to save space."""
     return overwrite or not ((folder / "model").exists() or any(has_work(folder / name) for name in STAGE_FOLDERS))
+
+
+def settings_so_far(settings: Settings) -> dict[str, Any]:
+    """Those of the run that this one goes on with, if there is one."""
+    folder = Path(str(settings.output_dir))
+    return {} if starts_again(folder, settings.overwrite_output_dir) else recorded_settings(folder)
+
+
+def goes_on_from_format_1(settings: Settings) -> bool:
+    return bool(settings_so_far(settings)) and read_record(Path(str(settings.output_dir))).get("format_version") == 1
 
 
 def ppo_has_begun(folder: Path) -> bool:
@@ -114,7 +135,10 @@ def check_claim(settings: Settings, data: Mapping[str, str | None], processes: i
         _refuse_foreign_files(folder)
     elif not starts_again(folder, settings.overwrite_output_dir):
         free = ["mixed_precision"] if precision_was_auto else []
-        refuse_changes(folder, _as_kept(settings), facts_of(settings, data, processes), free, may_mend_rewards(folder))
+        if not ppo_has_begun(folder):
+            free += unused_so_far(settings, has_trained_reward=has_work(folder / "reward"))
+        may_mend = settings.ppo.skipped or may_mend_rewards(folder)  # without PPO, a reward only ranks
+        refuse_changes(folder, as_kept(settings), facts_of(settings, data, processes), free, may_mend)
 
 
 def claim(
@@ -123,20 +147,20 @@ def claim(
     """Record the run in its locked folder, unless that holds other work."""
     check_claim(settings, data, processes, precision_was_auto)
     folder, facts = Path(str(settings.output_dir)), facts_of(settings, data, processes)
-    settings_kept, recipe = _as_kept(settings), None
+    earlier: dict[str, Any] = {}
     if not starts_again(folder, settings.overwrite_output_dir):
-        recipe = record.get("recipe", {}) if (record := read_record(folder)) else None
+        earlier = read_record(folder)
         _mend(folder)
     elif (folder / RECORD).exists():
-        for name in (*_FOLDERS, *_FILES, ".comments.json", UNFINISHED):
+        for name in (*_FOLDERS, *_FILES, COMMENTS, UNFINISHED):
             remove(folder / name)
-    write_record(folder, identity, settings_kept, facts, recipe)
-    _write_config(folder / "config.yaml", settings_kept)
+    write_record(folder, identity, as_kept(settings), facts, earlier)
+    write_config(settings)
     for scratch in folder.glob(".*.part"):
         remove(scratch)
 
 
-def _as_kept(settings: Settings) -> Settings:
+def as_kept(settings: Settings) -> Settings:
     paths = {
         name: str(Path(path).absolute()) for name in PATHS if (path := getattr(settings, name)) and Path(path).exists()
     }
@@ -150,8 +174,10 @@ def _refuse_foreign_files(folder: Path) -> None:
         )
 
 
-def _write_config(path: Path, settings: Settings) -> None:
+def write_config(settings: Settings) -> None:
     """It is often the command's own `--config`, and is left as it is if it says the same."""
+    path = Path(str(settings.output_dir), "config.yaml")
+    settings = with_recipe_noted(as_kept(settings), path.parent)
     with suppress(UserError):
         if load_settings(path) == settings:
             return

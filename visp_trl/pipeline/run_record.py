@@ -1,16 +1,20 @@
 """`run.json`: what a run is, so that another command is not mistaken for it."""
 
-import inspect
 import logging
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError
-from visp_trl.scoring.loading import option_names, parse_spec
-from visp_trl.settings.loading import flatten, load_settings
-from visp_trl.settings.reward_options import deciding, is_private
+from visp_trl.pipeline.code_digests import source_digest, used_by
+from visp_trl.pipeline.versions import with_current_versions
+from visp_trl.policies.loading import LIMITS
+from visp_trl.scoring.fingerprints import files_of_spec, fingerprint
+from visp_trl.scoring.loading import option_names, own_options, parse_spec
+from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO
+from visp_trl.settings.loading import flat_fields, flatten, load_settings
+from visp_trl.settings.reward_options import RewardOptions, deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
 from visp_trl.storage import STAMP, DamagedFile, check_format, digest, file_digest, read_json, write_json
 
@@ -18,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 RECORD = "run.json"
 PATHS = ("output_dir", "data", "reward_data", "reward_images", "extra_text")
-_CODE = "the code of "
+_CODE, _MODEL = _MENDABLE = "the code of ", "the model in "
+_REWARDS, _LOSSES = "the recipe's rewards", "the recipe's losses"
 # The facts stand for these: data is compared by content, and batch sizes by the size of a whole step.
 _IN_FACTS = {
     *PATHS[1:],
@@ -31,7 +36,7 @@ _FREE = {
     *ReportSettings.model_fields.keys() - {"reward_options"},
     *("output_dir", "overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "keep_optimizer_state"),
     *("report_to", "report_split", "default_ocr_extractor", "dataloader_num_workers", "withhold_toxic"),
-    "ppo_tie_patience",
+    *("ppo_tie_patience", "from_recipe"),
     *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "eval_steps", "save_total_limit")),
 }
 
@@ -52,35 +57,94 @@ def run_id(folder: Path, starts_again: bool) -> str:
     return (None if starts_again else read_record(folder).get("id")) or uuid.uuid4().hex
 
 
-def write_record(folder: Path, identity: str, settings: Settings, facts: dict[str, Any], recipe: Any) -> None:
-    record = {**STAMP, "id": identity, "facts": facts, "recipe": recipe}
+def recorded_settings(folder: Path) -> dict[str, Any]:
+    """Flat, and empty if the folder is not a run's."""
+    if settings := read_record(folder).get("settings"):
+        return settings
+    is_run = (folder / RECORD).exists() and (folder / "config.yaml").exists()
+    return flatten(load_settings(folder / "config.yaml")) if is_run else {}
+
+
+def run_of(model: str) -> Path | None:
+    """The run that holds a model, a stage or a checkpoint."""
+    folder = Path(model).resolve()
+    runs = (folder, *folder.parents[: 2 if folder.name.startswith("checkpoint-") else 1]) if folder.is_dir() else ()
+    return next((run for run in runs if (run / RECORD).exists()), None)
+
+
+def settings_of_stage(model: str) -> dict[str, Any]:
+    return recorded_settings(run) if (run := run_of(model)) else {}
+
+
+def write_record(
+    folder: Path, identity: str, settings: Settings, facts: dict[str, Any], earlier: Mapping[str, Any]
+) -> None:
+    """`earlier` is the record of the run that goes on, if any."""
+    record = {
+        **earlier,
+        **STAMP,
+        "id": identity,
+        "facts": facts,
+        "recipe": earlier.get("recipe", {}) if earlier else None,
+    }
+    record["versions"] = with_current_versions(earlier.get("versions", []))
     write_json(folder / RECORD, record | {"settings": flatten(settings)})
+
+
+def note(folder: Path, **entries: Any) -> None:
+    write_json(folder / RECORD, read_record(folder) | entries)
 
 
 def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int) -> dict[str, Any]:
     facts: dict[str, Any] = {f"the content of --{name}": value for name, value in data.items()}
     for name in STAGES:
         stage = getattr(settings, name)
-        size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
-        facts[f"posts in a {name} step (batch size x accumulation x processes)"] = size
-    plugins = [spec.plugin for spec in map(parse_spec, settings.reward) if spec.plugin]
-    plugins += [Path(spec.source).expanduser() for spec in map(parse_spec, settings.aux_loss)]
-    return facts | {f"{_CODE}{plugin.name}": file_digest(plugin) for plugin in plugins if plugin.is_file()}
+        facts[_step_size(name)] = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
+    for name, model in (
+        ("sft_model", settings.sft_model),
+        ("policy_model", settings.policy_model),
+        ("dip_model", settings.dip.model),
+    ):
+        if model and Path(model).is_dir():
+            files = files_of_spec(str(Path(model).absolute())).items()
+            weights = {file: file_digest(path) for file, path in files if path.suffix in (".safetensors", ".bin")}
+            facts[f"the weights of --{name}"] = digest(weights)
+    return facts | files_of_rewards(settings.reward, settings.reward_options) | files_of_rewards(settings.aux_loss, {})
 
 
-def code_digest(function: Callable[..., Any]) -> str:
-    """A hash of a function's source, or of a callable object's class."""
-    code = function if inspect.isroutine(function) else getattr(function, "func", type(function))
-    try:
-        return digest(inspect.getsource(code))
-    except (OSError, TypeError):  # typed at a prompt, or compiled
-        return digest(getattr(code, "__qualname__", ""))
+def files_of_rewards(specs: Sequence[str], options: RewardOptions) -> dict[str, str]:
+    """Hashes of the plug-ins, the modules that they import, and the models that score."""
+    facts = {}
+    for text, spec_options in zip(specs, own_options(specs, options), strict=True):
+        spec, hashes = parse_spec(text), fingerprint(text, spec_options)
+        if spec.plugin:
+            for file, hashed in hashes.items():
+                importer = "" if file == spec.plugin.name else f", which {spec.plugin.name} imports"
+                facts[f"{_CODE}{file}{importer}"] = hashed
+        elif hashes:
+            facts[f"{_MODEL}{spec.source}"] = digest(hashes)
+    return facts
+
+
+def unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
+    """The settings and facts that no stage before the second has used, so that a mended reward keeps SFT."""
+    names = [*CHANGE_PPO, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
+    if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's comments
+        names = [name for name in names if name not in ("reward", "reward_options")]
+    if not has_trained_reward:
+        names += [*(name for name in flat_fields() if name.startswith("dip_")), _step_size("dip")]
+        names.append("the content of --reward_data")
+    return names
+
+
+def _step_size(stage: str) -> str:
+    return f"posts in a {stage} step (batch size x accumulation x processes)"
 
 
 def refuse_changes(
     folder: Path, settings: Settings, facts: dict[str, Any], free: Collection[str], may_mend: bool
 ) -> None:
-    """`free` names further settings that may differ, and `may_mend` lets the rewards' code differ."""
+    """`free` names further settings and facts that may differ, and `may_mend` lets the rewards' code differ."""
     record = read_record(folder)
     if not record:
         logger.warning(
@@ -88,10 +152,12 @@ def refuse_changes(
             folder / RECORD,
         )
     free = {*free, *_FREE, *(_IN_FACTS if record else ())}
+    if settings.sft_model and record.get("format_version") == 1:  # it recorded the preset's, and used the model's
+        free |= set(LIMITS)
     # Checkpoints are the candidates for the best model, if one is chosen.
     free |= {f"{name}_save_steps" for name in STAGES if not getattr(settings, name).metric_for_best_model}
     # A setting that is newer than the run had the effect of its default.
-    before = flatten(load_settings(None)) | (record.get("settings") or flatten(load_settings(folder / "config.yaml")))
+    before = flatten(load_settings(None)) | recorded_settings(folder)
     now = flatten(settings)
     for values in (before, now):
         values["ocr_extractor"] = values["ocr_extractor"] or values["default_ocr_extractor"]
@@ -101,6 +167,7 @@ def refuse_changes(
         for name in now
         if name not in free and before[name] != now[name]
     ]
+    facts = {name: value for name, value in facts.items() if name not in free}
     recorded = {name: record.get("facts", {}).get(name, value) for name, value in facts.items()}
     _refuse(folder, changes + _differences(recorded, facts, may_mend))
 
@@ -115,23 +182,39 @@ def _training_options(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-def record_recipe(folder: Path, recipe: dict[str, Any], has_begun: bool, may_mend: bool) -> None:
-    """What a recipe gave PPO beyond the settings. Once PPO has begun, that too must stay the same."""
-    record = read_record(folder)
-    if has_begun and record["recipe"] is not None:
-        _refuse(folder, _differences(record["recipe"], recipe, may_mend))
-    write_json(folder / RECORD, record | {"recipe": recipe})
+def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> None:
+    """What a recipe gave PPO beyond the settings must stay the same once PPO has begun."""
+    if (before := read_record(folder).get("recipe")) is not None:
+        # A hash that an earlier release did not take cannot differ.
+        unrecorded = {name: value for name, value in recipe.items() if name.startswith(_MENDABLE)}
+        _refuse(folder, _differences(unrecorded | before, recipe, may_mend))
 
 
 def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
-    named = {"the recipe's rewards": rewards, "the recipe's losses": losses}
-    hashes = {f"{_CODE}{name}": code_digest(function) for name, function in code.items()}
-    return {name: value for name, value in named.items() if value} | hashes
+    recipe: dict[str, Any] = {name: value for name, value in ((_REWARDS, rewards), (_LOSSES, losses)) if value}
+    for name, function in code.items():
+        recipe[f"{_CODE}{name}"] = source_digest(function)
+        recipe |= {f"{_CODE}{name}, in `{used}`": hashed for used, hashed in used_by(function).items()}
+    return recipe
+
+
+def recipe_parts(recipe: Mapping[str, Any]) -> list[str]:
+    """The names of its rewards and losses."""
+    parts = [part for name in (_REWARDS, _LOSSES) for entry in recipe.get(name, ()) for part in entry.split(" + ")]
+    return [parse_spec(part).source for part in parts]
+
+
+def with_recipe_noted(settings: Settings, folder: Path) -> Settings:
+    """With `from_recipe` as the run in that folder has recorded it."""
+    if (recipe := read_record(folder).get("recipe")) is None:
+        return settings
+    parts, named = recipe_parts(recipe), [parse_spec(spec).source for spec in settings.reward]
+    return settings.model_copy(update={"from_recipe": [part for part in parts if part not in named] or parts})
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any], may_mend: bool) -> list[str]:
     changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    mended = [name for name in changed if may_mend and name.startswith(_CODE)]
+    mended = [name for name in changed if may_mend and name.startswith(_MENDABLE)]
     for name in mended:
         logger.warning("The run goes on, although %s has changed.", name)
     return [f"{name}: was {before.get(name)}, now {now.get(name)}" for name in changed if name not in mended]

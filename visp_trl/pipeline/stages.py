@@ -15,7 +15,7 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.left_out import drawn
 from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline import processes, run_folder, run_record
+from visp_trl.pipeline import processes, recipe
 from visp_trl.pipeline.examples import ppo_examples, sft_examples
 from visp_trl.pipeline.independence import check_judge
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
@@ -25,7 +25,7 @@ from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
 from visp_trl.pipeline.task import learns_from_pairs
-from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.scoring.mix import RewardFunction
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
@@ -90,27 +90,29 @@ def train_ppo(
     """Improve the policy with PPO, into `ppo/`, unless the settings skip that.
 
     `rewards` are SPECs and functions in TRL's convention, by default `--reward`. `aux_losses` join the settings' own.
+    What `open_run` was given joins both.
     """
     settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
     if settings.ppo.skipped:
         return
     rewards = settings.reward if rewards is None else rewards
     mixed = [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
+    mixed, losses = [*mixed, *run.extra_rewards], [*run.extra_losses, *aux_losses]
     run.own_rewards = None if mixed == settings.reward else mixed
     if not (mixed or learns_from_pairs(run.inputs.posts["train"], settings)):
         raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
     if not (settings.sft.skipped or settings.sft_model or is_finished(sft) or (run.folder / "model").exists()):
         raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
-    recipe = _recipe(run.own_rewards or [], aux_losses)
+    described = recipe.describe(run.own_rewards or [], losses, settings) | run.code_at_opening
+    recipe.refuse_lacking(described, settings)
     if processes.state().is_main_process:
-        begun, may_mend = run_folder.ppo_has_begun(run.folder), run_folder.may_mend_rewards(run.folder)
-        run_record.record_recipe(run.folder, recipe, begun, may_mend)
+        recipe.record_recipe(described, settings)
 
     def build() -> PPOTrainer:
         if learns_from_pairs(inputs.posts["train"], settings):
             logger.info("DPO on the table's own pairs.")
         else:
-            logger.info("%s against %s.", settings.algorithm.upper(), " + ".join(_names(mixed)))
+            logger.info("%s against %s.", settings.algorithm.upper(), " + ".join(recipe.reward_names(mixed)))
         examples = ppo_examples(settings, inputs)
         policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
         reward = rewards_of_run(mixed, run.folder, settings.mixed_precision, settings.reward_options)
@@ -123,7 +125,7 @@ def train_ppo(
                 PPOConfig, settings.ppo, settings, folder, algorithm=settings.algorithm, **_policy_options(settings)
             ),
             reward=reward if mixed else None,
-            aux_losses=[*run.aux_losses, *aux_losses],
+            aux_losses=[*run.aux_losses, *losses],
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
             samples_file=run.folder / "samples.jsonl",
@@ -170,22 +172,6 @@ def _policy_options(settings: Settings) -> dict[str, Any]:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         workers = 2 if processes.state().device.type == "cuda" and method == "fork" else 0
     return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
-
-
-def _names(rewards: Sequence[str | RewardFunction]) -> list[str]:
-    return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
-
-
-def _in_mix(function: RewardFunction) -> str:
-    return " + ".join(f"{reward.name}={reward.weight:g}" for reward in RewardMix.of(function).rewards)
-
-
-def _recipe(rewards: Sequence[Any], aux_losses: Sequence[AuxLoss]) -> dict[str, Any]:
-    own = [reward for one in rewards if not isinstance(one, str) for reward in RewardMix.of(one).rewards]
-    code = {f"the reward {reward.name}": reward.function for reward in own}
-    code |= {f"the loss {loss.name}": loss.function for loss in aux_losses}
-    losses = [f"{loss.name}={loss.weight:g}" for loss in aux_losses]
-    return run_record.recipe_of(_names(rewards), losses, code)
 
 
 def _datasets(splits: Any) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from visp_trl.data.rows import Row
 from visp_trl.data.task import checked_template, is_sarcasm
 from visp_trl.data.templates import template_fields
 from visp_trl.errors import UserError
-from visp_trl.policies.loading import load_processor
+from visp_trl.pipeline.policies import kept_limits
+from visp_trl.pipeline.run_folder import goes_on_from_format_1
+from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import PARTS, Settings
 from visp_trl.trainers.ppo import uses_table_pairs
@@ -23,8 +25,12 @@ NAME_A_REWARD = "Name one with --reward: a .py file, a built-in reward, a text c
 def with_prompt(settings: Settings) -> tuple[Settings, list[str]]:
     """The settings with the template that the policy will use, and the columns that it needs."""
     template = None if settings.prompt_template is None else checked_template(settings.prompt_template)
+    changes: dict[str, Any] = {}
     if settings.sft_model:
-        saved = load_processor(settings.sft_model).prompt_template
+        processor = load_processor(settings.sft_model)
+        saved, changes = processor.prompt_template, kept_limits(settings, processor)
+        if goes_on_from_format_1(settings):  # it began with the model's limits, whatever it was given
+            changes = {name: getattr(processor, name) for name in LIMITS}
         if template not in (None, saved):
             raise UserError(
                 f"--sft_model {settings.sft_model} keeps the prompt that it was trained with. Drop --prompt_template, "
@@ -32,7 +38,7 @@ def with_prompt(settings: Settings) -> tuple[Settings, list[str]]:
             )
         template = saved
     fields = [name for name in template_fields(template or "") if name not in PARTS]
-    changes: dict[str, Any] = {"prompt_template": template}
+    changes["prompt_template"] = template
     if template is not None and settings.written_set != "none":
         logger.info("The package's comments and ratings are for its own prompt, so this task goes without them.")
         changes["written_set"] = "none"
@@ -46,7 +52,7 @@ def fitted_to(rows: Sequence[Row], settings: Settings) -> Settings:
     on_pairs = learns_from_pairs(rows, settings)
     if on_pairs:
         _check_pairs(rows)
-    if "text" not in rows[0] and not adds_scenes(settings):
+    if not has_comments(rows, settings):
         settings = _without_comments(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
         logger.info("The posts have no `target`, so the model comments on the picture.")
@@ -59,6 +65,10 @@ def fitted_to(rows: Sequence[Row], settings: Settings) -> Settings:
 
 def adds_scenes(settings: Settings) -> bool:
     return settings.written_set == "scenes" and not settings.own_comments
+
+
+def has_comments(rows: Sequence[Row], settings: Settings) -> bool:
+    return "text" in rows[0] or adds_scenes(settings)
 
 
 def has_nothing_to_score(rows: Sequence[Row], settings: Settings) -> bool:

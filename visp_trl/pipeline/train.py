@@ -4,8 +4,7 @@ import logging
 from pathlib import Path
 
 from visp_trl.data.splits import by_split
-from visp_trl.errors import UserError
-from visp_trl.pipeline import processes
+from visp_trl.pipeline import idle_settings, processes
 from visp_trl.pipeline.checks import check_reporting
 from visp_trl.pipeline.detector_report import report_detector
 from visp_trl.pipeline.export import export_model
@@ -14,7 +13,6 @@ from visp_trl.pipeline.results import report_run
 from visp_trl.pipeline.run import Opening, Run, open_run
 from visp_trl.pipeline.run_data import load_detector_data, read_generator_rows
 from visp_trl.pipeline.stages import detector_stage, train_ppo, train_reward, train_sft
-from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -22,8 +20,7 @@ logger = logging.getLogger(__name__)
 
 def train(settings: Settings) -> Path:
     """Run, or go on with, every stage, as recipes/sft_then_ppo.py does. Returns the folder of the final model."""
-    check_reward(settings)
-    with open_run(settings) as run:
+    with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
         _train_stages(run)
         model = export_model(run)
         report_model(run)
@@ -41,7 +38,7 @@ def report_model(run: Run) -> None:
 
 def train_policy(settings: Settings) -> None:
     """The stages alone, with no `model/` and no report."""
-    with open_run(settings) as run:
+    with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
         _train_stages(run)
 
 
@@ -50,6 +47,7 @@ def train_dip(settings: Settings) -> Path:
     with Opening(settings) as opening:
         settings, folder = opening.settings, opening.folder / "reward"
         check_reporting(settings.report_to)
+        idle_settings.refuse_idle(settings, (settings, idle_settings.idle_in_detector_alone(settings)))
         with processes.state().main_process_first():
             posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
             labelled = load_detector_data(settings, posts)
@@ -61,12 +59,6 @@ def train_dip(settings: Settings) -> Path:
                 opening.uploader.try_push(folder)
             logger.info("Use the detector with --reward %s", folder)
     return folder
-
-
-def check_reward(settings: Settings) -> None:
-    """A recipe may bring rewards of its own, and DPO may find pairs in the table."""
-    if not (settings.reward or settings.ppo.skipped or settings.algorithm == "dpo"):
-        raise UserError(f"{settings.algorithm.upper()} needs a reward. {NAME_A_REWARD}")
 
 
 def _train_stages(run: Run) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from visp_trl.data import written_sets
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.pipeline.run_data import read_generator_rows, with_written_set  # noqa: F401
+from visp_trl.pipeline.run_data import read_generator_rows
 from visp_trl.pipeline.task import NAME_A_REWARD, adds_scenes
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.loading import parse_spec

@@ -115,6 +115,14 @@ ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": _PLAIN | {"kl_coef": 0.1},
     "best_of_n": _PLAIN | {"kl_coef": 0.0},
 }
+GAE_SETTINGS = ("gamma", "gae_lambda", "value_coef", "value_clip_range")
+_OF_ADVANTAGES = ("estimator", "best_only", "whiten_advantages", *GAE_SETTINGS)
+IGNORED_BY_ALGORITHM: dict[str, tuple[str, ...]] = {
+    "ppo": (),
+    "grpo": _OF_ADVANTAGES,
+    "dpo": (*_OF_ADVANTAGES, "clip_range"),
+    "best_of_n": (*_OF_ADVANTAGES, "clip_range", "kl_coef", "reference_momentum"),
+}
 
 
 class PPOSettings(PPOAlgorithm, Stage):
@@ -186,9 +194,12 @@ class PolicySettings(Section):
     sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")
     reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.")
     aux_loss: list[str] = setting([], "FILE[=WEIGHT] for each further loss. A file defines loss(rollout, outputs).")
+    from_recipe: list[str] = setting([], "A run notes its recipe's own rewards and losses here. A rerun needs them.")
     algorithm: Algorithm = setting("ppo", "The second stage. Each takes the --ppo_ flags, with defaults of its own.")
     ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
-    withhold_toxic: bool = setting(False, "Save --toxicity_model with the model, which withholds what that flags.")
+    withhold_toxic: bool | None = setting(
+        None, "Save --toxicity_model with the model, which withholds what that flags. By default a filter is kept."
+    )
 
 
 class ReportSettings(Section):

@@ -1,0 +1,51 @@
+"""The rewards and losses that a recipe gives in code, which no settings file can hold."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from visp_trl.errors import UserError
+from visp_trl.pipeline import run_folder, run_record
+from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.settings.schema import Settings
+from visp_trl.trainers.aux_losses import AuxLoss
+
+Rewards = Sequence[str | RewardFunction]
+
+
+def reward_names(rewards: Rewards) -> list[str]:
+    return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
+
+
+def _in_mix(function: RewardFunction) -> str:
+    return " + ".join(f"{reward.name}={reward.weight:g}" for reward in RewardMix.of(function).rewards)
+
+
+def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> dict[str, Any]:
+    """What `run.json` keeps of them."""
+    functions = [reward for given in rewards if not isinstance(given, str) for reward in RewardMix.of(given).rewards]
+    code = {f"the reward {reward.name}": reward.function for reward in functions}
+    code |= {f"the loss {loss.name}": loss.function for loss in losses}
+    specs = [reward for reward in rewards if isinstance(reward, str) and reward not in settings.reward]
+    recipe = run_record.recipe_of(reward_names(rewards), [f"{loss.name}={loss.weight:g}" for loss in losses], code)
+    return recipe | run_record.files_of_rewards(specs, settings.reward_options)
+
+
+def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
+    """Settings that a recipe's run stored do not repeat that run without the recipe."""
+    given = run_record.recipe_parts(recipe)
+    if lacking := [name for name in settings.from_recipe if name not in given]:
+        raise UserError(
+            f"These settings are from a run whose recipe gave {', '.join(lacking)} in its own code. Run a recipe that "
+            "gives them to `open_run`. To train without, pass --from_recipe with nothing after it, and a new "
+            "--output_dir."
+        )
+
+
+def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
+    """It is refused if PPO has begun with another."""
+    folder = Path(str(settings.output_dir))
+    if run_folder.ppo_has_begun(folder):
+        run_record.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
+    run_record.note(folder, recipe=recipe)
+    run_folder.write_config(settings)
