@@ -8,6 +8,7 @@ from visp_trl.cli.flags import (
     add_inference,
     add_machine,
     add_settings,
+    add_show_toxic,
     add_table,
     positive_number,
     seed_number,
@@ -25,7 +26,7 @@ from visp_trl.errors import UserError
 from visp_trl.outputs import check_outputs
 from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import JUDGE, refuse_unknown_rewards
-from visp_trl.settings.schema import ReportSettings
+from visp_trl.settings.schema import TOXICITY_MODEL, ReportSettings
 from visp_trl.storage import write_json
 
 _DEFAULT_SEED = 42
@@ -41,6 +42,7 @@ def evaluate_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--score_learnt", action="store_true", help="Also score the posts that the model has learnt.")
     add_settings(parser, {name: one for name, one in ReportSettings.model_fields.items() if name != "reward_options"})
     add_inference(parser)
+    add_show_toxic(parser)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -70,6 +72,7 @@ def evaluate(arguments: Namespace) -> None:
         scored, subject, seed = _model_subject(arguments, rows, settings)
     else:
         scored, subject, seed = _files_subject(arguments, rows)
+        subject.toxicity_filter = _filter_of_files(arguments, settings.toxicity_model, device, precision)
     subject.detector = detector or subject.detector
     subject.facts["left_out"], subject.undrawn = scored.left_out, scored.undrawn
     log = Path(arguments.model).absolute().parent / "metrics.jsonl" if arguments.model else None
@@ -84,18 +87,20 @@ def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettin
     from visp_trl.pipeline.scored_posts import ScoredPosts
     from visp_trl.pipeline.subjects import model_subject
 
-    # A report measures what the model writes, or its toxicity figure would hide what it is there to show.
-    decoding, generator = decoding_options(arguments), load_generator(arguments, show_toxic=True)
+    decoding, generator = decoding_options(arguments), load_generator(arguments, arguments.show_toxic)
+    # A report measures all that the model writes, or its toxicity figure would hide what it is there to show.
+    toxicity_filter, generator.toxicity_filter = generator.toxicity_filter, None
     generator.cache_images()
     learnt = learnt_by_saved_policy(arguments.model) | learnt_by_rewards([generator.ranker])
     check_judge(settings.judge, [generator.ranker], learnt.reward_models, settings.reward_options, rows[:2])
     split_seed, seed = _first_seed(learnt.seed, arguments.seed), _first_seed(arguments.seed, learnt.seed)
-    scored = ScoredPosts.of(arguments.data, rows, arguments.split or "test", split_seed, learnt.trained)
+    split, template = arguments.split or "test", generator.processor.prompt_template
+    scored = ScoredPosts.of(arguments.data, rows, split, split_seed, learnt.trained, template)
     if not arguments.score_learnt:
         scored = scored.without(learnt)
     scored = scored.drawn(settings.report_posts, seed)
     subject = model_subject(generator, scored.rows, seed, **decoding)
-    subject.learnt = learnt
+    subject.learnt, subject.toxicity_filter = learnt, toxicity_filter
     return scored, subject, seed
 
 
@@ -107,6 +112,12 @@ def _files_subject(arguments: Namespace, rows: list[Any]) -> tuple[Any, Any, int
     subject = files_subject(systems)
     subject.learnt = Learnt(scored.own_training)
     return scored, subject, _first_seed(arguments.seed)
+
+
+def _filter_of_files(arguments: Namespace, classifier: str, device: Any, precision: str) -> Any:
+    from visp_trl.pipeline.subjects import filter_of_files
+
+    return None if arguments.show_toxic else filter_of_files(arguments.predictions, classifier, device, precision)
 
 
 def train_judge_flags(parser: ArgumentParser) -> None:
@@ -142,18 +153,32 @@ def rating_sheet_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--predictions", type=Path, nargs="+", required=True, metavar="FILE")
     _add_scored_posts(parser)
     parser.add_argument("--posts", type=whole_number, default=50, metavar="N", help="Posts to draw. (default: 50)")
+    parser.add_argument(
+        "--toxicity_model", default=TOXICITY_MODEL, help="For files from a model that withholds. (default: %(default)s)"
+    )
+    add_show_toxic(parser)
     add_table(parser)
     parser.set_defaults(model=None)
 
 
 def rating_sheet(arguments: Namespace) -> None:
     from visp_trl.evaluation.rating_sheet import KEY, SHEET, write_sheet
+    from visp_trl.evaluation.screening import without_toxic_posts
+    from visp_trl.runtime import default_device
 
     folder = arguments.output_dir
     scored, systems = _predicted_posts(arguments, _read_posts(arguments, [folder / SHEET, folder / KEY]))
     if all(row.get("text") for row in scored.rows):
         systems |= {"references": [row["text"] for row in scored.rows]}
-    count = write_sheet(systems, scored.rows, arguments.posts, _first_seed(arguments.seed), folder)
+    rows = scored.rows
+    quiet_libraries()
+    if toxicity_filter := _filter_of_files(arguments, arguments.toxicity_model, default_device(), "no"):
+        rows, systems = without_toxic_posts(toxicity_filter, rows, systems)
+        note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} posts, by a comment or the target."
+        if not rows:
+            raise UserError(f"{note} To have them rated, pass --show_toxic.")
+        print(note)
+    count = write_sheet(systems, rows, arguments.posts, _first_seed(arguments.seed), folder)
     if scored.left_out["posts"]:
         print(f"{scored.left_out['posts']} posts are left out, since one of the models has learnt them.")
     print(f"Give each rater a copy of {folder / SHEET} ({count} comments), and keep {KEY} from them.")

@@ -125,9 +125,24 @@ def headline(report: Mapping[str, Any]) -> list[str]:
     return [name for name in HEADLINE if name in known and name not in report.get("not_independent", ())]
 
 
+def provenance(report: Mapping[str, Any]) -> str:
+    """A warning where the scored posts are not real ones."""
+    if described := report.get("described"):
+        return (
+            f"{described} of the {report['posts']} posts are {'synthetic ' * bool(report.get('synthetic'))}"
+            "descriptions that stand in for pictures. Their figures say nothing about real photos."
+        )
+    if report.get("synthetic"):
+        return (
+            "These posts are synthetic: model-written comments on pictures drawn by code. The figures say nothing "
+            "about real posts."
+        )
+    return ""
+
+
 def caveats(report: Mapping[str, Any]) -> list[str]:
     """What the figures leave out, and what could not be checked. These sentences hold nothing of the user's."""
-    found = _lacking(report)
+    found = [*filter(None, [provenance(report)]), *_lacking(report), *_withheld(report)]
     if total := report.get("drawn_from"):
         found.append(f"Only {report['posts']} of {total} posts are scored, drawn by the seed (--report_posts).")
     if (left_out := report.get("left_out")) and left_out["posts"]:
@@ -162,6 +177,16 @@ def summary(report: Mapping[str, Any]) -> str:
     table = frame[headline(report)].to_string(float_format="{:.2f}".format, na_rep="-")
     missing = [f"Missing, {name}: {fix}" for name, fix in report["missing"].items()]
     return "\n".join([table, *missing, "", conclusions(report)])
+
+
+def _withheld(report: Mapping[str, Any]) -> list[str]:
+    if not (counts := report.get("withheld")):
+        return []
+    comments = f"{counts['comments']} of the model's {counts['written']} comments, and " * ("policy" in report)
+    return [
+        f"Withheld as toxic: {comments}{counts['quotes']} of the texts that the report would quote. Every figure is "
+        "of the unfiltered comments."
+    ]
 
 
 def _lacking(report: Mapping[str, Any]) -> list[str]:

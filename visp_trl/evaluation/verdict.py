@@ -1,7 +1,7 @@
 """What a report's figures show, in plain words."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from visp_trl.evaluation.floors import FLOORS
@@ -13,6 +13,9 @@ SHUFFLED = "shuffled images"
 MIN_POSTS = 10
 
 _DECIDING = ("judge", "dip", "cider", "bleu1", "incongruity")
+# These are named only where they clearly go against the deciding scores.
+_DISSENTING = ("bleu2", "bleu3", "bleu4", "rouge1", "rouge2", "rougeL", "rougeL_coco", "meteor", "sent_bert")
+_DISSENTING += ("target_relevance", "toxicity")
 _IN_A_SENTENCE = {"judge": "the judge's score", "dip": "the DIP score", "incongruity": "closeness to the picture"}
 _TONES = {1: "good", 0: "unclear", -1: "bad"}
 _TRAINING_REWARD = "It is the training reward, so this is no independent evidence of quality."
@@ -66,7 +69,10 @@ def _against_others(report: Report) -> Iterator[Finding]:
     if "policy" not in report:  # beside a model, the other systems are its own variants
         rivals |= {name: name for name in report["systems"] if name != report["subject"]}
     for name, label in rivals.items():
-        if found := _compare(report, report["differences"][name]):
+        differences = dict(report["differences"][name])
+        if name == "echo":  # nothing is closer to the target than the target
+            differences.pop("target_relevance", None)
+        if found := _compare(report, differences):
             claim = f"Against {label}, it {found.told('wins on', 'loses on', 'ties on')}."
             yield Finding("floor" if name in report["floors"] else "system", found.tone, claim, found.figures)
 
@@ -98,25 +104,33 @@ def _by_reward(report: Report, reward: Report) -> Iterator[Finding]:
 def _picture(report: Report, reward: Report) -> Iterator[Finding]:
     if (changed := report.get("changed_by_shuffling")) is None:
         return
+    described = report.get("described", 0)
+    shown = "description" if described == report["posts"] else "picture or description" if described else "picture"
+    no_pixels = " This test has no pixels, so it shows nothing about pictures." * (shown == "description")
     if not changed:
-        claim = "It shows no use of the picture: given another, with the same prompt, it writes the same comments."
-        yield Finding("picture", "bad", claim, "At most their ranking changes." * (report["decoding"]["k"] > 1))
+        claim = f"It shows no use of the {shown}: given another, with the same prompt, it writes the same comments."
+        yield Finding(
+            "picture", "bad", claim + no_pixels, "At most their ranking changes." * (report["decoding"]["k"] > 1)
+        )
         return
     found = _compare(report, report["differences"][SHUFFLED])
     names = found.names if found else defaultdict(list)
-    figures = f"With pictures shuffled and prompts kept, the comments of {changed:.0%} of the posts change."
+    figures = (
+        f"With each {shown} swapped for another and prompts kept, the comments of {changed:.0%} of the posts change."
+    )
     leads = [found.figures.removesuffix(".")] if found else []
     if (lead := reward.get("over_shuffled")) and (way := way_of(lead)) is not None:
         names[way].append("the reward")
         leads.append(f"the reward before ranking {_figure(lead)}, which is not independent")
     if leads:
-        figures += f" Own picture minus another's: {'; '.join(leads)}."
+        figures += f" Own {shown} minus another's: {'; '.join(leads)}."
     if names[1] and not names[-1]:
         # The best of several is also chosen by a ranker that may see the picture.
         user = "It uses" if report["decoding"]["k"] == 1 or "the reward" in names[1] else "It or its ranker uses"
-        yield Finding("picture", "good", f"{user} the picture: another one costs it on {_listed(names[1])}.", figures)
+        claim = f"{user} the {shown}: another one costs it on {_listed(names[1])}."
+        yield Finding("picture", "note" if described else "good", claim + no_pixels, figures)
     else:
-        claim = "The picture changes its comments, but nothing here shows that it makes them better."
+        claim = f"The {shown} changes its comments, but nothing here shows that it makes them better.{no_pixels}"
         blind = " A reward that does not see the picture cannot show it." * bool(lead)
         yield Finding("picture", "unclear", claim, figures + blind)
 
@@ -143,25 +157,34 @@ def _variety(report: Report) -> Finding:
 def _evidence(report: Report) -> Iterator[Finding]:
     if report["posts"] < MIN_POSTS:
         yield Finding("evidence", "note", f"With fewer than {MIN_POSTS} posts, no difference can be told from chance.")
-    elif "judge" not in _deciding(report):
+    elif "judge" not in _usable(report, _DECIDING):
         advice = "Read the gallery, or pass --judge."
         yield Finding("evidence", "note", "No independent judge has said whether the comments are good.", advice)
 
 
-def _deciding(report: Report) -> list[str]:
+def _usable(report: Report, keys: Sequence[str]) -> list[str]:
     terms = glossary(report["sarcasm"])
     usable = report["metrics"].keys() - report["not_independent"].keys()
-    return [key for key in _DECIDING if key in usable and terms[key].better]
+    return [key for key in keys if key in usable and terms[key].better]
 
 
 def _compare(report: Report, differences: Report) -> _Comparison | None:
     terms, figures = glossary(report["sarcasm"]), []
     names: dict[int, list[str]] = defaultdict(list)
-    for key in _deciding(report):
-        if key in differences and (way := way_of(differences[key], terms[key].better)) is not None:
-            names[way].append(_IN_A_SENTENCE.get(key, terms[key].name))
-            note = "" if terms[key].better == HIGHER else ", where lower is better"
-            figures.append(f"{terms[key].name} {_figure(differences[key])}{note}")
+
+    def ways(keys: Sequence[str]) -> dict[str, int]:
+        found = {
+            key: way_of(differences[key], terms[key].better) for key in _usable(report, keys) if key in differences
+        }
+        return {key: way for key, way in found.items() if way is not None}
+
+    deciding = ways(_DECIDING)
+    # A loss is never left unsaid, and nor is a win that a deciding loss would hide.
+    dissent = {1, -1} - set(deciding.values()) if -1 in deciding.values() else {-1}
+    for key, way in (deciding | {key: way for key, way in ways(_DISSENTING).items() if way in dissent}).items():
+        names[way].append(_IN_A_SENTENCE.get(key, terms[key].name))
+        note = "" if terms[key].better == HIGHER else ", where lower is better"
+        figures.append(f"{terms[key].name} {_figure(differences[key])}{note}")
     return _Comparison(names, "; ".join(figures) + ".") if figures else None
 
 

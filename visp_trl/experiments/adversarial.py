@@ -38,7 +38,7 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
     machine, folder = processes.start(settings), Path(str(settings.output_dir)).absolute()
     with processes.state().main_process_first():
-        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
+        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed, settings.prompt_template)
         labelled = load_detector_data(settings, posts)
     _protect_inputs(settings, start, rounds, images_of(posts) + images_of(labelled))
     previous = start.absolute()
@@ -77,7 +77,8 @@ def _real_and_written(posts: list[Row], policy: Path, settings: Settings, seed: 
         policy, device=processes.state().device, precision=settings.mixed_precision
     )
     generator.cache_images()
-    rows = without_giveaways(fill_context(posts, generator.processor.extractors, processes.state().device))
+    filled = fill_context(posts, generator.processor.extractors, processes.state().device)
+    rows = without_giveaways(filled, generator.processor.prompt_template)
     written = generator.batch(rows, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
     return [
         {"id": f"{kind}-{post['id']}", "image": post["image"], "text": text, "label": label, "split": "train"}

@@ -128,5 +128,7 @@ class Captioner(FineTuned):
 
     def _batch(self, rows: Sequence[Row], sequences: list[list[int]]) -> dict[str, torch.Tensor]:
         prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
-        pixels = self.pictures([load_image(row["image"]) for row in rows], return_tensors="pt")["pixel_values"]
+        pixels = torch.cat(
+            [self.pictures(load_image(row["image"]), return_tensors="pt")["pixel_values"] for row in rows]
+        )
         return {prefix + name: one for name, one in self.padded(sequences, "right").items()} | {"pixel_values": pixels}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from PIL.Image import Image
 
 from visp_trl.data.images import load_image
 from visp_trl.data.rows import Row
@@ -15,6 +16,7 @@ from visp_trl.runtime import DTYPES
 from visp_trl.settings.baselines import BaselineSettings
 
 _INSTRUCTION = "Answer with the comment alone, in one or two sentences."
+_LONGEST_SIDE = 2048
 
 
 class Prompted(Writer):
@@ -78,5 +80,12 @@ class VisionChat(Prompted):
             for row in rows
         ]
         texts = self.processor.apply_chat_template(chats, add_generation_prompt=True)
-        images = [[load_image(row["image"])] for row in rows]
+        images = [[_reduced(row["image"])] for row in rows]
         return dict(self.processor(text=texts, images=images, padding=True, return_tensors="pt").to(self.model.dtype))
+
+
+def _reduced(path: str) -> Image:
+    """A batch of photos at full size would take gigabytes."""
+    picture = load_image(path)
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return picture

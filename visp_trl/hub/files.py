@@ -34,7 +34,7 @@ _LISTED = re.compile(
 # Only these can name a file. Elsewhere a value such as `/think` is a token, a label or a prompt.
 _NAMES_A_FILE = re.compile(r"(.*_)?(path|file|dir|folder)|base|sources|extractors")
 # A reward's card of format 1 gives its accuracy for each `source`, which is a cell of the user's table.
-_BY_SOURCE = re.compile(rb"^  .*?, \d+ pairs: reward [^\n]*\n", re.MULTILINE | re.DOTALL)
+_BY_SOURCE = re.compile(rb"(?<=%\)\n)  .*?, \d+ pairs: reward [^\n]*\n", re.DOTALL)
 
 
 def is_listed(name: str) -> bool:

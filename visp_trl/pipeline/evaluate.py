@@ -1,6 +1,7 @@
 """From a model or prediction files to `report.json` and `report.html`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
+from visp_trl.data.images import DESCRIPTION
 from visp_trl.data.learnt import Learnt
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.left_out import drawn, known, undrawn_ids, without_learnt
-from visp_trl.evaluation.page import render_page
-from visp_trl.evaluation.predictions import write_predictions
+from visp_trl.evaluation.page import gallery_posts, render_page
 from visp_trl.evaluation.report import evaluate_systems
 from visp_trl.evaluation.scorers import Scorers
+from visp_trl.evaluation.screening import Screen, write_shown
 from visp_trl.evaluation.verdict import verdict
+from visp_trl.generation.withholding import withhold
 from visp_trl.pipeline.independence import dependent_metrics, learnt_by_detector
 from visp_trl.pipeline.scored_posts import LEFT_OUT, NOT_DRAWN, PREDICTIONS, UNFINISHED
 from visp_trl.pipeline.subjects import Subject as Subject
@@ -75,12 +79,20 @@ def write_report(
     report.update(subject.facts, split=split, seed=seed, sarcasm=sarcasm)
     if len(samples := [f"one sample {name}" for name in report.get("single_samples", ())]) == 2:
         report["second_stage"] = {"name": report["algorithm"], "differences": evaluation.differences(*samples[::-1])}
+    report["described"] = sum(_is_description(row["image"]) for row in rows)
     report["verdict"] = verdict(report)
-    page = render_page(evaluation, rows, subject.systems, subject.ranked, metrics_file)
+    shown, screen = withhold(subject.toxicity_filter, subject.ranked), Screen(subject.toxicity_filter)
+    gallery = gallery_posts(report, rows, subject.systems, shown, screen)
+    if "examples" in report:
+        report["examples"] = [{name: screen(text) for name, text in example.items()} for example in report["examples"]]
+    if subject.toxicity_filter:
+        counts = {"comments": sum(post.withheld for post in shown), "written": sum(post.written for post in shown)}
+        report["withheld"] = counts | {"quotes": screen.count}
+    page = render_page(evaluation, gallery, metrics_file)
     is_model = "model" in subject.systems and "policy" in subject.facts
     write_text(folder / UNFINISHED, " ".join(["report.json", "report.html", *[PREDICTIONS, LEFT_OUT] * is_model]))
     if is_model:
-        write_predictions(folder / PREDICTIONS, rows, subject.systems["model"])
+        write_shown(folder / PREDICTIONS, rows, shown, subject.toxicity_filter is not None)
         remove(folder / LEFT_OUT)
         if report["left_out"]["posts"] or subject.undrawn:
             write_json(folder / LEFT_OUT, report["left_out"] | {NOT_DRAWN: subject.undrawn})
@@ -88,6 +100,12 @@ def write_report(
     write_json(folder / "report.json", report)
     remove(folder / UNFINISHED)
     return report
+
+
+def _is_description(path: str) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as picture:
+        return DESCRIPTION in picture.info
+    return False
 
 
 def _drawn(subject: Subject, rows: list[Row], count: int | None, seed: int) -> tuple[Subject, list[Row]]:

@@ -13,8 +13,10 @@ from visp_trl.data.rows import Row
 from visp_trl.evaluation.glossary import stage_name
 from visp_trl.evaluation.left_out import describe, drawn, undrawn_ids, without_learnt
 from visp_trl.evaluation.rewarded import reward_lead, single_samples
+from visp_trl.evaluation.screening import best_shown
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
+from visp_trl.generation.withholding import withhold
 from visp_trl.pipeline import processes
 from visp_trl.pipeline.detector_report import score_detector
 from visp_trl.pipeline.evaluate import write_report
@@ -28,15 +30,16 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, STAGE_FOLDERS, is_finished
 from visp_trl.pipeline.run_summary import run_summary
 from visp_trl.pipeline.subjects import Subject, detector_in, model_subject
-from visp_trl.pipeline.written import Written
+from visp_trl.pipeline.written import Written, reward_fingerprints
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.loading import load_policy
 from visp_trl.policies.processor import Decoding
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, load_filter, withholds
 from visp_trl.settings.reward_options import JUDGE, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
-from visp_trl.storage import DamagedFile, digest, read_json, write_json
+from visp_trl.storage import DamagedFile, digest, file_digest, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +62,11 @@ def report_run(
     report: dict[str, Any] = {}
     with suppress(DamagedFile):
         report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
-    # A report of format 1 has no verdict, and left no learnt post out.
-    if report.get("settings") != asked or "verdict" not in report:
+    made_with = _made_with(settings)
+    if report.get("settings") != asked or report.get("made_with") != made_with:
         if not (report := _score_run(settings, inputs, rewards or settings.reward, report.get("stages", {}))):
             return
-        report["settings"] = asked
+        report |= {"settings": asked, "made_with": made_with}
         report["run"] = {"seconds": round(time.monotonic() - started), "peak_memory_gb": _peak_memory()}
         write_json(folder / "report.json", report)
     write_card(folder / "model", settings, report)
@@ -149,10 +152,15 @@ def _subject(
     subject.facts["single_samples"] = {name: figures for name, (figures, _, _) in samples.items()}
     if before and after and (gain := reward_lead(after[2], before[2], settings.seed)):
         subject.facts["reward"] = subject.facts.get("reward", {}) | {"is_training_reward": True, "gain": gain}
+    subject.toxicity_filter = load_filter(folder / "model", device, precision)
     subject.facts["examples"] = [
         ({"target": rows[index]["target"]} if rows[index].get("target") else {"post": rows[index]["id"]})
         | {name: texts[index] for name, (_, texts, _) in samples.items()}
-        | {f"best of {len(subject.ranked[index])}": subject.systems["model"][index]}
+        | {
+            f"best of {len(subject.ranked[index])}": best_shown(
+                *withhold(subject.toxicity_filter, [subject.ranked[index]])
+            )
+        }
         for index in range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]
     ]
     return subject
@@ -160,11 +168,30 @@ def _subject(
 
 def _written_key(settings: Settings, rows: Sequence[Row], reward: RewardMix | None) -> str:
     """What may change the comments of a run whose folder accepts these settings."""
-    files = sorted(Path(str(settings.output_dir), "model").rglob("*.safetensors"))
-    files += [plugin for spec in settings.reward + settings.ranker if (plugin := parse_spec(spec).plugin)]
-    versions = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     names = [one.name for one in reward.rewards] if reward else []
-    return digest(versions, names, [row["id"] for row in rows], settings.mixed_precision)
+    return digest(_model_and_rewards(settings), names, [row["id"] for row in rows], settings.mixed_precision)
+
+
+def _made_with(settings: Settings) -> str:
+    """What may change a report though its settings stay the same."""
+    model = Path(str(settings.output_dir), "model")
+    measures = [getattr(settings, f"{name}_model") for name in ("sentence", "incongruity", "toxicity")]
+    return digest(
+        _model_and_rewards(settings),
+        settings.judge and fingerprint(settings.judge, settings.reward_options.get(JUDGE)),
+        [fingerprint(name) for name in measures if Path(name).is_dir()],
+        withholds(model) and _weights_in(model / FILTER_FOLDER) | {"withholds": True},
+    )
+
+
+def _model_and_rewards(settings: Settings) -> list[Any]:
+    model, options = Path(str(settings.output_dir), "model"), settings.reward_options
+    weights = {name: hashed for name, hashed in _weights_in(model).items() if not name.startswith(FILTER_FOLDER)}
+    return [weights, *(reward_fingerprints(specs, options) for specs in (settings.reward, settings.ranker))]
+
+
+def _weights_in(folder: Path) -> dict[str, Any]:
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in folder.rglob("*.safetensors")}
 
 
 def _peak_memory() -> float | None:

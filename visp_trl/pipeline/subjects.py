@@ -2,24 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.giveaways import without_giveaways
 from visp_trl.data.learnt import Learnt
 from visp_trl.data.rows import Row
+from visp_trl.data.tables import read_table
 from visp_trl.data.task import is_sarcasm
+from visp_trl.errors import UserError
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.floors import fixed_sentence
 from visp_trl.evaluation.rewarded import Rewards, reward_lead
 from visp_trl.evaluation.verdict import SHUFFLED
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import HIDDEN_FROM_RANKER, Candidate, or_none
+from visp_trl.pipeline.scored_posts import PREDICTIONS
 from visp_trl.pipeline.written import Written
 from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.storage import file_digest
 
 
@@ -34,6 +40,8 @@ class Subject:
     learnt: Learnt = field(default_factory=Learnt)
     undrawn: list[str] = field(default_factory=list)
     """The ids of the split's posts that `report_posts` passed over."""
+    toxicity_filter: ToxicityFilter | None = None
+    """For what is quoted. The figures are of all that was written."""
 
 
 def model_subject(
@@ -53,7 +61,9 @@ def model_subject(
         )
         return [[Candidate(**one) for one in own] for own in saved]
 
-    posts = without_giveaways(fill_context(rows, processor.extractors, generator.model.device))
+    posts = without_giveaways(
+        fill_context(rows, processor.extractors, generator.model.device), processor.prompt_template
+    )
     ranked = {"model": write("model", posts)}
     used = asdict(processor.decoding) | {
         "method" if name == "decoding" else name: value for name, value in decoding.items()
@@ -85,6 +95,25 @@ def model_subject(
 
 def files_subject(systems: dict[str, list[str]]) -> Subject:
     return Subject(systems, [[Candidate(text) for text in texts] for texts in zip(*systems.values(), strict=True)])
+
+
+def filter_of_files(
+    paths: Sequence[Path], classifier: str, device: torch.device, precision: str
+) -> ToxicityFilter | None:
+    """If a model that withholds wrote one of the files: the filter in its run's folder, or else `classifier`."""
+    for path in paths:
+        if path.name == PREDICTIONS and (found := load_filter(path.parent / "model", device, precision)):
+            return found
+    for path in paths:
+        if any("withheld" in record.cells for record in read_table(path, ("id",), has_columns_flag=False)):
+            try:
+                return ToxicityFilter(classifier, device, precision)
+            except UserError as error:
+                raise UserError(
+                    f"{path} is from a model that withholds toxic comments, so what is quoted beside it is filtered "
+                    f"too. {error} Choose another --toxicity_model, or pass --show_toxic."
+                ) from None
+    return None
 
 
 def detector_in(mix: RewardMix | None) -> DIPReward | None:

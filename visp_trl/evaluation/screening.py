@@ -1,0 +1,51 @@
+"""Keep out of a report and its predictions the texts that the model's toxicity filter flags."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from visp_trl.data.rows import Row
+from visp_trl.generation.withholding import Candidates
+from visp_trl.scoring.toxicity_filter import ToxicityFilter
+from visp_trl.storage import json_lines, write_text
+
+WITHHELD = "(withheld as toxic)"
+
+
+class Screen:
+    """Gives a text as it may be quoted, and remembers those that may not. With no filter, all may."""
+
+    def __init__(self, toxicity_filter: ToxicityFilter | None) -> None:
+        self.toxicity_filter, self.is_flagged = toxicity_filter, {WITHHELD: False}
+
+    def __call__(self, text: str) -> str:
+        if self.toxicity_filter and text not in self.is_flagged:
+            (self.is_flagged[text],) = self.toxicity_filter.flags([text])
+        return WITHHELD if self.is_flagged.get(text) else text
+
+    @property
+    def count(self) -> int:
+        return sum(self.is_flagged.values())
+
+
+def best_shown(candidates: Candidates) -> str:
+    return candidates[0].text if candidates else WITHHELD
+
+
+def write_shown(path: Path, rows: Sequence[Row], shown: Sequence[Candidates], is_filtered: bool) -> None:
+    """Predictions as `visp generate` writes them."""
+    lines = (
+        {"id": row["id"], "prediction": candidates[0].text if candidates else ""}
+        | ({"withheld": candidates.withheld} if is_filtered else {})
+        for row, candidates in zip(rows, shown, strict=True)
+    )
+    write_text(path, json_lines(lines))
+
+
+def without_toxic_posts(
+    toxicity_filter: ToxicityFilter, rows: Sequence[Row], systems: dict[str, list[str]]
+) -> tuple[list[Row], dict[str, list[str]]]:
+    """A post goes for every system, so that the rest stay paired."""
+    targets = [row.get("target") or "" for row in rows]
+    flags = zip(*map(toxicity_filter.flags, [targets, *systems.values()]), strict=True)
+    kept = [index for index, of_post in enumerate(flags) if not any(of_post)]
+    return [rows[index] for index in kept], {name: [texts[index] for index in kept] for name, texts in systems.items()}
