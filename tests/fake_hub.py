@@ -38,7 +38,7 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs = {}, {}
         self.commit_faults = []
-        """What the next commits meet: "drop", or an HTTP status."""
+        """What the next commits meet: "drop", "late" (its answer is lost), a status, or one with headers."""
         self.accepting = threading.Event()
         """Uploads wait while it is clear."""
         self.accepting.set()
@@ -104,9 +104,11 @@ class Handler(BaseHTTPRequestHandler):
             )
         if not action.startswith("/commit"):
             return self.reply({})
-        if hub.commit_faults:
-            fault = hub.commit_faults.pop(0)
-            return None if fault == "drop" else self.reply({"error": "Refused"}, fault)
+        fault = hub.commit_faults.pop(0) if hub.commit_faults else None
+        if fault == "drop":
+            return None
+        if fault not in (None, "late"):
+            return self.reply({"error": "Refused"}, *(fault if isinstance(fault, tuple) else [fault]))
         changed, repo.earlier[repo.sha] = [], dict(repo.files)
         for key, value in (json.loads(line).values() for line in self.body.splitlines()[1:]):
             changed.append(value["path"])
@@ -117,6 +119,8 @@ class Handler(BaseHTTPRequestHandler):
                     hub.blobs[value["oid"]] if key == "lfsFile" else base64.b64decode(value["content"])
                 )
         repo.history.append(changed)
+        if fault == "late":
+            return None
         return self.reply({"commitUrl": f"{hub.url}/lab/repo/commit/{repo.sha}", "commitOid": repo.sha})
 
     def read(self, name, repo, action):

@@ -81,13 +81,40 @@ def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
     log = visp(*command, "--cases_file", tmp_path / "cases.yaml").err
     assert [log.count(line) for line in ("Training DIP", "Supervised fine-tuning", "PPO against")] == [1, 2, 1]
     run = tmp_path / "study/seed-42/ppo"
-    (drawn,) = (json.loads(path.read_text())["texts"] for path in run.glob("candidates-*"))
+    (drawn,) = (json.loads(path.read_text())["comments"]["texts"] for path in run.glob("candidates-*"))
     groups = [drawn[start : start + 5] for start in range(0, len(drawn), 5)]
     chosen = [[line["prediction"] for line in read_lines(path)] for path in run.glob("predictions-*")]
     assert len(chosen) == 3
     assert [max(group, key=len) for group in groups] in chosen and [min(group, key=len) for group in groups] in chosen
     assert len(list((tmp_path / "study/seed-42/sft,controls-length").glob("candidates-*"))) == 2
-    assert len(list((tmp_path / "study/seed-42/sft").glob("predictions-*"))) == 2
+    assert len(list((tmp_path / "study/seed-42/sft").glob("predictions-*"))) == 1
+
+
+def test_equal_weights_show_no_effect_and_no_case_is_lost(visp, posts, tmp_path):
+    reward = tmp_path / "long.py"
+    reward.write_text("def reward(completions, **_):\n    return list(map(len, completions))\n")
+    parts = {"reward": {"long": {}, "short": {"reward": [f"{reward}=-1"]}}, "k": {"one": {"k": 1}, "five": {}}}
+    (tmp_path / "cases.yaml").write_text(json.dumps(parts))
+    rows = [row | {"split": "test" if at < 4 else "train"} for at, row in enumerate(posts[:12])]
+    command = ["ablations", *SMOKE[1:], *SHORT, "--ppo_max_steps", 0, "--reward", reward]
+    command += ["--data", write_lines(tmp_path / "data.jsonl", rows), "--output_dir", tmp_path / "study"]
+
+    def report(*cases):
+        visp(*command, "--cases_file", tmp_path / "cases.yaml", "--cases", *cases)
+        return json.loads((tmp_path / "study/ablations.json").read_text())
+
+    first = report("reward")["parts"]["reward"]
+    assert {bound for one in first["short"]["differences"].values() for bound in one["interval"]} == {0}
+    report("k")
+    again = report("k:five")["parts"]
+    assert list(again) == ["reward", "k"] and again["reward"] == first and again["k"]["five"]["against"] == "one"
+
+    reward.write_text(f"{reward.read_text()}# changed\n")
+    changed = report("k:five", "--overwrite_output_dir")
+    assert (
+        list(changed["parts"]) == ["k"]
+        and changed["not_compared"]["reward"]["short"]["metrics"] == first["short"]["metrics"]
+    )
 
 
 @pytest.mark.parametrize(

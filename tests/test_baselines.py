@@ -9,6 +9,7 @@ import transformers
 from helpers import read_lines, write_lines
 from PIL import Image
 
+from visp_trl import UserError
 from visp_trl.experiments.fine_tuned import Captioner, Causal, Seq2Seq
 from visp_trl.experiments.prompted import Chat
 from visp_trl.experiments.writers import Writer
@@ -152,6 +153,24 @@ def test_a_baseline_uses_one_of_several_gpus(tmp_path, posts, monkeypatch, kind,
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
     assert made.trainer(posts[:2], {"output_dir": str(tmp_path), "bf16": False, "report_to": []}).args.n_gpu == 1
+
+
+def test_a_reference_is_learnt_whole_or_refused_by_row(tmp_path):
+    writer = Causal(load_baseline("gpt2", max_new_tokens=4), str(build("gpt2", tmp_path)))
+    row = {"id": "fits", "target": "it", "ocr": "", "text": "rain " * 30 + "again"}
+    tokens = writer.comment_tokens(row)
+    assert writer.tokenizer.decode(tokens[:-1]).strip() == row["text"] and tokens[-1] == writer.tokenizer.eos_token_id
+    with pytest.raises(UserError, match="essay") as refusal:
+        writer.check_room([row, row | {"id": "essay", "text": "rain " * 1024}])
+    assert "fits" not in str(refusal.value)
+
+
+def test_a_model_that_changed_in_place_does_not_get_the_old_ones_comments(visp, refused, tmp_path):
+    command = ["baselines", "--config", "qwen3-8b", "--model", build("llama", tmp_path / "tiny"), "--max_new_tokens", 2]
+    command += ["--data", coloured_table(tmp_path, True), "--output_dir", tmp_path / "run", *FAST]
+    visp(*command)
+    build("llama", tmp_path / "tiny")
+    assert "--model (the content of its files)" in refused(*command)
 
 
 def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):

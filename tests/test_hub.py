@@ -6,7 +6,10 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import httpx2
 import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN, FakeHub, Repo
@@ -18,9 +21,13 @@ from safetensors.torch import load, save
 from transformers import AutoModel
 
 from visp_trl import SarcasmGenerator, UserError, VispModel, VispProcessor, load_rewards, load_settings
+from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.errors import Interrupted
 from visp_trl.hub import retrying
+from visp_trl.hub.card_data import training_data
 from visp_trl.hub.cards import policy_card
+from visp_trl.hub.files import contents
+from visp_trl.hub.retrying import RETRY_SECONDS
 from visp_trl.hub.upload import Uploader
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import load_config, load_tokenizer, load_weights, local_folder, locate, pinned
@@ -186,6 +193,70 @@ def test_a_busy_hub_is_tried_again_and_a_failure_keeps_its_reason(visp, refused,
     hub.commit_faults = [429, 500]
     visp("push", model, "lab/model")
     assert value_in(hub.repos["lab/model"].files) == 1
+
+
+@pytest.mark.parametrize(
+    ("faults", "waits"),
+    [
+        ([(429, {"RateLimit": '"api";r=0;t=287', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'})], [288]),
+        ([(429, {"RateLimit": '"api";r=0;t=9000'}), (503, {"Retry-After": 7})], [301, 8]),
+        ([(500, {"RateLimit": '"api";r=499;t=287'}), 408, "drop"], [1, 2, 4]),
+        ([429] * 5, [10, 20, 40, 80, 160]),
+        (["late"], [1]),
+    ],
+)
+def test_the_wait_is_the_one_that_the_hub_asks_for(hub, tmp_path, monkeypatch, faults, waits):
+    slept, hub.commit_faults = [], list(faults)
+    monkeypatch.setattr(retrying, "RETRY_SECONDS", RETRY_SECONDS)
+    monkeypatch.setattr(retrying, "time", SimpleNamespace(sleep=slept.append))
+    uploader(run_id=None).push(small_model(tmp_path / "model", 1))
+    assert slept == waits and value_in(hub.repos["lab/model"].files) == 1
+
+
+def test_a_timeout_is_tried_again_even_inside_a_transfers_error(monkeypatch):
+    monkeypatch.setattr(retrying, "RETRY_SECONDS", (0, 0))
+    wrapped = RuntimeError("Error while uploading")
+    wrapped.__cause__ = httpx2.WriteTimeout("timed out")
+    assert retrying.retried(Mock(side_effect=[httpx2.ReadTimeout("timed out"), wrapped, "sent"])) == "sent"
+
+
+def test_a_run_that_pushes_is_told_of_its_quota_and_its_history_stays(hub, tmp_path, caplog):
+    with caplog.at_level("INFO", "visp_trl"), uploader(push_to_hub=True) as sender:
+        for step in (1, 2):
+            sender.try_push_checkpoint(small_model(tmp_path / f"run/sft/checkpoint-{step}", step), "sft")
+    assert caplog.text.count("counts against your storage quota") == 1 and "cannot be undone" in caplog.text
+    assert len(hub.repos["lab/model"].history) == 2
+
+
+def test_an_earlier_rewards_card_goes_up_without_its_sources_and_an_adapter_without_its_path(tmp_path):
+    figures = "6 pairs: reward 50.0% (18.8% to 81.2%), baseline 50.0% (18.8% to 81.2%)\n"
+    by_source = f"  alice@corp.example, {figures}  1 High St,\nLeeds, {figures}"
+    folder = small_model(
+        tmp_path / "reward", 1, **{"adapter_config.json": {"base_model_name_or_path": "/home/me/base"}}
+    )
+    (folder / "README.md").write_text(f"  A note.\nvalidation, {figures}{by_source}test, {figures}{by_source}")
+    sent = contents(folder, "lab/reward")
+    assert sent["README.md"].decode() == f"  A note.\nvalidation, {figures}test, {figures}"
+    assert json.loads(sent["adapter_config.json"]) == {"base_model_name_or_path": "base (local)"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "row", "said", "unsaid"),
+    [
+        ({"data": "t.csv"}, {"text": "mine"}, "3 posts of its maker's table, which", "model-written"),
+        (
+            {"data": "t.csv"},
+            {"text": "theirs", OTHER_TEXTS: []},
+            "comments of visp-trl's written set `posts`",
+            "own comm",
+        ),
+        ({}, {"text": "demo"}, "3 posts of the synthetic demo set", "written set"),
+        ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference comment", "own comm"),
+    ],
+)
+def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):
+    told = training_data(load_settings("vlm", **flags), [row] * 3)
+    assert said in told and unsaid not in told and "model-labelled ratings" in told
 
 
 def test_a_failed_upload_does_not_end_the_run(hub, tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tracemalloc
 from statistics import fmean
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -12,15 +13,17 @@ from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
 from helpers import SMOKE, read_lines, write_lines
 from pytest import approx
 
+from visp_trl.data.descriptions import description_card
 from visp_trl.evaluation import scorers
 from visp_trl.evaluation.floors import floor_comments
 from visp_trl.evaluation.glossary import glossary
+from visp_trl.evaluation.report import caveats
 from visp_trl.evaluation.rewarded import reward_lead
-from visp_trl.evaluation.verdict import verdict, verdict_lines
-from visp_trl.generation.selection import rank
+from visp_trl.evaluation.verdict import SHUFFLED, verdict, verdict_lines
+from visp_trl.generation.selection import Candidate, rank
 from visp_trl.generation.writing import Comments
 from visp_trl.pipeline.evaluate import write_report
-from visp_trl.pipeline.subjects import files_subject, model_subject
+from visp_trl.pipeline.subjects import Subject, files_subject, model_subject
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.scoring.llm.judge import LLMJudge
@@ -62,6 +65,41 @@ def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     assert not findings(few, "floor") + findings(few, "system") and "fewer than 10 posts" in verdict_lines(few)[-1]
     assert (few["posts"], few["drawn_from"]) == (9, 12)
     assert few["systems"]["perfect"]["bleu1"] == approx(100)
+
+
+def test_no_win_is_called_good_beside_a_clear_loss(posts, tmp_path):
+    report = reported(
+        files_subject({"mine": [row["text"] for row in posts[:12]], "rival": ["zz"] * 12}), posts[:12], tmp_path
+    )
+    assert [finding["tone"] for finding in findings(report, "system")] == ["good"]
+    for key in ("rouge1", "rougeL"):
+        report["differences"]["rival"][key] = {"difference": -2, "interval": [-3, -1], "posts": 12}
+    (finding,) = findings({"verdict": verdict(report)}, "system")
+    assert finding["tone"] == "mixed" and "ROUGE-L -2.00 (-3.00 to -1.00)" in finding["figures"]
+    assert finding["claim"] == "Against rival, it wins on CIDEr and BLEU-1; loses on ROUGE-1 and ROUGE-L."
+
+
+def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
+    rows = [{"id": str(n), "image": description_card(f"Scene {n}"), "text": f"all about scene{n}"} for n in range(12)]
+    texts = [row["text"] for row in rows]
+    facts = {"policy": "A stand-in", "decoding": {"method": "greedy", "k": 1}, "changed_by_shuffling": 1.0}
+    subject = Subject(
+        {"model": texts, SHUFFLED: texts[1:] + texts[:1]}, [[Candidate(text)] for text in texts], None, facts
+    )
+    report = reported(subject, rows, tmp_path)
+    (finding,) = findings(report, "picture")
+    assert finding["tone"] == "note" and finding["claim"].startswith("It uses the description: ")
+    assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
+
+
+def test_the_nearest_floor_needs_little_memory():
+    rows = [{"target": f"the thing{n}", "text": str(n)} for n in range(4000)]
+    floor_comments(rows[:1], rows[:1])  # its imports
+    tracemalloc.start()
+    nearest = floor_comments(rows, rows)["nearest"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert nearest == [row["text"] for row in rows] and peak < 40e6  # all cosines at once would take 128 MB
 
 
 def test_a_measure_that_is_not_independent_stays_out_of_the_verdict(run):

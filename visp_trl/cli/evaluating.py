@@ -174,7 +174,7 @@ def rating_sheet(arguments: Namespace) -> None:
     quiet_libraries()
     if toxicity_filter := _filter_of_files(arguments, arguments.toxicity_model, default_device(), "no"):
         rows, systems = without_toxic_posts(toxicity_filter, rows, systems)
-        note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} posts, by a comment or the target."
+        note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} posts, for every system."
         if not rows:
             raise UserError(f"{note} To have them rated, pass --show_toxic.")
         print(note)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from visp_trl.data.cells import as_text
 from visp_trl.data.rows import Row
 
 
 def column(rows: Sequence[Row], name: str) -> list[str]:
     """Empty for a post that has none."""
-    return [row.get(name) or "" for row in rows]
+    return [as_text(row.get(name)) for row in rows]
 
 
 def having(rows: Sequence[Row], name: str) -> np.ndarray:

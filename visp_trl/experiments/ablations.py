@@ -1,12 +1,15 @@
 """Run an ablation: train its cases, write their comments, and compare them."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from visp_trl.errors import UserError
 from visp_trl.evaluation.left_out import describe, drawn, without_learnt
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.experiments.comparison import compare_cases
+from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
 from visp_trl.experiments.study import Study
 from visp_trl.hub.cards import public_settings
 from visp_trl.pipeline import processes
@@ -14,35 +17,83 @@ from visp_trl.pipeline.evaluate import detector_in
 from visp_trl.pipeline.independence import dependent_metrics, learnt_by_rewards
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_folder import RESULT
+from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.settings.ablations import Cases
+from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import STAMP, read_json, write_json
 
+logger = logging.getLogger(__name__)
+
+
+class _Case(NamedTuple):
+    changes: Changes
+    models: dict[int, Path]
+    """By seed."""
+    comments: dict[int, list[str]]
+
 
 def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dict[str, Any]:
-    """Writes and returns `ablations.json`. A second call goes on where the first stopped."""
+    """Writes and returns `ablations.json`. A second call goes on where the first stopped, and keeps its cases."""
     if settings.sft_model or settings.push_to_hub:
         raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
-    machine = processes.start(settings)
-    named = {(part, case): changes for part, own in cases.items() for case, changes in own.items()}
-    study = Study(settings, list(named.values()), machine.mixed_precision)
-    models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in named.items()}
+    machine, asked = processes.start(settings), by_key(cases)
+    saved = saved_results(Path(str(settings.output_dir), "ablations.json"))
+    study = Study(settings, list(asked.values()), machine.mixed_precision)
+    models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in asked.items()}
     if not processes.state().is_main_process:
         return {}
 
+    compared, not_compared = {}, {}
+    for key in in_order(asked, saved):
+        if key in asked:
+            is_same = key in saved and saved[key]["changes"] == asked[key] and _is_current(study, saved[key])
+            compared[key] = _case(study, asked[key], (_kept_models(study, saved[key]) if is_same else {}) | models[key])
+            continue
+        try:
+            compared[key] = _kept_case(study, saved[key])
+        except UserError as error:
+            logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
+            not_compared[key] = saved[key]
+    report = _compare(study, compared, machine) | {"not_compared": by_part(not_compared)}
+    write_json(study.folder / "ablations.json", report)
+    return report
+
+
+def _case(study: Study, changes: Changes, models: dict[int, Path]) -> _Case:
+    return _Case(changes, models, {seed: study.comments(model, changes, seed) for seed, model in models.items()})
+
+
+def _kept_case(study: Study, entry: Mapping[str, Any]) -> _Case:
+    """It is ranked and scored as the others are, and never trained."""
+    if not _is_current(study, entry):
+        raise UserError("It was trained with other settings, data or rewards.")
+    if not (models := _kept_models(study, entry)):
+        raise UserError("Its policy is gone.")
+    return _case(study, entry["changes"], models)
+
+
+def _is_current(study: Study, entry: Mapping[str, Any]) -> bool:
+    return entry.get("trained_with") in (None, study.trained_with(entry["changes"]))  # format 1 does not say
+
+
+def _kept_models(study: Study, entry: Mapping[str, Any]) -> dict[int, Path]:
+    models = {int(seed): study.policy_folder(entry["changes"], int(seed)) for seed in entry["seeds"]}
+    return {seed: model for seed, model in models.items() if is_finished(model)}
+
+
+def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> dict[str, Any]:
     mix = RewardMix(
         [
             reward
             for name in ("reward", "ranker")
             for reward in rewards_of_run(
-                study.shared[name], study.folder, machine.mixed_precision, settings.reward_options
+                study.shared[name], study.folder, settings.mixed_precision, settings.reward_options
             ).rewards
         ]
     )
     learnt = learnt_by_rewards([mix])
-    for model in {model for by_seed in models.values() for model in by_seed.values()}:
+    for model in {model for case in cases.values() for model in case.models.values()}:
         learnt |= learnt_by_saved_policy(model)
     rows, left_out = without_learnt(study.scored_posts, learnt, settings.report_split)
     if not rows:
@@ -53,15 +104,9 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
     def unlearnt(texts: Sequence[str]) -> list[str]:
         return [text for post, text in zip(study.scored_posts, texts, strict=True) if post["id"] in scored]
 
-    comments = {
-        part: {
-            case: {seed: unlearnt(study.comments(model, changes, seed)) for seed, model in models[part, case].items()}
-            for case, changes in own.items()
-        }
-        for part, own in cases.items()
-    }
+    comments = {key: {seed: unlearnt(texts) for seed, texts in case.comments.items()} for key, case in cases.items()}
     training, detector = list(study.posts["train"]), detector_in(mix)
-    scorers = Scorers(rows, training, settings, detector, processes.state().device, machine.mixed_precision)
+    scorers = Scorers(rows, training, settings, detector, processes.state().device, settings.mixed_precision)
     ranked_by = learnt.reward_models | study.ranker_models
     report: dict[str, Any] = {
         **STAMP,
@@ -69,13 +114,11 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
         "posts": len(rows),
         "left_out": left_out,
         "not_independent": dependent_metrics(settings, ranked_by, detector),
-        "seeds": list(seeds),
+        "seeds": list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
     }
-    report |= compare_cases(comments, rows, training, scorers, settings.seed)
-    for (part, case), by_seed in models.items():
-        report["parts"][part][case]["stages"] = {
-            str(seed): read_json(model / RESULT) for seed, model in by_seed.items()
-        }
-    report |= {"cases": cases, "settings": public_settings(machine)}
-    write_json(study.folder / "ablations.json", report)
-    return report
+    report |= compare_cases(by_part(comments), rows, training, scorers, settings.seed)
+    for (part, name), case in cases.items():
+        stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
+        report["parts"][part][name] |= {"stages": stages, "trained_with": study.trained_with(case.changes)}
+    changes = by_part({key: case.changes for key, case in cases.items()})
+    return report | {"cases": changes, "settings": public_settings(settings)}

@@ -33,12 +33,13 @@ from visp_trl.pipeline.run_data import as_recorded, run_extractors
 from visp_trl.pipeline.run_folder import fingerprint, images_of, named_inputs
 from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
+from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
 from visp_trl.scoring.loading import option_names
 from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import STAMP, DamagedFile, check_format, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, check_format, digest, read_json, write_json
 from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ _KINDS: dict[str, Any] = {
     "vision_chat": prompted.VisionChat,
 }
 _FILES = ("baseline.json", PREDICTIONS, LEFT_OUT, "report.json", "report.html")
+_WEIGHTS = "model (the content of its files)"
 # These may differ when a baseline goes on. The data is compared by content.
 _FREE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
 
@@ -77,6 +79,9 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(posts[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
     record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint(posts)}
+    # A fine-tuned model needs its base no more, which may then be gone.
+    weights = fingerprint_of_model(settings.model)
+    record[_WEIGHTS] = digest(weights) if weights else before.get(_WEIGHTS)
     rows, left_out = without_learnt(list(posts[split]), Learnt(Marks.of(posts["train"] if is_trained else ())), split)
     if not rows:
         raise UserError(f"No {split} post is left to score ({describe(left_out)}). Choose another --output_dir.")
@@ -89,6 +94,8 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     resumed = last_intact(folder / CHECKPOINTS) if trains else None
     set_seed(settings.seed)
     writer = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
+    if trains:
+        writer.check_room(list(posts["train"]))
     write_json(folder / "baseline.json", {**STAMP, "settings": record})
     if trains:
         for stale in folder.glob("comments-*.json"):

@@ -25,7 +25,7 @@ def compare_cases(
     scorers: Scorers,
     seed: int,
 ) -> dict[str, Any]:
-    """`differences` are from the part's first case, with paired intervals over posts."""
+    """`differences` are from the part's first case, on the seeds that both have, with paired intervals over posts."""
     counts, measure = resample_counts(len(rows), seed), cache(scorers)
 
     undefined: dict[str, str] = {}
@@ -39,22 +39,27 @@ def compare_cases(
         measures = [measure(tuple(texts)) for texts in by_seed.values()]
         return {key: np.mean([one[key].resampled(counts) for one in measures], axis=0) for key in measures[0]}
 
+    def means(by_seed: BySeed) -> dict[str, float]:
+        seeds = pd.DataFrame({number: values(texts) for number, texts in by_seed.items()})
+        return defined(seeds.mean(axis=1, skipna=False).to_dict())
+
+    def differences(ours: BySeed, theirs: BySeed) -> dict[str, Any]:
+        mean, base, base_draws = means(ours), means(theirs), draws(theirs)
+        return {
+            key: {"difference": mean[key] - base[key], "interval": interval(drawn - base_draws[key])}
+            for key, drawn in draws(ours).items()
+            if key in mean and key in base
+        }
+
     parts: dict[str, dict[str, Any]] = {part: {} for part in comments}
     for part, cases in comments.items():
         first = next(iter(cases))
         for case, by_seed in cases.items():
             seeds = {str(number): values(texts) for number, texts in by_seed.items()}
-            own = parts[part][case] = {
-                "metrics": defined(pd.DataFrame(seeds).mean(axis=1, skipna=False).to_dict()),
-                "seeds": seeds,
-            }
-            if case != first:
-                base, base_draws = parts[part][first]["metrics"], draws(cases[first])
-                own["differences"] = {
-                    key: {"difference": own["metrics"][key] - base[key], "interval": interval(one - base_draws[key])}
-                    for key, one in draws(by_seed).items()
-                    if key in own["metrics"] and key in base
-                }
+            entry = parts[part][case] = {"metrics": means(by_seed), "seeds": seeds}
+            if case != first and (shared := [number for number in by_seed if number in cases[first]]):
+                ours, theirs = ({number: cases[name][number] for number in shared} for name in (case, first))
+                entry |= {"against": first, "differences": differences(ours, theirs)}
     references = values([row["text"] for row in rows])
     return {
         "parts": parts,

@@ -16,6 +16,7 @@ from visp_trl.errors import UserError
 from visp_trl.experiments.writers import Writer
 from visp_trl.models.pretrained import load_tokenizer, load_weights, loading, locate
 from visp_trl.policies.interface import IGNORED
+from visp_trl.policies.room import positions_of, refuse_overlong
 from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.trainers.private_api import use_one_gpu
 
@@ -38,7 +39,21 @@ class FineTuned(Writer):
         self.tokenizer.save_pretrained(folder)
 
     def comment_tokens(self, row: Row) -> list[int]:
-        return [*self.tokens(f" {row['text']}"), self.end_tokens()[0]][: self.settings.max_new_tokens]
+        return [*self.tokens(f" {row['text']}"), self.end_tokens()[0]]
+
+    def room(self, row: Row) -> int:
+        """The positions that the decoder has left for a comment."""
+        return positions_of(self.model.config) - len(self.opening(row))
+
+    def check_room(self, rows: Sequence[Row]) -> None:
+        sizes = ((row["id"], len(self.comment_tokens(row)), self.room(row)) for row in rows)
+        refuse_overlong(
+            {
+                post: f"`text` has {size} tokens, and there is room for {room}"
+                for post, size, room in sizes
+                if size > room
+            }
+        )
 
     def opening(self, row: Row) -> list[int]:
         """For a decoder that reads the prompt itself, a cue shows where the comment starts."""
@@ -71,6 +86,9 @@ class Seq2Seq(FineTuned):
 
     def opening(self, row: Row) -> list[int]:
         return [*self.prompt_tokens(row), self.tokenizer.eos_token_id]
+
+    def room(self, row: Row) -> int:
+        return positions_of(self.model.config)
 
     def inputs(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         return self.padded([self.opening(row) for row in rows], "right")

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from visp_trl.data.posts import REQUIRED, read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
-from visp_trl.evaluation.predictions import write_predictions
-from visp_trl.generation.selection import rank
+from visp_trl.evaluation.screening import write_shown
+from visp_trl.generation.selection import Candidate, rank
+from visp_trl.generation.withholding import withhold
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
 from visp_trl.outputs import check_outputs
 from visp_trl.pipeline import processes
@@ -27,21 +29,39 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_data import format_1_posts, read_generator_rows, run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.train import train_dip, train_policy
+from visp_trl.pipeline.withholding import asked_filter
+from visp_trl.pipeline.written import Written, reward_fingerprints
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding
-from visp_trl.scoring.loading import load_mix, option_names, parse_spec
+from visp_trl.scoring.fingerprints import fingerprint
+from visp_trl.scoring.loading import load_mix, option_names, own_options, parse_spec
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO, Changes
 from visp_trl.settings.loading import flatten, with_changes
-from visp_trl.settings.reward_options import refuse_unknown_rewards
-from visp_trl.settings.schema import PARTS, InferenceSettings, PolicySettings, Settings
-from visp_trl.storage import digest, json_lines, read_json, write_json, write_text
+from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
+from visp_trl.settings.schema import (
+    PARTS,
+    STAGES,
+    InferenceSettings,
+    LoRASettings,
+    PolicySettings,
+    Settings,
+    SFTSettings,
+)
+from visp_trl.storage import digest, file_digest, json_lines, write_text
 from visp_trl.trainers.checkpoints import checkpoints_in, discard
 
 logger = logging.getLogger(__name__)
 
 _REWARDS = ("reward", "ranker")
 _BUILD_A_POLICY = set(PolicySettings.model_fields) - {*CHANGE_PPO, "ranker", "prompt_parts"}
+_DECIDE_A_POLICY = {
+    *_BUILD_A_POLICY - {"withhold_toxic"},
+    *CHANGE_PPO - {"reward", "aux_loss"},
+    *LoRASettings.model_fields,
+    *(f"sft_{name}" for name in SFTSettings.model_fields),
+    "prompt_parts",
+} - {f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_steps", "save_total_limit")}
 _LONGEST_LABEL = 120
 
 
@@ -53,7 +73,8 @@ class Study:
         self.precision = precision
         self.trained: set[Path] = set()
         self.ranker_models: frozenset[str] = frozenset()
-        self.chosen: dict[tuple[Path, tuple[str, ...]], list[str]] = {}
+        self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
+        self.toxicity_filter = asked_filter(settings)
         each = [with_changes(self.base, **changes) for changes in cases]
         specs = {spec for one in (settings, *each) for spec in one.reward + one.ranker}
         _check_cases(settings, each)
@@ -66,58 +87,86 @@ class Study:
             parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
             _write_split(settings, rows, parts, table)
         processes.state().wait_for_everyone()
-        self.posts = by_split(read_posts(table), settings.seed)
+        self.posts = by_split(read_posts(table), settings.seed, settings.prompt_template)
         self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
-        self.detector = Path()
+        self.detector = self.folder / "detector" / "reward"
         if any(parse_spec(spec).uses_own_dip for spec in specs):
             self.detector = train_dip(settings.model_copy(update={"output_dir": str(self.folder / "detector")}))
         self.shared: dict[str, Any] = {"data": str(table), "columns": [], "reward_data": None, "reward_images": None}
         self.shared |= self._with_detector({name: self.base[name] for name in _REWARDS})
 
     def train(self, changes: Changes, seed: int) -> Path:
-        """The folder of the case's policy."""
+        """Returns the folder of the case's policy."""
+        sft, ppo = self._stages(changes)
+        if sft is not None:
+            self._train("sft", sft, seed, ppo_max_steps=0)
+        if ppo is not None:
+            self._train(
+                "ppo", ppo, seed, **{} if sft is None else {"sft_model": str(self._run("sft", sft, seed) / "sft")}
+            )
+        return self.policy_folder(changes, seed)
+
+    def policy_folder(self, changes: Changes, seed: int) -> Path:
+        sft, ppo = self._stages(changes)
+        return self._run("sft", sft or {}, seed) / "sft" if ppo is None else self._run("ppo", ppo, seed) / "ppo"
+
+    def trained_with(self, changes: Changes) -> str:
+        """A hash of what decides the case's policy, beside its seed."""
         settings = self._settings(changes)
-        learnt = {name: value for name, value in self._new(changes).items() if name not in CHANGE_INFERENCE}
-        if settings.sft.skipped:
-            return self._stage("ppo", learnt, seed)
-        early = {name: value for name, value in learnt.items() if name not in CHANGE_PPO}
-        if settings.ppo.skipped and "strength" in settings.controls and "reward" in learnt:
-            early["reward"] = learnt["reward"]  # it labels SFT's examples
-        sft = self._stage("sft", early, seed, ppo_max_steps=0)
-        return sft if settings.ppo.skipped else self._stage("ppo", learnt, seed, sft_model=str(sft))
+        decisive = {name: value for name, value in flatten(settings).items() if name in _DECIDE_A_POLICY}
+        code = [reward_fingerprints(specs, settings.reward_options) for specs in (settings.reward, settings.aux_loss)]
+        options = own_options(settings.reward, deciding(settings.reward_options))
+        weights = [parse_spec(spec).weight for spec in settings.reward + settings.aux_loss]
+        names = [parse_spec(spec).name for spec in settings.reward]
+        return digest(decisive, names, weights, options, code, file_digest(self.shared["data"]))
 
     def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
         """The best comment for each scored post. Cases that differ in the ranker alone rank the same candidates."""
         settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
+        # A case's own rewards train it and do not rank for it, or equal weights would get unequal scores.
+        ranker = settings.ranker or self.shared["reward"]
         drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
         drawing = _label(f"{self.split}-k{settings.k}", drawn)
-        ranking = _label(drawing, {name: new[name] for name in _REWARDS if name in new})
+        ranking = _label(drawing, {name: new[name] for name in new if name == "ranker"})
         candidates = model.parent / f"candidates-{drawing}.json"
         # Kept in memory alone, since a ranker's code may change between runs.
-        key = (candidates, tuple(settings.ranker or settings.reward))
-        if key not in self.chosen:
-            self.chosen[key] = self._best(model, settings, seed, candidates)
-        write_predictions(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, self.chosen[key])
-        return self.chosen[key]
+        key = (candidates, tuple(ranker))
+        if key not in self.ranked:
+            self.ranked[key] = self._rank(model, settings, ranker, seed, candidates)
+        shown, is_filtered = withhold(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
+        write_shown(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, shown, is_filtered)
+        return [of_post[0].text for of_post in self.ranked[key]]
 
-    def _best(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[str]:
-        processor, decoding = load_processor(model), Decoding.of(settings)
-        posts = without_giveaways(as_prompted(self.scored_posts, processor, decoding, processes.state().device))
+    def _rank(
+        self, model: Path, settings: Settings, specs: Sequence[str], seed: int, candidates: Path
+    ) -> list[list[Candidate]]:
+        processor, decoding, device = load_processor(model), Decoding.of(settings), processes.state().device
+        posts = as_prompted(self.scored_posts, processor, decoding, device)
+        posts = without_giveaways(posts, processor.prompt_template)
+
+        def write() -> dict[str, Any]:
+            reader = PromptReader(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
+            return write_comments(reader, posts, decoding, seed, self.precision)._asdict()
+
         if candidates.exists() and is_damaged(candidates):
             logger.warning("%s is damaged, so its comments are written again.", candidates)
-            candidates.unlink()
-        if not candidates.exists():
-            policy = load_policy(model, self.precision).to(processes.state().device).eval()
-            reader = PromptReader(policy, processor, self.precision)
-            write_json(candidates, write_comments(reader, posts, decoding, seed, self.precision)._asdict())
-        comments = Comments(**read_json(candidates))
+        prompts = [processor.prompt(post) for post in posts]
+        key = digest(fingerprint(str(model)), asdict(decoding), prompts, file_digest(self.shared["data"]))
+        comments = Comments(**Written(candidates, key).get("comments", write))
         ranker = (
-            rewards_of_run(settings.ranker or settings.reward, self.folder, self.precision, settings.reward_options)
-            if comments.k > 1
-            else None
+            rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"]) if comments.k > 1 else None
         )
         self.ranker_models |= reward_models([ranker])
-        return [own[0].text for own in rank(ranker, posts, [processor.prompt(post) for post in posts], comments)]
+        return rank(ranker, posts, prompts, comments)
+
+    def _stages(self, changes: Changes) -> tuple[Changes | None, Changes | None]:
+        """The changes that SFT and the second stage each depend on, or None for one that is skipped."""
+        settings = self._settings(changes)
+        learnt = {name: value for name, value in self._new(changes).items() if name not in CHANGE_INFERENCE}
+        early = {name: value for name, value in learnt.items() if name not in CHANGE_PPO}
+        if settings.ppo.skipped and "strength" in settings.controls and "reward" in learnt:
+            early["reward"] = learnt["reward"]  # it labels SFT's examples
+        return None if settings.sft.skipped else early, None if settings.ppo.skipped else learnt
 
     def _new(self, changes: Changes) -> Changes:
         return {name: value for name, value in changes.items() if value != self.base.get(name)}
@@ -135,8 +184,11 @@ class Study:
         settings.reward_options = {name: own for name, own in settings.reward_options.items() if name in names}
         return settings
 
-    def _stage(self, stage: str, changes: Changes, seed: int, **more: Any) -> Path:
-        run = self.folder / f"seed-{seed}" / _label(stage, changes)
+    def _run(self, stage: str, changes: Changes, seed: int) -> Path:
+        return self.folder / f"seed-{seed}" / _label(stage, changes)
+
+    def _train(self, stage: str, changes: Changes, seed: int, **more: Any) -> None:
+        run = self._run(stage, changes, seed)
         if run not in self.trained:
             logger.info("Seed %d: %s", seed, run.name)
             train_policy(self._settings(changes, **more, seed=seed, output_dir=run))
@@ -145,7 +197,6 @@ class Study:
             if processes.state().is_main_process and not self.base["keep_optimizer_state"]:
                 for checkpoint in checkpoints_in(run / stage):
                     discard(checkpoint)
-        return run / stage
 
 
 def _label(start: str, changes: Changes) -> str:
@@ -183,7 +234,7 @@ def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> No
 
 
 def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], table: Path) -> None:
-    splits = by_split(rows, settings.seed)
+    splits = by_split(rows, settings.seed, settings.prompt_template)
     if not len(splits[settings.report_split]):
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
     if table.parent.exists() and not table.exists() and any(table.parent.iterdir()):

@@ -69,7 +69,7 @@ def report_run(
         report |= {"settings": asked, "made_with": made_with}
         report["run"] = {"seconds": round(time.monotonic() - started), "peak_memory_gb": _peak_memory()}
         write_json(folder / "report.json", report)
-    write_card(folder / "model", settings, report)
+    write_card(folder / "model", settings, report, inputs)
     print(run_summary(report))
 
 
