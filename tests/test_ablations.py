@@ -90,6 +90,30 @@ def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
     assert len(list((tmp_path / "study/seed-42/sft").glob("predictions-*"))) == 1
 
 
+def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
+    key = tmp_path / "key.py"
+    key.write_text("def reward(completions, answer, **_):\n    return [len(text) for text in completions]\n")
+    rows = [row | {"answer": "3", "split": "test" if at < 2 else "train"} for at, row in enumerate(posts[:10])]
+    command = [
+        "ablations",
+        *SMOKE[1:],
+        *SHORT,
+        "--ppo_max_steps",
+        0,
+        "--reward",
+        key,
+        "--cases_file",
+        tmp_path / "cases.yaml",
+    ]
+    command += ["--data", write_lines(tmp_path / "data.jsonl", rows), "--output_dir", tmp_path / "study"]
+    (tmp_path / "cases.yaml").write_text(json.dumps({"k": {"one": {"k": 1}, "named": {"ranker": [str(key)]}}}))
+    assert "cannot rank comments" in refused(*command) and not (tmp_path / "study").exists()
+    (tmp_path / "cases.yaml").write_text("k: {one: {k: 1}, five: {}}")
+    visp(*command)
+    one, five = map(read_lines, (tmp_path / "study/seed-42/sft").glob("predictions-*"))
+    assert one == five
+
+
 def test_equal_weights_show_no_effect_and_no_case_is_lost(visp, posts, tmp_path):
     reward = tmp_path / "long.py"
     reward.write_text("def reward(completions, **_):\n    return list(map(len, completions))\n")

@@ -128,7 +128,7 @@ class Scorers:
 
 def _classifier_scorer(name: str, classifier: TextClassifier, sample: Sequence[str]) -> Scorer:
     check_readable(classifier.tokenizer, sample)
-    return lambda texts: {name: mean(classifier([judge_spelling(text) for text in texts]))}
+    return lambda texts: {name: mean_of_known(classifier([judge_spelling(text) for text in texts]))}
 
 
 def _rated(scores: Sequence[float | None]) -> dict[str, Measure]:

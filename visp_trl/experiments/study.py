@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,11 @@ from visp_trl.pipeline.withholding import asked_filter
 from visp_trl.pipeline.written import Written, reward_fingerprints
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.loading import load_policy, load_processor
-from visp_trl.policies.processor import Decoding
+from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.scoring.fingerprints import fingerprint
+from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_mix, option_names, own_options, parse_spec
+from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO, Changes
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
@@ -77,11 +79,11 @@ class Study:
         self.toxicity_filter = asked_filter(settings)
         each = [with_changes(self.base, **changes) for changes in cases]
         specs = {spec for one in (settings, *each) for spec in one.reward + one.ranker}
-        _check_cases(settings, each)
+        rows = read_generator_rows(settings, REQUIRED)
+        _check_cases(settings, each, rows)
 
         table = self.folder / "split.jsonl"
         if processes.state().is_main_process:
-            rows = read_generator_rows(settings, REQUIRED)
             inputs = [path for one in (settings, *each) for path in named_inputs(flatten(one))]
             check_study_outputs(self.folder, inputs + [row["image"] for row in rows])
             parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
@@ -123,26 +125,25 @@ class Study:
     def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
         """The best comment for each scored post. Cases that differ in the ranker alone rank the same candidates."""
         settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
-        # A case's own rewards train it and do not rank for it, or equal weights would get unequal scores.
-        ranker = settings.ranker or self.shared["reward"]
         drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
         drawing = _label(f"{self.split}-k{settings.k}", drawn)
         ranking = _label(drawing, {name: new[name] for name in new if name == "ranker"})
         candidates = model.parent / f"candidates-{drawing}.json"
         # Kept in memory alone, since a ranker's code may change between runs.
-        key = (candidates, tuple(ranker))
+        key = (candidates, tuple(settings.ranker))
         if key not in self.ranked:
-            self.ranked[key] = self._rank(model, settings, ranker, seed, candidates)
+            self.ranked[key] = self._rank(model, settings, seed, candidates)
         shown, is_filtered = withhold(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
         write_shown(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, shown, is_filtered)
         return [of_post[0].text for of_post in self.ranked[key]]
 
-    def _rank(
-        self, model: Path, settings: Settings, specs: Sequence[str], seed: int, candidates: Path
-    ) -> list[list[Candidate]]:
+    def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:
         processor, decoding, device = load_processor(model), Decoding.of(settings), processes.state().device
         posts = as_prompted(self.scored_posts, processor, decoding, device)
         posts = without_giveaways(posts, processor.prompt_template)
+        ranker = self._ranker(settings, processor, posts) if decoding.k > 1 and decoding.method != "greedy" else None
+        if ranker is None and decoding.method == "sample":  # nothing could choose among several
+            decoding = replace(decoding, k=1)
 
         def write() -> dict[str, Any]:
             reader = PromptReader(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
@@ -153,11 +154,15 @@ class Study:
         prompts = [processor.prompt(post) for post in posts]
         key = digest(fingerprint(str(model)), asdict(decoding), prompts, file_digest(self.shared["data"]))
         comments = Comments(**Written(candidates, key).get("comments", write))
-        ranker = (
-            rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"]) if comments.k > 1 else None
-        )
+        return rank(ranker, as_at_inference(posts, processor), prompts, comments)
+
+    def _ranker(self, settings: Settings, processor: PolicyProcessor, posts: Sequence[Row]) -> RewardMix | None:
+        """A case's own rewards do not rank for it, or equal weights would get unequal scores."""
+        specs = settings.ranker or self.shared["reward"]
+        mix = rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"])
+        ranker = usable_ranker(mix, processor, posts, is_named=bool(settings.ranker))
         self.ranker_models |= reward_models([ranker])
-        return rank(ranker, posts, prompts, comments)
+        return ranker if ranker.rewards else None
 
     def _stages(self, changes: Changes) -> tuple[Changes | None, Changes | None]:
         """The changes that SFT and the second stage each depend on, or None for one that is skipped."""
@@ -207,18 +212,21 @@ def _label(start: str, changes: Changes) -> str:
     return label if safe == label else f"{safe}-{digest(label)[:8]}"
 
 
-def _check_cases(settings: Settings, cases: Sequence[Settings]) -> None:
+def _check_cases(settings: Settings, cases: Sequence[Settings], rows: Sequence[Row]) -> None:
     """A wrong name in the last case must not wait for the others to train."""
     lists = sorted({tuple(specs) for one in (settings, *cases) for specs in (one.reward, one.ranker)})
     options, cpu = settings.reward_options, torch.device("cpu")
     refuse_unknown_rewards(options, option_names(*lists, judge=settings.judge))
     if any(parse_spec(spec).uses_own_reader for specs in lists for spec in specs):
         raise UserError("The cases must share one `reader`. Train the preset once, then give its reward/ as --reward.")
-    for specs in lists:
-        mix = load_mix(specs, options, device=cpu, skip=lambda spec: spec.uses_own_dip)
-        check_judge(settings.judge, [mix], options=options)
-    for one in {digest(one.model_dump(include=_BUILD_A_POLICY)): one for one in cases}.values():
-        starting_policy(one)
+    mixes = {specs: load_mix(specs, options, device=cpu, skip=lambda spec: spec.uses_own_dip) for specs in lists}
+    check_judge(settings.judge, list(mixes.values()), options=options)
+    by_build = {
+        digest(case.model_dump(include=_BUILD_A_POLICY), case.ranker and [case.ranker, case.prompt_parts]): case
+        for case in cases
+    }
+    for case in by_build.values():
+        usable_ranker(mixes[tuple(case.ranker)], starting_policy(case)[1], rows, is_named=True)
     for one in cases:
         load_losses(one.aux_loss, one.algorithm)
         Decoding.of(one).check_controls(one.controls)

@@ -37,7 +37,7 @@ from visp_trl.policies.processor import Decoding
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardFunction, RewardMix
 from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, load_filter, withholds
-from visp_trl.settings.reward_options import JUDGE, deciding
+from visp_trl.settings.reward_options import JUDGE, RewardOptions, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
 from visp_trl.storage import DamagedFile, digest, file_digest, read_json, write_json
 
@@ -79,12 +79,12 @@ def _score_run(
     """`stages` are those of the last report, since their folders may have been removed."""
     folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
 
-    def load(specs: Sequence[str | RewardFunction]) -> RewardMix | None:
-        mix = rewards_of_run(specs, folder, precision, settings.reward_options)
+    def load(specs: Sequence[str | RewardFunction], options: RewardOptions) -> RewardMix | None:
+        mix = rewards_of_run(specs, folder, precision, options)
         return mix if mix.rewards else None
 
-    reward, ranked_by = load(rewards), settings.ranker or settings.reward
-    ranker = reward if list(rewards) == ranked_by else load(ranked_by)
+    reward = load(rewards, settings.reward_options)
+    ranker = reward if list(rewards) == inputs.ranker.specs else load(*inputs.ranker)
     learnt = learnt_by_saved_policy(folder / "model") | learnt_by_rewards([ranker])
     held_out, left_out = without_learnt(list(inputs.posts[split]), learnt, split)
     if not held_out:

@@ -20,7 +20,7 @@ from visp_trl.evaluation.floors import fixed_sentence
 from visp_trl.evaluation.rewarded import Rewards, reward_lead
 from visp_trl.evaluation.verdict import SHUFFLED
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import HIDDEN_FROM_RANKER, Candidate, or_none
+from visp_trl.generation.selection import Candidate, or_none
 from visp_trl.pipeline.scored_posts import PREDICTIONS
 from visp_trl.pipeline.written import Written
 from visp_trl.scoring.dip import DIPReward
@@ -141,4 +141,4 @@ def _one_of_each(ranked: Sequence[Sequence[Candidate]], seed: int) -> list[str]:
 def _rewards(generator: SarcasmGenerator, reward: RewardMix, posts: Sequence[Row], texts: list[str]) -> Rewards:
     """On each post's own picture."""
     prompts, ids = [generator.processor.prompt(post) for post in posts], generator.processor.comment_ids(texts)
-    return [or_none(score) for score in reward.score(posts, prompts, texts, ids, HIDDEN_FROM_RANKER).total]
+    return [or_none(score) for score in reward.score(posts, prompts, texts, ids).total]
