@@ -12,7 +12,7 @@ from transformers import set_seed
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.damage import model_damage
-from visp_trl.data import format_1
+from visp_trl.data import format_1, release_0_2
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.learnt import Learnt
 from visp_trl.data.likeness import Marks
@@ -27,9 +27,10 @@ from visp_trl.experiments.writers import Writer
 from visp_trl.generation.selection import Candidate
 from visp_trl.models.pretrained import public_name
 from visp_trl.outputs import check_outputs
+from visp_trl.pipeline.earlier_rows import as_recorded, refuse_held_out
 from visp_trl.pipeline.evaluate import Subject, load_detector, write_report
 from visp_trl.pipeline.independence import check_judge
-from visp_trl.pipeline.run_data import as_recorded, run_extractors
+from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import fingerprint, images_of, named_inputs
 from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
@@ -41,6 +42,7 @@ from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import STAMP, DamagedFile, check_format, digest, read_json, write_json
 from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
+from visp_trl.trainers.sharding import refuse_sharding_launcher
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     device = choose_device(settings.use_cpu)
     precision = resolve_precision(settings.mixed_precision, device)
     settings = settings.model_copy(update={"mixed_precision": precision})
+    refuse_sharding_launcher()
     set_threads(settings.threads)
     tune_allocator()
     folder, split = Path(settings.output_dir), settings.report_split
@@ -131,7 +134,16 @@ def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.
 
     source = settings.data or demo_folder() / "posts.jsonl"
     rows = read_posts(source, REQUIRED, columns=columns, skip_bad_rows=settings.skip_bad_rows)
-    return as_recorded(recorded, by_split(filled(rows), settings.seed), in_format_1)
+
+    def in_0_2() -> Any:
+        read = release_0_2.read_posts(source, (), False, columns, settings.skip_bad_rows)
+        return release_0_2.split_posts(filled(read), settings.seed)
+
+    today = by_split(filled(rows), settings.seed)
+    posts = as_recorded(recorded, today, in_0_2, in_format_1)
+    if posts is not today:
+        refuse_held_out(posts["train"], rows, settings.output_dir)
+    return posts
 
 
 def _saved_record(folder: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.damage import is_damaged
+from visp_trl.data.format_1 import released_datasets
 from visp_trl.data.giveaways import without_giveaways
 from visp_trl.data.posts import REQUIRED, read_posts
 from visp_trl.data.rows import Row
@@ -22,6 +23,7 @@ from visp_trl.generation.withholding import withhold
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
 from visp_trl.outputs import check_outputs
 from visp_trl.pipeline import processes
+from visp_trl.pipeline.earlier_rows import refuse_held_out, rows_of_0_2
 from visp_trl.pipeline.independence import check_judge, reward_models
 from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.pipeline.policies import starting_policy
@@ -256,6 +258,19 @@ def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], tabl
     # otherwise change when a case is added.
     fill_context([row for split in splits.values() for row in split], run_extractors(settings, parts, rows), device)
     text, kept = lines(splits), table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
-    # A study of format 1 goes on with its own split.
-    if kept is None or (kept != text and kept != lines(format_1_posts(settings))):
-        write_text(table, text)
+    if kept == text:
+        return
+    # A study that an earlier release began goes on with its own split.
+    for split_of_release in (_posts_of_0_2, format_1_posts) if kept else ():
+        try:
+            earlier = split_of_release(settings)
+        except UserError:  # that release could not read such data
+            continue
+        if kept == lines(earlier):
+            refuse_held_out(earlier["train"], rows, table.parent)
+            return
+    write_text(table, text)
+
+
+def _posts_of_0_2(settings: Settings) -> Any:
+    return released_datasets(without_giveaways(rows_of_0_2(settings)))

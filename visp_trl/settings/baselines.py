@@ -24,7 +24,7 @@ class BaselineSettings(ReportSettings):
     seed: int = setting(42, "Seeds splits, batches and samples.", ge=0, lt=2**32)
     mixed_precision: Precision = setting("auto", "auto is bf16 where the hardware has it.")
     use_cpu: bool = setting(False, "Leave the GPU unused.")
-    threads: int | None = setting(None, "CPU threads. By default one for each core.", ge=1)
+    threads: int | None = setting(None, "CPU threads. By default OMP_NUM_THREADS, or one for each core.", ge=1)
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
     ocr_extractor: str | None = setting(None, "easyocr or rapidocr.")
     default_ocr_extractor: str = setting("easyocr", "The OCR tool where neither that flag nor the table names one.")
