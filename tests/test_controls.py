@@ -61,7 +61,7 @@ def test_each_label_shifts_the_encoded_prompt_by_its_own_vector(posts, text):
 
 
 def test_lora_trains_and_saves_the_control_vectors(visp, tmp_path):
-    flags = ["--use_peft", "--lora_export", "adapter", "--controls", "length", "--reward", "variety"]
+    flags = ["--use_peft", "--lora_export", "adapter", "--controls", "length", "--reward", "consensus"]
     visp(*SMOKE, *flags, "--output_dir", tmp_path)
     short, _, _, mild, strong = VispModel.from_pretrained(tmp_path / "model").control_vectors.weight.T
     assert short.any() and not mild.any() and not strong.any()
