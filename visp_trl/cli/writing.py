@@ -138,7 +138,7 @@ def _generate_table(arguments: Namespace, options: dict[str, Any]) -> None:
         rows = [row | {"target": row.get("target")} for row in rows]
     job.protect_pictures(rows)
     if arguments.split:
-        rows = _rows_of_split(rows, arguments)
+        rows = _rows_of_split(rows, arguments, processor.prompt_template)
     generator = load_generator(arguments, arguments.show_toxic)
     rows = _with_fitting_targets(rows, generator.processor, arguments.skip_bad_rows)
     _write_table(job, rows, generator, options, arguments)
@@ -146,7 +146,7 @@ def _generate_table(arguments: Namespace, options: dict[str, Any]) -> None:
         _log_withheld(Path(arguments.output).expanduser())
 
 
-def _rows_of_split(rows: list[dict[str, Any]], arguments: Namespace) -> list[dict[str, Any]]:
+def _rows_of_split(rows: list[dict[str, Any]], arguments: Namespace, template: str | None) -> list[dict[str, Any]]:
     """A table with no split of its own is split as it was for the model's training."""
     if "split" in rows[0]:
         if chosen := [row for row in rows if row["split"] == arguments.split]:
@@ -157,7 +157,9 @@ def _rows_of_split(rows: list[dict[str, Any]], arguments: Namespace) -> list[dic
 
     learnt = learnt_by_saved_policy(arguments.model)
     seed = next(seed for seed in (learnt.seed, arguments.seed, RunSettings().seed) if seed is not None)
-    ids = {row["id"] for row in ScoredPosts.of(arguments.data, rows, arguments.split, seed, learnt.trained).rows}
+    usable = [row for row in rows if row.get("text")] or rows  # training takes no row whose comment is missing
+    scored = ScoredPosts.of(arguments.data, usable, arguments.split, seed, learnt.trained, template)
+    ids = {row["id"] for row in scored.rows}
     return [row for row in rows if row["id"] in ids]
 
 

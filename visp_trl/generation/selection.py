@@ -8,9 +8,6 @@ from visp_trl.data.rows import Row
 from visp_trl.generation.writing import Comments
 from visp_trl.scoring.mix import RewardMix
 
-# A ranker that saw the reference comment could pick by likeness to it.
-HIDDEN_FROM_RANKER = ("text",)
-
 
 @dataclass(frozen=True)
 class Candidate:
