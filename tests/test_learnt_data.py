@@ -156,3 +156,47 @@ def test_pairs_that_stand_or_fall_together_count_once():
     report = accuracy_report(held_out, {"reward": scores, "baseline": [0, 1] * 40})
     assert report["test"]["reward"]["interval"] == approx(binomtest(3, 4).proportion_ci(method="wilson"), abs=1e-6)
     assert "do not show" in accuracy_summary(report)
+
+
+def sides(*sources):
+    judgements = split_judgements(read_judgements([str(source) for source in sources], Reading()), 0)
+    return [judgement.post["split"] for judgement in judgements]
+
+
+def marked_pairs(numbers, **cells):
+    return [{"chosen": f"great day {at}", "rejected": f"cold rain {at}"} | cells for at in numbers]
+
+
+def test_pairs_that_are_held_out_are_never_trained_on(tmp_path):
+    test = write_lines(tmp_path / "marked.jsonl", marked_pairs(range(10), split="test"))
+    with pytest.raises(UserError, match="Every row of the data is marked test"):
+        sides(test)
+    assert sides(test, write_lines(tmp_path / "more.jsonl", marked_pairs(range(10, 20))))[:10] == ["test"] * 10
+    named = [write_lines(tmp_path / f"pairs_{name}.jsonl", marked_pairs([name])) for name in ("train", "test")]
+    assert sides(*named) == ["train", "test"]
+
+
+def test_a_short_answer_to_another_prompt_is_no_leak_and_losing_most_pairs_is_refused(tmp_path):
+    rows = [{"chosen": "red", "rejected": "3", "split": split} for split in ("train", "train", "test")]
+    asked = [row | {"prompt": f"Question {at}?"} for at, row in enumerate(rows)]
+    assert sides(write_lines(tmp_path / "asked.jsonl", asked)) == ["train", "train", "test"]
+    with pytest.raises(UserError, match="4 of the 4 training comments would be left out"):
+        sides(write_lines(tmp_path / "same.jsonl", rows))
+
+
+def test_ratings_on_one_post_are_compared_whatever_their_source(tmp_path):
+    rows = [
+        {"target": target, "text": source, "rating": rating, "source": source}
+        for target in ("bus", "rain")
+        for source, rating in (("human", 4), ("model", 1))
+    ]
+    assert pairs_of(write_lines(tmp_path / "r.jsonl", rows)) == [("bus", "human", "model"), ("rain", "human", "model")]
+
+
+def test_a_thousands_separator_is_no_decimal_comma(tmp_path):
+    def scored(*scores):
+        return write_lines(tmp_path / "r.jsonl", [{"target": "t", "text": score, "score": score} for score in scores])
+
+    assert pairs_of(scored("1,200", "950.5")) == [("t", "1,200", "950.5")]
+    with pytest.raises(UserError, match=r"may be 1200 or 1\.2"):
+        pairs_of(scored("1,200", "950"))

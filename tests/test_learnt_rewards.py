@@ -233,3 +233,24 @@ def test_no_input_and_no_other_work_is_replaced(visp, refused, text_reward, pict
     visp(*command(other, folder, *TEXT, "--overwrite_output_dir"))
     good, bad = load_rewards([str(folder)])(completions=["early day", "great day"])
     assert good > bad and (folder / "notes.txt").exists()
+
+
+def test_a_refused_command_leaves_the_reward_that_it_would_replace(refused, text_reward, tmp_path):
+    folder, table = shutil.copytree(text_reward, tmp_path / "reward"), text_reward.with_name("pairs.jsonl")
+    assert "tiny:brt" in refused(*command(table, folder, "--model", "tiny:brt", "--overwrite_output_dir"))
+    long = write_lines(tmp_path / "long.jsonl", [*text_pairs(), {"chosen": "rain " * 2000, "rejected": "early"}])
+    assert "row-121: " in refused(*command(long, folder, *TEXT, "--overwrite_output_dir"))
+    assert all((folder / file.name).read_bytes() == file.read_bytes() for file in text_reward.iterdir())
+
+
+def test_pairs_are_learnt_whole_and_the_upload_names_no_source(tmp_path):
+    opening = "rain " * 130
+    rows = [
+        {"chosen": f"{n} {opening} great", "rejected": f"{n} {opening} early", "source": "ann@corp.example"}
+        for n in range(10)
+    ]
+    folder = tmp_path / "reward"
+    held_out = trained(write_lines(tmp_path / "t.jsonl", rows), folder, *TEXT, "--num_train_epochs", 1)
+    better, worse = scores(load_rewards([str(folder)]), [{}, {}], [rows[0]["chosen"], rows[0]["rejected"]])
+    assert better != worse and list(held_out["sources"]) == ["ann@corp.example"]
+    assert not [name for name, sent in contents(folder, "me/r").items() if isinstance(sent, bytes) and b"ann@" in sent]

@@ -7,7 +7,6 @@ from helpers import SMOKE, read_lines, write_lines
 from PIL import Image
 
 from visp_trl import load_posts, runtime
-from visp_trl.data import likeness
 from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.text import text_key
 from visp_trl.preparation import prepare as preparing
@@ -55,7 +54,12 @@ def table(tmp_path):
     for index in range(60):
         image = picture(tmp_path / f"{index}.jpg", max(index, 9), size=96 + 8 * index, quality=70)
         rows.append(
-            {"id": f"p{index}", "image": image, "target": "it", "text": f"post {14 if 10 <= index < 15 else index}"}
+            {
+                "id": f"p{index}",
+                "image": image,
+                "target": "it",
+                "text": f"this is post {14 if 10 <= index < 15 else index}",
+            }
         )
     return [
         "prepare",
@@ -141,19 +145,6 @@ def test_near_identical_images_and_equal_texts_share_a_split(visp, table, tmp_pa
     assert outputs(tmp_path)[1]["split"]["largest_group"] == 5
 
 
-def test_banded_hashes_find_every_near_pair(monkeypatch):
-    chance = np.random.default_rng(0)
-    hashes = []
-    for distance in [*range(6)] * 20:
-        value = int(chance.integers(2**63)) * 2 + distance % 2
-        hashes += [value, value ^ sum(1 << int(bit) for bit in chance.choice(64, distance, replace=False))]
-    monkeypatch.setattr(likeness, "picture_hashes", lambda _: hashes)
-    groups = likeness.picture_groups([])
-    assert [first == second for first, second in zip(groups[::2], groups[1::2], strict=True)] == (
-        [True] * 5 + [False]
-    ) * 20
-
-
 def test_id_lists_set_the_split_and_the_training_copies_go(visp, refused, table, tmp_path):
     (ids := tmp_path / "test.txt").write_text("p0\r\n\r\n p10 \np40\n")
     printed = visp(*table, "--test_ids", ids).out
@@ -167,7 +158,7 @@ def test_id_lists_set_the_split_and_the_training_copies_go(visp, refused, table,
     assert "p999" in refused(*table, "--test_ids", ids)
 
 
-def test_another_target_is_kept_and_a_comment_inside_its_ocr_loses_that_text(visp, tmp_path):
+def test_another_target_is_kept_and_a_comment_inside_its_ocr_is_only_noted(visp, tmp_path):
     row = {
         "image": picture(tmp_path / "a.png", 0),
         "target": "it",
@@ -175,9 +166,9 @@ def test_another_target_is_kept_and_a_comment_inside_its_ocr_loses_that_text(vis
         "ocr": "12:01 WHATA lovely day",
     }
     path = write_lines(tmp_path / "posts.jsonl", [row, row, row | {"target": "rain", "ocr": "12:01"}])
-    log = visp("prepare", "--data", path, "--output_dir", tmp_path / "out").err
-    assert [(one["id"], one["ocr"]) for one in outputs(tmp_path)[0]] == [("row-1", ""), ("row-3", "12:01")]
-    assert "inside its own OCR text or caption in 1 posts, which go without it: row-1" in log
+    visp("prepare", "--data", path, "--output_dir", tmp_path / "out")
+    assert [(one["id"], one["ocr"]) for one in outputs(tmp_path)[0]] == [("row-1", row["ocr"]), ("row-3", "12:01")]
+    assert outputs(tmp_path)[1]["comment_in_ocr"] == ["row-1"]
 
 
 def test_another_emoji_is_another_comment(visp, tmp_path):

@@ -17,7 +17,7 @@ from visp_trl import SarcasmGenerator, load_rewards
 from visp_trl.cli import main
 from visp_trl.data import written_sets
 from visp_trl.data.descriptions import description_card
-from visp_trl.data.likeness import picture_groups
+from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.pipeline.reader import cross_validate
 from visp_trl.policies.probe import LIKELIHOODS, ProbeScorer, comment_features
 from visp_trl.policies.vlm.model import VLMPolicy

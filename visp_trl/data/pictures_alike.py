@@ -21,7 +21,7 @@ _WORDS, _DIGEST, _DETAIL, _HASH = 10, 0, slice(1, 9), 9
 _MIN_SET_BITS = 24
 _MAX_HASH_DISTANCE = 8
 _MAX_DISTANCE_OF_HASH_ALONE = 4
-_MAX_DETAIL_DISTANCE, _MAX_DETAIL_DISTANCE_OF_DOCUMENTS, _DETAIL_NOISE = 128, 24, 8
+_MAX_DETAIL_DISTANCE, _SURE_DETAIL_DISTANCE, _DETAIL_NOISE = 128, 24, 8
 _DETAIL_SIDE, _COMPARED_SIDE, _COLOUR_SIDE = 32, 512, 12
 # Levels of 255.
 _NOISE, _MAX_COLOUR_CHANGE, _MAX_CHANGE_IN_DOCUMENTS = 20, 40, 70
@@ -89,11 +89,12 @@ def recorded_in(marks: Collection[int], paths: Sequence[str]) -> list[bool]:
         near = near_hashes(look.mark % 2**64, hashes_alone)
         if look.mark in marks or look.mark % 2**64 in marks or (near and not look.is_document):
             return True
-        limit = _MAX_DETAIL_DISTANCE_OF_DOCUMENTS if look.is_document else _MAX_DETAIL_DISTANCE
         for place, distance in _nearest(_as_words([look.mark])[0], whole)[:1]:
+            is_photo_copy = not look.is_document and near_hashes(look.mark % 2**64, whole[[place], _HASH])
             # Where recorded pictures are as like one another as this one is like them, its mark proves nothing.
             rivals = _nearest(whole[place], whole)[:1]
-            return distance <= limit and all(2 * distance + _DETAIL_NOISE < apart for _, apart in rivals)
+            stands_out = all(2 * distance + _DETAIL_NOISE < apart for _, apart in rivals)
+            return bool(is_photo_copy or distance <= _SURE_DETAIL_DISTANCE) and stands_out
         return False
 
     return [is_recorded(look) for look in _looks(paths)]
