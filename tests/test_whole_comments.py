@@ -33,9 +33,11 @@ def test_the_longest_comment_that_fits_is_read_and_a_longer_one_is_refused_by_ro
         processor.check_comments(rows, ("text", "others"))
 
 
-def test_a_scorer_tells_comments_apart_by_their_last_word(posts):
+def test_a_scorer_tells_comments_apart_by_their_last_word(posts, tmp_path):
     scorer = PictureScorer.from_base("tiny:smolvlm", "no", lora_r=2, plain_text=False, extractors={}, max_new_tokens=4)
     torch.nn.init.normal_(scorer.policy.value_head.weight)
+    scorer.export(tmp_path)
+    scorer = PictureScorer.from_pretrained(tmp_path, torch.device("cpu"), "no")
     lovely, awful = scorer([posts[0] | {"text": OPENING + word} for word in ("lovely", "awful")]).tolist()
     assert abs(lovely - awful) > 1e-3
     with pytest.raises(UserError, match="post long: `text` has"):
