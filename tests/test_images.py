@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from visp_trl.context import extraction
 from visp_trl.data import images
 from visp_trl.data.images import LazyImage, image_problem, list_images, load_image
+from visp_trl.scoring.mix import RewardMix
 
 
 def test_odd_images_are_read_as_a_viewer_shows_them(tmp_path):
@@ -140,6 +141,16 @@ def test_lazy_pictures_are_decoded_when_read_and_held_one_at_a_time(tmp_path, de
     assert [picture.size for picture in pictures] == [(8, 4)] * 5 and len(decoded) == 5
     assert Image.blend(pictures[0], pictures[4], 0.5).getpixel((0, 0)) == (2, 2, 2)
     assert pickle.loads(pickle.dumps(pictures[3])).getpixel((0, 0)) == (3, 3, 3)
+
+
+def test_rewards_hold_no_more_than_the_picture_that_they_are_reading(tmp_path, decoded):
+    def held(images, **_):
+        return [picture.load() and sum(reference() is not None for reference in decoded) for picture in images]
+
+    rows, texts = [{"image": path} for path in greys(tmp_path, 5)], ["fun"] * 5
+    RewardMix.of(lambda completions, **_: [0] * len(completions)).score(rows, texts, texts, None)
+    assert not decoded
+    assert RewardMix.of(held).score(rows, texts, texts, None).total == [1] * 5
 
 
 def test_a_change_to_a_lazy_picture_stays(tmp_path):
