@@ -11,10 +11,13 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from two_processes import FIGURES, train, train_probe, train_vlm
 
+from visp_trl.models.tiny import tiny_model
+
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory, posts):
     folder = tmp_path_factory.mktemp("two")
+    tiny_model("qwen-vl")  # Transformers saves nothing in the second process, which might be the first to ask
     (folder / "rows.json").write_text(json.dumps(posts[:13]))
     assert (
         run_with_fault([*SMOKE, "--output_dir", folder / "moved"], folder / "log", signal.SIGTERM, "step", "ppo", 0)
