@@ -104,11 +104,14 @@ def test_a_second_pass_reuses_the_rollout_and_clips(tmp_path, posts):
 @pytest.mark.parametrize("estimator", ["gae", "leave_one_out"])
 @pytest.mark.parametrize("case", ["k = 1", "equal rewards", "identical", "empty"])
 def test_degenerate_rollouts_stay_finite(tmp_path, posts, estimator, case):
+    def by_place(completions, **_):
+        return list(range(len(completions)))
+
     policy = tiny_policy(lively=True)
     options = {"k = 1": {"k": 1}, "identical": {"top_k": 1}, "empty": {"min_new_tokens": 0}}.get(case, {})
     if case == "empty":
         policy[0].text_model.final_logits_bias[0, 2] = 100
-    reward = (lambda completions, **_: [1.0] * len(completions)) if case == "equal rewards" else length_reward
+    reward = (lambda completions, **_: [1.0] * len(completions)) if case == "equal rewards" else by_place
     trainer = ppo_trainer(tmp_path, posts, reward, policy, estimator=estimator, **options)
     trainer.train()
     assert all(map(math.isfinite, logged(trainer, "loss") + logged(trainer, "grad_norm")))

@@ -94,6 +94,14 @@ def test_a_stage_that_had_nothing_to_learn_from_fails_with_the_reason(tmp_path, 
         trainer_of(tmp_path, posts, reward, **options).train()
 
 
+def test_a_trial_of_a_built_in_reward_that_is_0_ends_with_a_warning_and_a_longer_stage_fails(tmp_path, posts, caplog):
+    mix = RewardMix([Reward("consensus", cycling(0.0), kind="consensus")])
+    assert trainer_of(tmp_path, posts, mix).train().global_step == 2
+    assert "`consensus` was 0 throughout" in caplog.text
+    with pytest.raises(UserError, match="`consensus` was 0 throughout"):
+        trainer_of(tmp_path, posts, mix, max_steps=5).train()
+
+
 def test_a_sparse_reward_goes_on_and_its_ties_are_logged(tmp_path, posts):
     def once(completions, trainer_state, **_):
         return [float(trainer_state.global_step == 1 and place == 0) for place in range(len(completions))]

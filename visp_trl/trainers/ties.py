@@ -109,11 +109,15 @@ class TieWatch:
             raise UninformativeReward(f"{problem} If it only seldom does, raise --ppo_tie_patience.")
 
     def check_result(self) -> None:
-        """A trial of a few steps is too short to show that equal scores, other than 0, would stay equal."""
+        """A trial of a few steps is too short to show that equal scores would stay equal.
+
+        But a user's own reward that is 0 throughout is most likely broken, and so fails a trial too.
+        """
         if not self.rollouts:
             return
-        tied, is_trial = self._all_tied(), self.rollouts <= _ROLLOUTS_OF_A_TRIAL and not self.all_zero
-        if problem := self._unrated() or (None if is_trial else tied):
+        seems_broken = self.all_zero and any(reward.kind == "plugin" for reward in self.rewards)
+        tied, is_excused = self._all_tied(), self.rollouts <= _ROLLOUTS_OF_A_TRIAL and not seems_broken
+        if problem := self._unrated() or (None if is_excused else tied):
             raise UninformativeReward(problem)
         if tied:
             logger.warning("%s A longer stage would have been stopped.", tied)
