@@ -19,6 +19,7 @@ SHORT = [
     "--k",
     5,
 ]
+SFT_ALONE = ["--sft_max_steps", 1, "--ppo_max_steps", 0, "--max_new_tokens", 4, "--k", 5]
 
 
 @pytest.fixture
@@ -97,9 +98,7 @@ def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
     command = [
         "ablations",
         *SMOKE[1:],
-        *SHORT,
-        "--ppo_max_steps",
-        0,
+        *SFT_ALONE,
         "--reward",
         key,
         "--cases_file",
@@ -120,7 +119,7 @@ def test_equal_weights_show_no_effect_and_no_case_is_lost(visp, posts, tmp_path)
     parts = {"reward": {"long": {}, "short": {"reward": [f"{reward}=-1"]}}, "k": {"one": {"k": 1}, "five": {}}}
     (tmp_path / "cases.yaml").write_text(json.dumps(parts))
     rows = [row | {"split": "test" if at < 4 else "train"} for at, row in enumerate(posts[:12])]
-    command = ["ablations", *SMOKE[1:], *SHORT, "--ppo_max_steps", 0, "--reward", reward]
+    command = ["ablations", *SMOKE[1:], *SFT_ALONE, "--reward", reward]
     command += ["--data", write_lines(tmp_path / "data.jsonl", rows), "--output_dir", tmp_path / "study"]
 
     def report(*cases):

@@ -92,6 +92,12 @@ def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
     assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
 
 
+def test_a_short_answer_that_training_has_too_is_no_copy(posts, tmp_path):
+    rows = [{"id": row["id"], "image": row["image"], "text": "red"} for row in posts[:4]]
+    report = reported(files_subject({"mine": ["red"] * 2}), rows[:2], tmp_path, training=rows[2:])
+    assert report["metrics"]["training_duplicates"] == 0 and "reference is in training" not in report["subsets"]
+
+
 def test_the_nearest_floor_needs_little_memory():
     rows = [{"target": f"the thing{n}", "text": str(n)} for n in range(4000)]
     floor_comments(rows[:1], rows[:1])  # its imports

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from visp_trl.data.likeness import is_short
 from visp_trl.data.rows import Row
 from visp_trl.data.text import ngrams, text_key, words
 from visp_trl.evaluation.columns import column, having
@@ -17,7 +18,7 @@ IMPLEMENTATIONS = {
     "target_words": "share of the target's words that the comment holds",
     "prompt_copying": "share of the comment's words that are in the target or the image's text",
     "training_copying": "share of the comment's 4-grams that are in a training post",
-    "training_duplicates": "share of comments that equal a training post",
+    "training_duplicates": "share of comments that equal a training post, short answers aside",
     "words": "mean words in a comment",
 }
 _TEMPLATE_SHARE = 0.25
@@ -37,6 +38,7 @@ def variety(texts: Sequence[str]) -> dict[str, float]:
 
 class CopyScorer:
     def __init__(self, rows: Sequence[Row], training: Sequence[Row]) -> None:
+        self.rows = rows
         self.has_target, self.has_ocr = having(rows, "target").any(), having(rows, "ocr").any()
         self.targets = [set(words(target)) for target in column(rows, "target")]
         self.prompts = [{*own, *words(ocr)} for own, ocr in zip(self.targets, column(rows, "ocr"), strict=True)]
@@ -61,7 +63,12 @@ class CopyScorer:
             grams = [ngrams(own, 4) for own in written]
             seen = [sum(gram in self.known_grams for gram in own) for own in grams]
             measures["training_copying"] = ratio(seen, [len(own) for own in grams])
-            measures["training_duplicates"] = mean([text_key(text) in self.known_texts for text in texts])
+            measures["training_duplicates"] = mean(
+                [
+                    text_key(text) in self.known_texts and not is_short(text, row)
+                    for text, row in zip(texts, self.rows, strict=True)
+                ]
+            )
         return measures
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from visp_trl.data.likeness import comment_key
 from visp_trl.data.rows import Row
-from visp_trl.data.text import text_key, words
+from visp_trl.data.text import words
 from visp_trl.evaluation.cheating import variety, warnings_for
 from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.floors import floor_comments
@@ -228,7 +229,8 @@ def _subsets(rows: Sequence[Row], training: Sequence[Row], learnt: Sequence[bool
     subsets = {f"source: {name}": sources == name for name in sorted(set(sources.tolist()) - {""})}
     subsets["reference holds the target"] = has_both & holds_target
     subsets["reference lacks the target"] = has_both & ~holds_target
-    known = {text_key(text) for text in column(training, "text") if text}
-    if (seen := np.array([bool(text) and text_key(text) in known for text in texts]) | np.array(learnt)).any():
+    known = {comment_key(post["text"], post) for post in training if post.get("text")}
+    is_copy = [bool(row.get("text")) and comment_key(row["text"], row) in known for row in rows]
+    if (seen := np.array(is_copy) | np.array(learnt)).any():
         subsets |= {"reference is in training": seen, "reference is new": ~seen}
     return {label: chosen for label, chosen in subsets.items() if chosen.any()}

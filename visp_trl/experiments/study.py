@@ -30,9 +30,10 @@ from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_data import format_1_posts, read_generator_rows, run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
+from visp_trl.pipeline.run_record import files_of_rewards
 from visp_trl.pipeline.train import train_dip, train_policy
 from visp_trl.pipeline.withholding import asked_filter
-from visp_trl.pipeline.written import Written, reward_fingerprints
+from visp_trl.pipeline.written import Written
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
@@ -118,11 +119,11 @@ class Study:
         """A hash of what decides the case's policy, beside its seed."""
         settings = self._settings(changes)
         decisive = {name: value for name, value in flatten(settings).items() if name in _DECIDE_A_POLICY}
-        code = [reward_fingerprints(specs, settings.reward_options) for specs in (settings.reward, settings.aux_loss)]
+        specs = settings.reward + settings.aux_loss
+        mix = [(spec.name, spec.weight) for spec in map(parse_spec, specs)]
         options = own_options(settings.reward, deciding(settings.reward_options))
-        weights = [parse_spec(spec).weight for spec in settings.reward + settings.aux_loss]
-        names = [parse_spec(spec).name for spec in settings.reward]
-        return digest(decisive, names, weights, options, code, file_digest(self.shared["data"]))
+        files = list(files_of_rewards(specs, settings.reward_options).values())
+        return digest(decisive, mix, options, files, file_digest(self.shared["data"]))
 
     def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
         """The best comment for each scored post. Cases that differ in the ranker alone rank the same candidates."""

@@ -27,10 +27,11 @@ from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_folder import RESULT, STAGE_FOLDERS, is_finished
+from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, is_finished
+from visp_trl.pipeline.run_record import files_of_rewards
 from visp_trl.pipeline.run_summary import run_summary
 from visp_trl.pipeline.subjects import Subject, detector_in, model_subject
-from visp_trl.pipeline.written import Written, reward_fingerprints
+from visp_trl.pipeline.written import Written
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.loading import load_policy
 from visp_trl.policies.processor import Decoding
@@ -44,7 +45,6 @@ from visp_trl.storage import DamagedFile, digest, file_digest, read_json, write_
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 5
-_WRITTEN = ".comments.json"
 
 
 def report_run(
@@ -122,7 +122,7 @@ def _subject(
 ) -> Subject:
     """The model's best comments, beside one plain sample from before the second stage and one from after."""
     folder, device, precision = Path(str(settings.output_dir)), processes.state().device, settings.mixed_precision
-    written, stage = Written(folder / _WRITTEN, _written_key(settings, rows, reward)), stage_name(settings.algorithm)
+    written, stage = Written(folder / COMMENTS, _written_key(settings, rows, reward)), stage_name(settings.algorithm)
 
     def sample(policy: Any) -> Any:
         reader = PromptReader(policy.to(device).eval(), inputs.processor, precision)
@@ -187,7 +187,7 @@ def _made_with(settings: Settings) -> str:
 def _model_and_rewards(settings: Settings) -> list[Any]:
     model, options = Path(str(settings.output_dir), "model"), settings.reward_options
     weights = {name: hashed for name, hashed in _weights_in(model).items() if not name.startswith(FILTER_FOLDER)}
-    return [weights, *(reward_fingerprints(specs, options) for specs in (settings.reward, settings.ranker))]
+    return [weights, *(files_of_rewards(specs, options) for specs in (settings.reward, settings.ranker))]
 
 
 def _weights_in(folder: Path) -> dict[str, Any]:

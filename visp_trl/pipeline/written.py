@@ -1,18 +1,11 @@
 """The comments that a report has written so far, so that none is written twice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from visp_trl.scoring.fingerprints import fingerprint
-from visp_trl.scoring.loading import own_options
-from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.storage import DamagedFile, read_json, write_json
-
-
-def reward_fingerprints(specs: Sequence[str], options: RewardOptions) -> list[dict[str, str]]:
-    return list(map(fingerprint, specs, own_options(specs, options)))
 
 
 class Written:
