@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import tiny_policy
+from helpers import SMOKE, read_lines, tiny_policy, write_lines
 
 from visp_trl import UserError, load_rewards, load_settings
 from visp_trl.pipeline.rewards import choose_ranker
@@ -91,3 +91,29 @@ def test_a_ranker_of_format_1_that_needs_more_asks_for_nothing(asking, tmp_path)
         ]
     with pytest.raises(UserError, match="`coverage` cannot rank comments: it reads `target`"):
         load_ranker(tmp_path, ["coverage"], CPU, "no", processor=asking)
+
+
+def test_a_run_on_an_answer_key_predicts_what_generate_writes_with_no_flag(visp, refused, posts, tmp_path):
+    (tmp_path / "key.py").write_text(
+        "def reward(completions, **kwargs):\n"
+        "    return [-abs(len(text) - int(answer)) for text, answer in zip(completions, kwargs.get('answer'))]\n"
+    )
+    splits = ["train"] * 4 + ["test"] * 3
+    rows = [{"image": post["image"], "answer": "12", "split": to} for post, to in zip(posts, splits, strict=False)]
+    data, run, key = write_lines(tmp_path / "posts.jsonl", rows), tmp_path / "run", tmp_path / "key.py"
+    train = [*SMOKE, "--data", data, "--prompt_template", "Count.", "--reward", key, "--ppo_max_steps", 1, "--seed", 3]
+    assert "`key` cannot rank comments: it reads `answer`" in refused(*train, "--output_dir", run, "--ranker", key)
+    visp(*train, "--output_dir", run)
+    assert read_json(run / "model/ranker.json")["rewards"] == []
+
+    def generated(name):
+        flags = ["--data", data, "--split", "test", "--seed", 3, "--mixed_precision", "no", "--output", tmp_path / name]
+        visp("generate", "--model", run / "model", *flags)
+        return [line["prediction"] for line in read_lines(tmp_path / name)]
+
+    predictions = [line["prediction"] for line in read_lines(run / "predictions.jsonl")]
+    assert generated("new.jsonl") == predictions
+    write_json(
+        run / "model/ranker.json", {"format_version": 1, "rewards": [{"name": "key", "kind": "plugin", "weight": 1}]}
+    )
+    assert generated("old.jsonl") == predictions

@@ -3,7 +3,7 @@
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -144,14 +144,14 @@ class RewardMix:
         prompts: Sequence[str],
         completions: Sequence[str],
         completion_ids: Sequence[list[int]] | None,
-        hidden: Collection[str] = (),
+        *,
         trainer_state: Any = None,
     ) -> Scores:
-        """Each row has the same number of consecutive completions. The `hidden` columns are not passed on."""
+        """Each row has the same number of consecutive completions."""
         k = len(completions) // max(len(rows), 1)
         parts: dict[str, list[float]] = {reward.name: [] for reward in self.rewards}
         log = RewardLog(len(completions))
-        names = dict.fromkeys(name for row in rows for name in row if name not in hidden)
+        names = dict.fromkeys(name for row in rows for name in row)
         for start in range(0, len(rows), _POSTS_PER_CALL):
             posts, own = slice(start, start + _POSTS_PER_CALL), slice(start * k, (start + _POSTS_PER_CALL) * k)
             by_post = {name: [row.get(name) for row in rows[posts]] for name in names}
