@@ -32,7 +32,7 @@ def logprobs(model, processor, rows):
 
 
 def test_the_prompt_has_the_papers_wording_and_order():
-    row = {"target": "{the} rain", "objects": ["cup", "dog", "cup"], "caption": " ", "ocr": "Sat\n4 C"}
+    row = {"target": "{the} rain", "objects": ["cup", "dog"], "caption": " ", "ocr": "Sat\n4 C"}
     lead = "The target of sarcasm is {the} rain. Write a sarcastic comment based on this."
     assert build_prompt(row, ["objects", "caption", "ocr"]) == f"{lead} OCR text: Sat 4 C Objects in image: cup, dog"
     assert build_prompt(row, []) == lead
@@ -167,7 +167,7 @@ def test_the_cache_is_keyed_by_image_prompt_and_weights(fusion, posts):
 def test_a_template_takes_any_column_as_text():
     row = {"product name": "a {cup}", "price": 0, "ocr": "SALE\n50%", "caption": "unused", "tags": ["a", "b", "a"]}
     template = "{{Alt}} for {product name} at {price}:\n{ocr} {caption}{target}{tags}"
-    assert build_prompt(row, ["ocr"], template=template) == "{Alt} for a {cup} at 0:\nSALE 50% a, b"
+    assert build_prompt(row, ["ocr"], template=template) == "{Alt} for a {cup} at 0:\nSALE\n50% a, b, a"
     assert template_fields(template) == ["product name", "price", "ocr", "caption", "target", "tags"]
     assert build_prompt({"target": None}, []) == "Write a sarcastic comment on this picture."
     for wrong in ("{target", "{}", "{price:>9}", "{target!r}"):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, SMOKE, length_reward, logged, one_rollout, ppo_trainer, read_lines, tiny_vlm
+from helpers import SMOKE, length_reward, logged, one_rollout, ppo_trainer, read_lines, tiny_vlm
 from peft import LoraConfig
 from torch.testing import assert_close
 
@@ -45,11 +45,13 @@ def test_a_run_leaves_an_ordinary_transformers_folder(vlm_run, visp, posts):
 
 
 def test_ppo_goes_on_from_another_runs_adapter(vlm_run, visp, tmp_path):
+    reward = tmp_path / "letters.py"
+    reward.write_text("def reward(completions, **_):\n    return [len(text) for text in completions]\n")
     flags = ["--sft_model", vlm_run / "sft", "--use_peft", "--ppo_learning_rate", 0, "--ppo_max_steps", 1]
-    flags += ["--reward", ROOT / "rewards/length.py", "--lora_export", "adapter", "--algorithm", "grpo"]
-    visp(*SMOKE, *flags, "--output_dir", tmp_path)
-    assert "loss/grpo" in read_lines(tmp_path / "metrics.jsonl")[0]
-    assert_close(*(load_policy(folder).state_dict() for folder in (vlm_run / "sft", tmp_path / "model")))
+    flags += ["--reward", reward, "--lora_export", "adapter", "--algorithm", "grpo"]
+    visp(*SMOKE, *flags, "--output_dir", run := tmp_path / "run")
+    assert "loss/grpo" in read_lines(run / "metrics.jsonl")[0]
+    assert_close(*(load_policy(folder).state_dict() for folder in (vlm_run / "sft", run / "model")))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def _download(hub_id: HubId, weights: bool) -> Path:
     if not folder.is_dir():
         raise UserError(f"There is no model at `{hub_id}` on the Hub. Check the subfolder and the revision.")
     if weights and not any(folder.glob("*.safetensors")):
-        _snapshot(hub_id._replace(revision=snapshot.name), ["pytorch_model*.bin"])
+        _snapshot(hub_id._replace(revision=snapshot.name), ["pytorch_model*.bin", "adapter_model.bin"])
     return folder
 
 
