@@ -269,7 +269,7 @@ def test_a_vision_language_runs_config_loads_again(tmp_path):
 def test_an_algorithm_a_loss_file_and_workers_reach_the_trainer(visp, refused, run, tmp_path):
     loss = tmp_path / "three.py"
     loss.write_text("VALUE = 3\ndef loss(rollout, outputs):\n    return outputs.logprobs.sum() * 0 + VALUE\n")
-    command = [*SMOKE, "--sft_model", run / "sft", "--reward", "variety", "--output_dir", tmp_path / "run"]
+    command = [*SMOKE, "--sft_model", run / "sft", "--reward", "consensus", "--output_dir", tmp_path / "run"]
     command += ["--algorithm", "grpo", "--aux_loss", f"{loss}=0.5", "--ppo_max_steps", 1]
     visp(*command, "--dataloader_num_workers", 1)
     first = read_lines(tmp_path / "run/metrics.jsonl")[0]

@@ -13,6 +13,7 @@ from helpers import ROOT, SMOKE, length_reward, read_lines
 from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, train_ppo
 from visp_trl.pipeline import versions
 from visp_trl.pipeline.code_digests import used_by
+from visp_trl.pipeline.recipe import refuse_unused
 from visp_trl.pipeline.run_record import check_recipe, files_of_rewards, recipe_of
 
 QUICK = ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--algorithm", "grpo", "--report_posts", 2]
@@ -110,6 +111,13 @@ def test_a_recipes_loss_is_not_changed_or_left_out_in_silence(run, refused, tmp_
     assert "pull" not in stored.read_text()
     assert "gave length_reward, pull" in refused("train", "--config", stored, "--output_dir", tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_a_preset_with_no_second_stage_does_not_drop_a_recipes_reward():
+    with pytest.raises(UserError, match="would have no effect"):
+        refuse_unused([length_reward], [], load_settings("photos"))
+    refuse_unused([length_reward], [], load_settings("photos", ppo_max_steps=0))
+    refuse_unused(["reader"], [], load_settings("photos"))
 
 
 def test_faulty_rewards_and_losses_are_found_before_anything_is_deleted(run, refused, tmp_path):

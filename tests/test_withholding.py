@@ -1,5 +1,6 @@
 """A model withholds the comments that its toxicity classifier flags, and says how many."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -166,14 +167,15 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
 
 
 def test_a_resumed_table_counts_every_row_and_stays_filtered(model, posts, visp, refused, tmp_path, monkeypatch):
-    def batch(self, rows, first_row, **_):
-        if first_row and not (tmp_path / "stopped").exists():
-            (tmp_path / "stopped").touch()
+    calls = itertools.count()
+
+    def choose(*_):
+        if next(calls) == 1:
             raise UserError("Stopped.")
         return [Candidates([], 3)]
 
     monkeypatch.setattr(partial_output, "PART_SIZE", 1)
-    monkeypatch.setattr(SarcasmGenerator, "batch", batch)
+    monkeypatch.setattr(SarcasmGenerator, "choose", choose)
     table = write_lines(tmp_path / "posts.jsonl", posts[:2])
     command = ["generate", "--model", model, "--data", table, "--output", tmp_path / "out.jsonl"]
     refused(*command)
@@ -185,11 +187,17 @@ def test_the_page_says_how_many(toxic, posts, writes, tmp_path):
     generator = SarcasmGenerator(*tiny_policy(extractors={}))  # with no ranker, each sample is a row of its own
     generator.toxicity_filter = ToxicityFilter(str(toxic), CPU)
     page, visit = Page(generator, FeedbackFile(tmp_path / "liked.jsonl"), tmp_path), Visit(Path(posts[0]["image"]))
+
+    def press():
+        page.take_press(visit, "it", 3)
+        page.write(visit)
+        return page.show(visit)
+
     writes(*MIXED)
-    shown = Markup(page.write(visit, "it", 3)).striptags()
+    shown = Markup(press()).striptags()
     assert "so fun" in shown and "2 of 3 comments" in shown and "rain" not in shown
     writes(*TOXIC)
-    shown = page.write(visit, "it", 3)
+    shown = press()
     assert "3 of 3 comments. None is left" in shown and "rain" not in shown and "<form" not in shown
     assert "toxic are withheld" in str(page.build().get_config_file())
 

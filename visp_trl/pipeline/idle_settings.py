@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from visp_trl.data.posts import PAIR
 from visp_trl.data.templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
@@ -37,6 +38,7 @@ class Table(NamedTuple):
 
     has_comments: bool = True
     has_pairs: bool = False
+    has_held_out: bool = True
 
 
 def with_given_epochs(settings: Settings) -> Settings:
@@ -60,6 +62,8 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
     else:
         names = [*_names_of("dip"), "reward_images"]
         yield Idle(names, "the run trains no detector. Add `dip` to --reward", ["reward", "ranker"])
+    if not table.has_held_out:
+        yield Idle(["judge"], "every pair trains, so there is no report. Give the table a `split` column", ["data"])
     for name, metric in _METRICS.items():
         if metric in settings.skip_metrics and not (metric == "toxicity" and settings.withhold_toxic):
             why = f"the report skips {metric}. Give --skip_metrics without it"
@@ -151,7 +155,8 @@ def _idle_in_algorithm(settings: Settings, table: Table) -> Iterator[Idle]:
         yield Idle(["ppo_contrastive_temperature"], why, ["algorithm", "ppo_contrastive_weight"])
     if table.has_pairs:
         why = "DPO learns from the table's own pairs, and samples nothing. Use a table without `chosen`"
-        yield Idle(flags(["k", "temperature", "top_k", "min_new_tokens", "tie_patience"]), why, ["algorithm", "data"])
+        names = ["temperature", "top_k", "min_new_tokens", "tie_patience"]
+        yield Idle(flags(names if settings.ppo.k == len(PAIR) else ["k", *names]), why, ["algorithm", "data"])
 
 
 def _idle_in_policy(settings: Settings) -> Iterator[Idle]:

@@ -68,12 +68,18 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     refuse_unknown_rewards(
         settings.reward_options, option_names(settings.reward, settings.ranker, judge=settings.judge)
     )
-    asked, (settings, fields) = settings, task.with_prompt(with_kept_filter(settings))
+    asked = settings
+    settings, fields = task.with_prompt(settings)
+    settings = with_kept_filter(settings)
     read = written_posts.starting_posts(settings, fields)
     settings = task.fitted_to(read, settings)
-    table = idle_settings.Table(task.has_comments(read, settings), task.learns_from_pairs(read, settings))
+    table = idle_settings.Table(
+        task.has_comments(read, settings),
+        task.learns_from_pairs(read, settings),
+        has_held_out=not task.has_nothing_to_score(read, settings),
+    )
     idle_settings.refuse_idle(asked, (settings, idle_settings.idle_in_run(settings, table)))
-    if task.has_nothing_to_score(read, settings):
+    if not table.has_held_out:
         rows = [row | {"split": "train"} for row in read]
         empty = dict.fromkeys(("validation", "test"), task.NOTHING_HELD_OUT)
     else:
@@ -95,9 +101,9 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     check_policy(settings, policy, processor)
     processor.needs_target &= all(row.get("target") for row in rows)
     processor.check_targets(rows)
-    # A test post's comment is only compared as text.
+    # A test post's comment is only compared as text, unless `reader` scores it.
     learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
-    processor.check_comments([row for row in rows if row["split"] != "test"], learnt_from)
+    processor.check_comments([row for row in rows if rated or row["split"] != "test"], learnt_from)
     written_posts.check_policy_suits(processor, settings, bool(rated))
     ranker, companions = _check_given_models(settings, processor, rows, wants_dip)
     size = size_of(policy)._replace(companions=companions)

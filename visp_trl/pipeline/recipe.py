@@ -42,6 +42,16 @@ def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
         )
 
 
+def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> None:
+    """For a run with no second stage. The user may leave that out, but a preset must not do so unnoticed."""
+    has_own = losses or any(reward not in settings.reward for reward in rewards)
+    if has_own and not settings.given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
+        raise UserError(
+            "The recipe's own rewards and losses would have no effect: the config leaves the second stage out. "
+            "Give it --ppo_max_steps N, or say that it is not wanted with --ppo_max_steps 0."
+        )
+
+
 def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
     """It is refused if PPO has begun with another."""
     folder = Path(str(settings.output_dir))

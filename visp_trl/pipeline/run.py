@@ -87,13 +87,9 @@ def check_reward(settings: Settings) -> None:
 
 
 def _try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:
-    settings, given = inputs.settings, inputs.settings.given
+    settings = inputs.settings
     if settings.ppo.skipped:
-        if (rewards or losses) and not given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
-            raise UserError(
-                "The recipe's own rewards and losses would have no effect: the config leaves the second stage out. "
-                "Give it --ppo_max_steps N, or say that it is not wanted with --ppo_max_steps 0."
-            )
+        recipe.refuse_unused(rewards, losses, settings)
     elif rewards:
         mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
         checks.try_mix(mix, inputs.processor, list(inputs.posts["train"]))
@@ -132,6 +128,7 @@ class Opening(ExitStack):
     def claim(self, data: Mapping[str, Any], policy: space.Size | None = None) -> None:
         """`data` has the splits of each data flag, or None."""
         settings, state = self.settings, processes.state()
+        state.wait_for_everyone()  # the others are still reading the record that this replaces
         if state.is_main_process:
             self._check_outputs(data, policy)
             self.enter_context(run_folder.locked(self.folder))

@@ -186,8 +186,8 @@ def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> Non
     """What a recipe gave PPO beyond the settings must stay the same once PPO has begun."""
     if (before := read_record(folder).get("recipe")) is not None:
         # A hash that an earlier release did not take cannot differ.
-        unrecorded = {name: value for name, value in recipe.items() if name.startswith(_MENDABLE)}
-        _refuse(folder, _differences(unrecorded | before, recipe, may_mend))
+        unhashed = {name: recipe[name] for name in recipe if name.startswith(_MENDABLE) and name not in before}
+        _refuse(folder, _differences(before | unhashed, recipe, may_mend))
 
 
 def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:

@@ -93,11 +93,12 @@ def train_ppo(
     What `open_run` was given joins both.
     """
     settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
-    if settings.ppo.skipped:
-        return
     rewards = settings.reward if rewards is None else rewards
     mixed = [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
     mixed, losses = [*mixed, *run.extra_rewards], [*run.extra_losses, *aux_losses]
+    if settings.ppo.skipped:
+        recipe.refuse_unused(mixed, losses, settings)
+        return
     run.own_rewards = None if mixed == settings.reward else mixed
     if not (mixed or learns_from_pairs(run.inputs.posts["train"], settings)):
         raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
