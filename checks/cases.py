@@ -165,7 +165,7 @@ def _stand_ins(own: Settings, tiny: bool) -> dict[str, Any]:
 
 def _training_state(trainer: Any) -> dict[str, Any]:
     def sums(tensors: Any) -> list[float]:
-        return sorted(float(tensor.detach().double().abs().sum()) for tensor in tensors)
+        return sorted(float(tensor.detach().cpu().double().abs().sum()) for tensor in tensors)
 
     return {
         "step": trainer.state.global_step,

@@ -217,7 +217,7 @@ class BaseTrainer(Trainer):
     def track(self, values: dict[str, Any]) -> None:
         """Have the next log line show the mean of each value, over steps and processes. NaN is "no value"."""
         for name, value in values.items():
-            self._tracked[name].append(torch.as_tensor(value, device=self.args.device).detach().float())
+            self._tracked[name].append(torch.as_tensor(value, dtype=torch.float32, device=self.args.device).detach())
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over all processes."""
