@@ -77,3 +77,10 @@ def test_an_epoch_covers_every_row_however_it_is_divided(rows, batch_size, accum
         ] == window
     if rows > 10:
         assert epoch(1, 1, 0, 1, step=rows) != epoch(1, 1, 0, 1)
+
+
+def test_a_training_of_one_step_learns_despite_its_warm_up(tmp_path, posts):
+    trainer = sft_trainer(tmp_path, posts[:2], tiny_policy(), max_steps=1, warmup_steps=0.1)
+    before = trainer.evaluate(posts[:2])["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate(posts[:2])["eval_loss"] < before - 0.05

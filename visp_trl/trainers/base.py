@@ -49,6 +49,10 @@ class BaseConfig(TrainingArguments):
         super().__post_init__()
         use_one_gpu(self)
 
+    def get_warmup_steps(self, num_training_steps: int) -> int:
+        """A warm-up's first step has a rate of 0, so a training of one step goes without."""
+        return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
+
     @property
     def precision(self) -> str:
         return self.mixed_precision
