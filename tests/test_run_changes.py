@@ -123,9 +123,11 @@ def test_a_preset_with_no_second_stage_does_not_drop_a_recipes_reward():
 def test_faulty_rewards_and_losses_are_found_before_anything_is_deleted(run, refused, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     settings = load_settings("smoke", output_dir=copy, overwrite_output_dir=True, reward="variety", use_cpu=True)
-    for given in ({"extra_rewards": [lambda **_: 1 / 0]}, {"aux_losses": [AuxLoss("faulty", lambda *_: 1 / 0)]}):
+    for given in ({"extra_rewards": lambda **_: 1 / 0}, {"aux_losses": [AuxLoss("faulty", lambda *_: 1 / 0)]}):
         with pytest.raises(UserError, match="ZeroDivisionError"), open_run(settings, **given):
             pass
+    with pytest.raises(UserError, match="takes a list of the form"), open_run(settings, aux_losses=[print]):
+        pass
     (tmp_path / "faulty.py").write_text("def loss(rollout, outputs):\n    return outputs.logits")
     again = [*SMOKE, "--reward", "variety", "--output_dir", copy, "--overwrite_output_dir"]
     assert "`faulty`" in refused(*again, "--aux_loss", tmp_path / "faulty.py")

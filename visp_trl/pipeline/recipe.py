@@ -13,6 +13,16 @@ from visp_trl.trainers.aux_losses import AuxLoss
 Rewards = Sequence[str | RewardFunction]
 
 
+def listed_rewards(rewards: Rewards | RewardFunction) -> list[str | RewardFunction]:
+    return [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
+
+
+def listed_losses(losses: Sequence[AuxLoss]) -> list[AuxLoss]:
+    if callable(losses) or not all(isinstance(loss, AuxLoss) for loss in losses):
+        raise UserError('`aux_losses` takes a list of the form [AuxLoss("name", function, weight)].')
+    return list(losses)
+
+
 def reward_names(rewards: Rewards) -> list[str]:
     return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
 

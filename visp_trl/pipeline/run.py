@@ -34,7 +34,6 @@ class Run:
     """Those of `--aux_loss`."""
     own_rewards: Sequence[str | RewardFunction] | None = None
     """What a recipe gave PPO in place of the settings' rewards."""
-
     extra_rewards: Sequence[str | RewardFunction] = ()
     extra_losses: Sequence[AuxLoss] = ()
     """What the recipe gave `open_run`."""
@@ -45,7 +44,7 @@ class Run:
 @contextmanager
 def open_run(
     settings: Settings,
-    extra_rewards: Sequence[str | RewardFunction] | None = None,
+    extra_rewards: Sequence[str | RewardFunction] | RewardFunction | None = None,
     aux_losses: Sequence[AuxLoss] | None = None,
 ) -> Iterator[Run]:
     """Read and check the data, the models and the rewards, then start the run in its folder, or take it up again.
@@ -54,7 +53,7 @@ def open_run(
     trains or is deleted.
     """
     started, is_declared = time.monotonic(), (extra_rewards, aux_losses) != (None, None)
-    rewards, extra_losses = list(extra_rewards or ()), list(aux_losses or ())
+    rewards, extra_losses = recipe.listed_rewards(extra_rewards or ()), recipe.listed_losses(aux_losses or ())
     described = recipe.describe([*settings.reward, *rewards] if rewards else [], extra_losses, settings)
     with Opening(settings) as opening:
         settings = opening.settings
@@ -68,16 +67,12 @@ def open_run(
         settings = inputs.settings
         _try_recipe(rewards, extra_losses, inputs)
         opening.claim(inputs.data, inputs.policy_size)
-        if (
-            (rewards or extra_losses)
-            and processes.state().is_main_process
-            and not run_folder.ppo_has_begun(opening.folder)
-        ):
+        run = Run(settings, opening.folder, inputs, opening.uploader, started, losses)
+        run.extra_rewards, run.extra_losses = rewards, extra_losses
+        run.code_at_opening = {name: value for name, value in described.items() if isinstance(value, str)}
+        if described and processes.state().is_main_process and not run_folder.ppo_has_begun(run.folder):
             recipe.record_recipe(described, settings)
-        hashes = {name: value for name, value in described.items() if isinstance(value, str)}
-        yield Run(
-            settings, opening.folder, inputs, opening.uploader, started, losses, None, rewards, extra_losses, hashes
-        )
+        yield run
 
 
 def check_reward(settings: Settings) -> None:
@@ -103,10 +98,8 @@ class Opening(ExitStack):
     def __init__(self, asked: Settings, uploads: bool = True) -> None:
         super().__init__()
         self.precision_was_auto = asked.mixed_precision == "auto"
-        self.settings, self.folder = (
-            processes.start(idle_settings.with_given_epochs(asked)),
-            Path(str(asked.output_dir)),
-        )
+        self.settings = processes.start(idle_settings.with_given_epochs(asked))
+        self.folder = Path(str(asked.output_dir))
         self.identity = run_record.run_id(self.folder, asked.overwrite_output_dir)
         self.uploader = None
         if uploads and asked.push_to_hub and processes.state().is_main_process:

@@ -93,9 +93,8 @@ def train_ppo(
     What `open_run` was given joins both.
     """
     settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
-    rewards = settings.reward if rewards is None else rewards
-    mixed = [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
-    mixed, losses = [*mixed, *run.extra_rewards], [*run.extra_losses, *aux_losses]
+    mixed = [*recipe.listed_rewards(settings.reward if rewards is None else rewards), *run.extra_rewards]
+    losses = [*run.extra_losses, *recipe.listed_losses(aux_losses)]
     if settings.ppo.skipped:
         recipe.refuse_unused(mixed, losses, settings)
         return
