@@ -29,7 +29,7 @@ def report_in(folder):
     return json.loads((folder / "report.json").read_text())
 
 
-def test_a_runs_report_is_filtered_and_measures_all_that_was_written(run, toxic, visp, tmp_path, monkeypatch):
+def test_a_runs_report_is_filtered_and_measures_all_that_was_written(run, toxic, posts, visp, tmp_path, monkeypatch):
     copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns(".comments.json"))
     monkeypatch.setattr(PolicyProcessor, "decode", lambda _, ids: ["rain on them"] * len(ids))
     flags = ["--withhold_toxic", "--toxicity_model", toxic, "--report_posts", 2, *FAST]
@@ -42,6 +42,13 @@ def test_a_runs_report_is_filtered_and_measures_all_that_was_written(run, toxic,
     assert not [text for text in (printed, *shared) if "rain on them" in text]
     assert all("Withheld as toxic: 6 of the model" in text for text in (printed, *shared[:2]))
     assert [(line["prediction"], line["withheld"]) for line in read_lines(copy / "predictions.jsonl")] == [("", 3)] * 2
+
+    table = write_lines(tmp_path / "posts.jsonl", posts[:2])
+    flags = ["--data", table, "--split", "all", "--score_learnt", "--toxicity_model", toxic, *FAST]
+    visp("evaluate", "--model", copy / "model", *flags, "--output_dir", tmp_path / "again")
+    assert (
+        "rain on them" not in quoted(tmp_path / "again") and report_in(tmp_path / "again")["metrics"]["toxicity"] > 0.9
+    )
 
 
 def test_references_and_other_systems_are_filtered_beside_a_withholding_model(toxic, posts, visp, tmp_path):
