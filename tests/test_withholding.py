@@ -158,7 +158,7 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     assert len(judgement.comments) == 2
     scored = ["--data", table, "--split", "all", "--output_dir"]
     for command in (["rating-sheet"], ["evaluate", *FAST, "toxicity"]):
-        log = visp(*command, "--predictions", output, *scored, tmp_path / command[0]).err
+        log = visp(*command, "--predictions", output, "--toxicity_model", toxic, *scored, tmp_path / command[0]).err
         assert "withheld in 2 of the 2 rows" in log
 
     writes(*TOXIC)
