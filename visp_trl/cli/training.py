@@ -11,7 +11,7 @@ from visp_trl.errors import UserError
 from visp_trl.settings.ablations import Changes, choose_cases
 from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, flatten, with_changes
-from visp_trl.settings.schema import HubSettings, RunSettings, Settings
+from visp_trl.settings.schema import HubSettings, RunSettings, Settings, Source
 
 _SYNTHETIC_PRESETS = ("demo", "smoke")
 
@@ -123,6 +123,7 @@ def adversarial(arguments: Namespace) -> None:
     # A round is too short for the first training's warm-up, and must not be uploaded over its model unasked.
     defaults = {"output_dir": f"{start.resolve()}-adversarial", "dip_warmup_steps": 0.1, "push_to_hub": False}
     settings = run_settings(Namespace(**defaults | vars(arguments)))
+    settings.given.update(dict.fromkeys(defaults.keys() - vars(arguments).keys(), Source.STORED))  # not the user's
     quiet_libraries()
     from visp_trl.experiments.adversarial import run_adversarial
 
