@@ -19,6 +19,7 @@ def outputs(folder):
     posts = [row for split in load_posts(folder / "prepared").values() for row in split]
     generator = SarcasmGenerator.from_pretrained(folder / "model", precision="no", device="cpu")
     labels = generator.processor.encode_comments([row["text"] for row in posts])
+    labels = labels[:, : generator.processor.max_new_tokens]  # the release scored no further
     best = [candidates[0] for candidates in generator.batch(posts, decoding="greedy")]
     return {
         "prompts": [generator.processor.prompt(row) for row in posts],

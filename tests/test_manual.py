@@ -22,6 +22,7 @@ from PIL import Image
 from test_hub import hub  # noqa: F401
 from transformers import AutoModelForSequenceClassification
 
+from visp_trl import Settings
 from visp_trl.cli import main
 from visp_trl.data.demo import demo_folder
 from visp_trl.models.pretrained import load_tokenizer, locate
@@ -134,6 +135,9 @@ def run_block(language, code, monkeypatch):
 
 def run_command(line, monkeypatch):
     program, *words = shlex.split(line, comments=True)
+    added = set(SHORTENED["train"].split()) - set(words)  # not the page's own flags, so they may have no effect
+    wishes = property(lambda settings: {name: by for name, by in settings._given.items() if f"--{name}" not in added})
+    monkeypatch.setattr(Settings, "given", wishes)
     if (program == "python" or words[0] == "train") and not {"--data", "photos"} & set(words):
         words += IN_PLACE_OF_THE_DEMO_SET.split()
     if program == "python":

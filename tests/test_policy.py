@@ -32,7 +32,7 @@ def logprobs(model, processor, rows):
 
 
 def test_the_prompt_has_the_papers_wording_and_order():
-    row = {"target": "{the} rain", "objects": ["cup", "dog"], "caption": " ", "ocr": "Sat\n4 C"}
+    row = {"target": "{the} rain", "objects": ["cup", "dog", "cup"], "caption": " ", "ocr": "Sat\n4 C"}
     lead = "The target of sarcasm is {the} rain. Write a sarcastic comment based on this."
     assert build_prompt(row, ["objects", "caption", "ocr"]) == f"{lead} OCR text: Sat 4 C Objects in image: cup, dog"
     assert build_prompt(row, []) == lead

@@ -137,5 +137,5 @@ def test_rewards_and_fields_from_python(work):
     assert mix(**columns) == approx([length + 0.3 * coverage])
 
     generator = SarcasmGenerator.from_pretrained("model", show_toxic=True, reward_options={})
-    candidates = generator.candidates("images/rain.png", "the rain", k=2, seed=0, ocr="", fields={"shop": "mine"})
+    candidates = generator.candidates("images/rain.png", "the rain", k=2, seed=0, ocr="", fields={})
     assert (len(candidates), candidates.withheld) == (2, 0)

@@ -94,7 +94,7 @@ class DecodingLinear(torch.nn.Linear):
         is_plain = states.device.type == "cpu" and compute_dtype(states) == self.weight.dtype == torch.float32
         if torch.is_grad_enabled() or not (1 < rows <= _FEW_ROWS and is_plain and _has_onednn()):
             return F.linear(states, self.weight, self.bias)
-        product = torch.ops.mkldnn._linear_pointwise(self.weight, states.reshape(rows, -1), None, "none", [], "").T
+        product = torch.ops.mkldnn._linear_pointwise(self.weight, states.reshape(rows, -1).contiguous(), None, "none", [], "").T
         product = product.contiguous() if self.bias is None else (product + self.bias).contiguous()
         return product.view(*states.shape[:-1], -1)
 
@@ -102,7 +102,7 @@ class DecodingLinear(torch.nn.Linear):
 def tune_for_decoding(model: torch.nn.Module) -> None:
     """No weight is copied or renamed."""
     for module in model.modules():
-        if type(module) is torch.nn.Linear:
+        if type(module) is torch.nn.Linear and min(module.in_features, module.out_features) > _FEW_ROWS:
             module.__class__ = DecodingLinear
 
 

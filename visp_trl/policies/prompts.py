@@ -33,5 +33,6 @@ def build_prompt(
 
 
 def _on_one_line(cell: Any) -> str:
-    """The paper's prompt is one line, and saved models were trained on that."""
-    return " ".join(as_text(cell).split())
+    """The paper's prompt is one line that names each object once, and saved models were trained on that."""
+    distinct = list(dict.fromkeys(map(as_text, cell))) if isinstance(cell, list | tuple) else cell
+    return " ".join(as_text(distinct).split())
