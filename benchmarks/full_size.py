@@ -1,4 +1,4 @@
-"""SmolVLM's shapes with random weights, for machines that cannot download it."""
+"""SmolVLM's and SmolLM's shapes with random weights, for machines that cannot download them."""
 
 from typing import Any
 
@@ -47,4 +47,16 @@ def random_smolvlm(name: str) -> str:
     with atomic(folder) as scratch:
         model.save_pretrained(scratch)
         processor.save_pretrained(scratch)
+    return str(folder)
+
+
+def random_smollm(name: str) -> str:
+    """A folder that stands for SmolLM2-135M, which is the smallest SmolVLM's decoder."""
+    folder = cache_dir("benchmark") / name.replace("/", "--")
+    if not folder.exists():
+        source = random_smolvlm("HuggingFaceTB/SmolVLM-256M-Instruct")
+        config = transformers.AutoConfig.from_pretrained(source).text_config
+        with atomic(folder) as scratch:
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch)
+            transformers.AutoTokenizer.from_pretrained(source).save_pretrained(scratch)
     return str(folder)

@@ -51,15 +51,20 @@ def parse_arguments(
     return arguments
 
 
+def run_side(side: str, *flags: str) -> dict[str, Any]:
+    """One side's figures, from a fresh process that has this one's flags and then `flags`."""
+    command = [sys.executable, *sys.argv, *flags, "--side", side]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{side} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def alternate(sides: Sequence[str], rounds: int) -> dict[str, dict[str, Any]]:
     """Each side's figures, averaged over its turns; memory is the highest."""
     turns = defaultdict(list)
     for side in [*sides] * rounds:
-        command = [sys.executable, *sys.argv, "--side", side]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            sys.exit(f"{side} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
-        turns[side].append(json.loads(done.stdout.splitlines()[-1]))
+        turns[side].append(run_side(side))
         print(f"{side}: {turns[side][-1]['seconds']:.2f} s a step", file=sys.stderr)
     return {
         side: {name: round((max if "memory" in name else fmean)([turn[name] for turn in own]), 3) for name in own[0]}
@@ -73,7 +78,12 @@ def report(arguments: argparse.Namespace, sides: Mapping[str, Mapping[str, Any]]
     print(f"{'':24}" + "".join(f"{side:>12}" for side in sides))
     for name in names:
         print(f"{name:24}" + "".join(f"{own.get(name, '-'):>12}" for own in sides.values()))
-    setup = {
+    rounded = {name: round(value, 2) for name, value in ratios.items()}
+    print(json.dumps(rounded | {"sides": sides, "setup": setup(arguments)}))
+
+
+def setup(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
         "hardware": _hardware(arguments.device),
         "threads": arguments.threads,
         "precision": arguments.precision,
@@ -83,7 +93,6 @@ def report(arguments: argparse.Namespace, sides: Mapping[str, Mapping[str, Any]]
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
-    print(json.dumps({**{name: round(value, 2) for name, value in ratios.items()}, "sides": sides, "setup": setup}))
 
 
 class Clock(transformers.TrainerCallback):

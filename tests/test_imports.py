@@ -11,6 +11,7 @@ LAYERS = [
     {"trainers", "evaluation", "hub", "preparation", "preferences"},
     {"generation", "scoring"},
     {"policies", "detector", "context"},
+    {"engine"},
     {"models", "losses", "data"},
     {"settings", "errors", "storage", "runtime", "outputs", "partial_output", "damage", "gpu_support"},
 ]

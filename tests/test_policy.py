@@ -11,8 +11,9 @@ from transformers import ViltForMaskedLM, ViltImageProcessor, ViTModel
 
 from visp_trl import UserError, VispModel, VispProcessor
 from visp_trl.data.templates import template_fields
+from visp_trl.models import kernels
 from visp_trl.models.pretrained import locate
-from visp_trl.policies import kernels, packing
+from visp_trl.policies import packing
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.prompts import build_prompt
 

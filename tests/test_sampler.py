@@ -14,9 +14,9 @@ from visp_trl import UserError
 from visp_trl.generation import sampler
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import draw, sample
+from visp_trl.models.kernels import tune_for_decoding
 from visp_trl.policies.distribution import PackedTargets, SamplingRules, projected_logprobs, token_logprobs
 from visp_trl.policies.interface import Step
-from visp_trl.policies.kernels import tune_for_decoding
 
 
 def samples_of(model, processor, rows, rules, k=4, seeds=None):

@@ -13,11 +13,11 @@ from torch.testing import assert_close
 from visp_trl import UserError
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
+from visp_trl.models import kernels
+from visp_trl.models.kernels import attention_by_products as by_products
 from visp_trl.models.tiny_vlm import FAMILIES
-from visp_trl.policies import kernels
 from visp_trl.policies.collation import PromptReader
 from visp_trl.policies.distribution import Targets
-from visp_trl.policies.kernels import attention_by_products as by_products
 from visp_trl.policies.lora import add_lora
 from visp_trl.policies.vlm.chat import user_turn
 from visp_trl.policies.vlm.model import VLMPolicy

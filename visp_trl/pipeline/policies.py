@@ -6,8 +6,8 @@ from typing import Any
 from transformers import set_seed
 
 from visp_trl.errors import UserError
+from visp_trl.models.kernels import check_operators
 from visp_trl.models.pretrained import adapted_model
-from visp_trl.policies.kernels import check_operators
 from visp_trl.policies.loading import (
     LIMITS,
     change_limits,

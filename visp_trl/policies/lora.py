@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from visp_trl.errors import UserError
+from visp_trl.models.kernels import DecodingLinear
 from visp_trl.models.pretrained import ADAPTER_RECORD, loading
 from visp_trl.policies.interface import Policy
-from visp_trl.policies.kernels import DecodingLinear
 from visp_trl.runtime import compute_dtype
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from visp_trl.policies.kernels import attention
+from visp_trl.models.kernels import attention
 
 # Sequences that share a call are kept apart by a mask, which wastes arithmetic; each call costs a fixed overhead.
 _TOKENS_PER_CALL = {"cpu": 64}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from visp_trl.policies import kernels
+from visp_trl.models import kernels
 from visp_trl.policies.distribution import Targets, projected_logprobs
 from visp_trl.policies.interface import Scored, Step, Stepper
 from visp_trl.policies.packing import PackedAttention, run_layer, unpack

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from visp_trl.policies import kernels
+from visp_trl.models import kernels
 
 SHARED_PROMPT = "visp_shared_prompt"
 TOWER = "visp_tower"

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
+from visp_trl.models.kernels import tune_for_decoding, without_cudnn_plans
 from visp_trl.models.pretrained import load_config, local_folder, locate, pinned, public_name, saved_config
 from visp_trl.policies.distribution import Targets, projected_logprobs
 from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
-from visp_trl.policies.kernels import tune_for_decoding, without_cudnn_plans
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
 from visp_trl.policies.vlm.architectures import architecture_of

@@ -16,9 +16,9 @@ from transformers import (
 
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
+from visp_trl.models.kernels import without_cudnn_plans
 from visp_trl.models.pretrained import load_config, load_weights, loading, locate
 from visp_trl.models.texts import longest_input
-from visp_trl.policies.kernels import without_cudnn_plans
 from visp_trl.runtime import DTYPES
 from visp_trl.scoring.llm.rubric import Question
 from visp_trl.storage import digest

@@ -53,6 +53,32 @@ def attention(
         return (dropout(weights, rate) @ value.float()).to(query.dtype)
 
 
+def grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float
+) -> Tensor:
+    """Attention in which no key is copied for the query heads that share it.
+
+    Without a mask it is causal. With one, those heads are laid one after another, so the mask repeats for each.
+    """
+    shape, dtype = (*query.shape[:3], value.shape[3]), value.dtype
+    if mask is not None:
+        query = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+    options = {
+        "dropout_p": rate,
+        "scale": scale,
+        "is_causal": mask is None,
+        "enable_gqa": query.shape[1] > key.shape[1],
+    }
+    is_slow_in_low_precision = query.device.type == "cpu" and (query.shape[2] > _FEW_QUERIES or torch.is_grad_enabled())
+    if not is_slow_in_low_precision:
+        with without_cudnn_plans():
+            states = (query.to(dtype), key.to(dtype), value, None if mask is None else mask.to(dtype))
+            return F.scaled_dot_product_attention(*states, **options).reshape(shape)
+    with torch.autocast("cpu", enabled=False), _saving_as(dtype):
+        states = (query.float(), key.float(), value.float(), None if mask is None else mask.float())
+        return F.scaled_dot_product_attention(*states, **options).to(dtype).reshape(shape)
+
+
 def suits_plain_products(query: Tensor, key: Tensor) -> bool:
     is_frozen_bf16 = query.dtype == torch.bfloat16 and not torch.is_grad_enabled()
     return query.device.type == "cpu" and is_frozen_bf16 and query.shape == key.shape and key.shape[2] <= _MOST_PATCHES
@@ -94,7 +120,9 @@ class DecodingLinear(torch.nn.Linear):
         is_plain = states.device.type == "cpu" and compute_dtype(states) == self.weight.dtype == torch.float32
         if torch.is_grad_enabled() or not (1 < rows <= _FEW_ROWS and is_plain and _has_onednn()):
             return F.linear(states, self.weight, self.bias)
-        product = torch.ops.mkldnn._linear_pointwise(self.weight, states.reshape(rows, -1).contiguous(), None, "none", [], "").T
+        product = torch.ops.mkldnn._linear_pointwise(
+            self.weight, states.reshape(rows, -1).contiguous(), None, "none", [], ""
+        ).T
         product = product.contiguous() if self.bias is None else (product + self.bias).contiguous()
         return product.view(*states.shape[:-1], -1)
 
