@@ -193,7 +193,7 @@ def measure(name: str, library: str, arguments: argparse.Namespace) -> dict[str,
 
 if __name__ == "__main__":
     sides = {library: lambda arguments, library=library: side(library, arguments) for library in LIBRARIES}
-    given = parse_arguments(__doc__, sides, steps=1, add_flags=add_flags)  # type: ignore[arg-type]
+    given = parse_arguments(__doc__, sides, steps=1, add_flags=add_flags)
     results: dict[str, Any] = {"flops": {}, "memory": {}, "sides": {}}
     print(f"{'':24}{'ours, s':>10}{'TRL, s':>10}{'ratio':>8}{'of FLOPs':>10}{'memory':>8}")
     for case_name in given.cases or (QUICK if given.quick else CASES):

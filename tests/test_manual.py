@@ -29,6 +29,7 @@ from visp_trl.models.pretrained import load_tokenizer, locate
 from visp_trl.serving import server
 
 CANNOT_RUN = {
+    "docs/trl.md": "its example is one import, which tests/engine runs",
     "docs/gpu.md": "`make check-gpu` needs a GPU; test_check_gpu.py runs its logic",
     "docs/performance.md": "its benchmarks time full-size models",
     "docs/results.md": "it has no example: its commands train for hours on the public sets",

@@ -13,6 +13,7 @@ from visp_trl.data.likeness import Marks
 from visp_trl.data.rows import Row, clean_rows, image_path
 from visp_trl.data.splits import as_datasets, split_rows
 from visp_trl.data.tables import Record, is_blank, read_table
+from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -101,7 +102,11 @@ def sarcastic_training(rows: Sequence[Row]) -> list[Row]:
 
 
 def without_posts(labelled: Any, posts: Iterable[Row]) -> Any:
-    return labelled.select([index for index, found in enumerate(Marks.of(posts).match(list(labelled))) if not found])
+    """A detector learns a text whatever its picture, so even a short one counts as a copy here."""
+    posts, rows = list(posts), list(labelled)
+    texts = {text_key(post["text"]) for post in posts if post.get("text")}
+    is_copy = Marks.of(posts).match(rows)
+    return labelled.select([at for at, row in enumerate(rows) if not (is_copy[at] or text_key(row["text"]) in texts)])
 
 
 def _locate_image(record: Record, source: str | Path, images: str | Path | None) -> None:

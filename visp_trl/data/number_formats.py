@@ -103,7 +103,7 @@ def _number(value: float, tokens: Tokens) -> str:
 
 
 def _decimal(number: Decimal, tokens: Tokens) -> str:
-    kept, is_grouped = [], False
+    kept, is_grouped = list[str](), False
     for index, token in enumerate(tokens):
         if token != "," or not (kept and kept[-1] in (*_DIGITS, ".")):
             kept.append(token)

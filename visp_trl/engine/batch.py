@@ -44,7 +44,7 @@ class Batch:
         self.embeddings: Tensor = decoder.get_input_embeddings()(ids) if embeddings is None else embeddings
         self.ids: Tensor | None = outer.ids if ids is None and outer else ids
         self.shape, device = self.embeddings.shape[:2], self.embeddings.device
-        mask, two_way = padding_mask(inputs), outer and outer.is_two_way
+        mask, two_way = padding_mask(inputs), outer.is_two_way if outer else None
         self.is_real = torch.ones(self.shape, dtype=torch.bool) if mask is None else mask.bool().cpu()
         self.is_two_way = (torch.zeros_like(self.is_real) if two_way is None else two_way.cpu() & self.is_real).numpy()
 

@@ -44,7 +44,7 @@ class SharedDecoder(MethodPatch):
         if "past_key_values" in inputs:
             inputs["cache"] = inputs.pop("past_key_values")
         tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-        cache = inputs.get("cache")
+        cache: Any = inputs.get("cache")
         if self.has_failed or tokens is None:
             return self.__wrapped__(**inputs)
         if type(cache) is DynamicCache and cache.get_seq_length():

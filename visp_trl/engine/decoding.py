@@ -27,7 +27,7 @@ def shared_part(cache: Any) -> "SharedCache | None":
 
 
 class SharedCache:
-    """The full-attention layers of a cache. A prompt has one row there, and each step adds a column for each completion.
+    """A cache's full-attention layers. A prompt has one row there, and each step adds a column for each completion.
 
     A mask says which columns a completion sees, so dropping or repeating completions moves no key.
     """

@@ -145,7 +145,7 @@ class SharedImageProcessor:
                 if _bytes_of_values(found[key]) <= _PIXEL_BYTES:
                     self.known[key] = found[key]
         # A row with no image has no tiles.
-        blank = {name: value[:, :0] if isinstance(value, Tensor) and value.ndim > 1 else [[]]
+        blank: dict[str, Any] = {name: value[:, :0] if isinstance(value, Tensor) and value.ndim > 1 else [[]]
                  for name, value in next(iter(found.values())).items()}  # fmt: skip
         return BatchFeature({name: _join([found.get(key, blank)[name] for key in keys]) for name in blank})
 
@@ -171,7 +171,7 @@ def _digest(tensors: Iterable[Tensor]) -> bytes:
     hashed = xxhash.xxh3_128()
     for tensor in tensors:
         hashed.update(repr((tensor.shape, tensor.dtype)).encode())
-        hashed.update(tensor.detach().flatten().cpu().contiguous().view(torch.uint8).numpy())
+        hashed.update(tensor.detach().flatten().cpu().contiguous().view(torch.uint8).numpy().data)
     return hashed.digest()
 
 

@@ -60,7 +60,7 @@ def pack(kinds: NDArray[np.int64], is_real: NDArray[np.bool_], is_two_way: NDArr
     # In sorted order, no earlier row has more in common with a row than the one just before it.
     order = sorted(range(rows), key=lambda row: kinds[row, spans[row]].tobytes())
     branches: list[Branch] = []
-    places, sources = np.zeros((rows, width), dtype=np.int64), []
+    places, sources = np.zeros((rows, width), dtype=np.int64), list[int]()
     for before, row in zip([None, *order], order, strict=False):
         span, borrowed = spans[row], 0
         if before is not None:

@@ -46,7 +46,7 @@ def share_prompts(
         >>> model.generate(**prompts, do_sample=True, num_return_sequences=8)  # reads each prompt once
     """
     level = logging.DEBUG if quiet else logging.WARNING
-    models = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
+    models: list[Any] = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
     if any(hasattr(module, "shared_prompts") for module in models):
         return model
     decoder = next((module for module in models if family(module) in DECODERS and hasattr(module, "layers")), None)

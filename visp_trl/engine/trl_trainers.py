@@ -135,7 +135,7 @@ class _Online(_Sharing):
 class GRPOTrainer(_Online, trl.GRPOTrainer):
     """`trl.GRPOTrainer`, with each prompt and image read once for all its completions. It has the same arguments."""
 
-    @functools.wraps(trl.GRPOTrainer.__init__)
+    @functools.wraps(trl.GRPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._share()
@@ -147,7 +147,7 @@ class GRPOTrainer(_Online, trl.GRPOTrainer):
 class RLOOTrainer(_Online, trl.RLOOTrainer):
     """`trl.RLOOTrainer`, with each prompt and image read once for all its completions. It has the same arguments."""
 
-    @functools.wraps(trl.RLOOTrainer.__init__)
+    @functools.wraps(trl.RLOOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._share()
@@ -159,7 +159,7 @@ class RLOOTrainer(_Online, trl.RLOOTrainer):
 class DPOTrainer(_Sharing, trl.DPOTrainer):
     """`trl.DPOTrainer`, with each prompt and image read once for both sides of a pair. It takes the same arguments."""
 
-    @functools.wraps(trl.DPOTrainer.__init__)
+    @functools.wraps(trl.DPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._share()
@@ -189,7 +189,7 @@ def score_labels_only(model: nn.Module) -> None:
 
 class _LabelsOnly(MethodPatch):
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        labels = inputs.get("labels")
+        labels: Any = inputs.get("labels")
         is_usual = inputs.get("fused_lm_head") and labels is not None and inputs.get("shift_labels") is None
         if not is_usual or labels.device.type != "cpu" or not (is_scored := labels[:, 1:] != _NO_LABEL).any():
             return self.__wrapped__(*args, **inputs)

@@ -14,7 +14,17 @@ MIN_POSTS = 10
 
 _DECIDING = ("judge", "dip", "cider", "bleu1", "incongruity")
 # These are named only where they clearly go against the deciding scores.
-_DISSENTING = ("bleu2", "bleu3", "bleu4", "rouge1", "rouge2", "rougeL", "rougeL_coco", "meteor", "sent_bert")
+_DISSENTING: tuple[str, ...] = (
+    "bleu2",
+    "bleu3",
+    "bleu4",
+    "rouge1",
+    "rouge2",
+    "rougeL",
+    "rougeL_coco",
+    "meteor",
+    "sent_bert",
+)
 _DISSENTING += ("target_relevance", "toxicity")
 _IN_A_SENTENCE = {"judge": "the judge's score", "dip": "the DIP score", "incongruity": "closeness to the picture"}
 _TONES = {1: "good", 0: "unclear", -1: "bad"}

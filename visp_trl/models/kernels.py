@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ def grouped_attention(
     shape, dtype = (*query.shape[:3], value.shape[3]), value.dtype
     if mask is not None:
         query = query.reshape(len(query), key.shape[1], -1, query.shape[3])
-    options = {
+    options: dict[str, Any] = {
         "dropout_p": rate,
         "scale": scale,
         "is_causal": mask is None,

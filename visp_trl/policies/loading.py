@@ -72,7 +72,8 @@ def change_limits(policy: Any, processor: PolicyProcessor, limits: Mapping[str, 
         if not isinstance(processor, VLMProcessor):
             raise UserError(_ONE_SIZE)
         policy.architecture.limit_picture(processor.chat.processor, tokens)
-    vars(processor).update(limits)
+    for name, limit in limits.items():
+        setattr(processor, name, limit)
 
 
 def load_adapted(folder: Path, precision: str = "no", value_head: bool | None = None) -> Any:

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgement]:
     """Each post gets a `split`: the table's, if that holds any out, or else a fifth become `validation`."""
     named = {judgement.post.get("split") for judgement in judgements}
-    held_out = sorted(named & {"validation", "test"})
+    held_out = [name for name in ("test", "validation") if name in named]
     if len(held_out) == len(named):
         raise UserError(
             f"Every row of the data is marked {' or '.join(held_out)}, and held-out rows are never trained on. Add "

@@ -93,7 +93,7 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--")
 
 
 def column_map(pairs: Iterable[str]) -> dict[str, str]:
-    columns = {}
+    columns: dict[str, str] = {}
     for pair in pairs:
         ours, _, theirs = pair.partition("=")
         if not theirs.strip():

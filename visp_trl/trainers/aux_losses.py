@@ -46,7 +46,7 @@ class AuxLoss:
     def has_gradient(self, value: Tensor, outputs: Any, policy: nn.Module) -> bool:
         """Whether `value` leads back to anything that trains. `requires_grad` can be set on a mere number."""
         ends = {output.grad_fn for output in outputs.to_tuple()}
-        waiting, seen = [value.grad_fn], {None}
+        waiting, seen = list[Any]([value.grad_fn]), set[Any]([None])
         leaves = {value}
         while waiting:
             if (node := waiting.pop()) in seen:
