@@ -6,7 +6,7 @@ import json
 import torch
 
 from visp_trl import VispModel, VispProcessor, load_posts
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.runtime import autocast, resolve_precision
 from visp_trl.settings.schema import VIT
 
@@ -22,7 +22,7 @@ def main() -> None:
     for fusion in ("none", "cls"):
         model = VispModel.from_parts(arguments.text_model, VIT, fusion=fusion, freeze_image_encoder=True)
         processor = VispProcessor.for_model(model)
-        collator, total, tokens = PromptReader(model, processor, precision), 0.0, 0
+        collator, total, tokens = PromptEncoder(model, processor, precision), 0.0, 0
         for batch in (rows[start : start + 16] for start in range(0, len(rows), 16)):
             labels, prompt = processor.encode_comments([row["text"] for row in batch]), collator(batch)
             with autocast(device, precision):

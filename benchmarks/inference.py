@@ -13,7 +13,7 @@ from workload import K, add_flags, fill_caches, load_job
 
 from visp_trl.generation.selection import rank
 from visp_trl.generation.writing import write_comments
-from visp_trl.policies.collation import PromptReader, to_device
+from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.policies.processor import Decoding
 from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
@@ -23,7 +23,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     """The two calls that `SarcasmGenerator` makes."""
     job, clock = load_job(arguments), Clock(arguments.device)
     collator, ranker = (
-        PromptReader(job.policy, job.processor, arguments.precision),
+        PromptEncoder(job.policy, job.processor, arguments.precision),
         RewardMix([Reward("dip", job.reward)]),
     )
     for seed, rows in enumerate(job.batches()):
@@ -38,7 +38,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
-    collator, cache = PromptReader(job.policy, job.processor, arguments.precision), job.reward.cache
+    collator, cache = PromptEncoder(job.policy, job.processor, arguments.precision), job.reward.cache
     assert cache
     rules = job.processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     for rows in job.batches():

@@ -14,11 +14,11 @@ from typing import Any
 from visp_trl import SarcasmGenerator, load_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.text import text_key, words
-from visp_trl.evaluation.floors import floor_comments
-from visp_trl.evaluation.measures import interval, resample_counts
+from visp_trl.evaluation.baselines import floor_comments
 from visp_trl.evaluation.overlap import overlap_measures
-from visp_trl.preparation.sources import read_msti
+from visp_trl.evaluation.statistics import interval, resample_counts
 from visp_trl.runtime import tune_allocator
+from visp_trl.sarcasm.public_data import read_msti
 
 METRICS = ("bleu1", "bleu4", "cider")
 

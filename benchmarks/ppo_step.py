@@ -18,7 +18,7 @@ from peft import LoraConfig
 from workload import Job, K, add_flags, fill_caches, load_job
 
 from visp_trl import PPOConfig, PPOTrainer
-from visp_trl.policies.collation import PromptReader, to_device
+from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
 from visp_trl.settings.schema import PPOAlgorithm
@@ -63,7 +63,7 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
     policy, processor, cache = job.policy.eval(), job.processor, job.reward.cache
     assert cache
-    collator = PromptReader(policy, processor, arguments.precision)
+    collator = PromptEncoder(policy, processor, arguments.precision)
     rules = processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     reference = copy.deepcopy(policy, {id(policy.image_encoder): policy.image_encoder})
     pairs = [pair for pair in zip(policy.parameters(), reference.parameters(), strict=True) if pair[0].requires_grad]

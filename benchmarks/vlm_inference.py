@@ -10,7 +10,7 @@ import vlm_workload as job
 from harness import Clock, alternate, parse_arguments, report
 
 from visp_trl.generation.writing import write_comments
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
 
 K = 16
@@ -25,7 +25,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     (policy, processor), clock = job.load_ours(arguments), Clock(arguments.device)
     job.count_tower(policy, clock)
     job.end_ours_on_time(policy, processor)
-    reader = PromptReader(policy, processor, arguments.precision, use_cache=False)
+    reader = PromptEncoder(policy, processor, arguments.precision, use_cache=False)
     for seed, row in enumerate(_posts(arguments)):
         with clock.timing(reader, "read", "tower"):
             comments = write_comments(reader, [row], Decoding(k=K), seed, arguments.precision)

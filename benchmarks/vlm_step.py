@@ -30,7 +30,7 @@ def cheap_reward(clock: Clock, completion_ids: list[list[int]], **_: Any) -> lis
 def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     """The main job's own trainer."""
     from visp_trl import PPOConfig, PPOTrainer
-    from visp_trl.policies.collation import PromptReader
+    from visp_trl.policies.collation import PromptEncoder
     from visp_trl.policies.lora import add_lora
     from visp_trl.trainers.reference import MovingAverageReference
 
@@ -43,7 +43,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
         with (
             TemporaryDirectory() as folder,
             clock.timing(PPOTrainer, "draw", "rollout"),
-            clock.timing(PromptReader, "read", "tower"),
+            clock.timing(PromptEncoder, "read", "tower"),
             clock.timing(MovingAverageReference, "__call__", "reference"),
             clock.timing(PPOTrainer, "training_step", "update"),
         ):

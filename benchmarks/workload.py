@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from visp_trl import DIPModel, DIPProcessor, VispModel, VispProcessor, load_posts
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.rows import Row
-from visp_trl.policies.collation import PromptReader
-from visp_trl.scoring.dip import DIPReward
+from visp_trl.policies.collation import PromptEncoder
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.ranker import saved_dip
 from visp_trl.storage import atomic, cache_dir, write_json
 from visp_trl.trainers.batching import WindowSampler
@@ -69,7 +69,7 @@ def load_job(arguments: argparse.Namespace) -> Job:
 def fill_caches(arguments: argparse.Namespace) -> None:
     """Done once, outside the sides' processes: every side starts from cached image features."""
     job = load_job(arguments)
-    PromptReader(job.policy, job.processor, arguments.precision).prepare(job.rows)
+    PromptEncoder(job.policy, job.processor, arguments.precision).prepare(job.rows)
     assert job.reward.cache
     job.reward.cache.fill([row["image"] for row in job.rows])
 

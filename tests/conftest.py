@@ -15,13 +15,14 @@ import signal  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
+from fake_hub import hub  # noqa: E402, F401
 from helpers import SMOKE, read_lines, write_lines  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from visp_trl import load_posts  # noqa: E402
 from visp_trl.cli import main  # noqa: E402
-from visp_trl.data import written_sets  # noqa: E402
 from visp_trl.data.demo import demo_folder  # noqa: E402
+from visp_trl.sarcasm import synthetic  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -46,11 +47,11 @@ def isolated():
 def small_written_sets(tmp_path_factory):
     """The presets' runs get a few lines of each."""
     folder = tmp_path_factory.mktemp("written")
-    for path in written_sets.FOLDER.glob("*.jsonl"):
+    for path in synthetic.FOLDER.glob("*.jsonl"):
         lines = read_lines(path)
         write_lines(folder / path.name, lines[14:18] + lines[-8:] if path.stem == "scenes" else lines[:10])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(written_sets, "FOLDER", folder)
+        patch.setattr(synthetic, "FOLDER", folder)
         yield
 
 

@@ -23,7 +23,7 @@ from visp_trl.cli.options import (
     table_options,
 )
 from visp_trl.errors import UserError
-from visp_trl.outputs import check_outputs
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import JUDGE, refuse_unknown_rewards
 from visp_trl.settings.schema import TOXICITY_MODEL, ReportSettings
@@ -46,7 +46,7 @@ def evaluate_flags(parser: ArgumentParser) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS, UNFINISHED
+    from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, UNFINISHED
 
     settings, folder = validated(ReportSettings, given_flags(arguments, ReportSettings)), arguments.output_dir
     # What is not the judge's is the ranker's.
@@ -63,8 +63,8 @@ def evaluate(arguments: Namespace) -> None:
     if not arguments.overwrite and (taken := [path for path in outputs if path.exists() and path.name not in own]):
         raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
     quiet_libraries()
-    from visp_trl.evaluation.report import summary
-    from visp_trl.pipeline import evaluate as steps
+    from visp_trl.reports import writing as steps
+    from visp_trl.reports.figures import summary
 
     device, precision = chosen_machine(arguments)
     detector = steps.load_detector(arguments.detector, device, precision) if arguments.detector else None
@@ -82,10 +82,10 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettings) -> tuple[Any, Any, int]:
-    from visp_trl.pipeline.independence import check_judge, learnt_by_rewards
     from visp_trl.pipeline.provenance import learnt_by_saved_policy
-    from visp_trl.pipeline.scored_posts import ScoredPosts
-    from visp_trl.pipeline.subjects import model_subject
+    from visp_trl.reports.independence import check_judge, learnt_by_rewards
+    from visp_trl.reports.predictions import model_subject
+    from visp_trl.reports.scored_rows import ScoredPosts
 
     decoding, generator = decoding_options(arguments), load_generator(arguments, arguments.show_toxic)
     # A report measures all that the model writes, or its toxicity figure would hide what it is there to show.
@@ -105,17 +105,17 @@ def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettin
 
 
 def _files_subject(arguments: Namespace, rows: list[Any]) -> tuple[Any, Any, int]:
-    from visp_trl.data.learnt import Learnt
-    from visp_trl.pipeline.subjects import files_subject
+    from visp_trl.data.leaks.provenance import Provenance
+    from visp_trl.reports.predictions import files_subject
 
     scored, systems = _predicted_posts(arguments, rows)
     subject = files_subject(systems)
-    subject.learnt = Learnt(scored.own_training)
+    subject.learnt = Provenance(scored.own_training)
     return scored, subject, _first_seed(arguments.seed)
 
 
 def _filter_of_files(arguments: Namespace, classifier: str, device: Any, precision: str) -> Any:
-    from visp_trl.pipeline.subjects import filter_of_files
+    from visp_trl.reports.predictions import filter_of_files
 
     return None if arguments.show_toxic else filter_of_files(arguments.predictions, classifier, device, precision)
 
@@ -136,7 +136,7 @@ def train_judge_flags(parser: ArgumentParser) -> None:
 
 def train_judge(arguments: Namespace) -> None:
     quiet_libraries()
-    from visp_trl.pipeline.judge import train_judge
+    from visp_trl.sarcasm.irony_judge import train_judge
 
     device, precision = chosen_machine(arguments)
     options = {"epochs": arguments.num_train_epochs, "learning_rate": arguments.learning_rate, "seed": arguments.seed}
@@ -162,8 +162,8 @@ def rating_sheet_flags(parser: ArgumentParser) -> None:
 
 
 def rating_sheet(arguments: Namespace) -> None:
-    from visp_trl.evaluation.rating_sheet import KEY, SHEET, write_sheet
-    from visp_trl.evaluation.screening import without_toxic_posts
+    from visp_trl.reports.rating_sheets import KEY, SHEET, write_sheet
+    from visp_trl.reports.screening import without_toxic_posts
     from visp_trl.runtime import default_device
 
     folder = arguments.output_dir
@@ -190,8 +190,7 @@ def import_ratings_flags(parser: ArgumentParser) -> None:
 
 
 def import_ratings(arguments: Namespace) -> None:
-    from visp_trl.evaluation.rating_sheet import KEY
-    from visp_trl.evaluation.ratings import import_ratings, ratings_summary
+    from visp_trl.reports.rating_sheets import KEY, import_ratings, ratings_summary
 
     check_outputs([arguments.folder / "ratings.json"], inputs=[*arguments.sheets, arguments.folder / KEY], flag="DIR")
     report = import_ratings(arguments.folder, arguments.sheets)
@@ -201,8 +200,8 @@ def import_ratings(arguments: Namespace) -> None:
 
 def _read_posts(arguments: Namespace, outputs: list[Path]) -> list[Any]:
     """The rows of --data, once it is sure that `outputs` can be written and replace no input."""
-    from visp_trl.data.posts import read_posts
-    from visp_trl.data.tables import table_files
+    from visp_trl.data.examples import read_posts
+    from visp_trl.data.tables.reading import table_files
 
     tables = [file for source in (arguments.data, *(arguments.predictions or ())) for file in table_files(source)]
     check_outputs(outputs, inputs=tables)
@@ -220,7 +219,7 @@ def _read_posts(arguments: Namespace, outputs: list[Path]) -> list[Any]:
 
 
 def _predicted_posts(arguments: Namespace, rows: list[Any]) -> tuple[Any, dict[str, list[str]]]:
-    from visp_trl.pipeline.scored_posts import ScoredPosts
+    from visp_trl.reports.scored_rows import ScoredPosts
 
     split = arguments.split or ("test" if "split" in rows[0] else "all")
     return ScoredPosts.of(arguments.data, rows, split, _first_seed(arguments.seed)).with_predictions(

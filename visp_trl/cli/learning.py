@@ -22,8 +22,8 @@ def train_reward(arguments: Namespace) -> None:
         raise UserError("`visp train-reward` needs --data, the pairs or ratings, and --output_dir for the reward.")
     settings = validated(LearningSettings, given)
     quiet_libraries()
-    from visp_trl.pipeline.learn_reward import learn_reward
-    from visp_trl.preferences.accuracy import accuracy_summary
+    from visp_trl.reward_training.accuracy import accuracy_summary
+    from visp_trl.reward_training.job import learn_reward
 
     report = learn_reward(
         settings, *chosen_machine(arguments), chosen_extractors(arguments), **table_options(arguments)

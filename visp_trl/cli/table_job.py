@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from visp_trl import __version__, partial_output
+from visp_trl import __version__
 from visp_trl.data.rows import Row
-from visp_trl.data.tables import table_files
+from visp_trl.data.tables.reading import table_files
+from visp_trl.jobs import partial_output
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.jobs.partial_output import PartialOutput, Work
 from visp_trl.models.pretrained import local_folder
-from visp_trl.outputs import check_outputs
-from visp_trl.partial_output import PartialOutput, Work
 from visp_trl.policies.loading import base_models
 from visp_trl.scoring.fingerprints import files_of_spec
 from visp_trl.scoring.loading import own_options

@@ -71,8 +71,8 @@ def baselines_flags(parser: ArgumentParser) -> None:
 def baselines(arguments: Namespace) -> None:
     settings = load_baseline(arguments.config, **given_flags(arguments, BaselineSettings))
     quiet_libraries()
-    from visp_trl.evaluation.report import summary
     from visp_trl.experiments.baselines import run_baseline
+    from visp_trl.reports.figures import summary
 
     report = run_baseline(settings)
     print(f"{report['posts']} posts ({report['split']}):\n{summary(report)}\nThe report is in {settings.output_dir}.")

@@ -108,7 +108,7 @@ def _processor_of(model: str) -> Any:
 
 
 def _given_fields(pairs: list[str], processor: Any) -> dict[str, str]:
-    from visp_trl.data.cells import fold
+    from visp_trl.data.tables.cells import fold
 
     names, fields = {fold(name): name for name in processor.prompt_columns}, {}
     for pair in pairs:
@@ -127,7 +127,7 @@ def _generate_table(arguments: Namespace, options: dict[str, Any]) -> None:
         raise UserError("--data goes with --output, the file for the comments.")
     quiet_libraries()
     from visp_trl.cli.table_job import TableJob
-    from visp_trl.data.posts import read_posts
+    from visp_trl.data.examples import read_posts
 
     job = TableJob(arguments, list(chosen_extractors(arguments).values()))
     processor = _processor_of(arguments.model)
@@ -153,7 +153,7 @@ def _rows_of_split(rows: list[dict[str, Any]], arguments: Namespace, template: s
             return chosen
         raise UserError(f"{arguments.data} has no row whose `split` is {arguments.split}.")
     from visp_trl.pipeline.provenance import learnt_by_saved_policy
-    from visp_trl.pipeline.scored_posts import ScoredPosts
+    from visp_trl.reports.scored_rows import ScoredPosts
 
     learnt = learnt_by_saved_policy(arguments.model)
     seed = next(seed for seed in (learnt.seed, arguments.seed, RunSettings().seed) if seed is not None)
@@ -169,7 +169,7 @@ def _write_table(
     """Comments are written a batch at a time, which is faster, and ranked and saved in parts of a batch."""
     from visp_trl.cli.table_job import part_size
     from visp_trl.context.extraction import fill_context
-    from visp_trl.data.giveaways import without_giveaways
+    from visp_trl.data.leaks.answers import without_giveaways
     from visp_trl.generation.writing import comments_each, posts_per_batch
 
     processor, device, decoding = generator.processor, generator.model.device, generator.decoding(**options)
@@ -256,9 +256,9 @@ def score(arguments: Namespace) -> None:
         refuse_flags(arguments, ["overwrite"], "goes with --output. Without that, the scores are printed.")
     quiet_libraries()
     from visp_trl.cli.table_job import TableJob, part_size
-    from visp_trl.data.posts import read_posts
+    from visp_trl.data.examples import read_posts
     from visp_trl.data.task import with_fields
-    from visp_trl.partial_output import parts
+    from visp_trl.jobs.partial_output import parts
     from visp_trl.scoring.tables import row_scorer
 
     job = TableJob(arguments) if arguments.output else None

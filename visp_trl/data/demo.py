@@ -2,14 +2,16 @@
 
 import random
 import re
+from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock
+from PIL import Image, ImageDraw, ImageFont
 
-from visp_trl.data.demo_pictures import draw_picture
 from visp_trl.storage import atomic, cache_dir, file_digest, json_lines
 
 _SCENES = Path(__file__).with_name("demo.yaml")
@@ -72,3 +74,46 @@ def _write(folder: Path, with_wallpaper: bool) -> None:
 def _fill(slot: str, chance: random.Random) -> str:
     low, dots, high = slot.partition("..")
     return str(chance.randint(int(low), int(high))) if dots else chance.choice(slot.split("|"))
+
+
+_SIZE = 320
+_TILE = 64
+# Shapes in a 100 by 100 box; those marked True are red.
+_ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
+    "rain": [("ellipse", (5, 20, 60, 55), False), ("ellipse", (35, 5, 95, 55), False)]
+    + [("line", (x, 65, x - 10, 95), False) for x in (30, 55, 80)],
+    "board": [("rectangle", (0, y, 55, y + 18), False) for y in (10, 40, 70)]
+    + [("rectangle", (62, y, 100, y + 18), True) for y in (10, 40, 70)],
+    "receipt": [("rectangle", (20, 0, 80, 100), False)] + [("line", (30, y, 70, y), True) for y in (25, 50, 75)],
+    "gauge": [("ellipse", (0, 0, 100, 100), False), ("line", (50, 50, 14, 76), True)],
+    "road": [("rectangle", (25, 0, 75, 100), False)] + [("rectangle", (38, y, 62, y + 24), True) for y in (6, 38, 70)],
+    "battery": [
+        ("rectangle", (0, 25, 90, 75), False),
+        ("rectangle", (90, 40, 100, 60), False),
+        ("line", (8, 30, 8, 70), True),
+    ],
+    "calendar": [("rectangle", (x, y, x + 28, y + 28), (x + y) % 68 == 0) for x in (0, 34, 68) for y in (0, 34, 68)],
+    "parcel": [("rectangle", (5, 20, 95, 90), False), ("line", (50, 20, 50, 90), True)],
+    "progress": [("rectangle", (0, 40, 100, 60), False), ("rectangle", (2, 42, 10, 58), True)],
+    "phone": [("rectangle", (28, 0, 72, 100), False), ("ellipse", (40, 68, 60, 88), True)],
+}
+
+
+def draw_picture(
+    title: str, icon: str, colour: str, lines: Sequence[str], chance: random.Random, wallpaper: random.Random | None
+) -> Image.Image:
+    image = Image.new("RGB", (_SIZE, _SIZE), tuple(chance.randint(228, 255) for _ in range(3)))
+    pen = ImageDraw.Draw(image)
+    if wallpaper:  # without it, the pictures of a scene are near-identical by their perceptual hashes
+        for x, y in product(range(0, _SIZE, _TILE), repeat=2):
+            light = wallpaper.choice((185, 245))
+            pen.rectangle((x, y, x + _TILE, y + _TILE), fill=tuple(light + wallpaper.randint(0, 10) for _ in range(3)))
+    pen.rectangle((0, 0, _SIZE, 52), fill=colour)
+    pen.text((16, 12), title, fill="white", font=ImageFont.load_default(26))
+    left, top = chance.randint(30, 190), chance.randint(64, 80)
+    for shape, (x0, y0, x1, y1), is_red in _ICONS[icon]:
+        box = (left + x0, top + y0, left + x1, top + y1)
+        getattr(pen, shape)(box, fill="#e5484d" if is_red else colour, width=6)
+    for index, line in enumerate(lines):
+        pen.text((16, 200 + 36 * index), line, fill="#1c1c1c", font=ImageFont.load_default(22))
+    return image

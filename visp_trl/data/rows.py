@@ -10,11 +10,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from visp_trl.data.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
 from visp_trl.data.images import image_problem
 from visp_trl.data.listing import listed
-from visp_trl.data.split_names import SPLIT_NAMES
-from visp_trl.data.tables import Record
+from visp_trl.data.tables.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
+from visp_trl.data.tables.reading import Record
+from visp_trl.data.tables.split_names import SPLIT_NAMES
 from visp_trl.errors import UserError
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 

@@ -6,12 +6,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.likeness import LINKED_BY, Marks, comment_key, comments_of, has_own_picture, linked_groups, question
+from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.leaks.image_copies import picture_groups
+from visp_trl.data.leaks.near_duplicates import (
+    LINKED_BY,
+    ExampleHashes,
+    comment_key,
+    comments_of,
+    has_own_picture,
+    linked_groups,
+    question,
+)
 from visp_trl.data.listing import listed
-from visp_trl.data.pictures_alike import picture_groups
 from visp_trl.data.rows import Row, to_dataset
-from visp_trl.data.tables import SPLITS
+from visp_trl.data.tables.reading import SPLITS
 from visp_trl.data.text import copy_key
 from visp_trl.errors import UserError
 
@@ -48,7 +56,7 @@ def refuse_losing_most(rows: Sequence[Row], leaks: Sequence[bool]) -> None:
     training = sum(row["split"] == "train" for row in rows)
     if 2 * len(lost) <= training:
         return
-    by_text = sum(Marks.of(row for row in rows if row["split"] != "train").match(lost, by_text_alone=True))
+    by_text = sum(ExampleHashes.of(row for row in rows if row["split"] != "train").match(lost, by_text_alone=True))
     if 2 * by_text > len(lost):
         cause = f"{by_text} have a held-out post's text. If equal texts are no copies in this table, add a column "
         cause += f"`{LINKED_BY}` that says `{BY_NOTHING}`, which turns the checks off."
@@ -71,7 +79,7 @@ def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
 def training_leaks(rows: Sequence[Row]) -> list[bool]:
     """Whether each row is a training post with the text or the picture of a held-out one."""
     linked_by = rows[0].get(LINKED_BY)
-    held_out = Marks.of(row for row in rows if row["split"] != "train" and linked_by != BY_NOTHING)
+    held_out = ExampleHashes.of(row for row in rows if row["split"] != "train" and linked_by != BY_NOTHING)
     found = held_out.match(rows, by_text_alone=linked_by == BY_TEXT)
     return [is_found and row["split"] == "train" for row, is_found in zip(rows, found, strict=True)]
 

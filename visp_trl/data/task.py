@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 from string import Formatter
 
-from visp_trl.data.cells import fold
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
-from visp_trl.data.templates import template_fields
+from visp_trl.data.tables.cells import fold
 from visp_trl.errors import UserError
 
 _OURS = ("id", "target", "ocr", "caption", "objects")

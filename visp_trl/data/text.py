@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import regex
 
@@ -93,3 +94,18 @@ def judge_spelling(text: str) -> str:
     """One spelling for the judge's training and its use, without the hashtags that give the label away."""
     text = re.sub(r"# ?(irony|ironic|sarcasm|sarcastic|not)\b", " ", EMOJI_CODE.sub(" ", text), flags=re.IGNORECASE)
     return " ".join(text.replace("<user>", "@user").replace("# ", "#").replace(" '", "'").lower().split())
+
+
+# Some sources put a space after the sign. `#1` and `C#` are no hashtags.
+_HASHTAG_WORD = regex.compile(r"(?<!\w)# ?\d*[[\p{L}_]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]\w*", regex.V1)
+
+
+def plain_text(text: str) -> str:
+    """Without case, punctuation and hashtags. A text of hashtags alone keeps their words."""
+    text = EMOJI_CODE.sub(" ", text)
+    return " ".join(words(_HASHTAG_WORD.sub(" ", text)) or words(text))
+
+
+def as_read_by(config: Any, texts: Sequence[str]) -> list[str]:
+    """A model that learnt from plain text says so in its config."""
+    return [plain_text(text) for text in texts] if getattr(config, "plain_text", False) else list(texts)

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from visp_trl.data.likeness import is_short
+from visp_trl.data.leaks.near_duplicates import is_short
 from visp_trl.data.rows import Row
 from visp_trl.data.text import ngrams, text_key, words
 from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.diversity import commonest_opening, distinct_n
-from visp_trl.evaluation.measures import Measure, mean, ratio
+from visp_trl.evaluation.statistics import Measure, mean, ratio
 
 IMPLEMENTATIONS = {
     "distinct_1": "distinct words over all words",

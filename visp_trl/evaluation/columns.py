@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from visp_trl.data.cells import as_text
 from visp_trl.data.rows import Row
+from visp_trl.data.tables.cells import as_text
 
 
 def column(rows: Sequence[Row], name: str) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.columns import column, having
-from visp_trl.evaluation.measures import Measure, mean
+from visp_trl.evaluation.statistics import Measure, mean
 from visp_trl.models.embedders import ImageTextEmbedder
 from visp_trl.models.pretrained import loading, locate
 

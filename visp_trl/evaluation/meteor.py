@@ -11,7 +11,7 @@ from pycocoevalcap.meteor import meteor
 
 from visp_trl.data.text import is_latin, words
 from visp_trl.errors import UserError
-from visp_trl.evaluation.measures import Measure, mean, needing
+from visp_trl.evaluation.statistics import Measure, mean, needing
 
 _INSTALL = "Install a Java runtime, such as Debian's default-jre-headless."
 # The program reads its own numbers back by the machine's locale, and fails where that has decimal commas.

@@ -7,14 +7,14 @@ import datasets
 import evaluate
 import torch
 
-from visp_trl.data.cells import plain_spaces, whole_characters
+from visp_trl.data.tables.cells import plain_spaces, whole_characters
 from visp_trl.errors import UserError, first_line
 from visp_trl.evaluation.cheating import variety
-from visp_trl.evaluation.measures import defined
 from visp_trl.evaluation.scorers import Scorers
+from visp_trl.evaluation.statistics import defined
 from visp_trl.evaluation.undefined import why_undefined
 from visp_trl.runtime import default_device
-from visp_trl.scoring.dip import DIPReward
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import ReportSettings
 

@@ -10,7 +10,7 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from visp_trl.data.text import is_latin, words
-from visp_trl.evaluation.measures import Measure, mean, needing
+from visp_trl.evaluation.statistics import Measure, mean, needing
 
 IMPLEMENTATIONS = {
     **{f"bleu{n}": "pycocoevalcap's n-gram counts, corpus level" for n in range(1, 5)},

@@ -7,10 +7,10 @@ import numpy as np
 
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.cheating import variety
-from visp_trl.evaluation.measures import defined, mean_of_known, paired, resample_counts
+from visp_trl.evaluation.statistics import defined, mean_of_known, paired, resample_counts
 from visp_trl.generation.selection import or_none
 from visp_trl.generation.writing import write_comments
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
 from visp_trl.scoring.mix import RewardMix
 
@@ -19,7 +19,7 @@ Rewards = list[float | None]
 
 
 def single_samples(
-    reader: PromptReader, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
+    reader: PromptEncoder, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
 ) -> tuple[dict[str, float], list[str], Rewards]:
     """Figures for one plain sample (temperature 1, no top-k) for each post, the samples, and their rewards."""
     comments = write_comments(reader, rows, Decoding(k=1), seed, precision)

@@ -14,12 +14,12 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
 from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.embeddings import IncongruityScorer, SentenceScorer
-from visp_trl.evaluation.measures import Measure, mean, mean_of_known
 from visp_trl.evaluation.meteor import MeteorScorer
+from visp_trl.evaluation.statistics import Measure, mean, mean_of_known
 from visp_trl.evaluation.undefined import check_readable
 from visp_trl.models.pretrained import public_name
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.classifier import TextClassifier, ToxicityClassifier
-from visp_trl.scoring.dip import DIPReward
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.loading import load_judge
 from visp_trl.settings.reward_options import JUDGE

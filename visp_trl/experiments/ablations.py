@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from visp_trl import launch
+from visp_trl.data.leaks.left_out import describe, drawn, without_learnt
 from visp_trl.errors import UserError
-from visp_trl.evaluation.left_out import describe, drawn, without_learnt
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.experiments.comparison import compare_cases
 from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
 from visp_trl.experiments.study import Study
 from visp_trl.hub.cards import public_settings
-from visp_trl.pipeline import processes
-from visp_trl.pipeline.evaluate import detector_in
-from visp_trl.pipeline.independence import dependent_metrics, learnt_by_rewards
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.reports.independence import dependent_metrics, learnt_by_rewards
+from visp_trl.reports.writing import detector_in
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
@@ -37,11 +37,11 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
     """Writes and returns `ablations.json`. A second call goes on where the first stopped, and keeps its cases."""
     if settings.sft_model or settings.push_to_hub:
         raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
-    machine, asked = processes.start(settings), by_key(cases)
+    machine, asked = launch.start(settings), by_key(cases)
     saved = saved_results(Path(str(settings.output_dir), "ablations.json"))
     study = Study(settings, list(asked.values()), machine.mixed_precision)
     models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in asked.items()}
-    if not processes.state().is_main_process:
+    if not launch.state().is_main_process:
         return {}
 
     compared, not_compared = {}, {}
@@ -106,7 +106,7 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> di
 
     comments = {key: {seed: unlearnt(texts) for seed, texts in case.comments.items()} for key, case in cases.items()}
     training, detector = list(study.posts["train"]), detector_in(mix)
-    scorers = Scorers(rows, training, settings, detector, processes.state().device, settings.mixed_precision)
+    scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)
     ranked_by = learnt.reward_models | study.ranker_models
     report: dict[str, Any] = {
         **STAMP,

@@ -5,16 +5,16 @@ import random
 from pathlib import Path
 from typing import Any
 
+from visp_trl import launch
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.posts import REQUIRED
+from visp_trl.data.examples import REQUIRED
+from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.outputs import check_outputs
-from visp_trl.pipeline import processes
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.run_data import load_detector_data, read_generator_rows
 from visp_trl.pipeline.run_folder import images_of, is_finished, named_inputs
 from visp_trl.pipeline.run_record import read_record
@@ -36,8 +36,8 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
         raise UserError("A round trains PPO against its own detector. Keep `dip` or `dip_logit` in --reward, and PPO.")
     if read_record(start).get("recipe"):
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
-    machine, folder = processes.start(settings), Path(str(settings.output_dir)).absolute()
-    with processes.state().main_process_first():
+    machine, folder = launch.start(settings), Path(str(settings.output_dir)).absolute()
+    with launch.state().main_process_first():
         posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed, settings.prompt_template)
         labelled = load_detector_data(settings, posts)
     _protect_inputs(settings, start, rounds, images_of(posts) + images_of(labelled))
@@ -45,12 +45,12 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
     for number in range(1, rounds + 1):
         logger.info("Round %d of %d.", number, rounds)
         run, table = folder / f"round-{number}", folder / f"round-{number}.jsonl"
-        if processes.state().is_main_process and (settings.overwrite_output_dir or not table.exists()):
+        if launch.state().is_main_process and (settings.overwrite_output_dir or not table.exists()):
             chance = random.Random(derive_seed(settings.seed, number))
             chosen = chance.sample(list(posts["train"]), min(posts_per_round, len(posts["train"])))
             pairs = _real_and_written(chosen, previous / "ppo", machine, chance.getrandbits(32))
             write_text(table, json_lines(pairs + _replayed(labelled, len(pairs), chance)))
-        processes.state().wait_for_everyone()
+        launch.state().wait_for_everyone()
         changes = {
             "output_dir": run,
             "sft_model": previous / "ppo",
@@ -74,10 +74,10 @@ def _protect_inputs(settings: Settings, start: Path, rounds: int, images: list[s
 def _real_and_written(posts: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:
     """On each post's own picture, its reference as sarcastic and the policy's sample as not."""
     generator = SarcasmGenerator.from_pretrained(
-        policy, device=processes.state().device, precision=settings.mixed_precision
+        policy, device=launch.state().device, precision=settings.mixed_precision
     )
     generator.cache_images()
-    filled = fill_context(posts, generator.processor.extractors, processes.state().device)
+    filled = fill_context(posts, generator.processor.extractors, launch.state().device)
     rows = without_giveaways(filled, generator.processor.prompt_template)
     written = generator.batch(rows, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
     return [

@@ -11,28 +11,29 @@ from tqdm.auto import tqdm
 from transformers import set_seed
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.damage import model_damage
-from visp_trl.data import format_1, release_0_2
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.learnt import Learnt
-from visp_trl.data.likeness import Marks
-from visp_trl.data.posts import REQUIRED, read_posts
+from visp_trl.data.examples import REQUIRED, read_posts
+from visp_trl.data.leaks.left_out import describe, without_learnt
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
-from visp_trl.evaluation.left_out import describe, without_learnt
 from visp_trl.experiments import fine_tuned, prompted
 from visp_trl.experiments.fine_tuning import CHECKPOINTS, SCHEDULE, fine_tune
 from visp_trl.experiments.writers import Writer
 from visp_trl.generation.selection import Candidate
+from visp_trl.jobs.damage import model_damage
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.launch import refuse_sharding_launcher
+from visp_trl.migrations import rows_0_1, rows_0_2
+from visp_trl.migrations.stopped_runs import as_recorded, refuse_held_out
 from visp_trl.models.pretrained import public_name
-from visp_trl.outputs import check_outputs
-from visp_trl.pipeline.earlier_rows import as_recorded, refuse_held_out
-from visp_trl.pipeline.evaluate import Subject, load_detector, write_report
-from visp_trl.pipeline.independence import check_judge
 from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import fingerprint, images_of, named_inputs
-from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS
+from visp_trl.reports.independence import check_judge
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
+from visp_trl.reports.writing import Predictions, load_detector, write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
 from visp_trl.scoring.loading import option_names
@@ -42,7 +43,6 @@ from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import STAMP, DamagedFile, check_format, digest, read_json, write_json
 from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
-from visp_trl.trainers.sharding import refuse_sharding_launcher
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,9 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     # A fine-tuned model needs its base no more, which may then be gone.
     weights = fingerprint_of_model(settings.model)
     record[_WEIGHTS] = digest(weights) if weights else before.get(_WEIGHTS)
-    rows, left_out = without_learnt(list(posts[split]), Learnt(Marks.of(posts["train"] if is_trained else ())), split)
+    rows, left_out = without_learnt(
+        list(posts[split]), Provenance(ExampleHashes.of(posts["train"] if is_trained else ())), split
+    )
     if not rows:
         raise UserError(f"No {split} post is left to score ({describe(left_out)}). Choose another --output_dir.")
     progress = folder / f"comments-{split}.json"
@@ -116,7 +118,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
         "synthetic": settings.data is None,
         "left_out": left_out,
     }
-    subject = Subject({"model": texts}, [[Candidate(text)] for text in texts], detector, facts)
+    subject = Predictions({"model": texts}, [[Candidate(text)] for text in texts], detector, facts)
     return write_report(
         subject, {**posts, split: rows}, split, settings, folder, seed=settings.seed, device=device, precision=precision
     )
@@ -130,14 +132,14 @@ def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.
 
     def in_format_1() -> Any:
         source = settings.data or demo_folder(format_1=True) / "posts.jsonl"
-        return format_1.split_posts(filled(format_1.read_posts(source, columns, settings.skip_bad_rows)), settings.seed)
+        return rows_0_1.split_posts(filled(rows_0_1.read_posts(source, columns, settings.skip_bad_rows)), settings.seed)
 
     source = settings.data or demo_folder() / "posts.jsonl"
     rows = read_posts(source, REQUIRED, columns=columns, skip_bad_rows=settings.skip_bad_rows)
 
     def in_0_2() -> Any:
-        read = release_0_2.read_posts(source, (), False, columns, settings.skip_bad_rows)
-        return release_0_2.split_posts(filled(read), settings.seed)
+        read = rows_0_2.read_posts(source, (), False, columns, settings.skip_bad_rows)
+        return rows_0_2.split_posts(filled(read), settings.seed)
 
     today = by_split(filled(rows), settings.seed)
     posts = as_recorded(recorded, today, in_0_2, in_format_1)

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from visp_trl.data.rows import Row
+from visp_trl.evaluation.baselines import floor_comments
 from visp_trl.evaluation.cheating import variety
-from visp_trl.evaluation.floors import floor_comments
-from visp_trl.evaluation.measures import defined, interval, resample_counts
-from visp_trl.evaluation.report import HEADLINE
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
+from visp_trl.evaluation.statistics import defined, interval, resample_counts
 from visp_trl.evaluation.undefined import why_undefined
+from visp_trl.reports.figures import HEADLINE
 
 BySeed = Mapping[int, Sequence[str]]
 

@@ -9,22 +9,20 @@ from typing import Any
 
 import torch
 
+from visp_trl import launch
 from visp_trl.context.extraction import fill_context
-from visp_trl.damage import is_damaged
-from visp_trl.data.format_1 import released_datasets
-from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.posts import REQUIRED, read_posts
+from visp_trl.data.examples import REQUIRED, read_posts
+from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
-from visp_trl.evaluation.screening import write_shown
 from visp_trl.generation.selection import Candidate, rank
 from visp_trl.generation.withholding import withhold
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
-from visp_trl.outputs import check_outputs
-from visp_trl.pipeline import processes
-from visp_trl.pipeline.earlier_rows import refuse_held_out, rows_of_0_2
-from visp_trl.pipeline.independence import check_judge, reward_models
+from visp_trl.jobs.damage import is_damaged
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.migrations.rows_0_1 import released_datasets
+from visp_trl.migrations.stopped_runs import refuse_held_out, rows_of_0_2
 from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
@@ -33,10 +31,12 @@ from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.run_record import files_of_rewards
 from visp_trl.pipeline.train import train_dip, train_policy
 from visp_trl.pipeline.withholding import asked_filter
-from visp_trl.pipeline.written import Written
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.reports.independence import check_judge, reward_models
+from visp_trl.reports.predictions import CompletionCache
+from visp_trl.reports.screening import write_shown
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_mix, option_names, own_options, parse_spec
@@ -86,12 +86,12 @@ class Study:
         _check_cases(settings, each, rows)
 
         table = self.folder / "split.jsonl"
-        if processes.state().is_main_process:
+        if launch.state().is_main_process:
             inputs = [path for one in (settings, *each) for path in named_inputs(flatten(one))]
             check_study_outputs(self.folder, inputs + [row["image"] for row in rows])
             parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
             _write_split(settings, rows, parts, table)
-        processes.state().wait_for_everyone()
+        launch.state().wait_for_everyone()
         self.posts = by_split(read_posts(table), settings.seed, settings.prompt_template)
         self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
@@ -141,7 +141,7 @@ class Study:
         return [of_post[0].text for of_post in self.ranked[key]]
 
     def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:
-        processor, decoding, device = load_processor(model), Decoding.of(settings), processes.state().device
+        processor, decoding, device = load_processor(model), Decoding.of(settings), launch.state().device
         posts = as_prompted(self.scored_posts, processor, decoding, device)
         posts = without_giveaways(posts, processor.prompt_template)
         ranker = self._ranker(settings, processor, posts) if decoding.k > 1 and decoding.method != "greedy" else None
@@ -149,14 +149,14 @@ class Study:
             decoding = replace(decoding, k=1)
 
         def write() -> dict[str, Any]:
-            reader = PromptReader(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
+            reader = PromptEncoder(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
             return write_comments(reader, posts, decoding, seed, self.precision)._asdict()
 
         if candidates.exists() and is_damaged(candidates):
             logger.warning("%s is damaged, so its comments are written again.", candidates)
         prompts = [processor.prompt(post) for post in posts]
         key = digest(fingerprint(str(model)), asdict(decoding), prompts, file_digest(self.shared["data"]))
-        comments = Comments(**Written(candidates, key).get("comments", write))
+        comments = Comments(**CompletionCache(candidates, key).get("comments", write))
         return rank(ranker, as_at_inference(posts, processor), prompts, comments)
 
     def _ranker(self, settings: Settings, processor: PolicyProcessor, posts: Sequence[Row]) -> RewardMix | None:
@@ -202,7 +202,7 @@ class Study:
             train_policy(self._settings(changes, **more, seed=seed, output_dir=run))
             self.trained.add(run)
             # Dozens of finished stages would otherwise keep their weights twice.
-            if processes.state().is_main_process and not self.base["keep_optimizer_state"]:
+            if launch.state().is_main_process and not self.base["keep_optimizer_state"]:
                 for checkpoint in checkpoints_in(run / stage):
                     discard(checkpoint)
 
@@ -250,7 +250,7 @@ def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], tabl
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
     if table.parent.exists() and not table.exists() and any(table.parent.iterdir()):
         raise UserError(f"{table.parent} holds other files. Choose another --output_dir.")
-    device, shared = processes.state().device, run_extractors(settings, settings.prompt_parts, rows)
+    device, shared = launch.state().device, run_extractors(settings, settings.prompt_parts, rows)
 
     def lines(splits: Any) -> str:
         return json_lines(fill_context([row for split in splits.values() for row in split], shared, device))

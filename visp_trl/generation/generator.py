@@ -16,15 +16,15 @@ from visp_trl.generation.selection import rank
 from visp_trl.generation.withholding import Candidates, withhold
 from visp_trl.generation.writing import Comments, as_prompted, refuse_unread, write_comments
 from visp_trl.models.pretrained import local_folder
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import default_device, resolve_precision
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
-from visp_trl.scoring.learnt import PictureReward
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
+from visp_trl.scoring.reward_models import PictureReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import RewardOptions
@@ -41,7 +41,7 @@ class SarcasmGenerator:
         self.ranker = None if ranker is None else self._usable(ranker)
         self.toxicity_filter: ToxicityFilter | None = None
         self.precision = resolve_precision(precision, model.device)
-        self._reader = PromptReader(model, processor, self.precision, use_cache=False)
+        self._reader = PromptEncoder(model, processor, self.precision, use_cache=False)
         self._missing_ranker: str | None = None
         """What the user must give, if the model has a ranker that it could not save whole."""
 
@@ -94,7 +94,7 @@ class SarcasmGenerator:
 
     def cache_images(self) -> None:
         """Keep a frozen encoder's outputs on disk, for images that are given as paths and met again."""
-        self._reader = PromptReader(self.model, self.processor, self.precision)
+        self._reader = PromptEncoder(self.model, self.processor, self.precision)
         for reward in self.ranker.rewards if self.ranker else ():
             if isinstance(reward.function, PictureReward):
                 reward.function.cache_images()

@@ -12,7 +12,7 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import autocast, derive_seed
@@ -73,7 +73,7 @@ def as_prompted(
 
 @torch.no_grad()
 def write_comments(
-    reader: PromptReader,
+    reader: PromptEncoder,
     rows: Sequence[Row],
     decoding: Decoding,
     seed: int,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from visp_trl.data.posts import PAIR
+from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
-from visp_trl.data.written_sets import OTHER_TEXTS
+from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import Settings
 

@@ -9,12 +9,12 @@ from huggingface_hub import ModelCardData
 
 from visp_trl.data.rows import Row
 from visp_trl.data.task import is_sarcasm
-from visp_trl.evaluation.report import all_values, caveats, headline
-from visp_trl.evaluation.verdict import verdict_lines
 from visp_trl.hub.card_data import DEMO_SET, training_data
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.reports.figures import all_values, caveats, headline
+from visp_trl.reports.verdict import verdict_lines
 from visp_trl.scoring.builtin import DIP, DIP_LOGIT
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import flatten

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from visp_trl.data.plain_text import as_read_by
 from visp_trl.data.rows import Row
+from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.models.texts import SAMPLE_TEXTS, encode_each, longest_whole_input, spare_token, trying_out

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers.integrations import get_available_reporting_integrations
 
-from visp_trl.data.learnt import Learnt
+from visp_trl.data.leaks.left_out import describe, without_learnt
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import why_empty
-from visp_trl.data.tables import SPLITS
+from visp_trl.data.tables.reading import SPLITS
 from visp_trl.errors import UserError
-from visp_trl.evaluation.left_out import describe, without_learnt
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.classifier import ToxicityClassifier
@@ -66,7 +66,7 @@ def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> N
         logger.warning("No stage will be validated: %s", empty["validation"])
 
 
-def warn_of_learnt(rows: Sequence[Row], learnt: Learnt, split: str) -> None:
+def warn_of_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> None:
     """`learnt` is what the saved models that the run starts from know already."""
     kept, left_out = without_learnt(rows, learnt, split)
     if left_out["posts"]:

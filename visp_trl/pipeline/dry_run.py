@@ -2,20 +2,21 @@
 
 from pathlib import Path
 
+from visp_trl import launch
 from visp_trl.data.rows import Row
-from visp_trl.pipeline import processes, run_folder
+from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.examples import POST_REPEATS_BESIDE_EXTRA_TEXT
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.run import Opening
+from visp_trl.pipeline.run import RunSetup
 from visp_trl.pipeline.space import steps_in
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.settings.schema import Settings, Stage
 
 
 def dry_run(asked: Settings) -> None:
-    with Opening(asked, uploads=False) as opening:  # opening an upload would create its repository
+    with RunSetup(asked, uploads=False) as opening:  # opening an upload would create its repository
         inputs, _ = opening.checked_inputs(reads_every_picture=False)
-        if processes.state().is_main_process:
+        if launch.state().is_main_process:
             opening.check(inputs.data, inputs.policy_size, has_all_data=not inputs.unread)
             print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
 
@@ -53,7 +54,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
 
 
 def _stage(settings: Settings, name: str, stage: Stage, rows: int) -> str:
-    folder, count = Path(str(settings.output_dir)), processes.state().num_processes
+    folder, count = Path(str(settings.output_dir)), launch.state().num_processes
     size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * count
     plan = f"{steps_in(stage, rows, count)} steps of {size} posts"
     if run_folder.starts_again(folder, settings.overwrite_output_dir):

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from visp_trl.damage import files_of, model_damage
+from visp_trl import launch
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import policy_card
-from visp_trl.pipeline import processes
+from visp_trl.jobs.damage import files_of, model_damage
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import load_run_mix
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 def export_model(run: Run) -> Path:
     """Write `model/` from the last stage, unless it is there and whole. Returns that folder."""
     model, last = run.folder / "model", run.folder / ("sft" if run.settings.ppo.skipped else "ppo")
-    if not processes.state().is_main_process:
+    if not launch.state().is_main_process:
         return model
     if not model.exists():
         if not is_finished(last):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from visp_trl.data.posts import PAIR
-from visp_trl.data.templates import template_fields
+from visp_trl.data.examples import PAIR
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_folder import as_kept, settings_so_far

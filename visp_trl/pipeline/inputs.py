@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from visp_trl import launch
 from visp_trl.context.specs import shareable
-from visp_trl.data.posts import PAIR
+from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import as_datasets, split_rows
-from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.errors import UserError
-from visp_trl.pipeline import checks, idle_settings, processes, task, written_posts
-from visp_trl.pipeline.independence import check_judge, learnt_by_rewards
+from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_detector, learnt_by_saved_policy
 from visp_trl.pipeline.rewards import RunRanker, choose_ranker
@@ -29,6 +28,9 @@ from visp_trl.pipeline.run_data import (
 from visp_trl.pipeline.space import Size, companions_size, size_of
 from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.reports.independence import check_judge, learnt_by_rewards
+from visp_trl.sarcasm import synthetic_rows
+from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.scoring.loading import option_names, parse_spec
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
@@ -71,7 +73,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     asked = settings
     settings, fields = task.with_prompt(settings)
     settings = with_kept_filter(settings)
-    read = written_posts.starting_posts(settings, fields)
+    read = synthetic_rows.starting_posts(settings, fields)
     settings = task.fitted_to(read, settings)
     table = idle_settings.Table(
         task.has_comments(read, settings),
@@ -88,7 +90,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
         checks.check_splits(empty, validates, settings.report_split)
-    rated, rows = written_posts.rated_prompts(rows, settings), with_written_set(rows, settings)
+    rated, rows = synthetic_rows.rated_prompts(rows, settings), with_written_set(rows, settings)
     wants_dip = any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
         raise UserError(
@@ -104,7 +106,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     # A test post's comment is only compared as text, unless `reader` scores it.
     learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
     processor.check_comments([row for row in rows if rated or row["split"] != "test"], learnt_from)
-    written_posts.check_policy_suits(processor, settings, bool(rated))
+    synthetic_rows.check_policy_suits(processor, settings, bool(rated))
     ranker, companions = _check_given_models(settings, processor, rows, wants_dip)
     size = size_of(policy)._replace(companions=companions)
 
@@ -115,7 +117,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         extractors = run_extractors(settings, list(processor.extractors), read)
     processor.extractors = {part: shareable(spec) for part, spec in extractors.items()}
     unread = 0 if reads_every_picture else sum(any(row.get(part) is None for part in extractors) for row in rows)
-    device = processes.state().device
+    device = launch.state().device
     if unread:
         posts = with_one_prompt(rows, extractors, device, settings.prompt_template)
     else:
@@ -135,7 +137,7 @@ def _check_given_models(
     settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool
 ) -> tuple[RunRanker, int]:
     """Returns the ranker, and the bytes of the models that are saved with the policy."""
-    machine = processes.state().device, settings.mixed_precision
+    machine = launch.state().device, settings.mixed_precision
     mixes = checks.try_rewards(settings.reward, settings.ranker, processor, rows, settings.reward_options, *machine)
     ranking = mixes[1] if settings.ranker else mixes[0]
     ranker, companions = (

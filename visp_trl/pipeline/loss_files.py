@@ -1,24 +1,29 @@
 """The auxiliary losses that `--aux_loss` names, and their trial before a run."""
 
+import copy
 import gc
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from visp_trl import launch
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.pipeline import processes
 from visp_trl.pipeline.policies import peft_config, starting_policy
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.runtime import separate_randomness
+from visp_trl.runtime import autocast, separate_randomness
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.plugins import load_function
 from visp_trl.settings.schema import PPOAlgorithm, Settings
 from visp_trl.trainers.aux_losses import AuxLoss
-from visp_trl.trainers.loss_trial import LossTrial
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl import PPOTrainer
+from visp_trl.trainers.rl_config import PPOConfig
+from visp_trl.trainers.rollout import Rollout
 
 _BUILT_IN = ("ce", "contrastive", "ranking", "value")
 
@@ -41,7 +46,7 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
     """Refuse a loss that fails on one micro-batch of the training `rows`. Every process must call it."""
     if not losses or settings.ppo.skipped:
         return
-    device, size = processes.state().device, settings.ppo.per_device_train_batch_size
+    device, size = launch.state().device, settings.ppo.per_device_train_batch_size
     referenced_first = sorted(rows, key=lambda row: not row.get("text"))[:size]
     batch = [row | {part: row.get(part) or "" for part in processor.extractors} for row in referenced_first]
     batch = (batch * size)[:size]
@@ -64,3 +69,46 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
         options = {"processing_class": processor, "peft_config": peft_config(settings), "train_dataset": batch}
         LossTrial(starting_policy(settings)[0], config, aux_losses=losses, **options).run(batch)
     gc.collect()  # a trainer is full of cycles, and holds a policy
+
+
+def stand_in(completions: Sequence[str], **_: Any) -> list[float]:
+    """The run's own rewards may not be trained yet, or may cost money."""
+    return [(place + 1) / len(completions) for place in range(len(completions))]
+
+
+class _TrialRollout(Rollout):
+    @property
+    def reward_parts(self) -> dict[str, Tensor]:
+        """The stand-in answers to any reward's name."""
+        return defaultdict(lambda: self.rewards, super().reward_parts)
+
+
+class LossTrial(PPOTrainer):
+    """Give it a policy that is thrown away afterwards. It takes no step, and tries copies of losses with weights."""
+
+    caches_pictures = False  # a picture's states depend, in their last bits, on its batch
+
+    def __init__(self, *args: Any, aux_losses: Sequence[AuxLoss], **options: Any) -> None:
+        self.tried = [loss if loss.module is None else copy.deepcopy(loss) for loss in aux_losses]
+        super().__init__(*args, reward=stand_in, aux_losses=self.tried, **options)
+
+    def run(self, rows: Sequence[Row]) -> None:
+        (rollout,) = self.collect_rollouts([self.data_collator(rows)])
+        rollout.__class__ = _TrialRollout
+        with torch.no_grad(), autocast(self.args.device, self.args.precision):
+            computed = self.model(**rollout.model_inputs)
+        for loss in self.tried:
+            with torch.enable_grad():
+                # Gradients stop at these, so the policy needs no backward pass.
+                leaves = {name: value.detach().float().requires_grad_() for name, value in computed.items()}
+                outputs = type(computed)(**{name: leaf.clone() for name, leaf in leaves.items()})
+                value = loss(rollout, outputs)
+                if not loss.has_gradient(value, outputs, self.model):
+                    raise loss.without_gradient()
+                with loss.blamed():
+                    gradients = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
+            if not all(tensor.isfinite().all() for tensor in (value, *gradients) if tensor is not None):
+                raise UserError(
+                    f"The auxiliary loss `{loss.name}` or its gradient is not finite: its value is {value.item()}. "
+                    "Per-token tensors are 0 at padding, so look for a division by 0, or a root or logarithm of it."
+                )

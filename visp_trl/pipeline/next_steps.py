@@ -5,8 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from visp_trl.context.specs import check_usable, shareable
-from visp_trl.data.cells import as_text
 from visp_trl.data.rows import Row
+from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.task import adds_scenes

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from visp_trl.data.learnt import Learnt
-from visp_trl.data.likeness import Marks
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import inside_run, local_folder
-from visp_trl.pipeline.independence import learnt_by_rewards
 from visp_trl.pipeline.rewards import load_run_mix
 from visp_trl.pipeline.run_data import format_1_posts
+from visp_trl.reports.independence import learnt_by_rewards
 from visp_trl.settings.loading import load_settings
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings
@@ -19,9 +19,9 @@ from visp_trl.settings.schema import Settings
 _NO_RECORD = "The policy, or one that it started from, has no record of what it learnt from"
 
 
-def learnt_by_saved_policy(name: str | Path) -> Learnt:
+def learnt_by_saved_policy(name: str | Path) -> Provenance:
     folder = local_folder(name)
-    if record := Learnt.read(folder):
+    if record := Provenance.read(folder):
         return record
     run = folder.resolve().parent
     if not ((run / "run.json").exists() and (run / "config.yaml").exists()):
@@ -32,12 +32,12 @@ def learnt_by_saved_policy(name: str | Path) -> Learnt:
     return _from_settings(load_settings(run / "config.yaml"), run, folder.name)
 
 
-def learnt_by_saved_detector(name: str) -> Learnt:
-    record = Learnt.read(local_folder(inside_run(name, "reward")))
+def learnt_by_saved_detector(name: str) -> Provenance:
+    record = Provenance.read(local_folder(inside_run(name, "reward")))
     return record or _unchecked("A detector started from one with no record, whose posts cannot be left out.")
 
 
-def learnt_by_specs(specs: Sequence[str], run: Path, options: RewardOptions) -> Learnt:
+def learnt_by_specs(specs: Sequence[str], run: Path, options: RewardOptions) -> Provenance:
     """What these rewards add to a policy's record. No plug-in is run, and nothing is known of one."""
     mix = load_run_mix(specs, options, run, device=torch.device("cpu"), skip=lambda spec: spec.plugin)
     return learnt_by_rewards([mix])
@@ -50,13 +50,13 @@ def training_rewards(settings: Settings, stage: str) -> list[str]:
     return settings.reward[:1] if "strength" in settings.controls else []
 
 
-def _from_settings(settings: Settings, run: Path, stage: str) -> Learnt:
-    learnt = Learnt(seed=settings.seed) | _unchecked(
+def _from_settings(settings: Settings, run: Path, stage: str) -> Provenance:
+    learnt = Provenance(seed=settings.seed) | _unchecked(
         f"{_NO_RECORD}. Its seed, posts and rewards are those that its run's config.yaml names, as they are now; any "
         "extra text or earlier training cannot be checked."
     )
     try:
-        learnt |= Learnt(trained=Marks.of(format_1_posts(settings)["train"]))
+        learnt |= Provenance(trained=ExampleHashes.of(format_1_posts(settings)["train"]))
     except UserError:
         learnt |= _unchecked("That run's data can no longer be read, so its posts cannot be left out.")
     try:
@@ -66,5 +66,5 @@ def _from_settings(settings: Settings, run: Path, stage: str) -> Learnt:
     return learnt
 
 
-def _unchecked(sentence: str) -> Learnt:
-    return Learnt(unchecked=frozenset([sentence]))
+def _unchecked(sentence: str) -> Provenance:
+    return Provenance(unchecked=frozenset([sentence]))

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from visp_trl.data.learnt import LEARNT, Learnt
-from visp_trl.data.likeness import Marks
-from visp_trl.pipeline.independence import learnt_by_rewards
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.provenance import (
     learnt_by_saved_detector,
@@ -16,6 +15,7 @@ from visp_trl.pipeline.provenance import (
 )
 from visp_trl.pipeline.rewards import own_reward
 from visp_trl.pipeline.run_data import tunes_detector
+from visp_trl.reports.independence import learnt_by_rewards
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.schema import RunSettings, Settings
 
@@ -23,8 +23,8 @@ from visp_trl.settings.schema import RunSettings, Settings
 def record_detector(folder: Path, settings: RunSettings, labelled: Any) -> None:
     if (folder / LEARNT).exists():
         return
-    tuned = Marks.of(labelled["validation"] if tunes_detector(settings.dip) else ())
-    learnt = Learnt(Marks.of(labelled["train"]), tuned, seed=settings.seed)
+    tuned = ExampleHashes.of(labelled["validation"] if tunes_detector(settings.dip) else ())
+    learnt = Provenance(ExampleHashes.of(labelled["train"]), tuned, seed=settings.seed)
     if settings.dip.model:
         learnt |= learnt_by_saved_detector(settings.dip.model)
     learnt.save(folder)
@@ -39,14 +39,14 @@ def record_policy(
     run = Path(str(settings.output_dir))
     if inputs.labelled is not None and own_reward(run).exists():  # in format 1 it has none yet
         record_detector(own_reward(run), settings, inputs.labelled)
-    if stage == "model" and (last := Learnt.read(run / ("sft" if settings.ppo.skipped else "ppo"))):
+    if stage == "model" and (last := Provenance.read(run / ("sft" if settings.ppo.skipped else "ppo"))):
         last.save(folder)
         return
     tuned = [one.metric_for_best_model and not one.skipped for one in (settings.sft, settings.ppo)]
     is_tuned = tuned[0] if stage == "sft" else any(tuned)
     # An extra post's picture is a training post's.
-    trained = Marks.of([*inputs.posts["train"], *inputs.extra_posts])
-    learnt = Learnt(trained, Marks.of(inputs.posts["validation"] if is_tuned else ()), seed=settings.seed)
+    trained = ExampleHashes.of([*inputs.posts["train"], *inputs.extra_posts])
+    learnt = Provenance(trained, ExampleHashes.of(inputs.posts["validation"] if is_tuned else ()), seed=settings.seed)
     specs = training_rewards(settings, stage) if rewards is None else [one for one in rewards if isinstance(one, str)]
     learnt |= learnt_by_specs(specs, run, settings.reward_options)
     learnt |= learnt_by_rewards([RewardMix.of(one) for one in rewards or () if not isinstance(one, str)])

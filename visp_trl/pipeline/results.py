@@ -9,19 +9,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from visp_trl import launch
+from visp_trl.data.leaks.left_out import describe, drawn, undrawn_ids, without_learnt
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.glossary import stage_name
-from visp_trl.evaluation.left_out import describe, drawn, undrawn_ids, without_learnt
 from visp_trl.evaluation.rewarded import reward_lead, single_samples
-from visp_trl.evaluation.screening import best_shown
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
 from visp_trl.generation.withholding import withhold
-from visp_trl.pipeline import processes
-from visp_trl.pipeline.detector_report import score_detector
-from visp_trl.pipeline.evaluate import write_report
 from visp_trl.pipeline.export import write_card
-from visp_trl.pipeline.independence import learnt_by_rewards
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
@@ -29,12 +24,17 @@ from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards
-from visp_trl.pipeline.run_summary import run_summary
-from visp_trl.pipeline.subjects import Subject, detector_in, model_subject
-from visp_trl.pipeline.written import Written
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy
 from visp_trl.policies.processor import Decoding
+from visp_trl.reports.figures import conclusions
+from visp_trl.reports.glossary import stage_name
+from visp_trl.reports.independence import learnt_by_rewards
+from visp_trl.reports.predictions import CompletionCache, Predictions, detector_in, model_subject
+from visp_trl.reports.screening import best_shown
+from visp_trl.reports.writing import write_report
+from visp_trl.sarcasm.dip.report import detector_line, score_detector
+from visp_trl.sarcasm.linear_probe import reader_line
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardFunction, RewardMix
 from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, load_filter, withholds
@@ -111,7 +111,7 @@ def _score_run(
         settings,
         folder,
         seed=settings.seed,
-        device=processes.state().device,
+        device=launch.state().device,
         precision=precision,
         metrics_file=folder / "metrics.jsonl",
     )
@@ -119,13 +119,16 @@ def _score_run(
 
 def _subject(
     settings: Settings, inputs: Inputs, rows: list[Row], reward: RewardMix | None, ranker: RewardMix | None
-) -> Subject:
+) -> Predictions:
     """The model's best comments, beside one plain sample from before the second stage and one from after."""
-    folder, device, precision = Path(str(settings.output_dir)), processes.state().device, settings.mixed_precision
-    written, stage = Written(folder / COMMENTS, _written_key(settings, rows, reward)), stage_name(settings.algorithm)
+    folder, device, precision = Path(str(settings.output_dir)), launch.state().device, settings.mixed_precision
+    written, stage = (
+        CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward)),
+        stage_name(settings.algorithm),
+    )
 
     def sample(policy: Any) -> Any:
-        reader = PromptReader(policy.to(device).eval(), inputs.processor, precision)
+        reader = PromptEncoder(policy.to(device).eval(), inputs.processor, precision)
         return single_samples(reader, reward, rows, settings.seed, precision)
 
     def sample_before() -> Any:
@@ -200,3 +203,25 @@ def _peak_memory() -> float | None:
     import resource
 
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
+
+
+_PRINTED_EXAMPLES = 3
+
+
+def run_summary(report: dict[str, Any]) -> str:
+    lines = []
+    for example in report["examples"][:_PRINTED_EXAMPLES]:
+        width = max(map(len, example))
+        lines += ["", *(f"{name:>{width}}: {text}" for name, text in example.items())]
+    lines.append("")
+    if "metrics" in (reward := report["stages"].get("reward", {})):
+        lines.append(detector_line(reward["metrics"], report["split"]))
+    elif reward:
+        lines.append(reader_line(reward))
+    if not any(finding["about"] == "reward" for finding in report["verdict"]):
+        lines += [
+            f"Single samples {name}: training reward {figures['reward']:.3f} ± {figures['reward_standard_error']:.3f}"
+            for name, figures in report["single_samples"].items()
+            if "reward" in figures
+        ]
+    return "\n".join([*lines, "", conclusions(report)]).replace("\n\n\n", "\n\n")

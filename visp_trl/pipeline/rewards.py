@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from visp_trl import launch
 from visp_trl.data.rows import Row
-from visp_trl.detector.model import DIPModel
-from visp_trl.detector.processor import DIPProcessor
 from visp_trl.models.pretrained import inside_run, local_folder
-from visp_trl.pipeline import processes
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.dip import DIPReward
+from visp_trl.sarcasm.dip.model import DIPModel
+from visp_trl.sarcasm.dip.processor import DIPProcessor
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
-from visp_trl.scoring.learnt import PictureReward
 from visp_trl.scoring.loading import load_mix, option_keys, own_options, parse_spec
 from visp_trl.scoring.mix import RewardFunction, RewardMix, unique_names
 from visp_trl.scoring.ranker import saved_dip, saved_reader
+from visp_trl.scoring.reward_models import PictureReward
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import DIPSettings, Settings
 
@@ -68,7 +68,7 @@ def rewards_of_run(
 ) -> RewardMix:
     """One mix of SPECs, in which `dip` and `reader` are the run's own, and of functions, which have weight 1."""
     specs = [reward for reward in rewards if isinstance(reward, str)]
-    mix = load_run_mix(specs, options or {}, run, device=processes.state().device, precision=precision)
+    mix = load_run_mix(specs, options or {}, run, device=launch.state().device, precision=precision)
     for reward in mix.rewards:
         if isinstance(reward.function, DIPReward | PictureReward):
             reward.function.cache_images()

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from visp_trl import launch
 from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline import checks, idle_settings, processes, recipe, run_folder, run_record, space
-from visp_trl.pipeline.independence import check_judge
+from visp_trl.pipeline import checks, idle_settings, recipe, run_folder, run_record, space
 from visp_trl.pipeline.inputs import Inputs, load_inputs
 from visp_trl.pipeline.loss_files import load_losses, try_losses
 from visp_trl.pipeline.policies import base_models
 from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
 from visp_trl.pipeline.task import NAME_A_REWARD
+from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.schema import Settings
@@ -55,7 +56,7 @@ def open_run(
     started, is_declared = time.monotonic(), (extra_rewards, aux_losses) != (None, None)
     rewards, extra_losses = recipe.listed_rewards(extra_rewards or ()), recipe.listed_losses(aux_losses or ())
     described = recipe.describe([*settings.reward, *rewards] if rewards else [], extra_losses, settings)
-    with Opening(settings) as opening:
+    with RunSetup(settings) as opening:
         settings = opening.settings
         if is_declared:  # otherwise `train_ppo` may yet be given them
             recipe.refuse_lacking(described, settings)
@@ -70,7 +71,7 @@ def open_run(
         run = Run(settings, opening.folder, inputs, opening.uploader, started, losses)
         run.extra_rewards, run.extra_losses = rewards, extra_losses
         run.code_at_opening = {name: value for name, value in described.items() if isinstance(value, str)}
-        if described and processes.state().is_main_process and not run_folder.ppo_has_begun(run.folder):
+        if described and launch.state().is_main_process and not run_folder.ppo_has_begun(run.folder):
             recipe.record_recipe(described, settings)
         yield run
 
@@ -88,21 +89,21 @@ def _try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLos
     elif rewards:
         mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
         checks.try_mix(mix, inputs.processor, list(inputs.posts["train"]))
-        machine = processes.state().device, settings.mixed_precision
+        machine = launch.state().device, settings.mixed_precision
         check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
 
 
-class Opening(ExitStack):
+class RunSetup(ExitStack):
     """The checks before a run's data is read, and those after. Leaving it waits for uploads and unlocks the folder."""
 
     def __init__(self, asked: Settings, uploads: bool = True) -> None:
         super().__init__()
         self.precision_was_auto = asked.mixed_precision == "auto"
-        self.settings = processes.start(idle_settings.with_given_epochs(asked))
+        self.settings = launch.start(idle_settings.with_given_epochs(asked))
         self.folder = Path(str(asked.output_dir))
         self.identity = run_record.run_id(self.folder, asked.overwrite_output_dir)
         self.uploader = None
-        if uploads and asked.push_to_hub and processes.state().is_main_process:
+        if uploads and asked.push_to_hub and launch.state().is_main_process:
             kept = None if asked.overwrite_output_dir else self.folder
             self.uploader = self.enter_context(Uploader(asked, self.identity, kept))
 
@@ -111,7 +112,7 @@ class Opening(ExitStack):
     ) -> tuple[Inputs, list[AuxLoss]]:
         """The run's inputs, and the losses of `--aux_loss`."""
         losses = load_losses(self.settings.aux_loss, self.settings.algorithm, self.settings.seed)
-        with processes.state().main_process_first():
+        with launch.state().main_process_first():
             inputs = load_inputs(self.settings, reads_every_picture)
         self.settings = inputs.settings
         if self.settings.overwrite_output_dir or not run_folder.ppo_has_begun(self.folder):
@@ -120,7 +121,7 @@ class Opening(ExitStack):
 
     def claim(self, data: Mapping[str, Any], policy: space.Size | None = None) -> None:
         """`data` has the splits of each data flag, or None."""
-        settings, state = self.settings, processes.state()
+        settings, state = self.settings, launch.state()
         state.wait_for_everyone()  # the others are still reading the record that this replaces
         if state.is_main_process:
             self._check_outputs(data, policy)
@@ -133,7 +134,7 @@ class Opening(ExitStack):
         """Refuse what `claim` would, and write nothing. Posts that are not whole yet cannot be compared."""
         self._check_outputs(data, policy)
         hashes = {name: run_folder.fingerprint(one) for name, one in data.items() if has_all_data or name != "data"}
-        run_folder.check_claim(self.settings, hashes, processes.state().num_processes, self.precision_was_auto)
+        run_folder.check_claim(self.settings, hashes, launch.state().num_processes, self.precision_was_auto)
 
     def _check_outputs(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
         images = [image for splits in data.values() for image in run_folder.images_of(splits)]
@@ -149,7 +150,7 @@ class Opening(ExitStack):
 
         def add(name: str, stage: Any, size: space.Size, splits: Any) -> None:
             if not stage.skipped and (again or not run_folder.is_finished(self.folder / name)):
-                saves = space.saves_in(stage, len(splits["train"]), processes.state().num_processes)
+                saves = space.saves_in(stage, len(splits["train"]), launch.state().num_processes)
                 kept = stage.save_total_limit + bool(stage.metric_for_best_model)
                 needs[name] = space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
 

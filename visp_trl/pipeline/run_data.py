@@ -9,20 +9,21 @@ import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import check_usable, choose_extractors
-from visp_trl.data import format_1, release_0_2, written_sets
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.extra_text import extra_posts
-from visp_trl.data.giveaways import without_giveaways
-from visp_trl.data.labelled import labelled_rows, load_labelled, read_texts, without_posts
-from visp_trl.data.posts import read_posts
+from visp_trl.data.examples import read_posts
+from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import as_datasets
 from visp_trl.errors import UserError
-from visp_trl.pipeline.earlier_rows import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
+from visp_trl.migrations import rows_0_1, rows_0_2
+from visp_trl.migrations.stopped_runs import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
 from visp_trl.pipeline.rewards import starting_detector
 from visp_trl.pipeline.run_folder import starts_again
 from visp_trl.pipeline.run_record import read_record
 from visp_trl.pipeline.task import adds_scenes
+from visp_trl.sarcasm import synthetic
+from visp_trl.sarcasm.dip.data import labelled_rows, load_labelled, read_texts, without_posts
+from visp_trl.sarcasm.extra_text import extra_posts
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, DIPSettings, RunSettings, Settings
 
@@ -45,19 +46,19 @@ def read_generator_rows(
 
 def with_written_set(rows: list[Row], settings: Settings) -> list[Row]:
     if settings.data and adds_scenes(settings):
-        return written_sets.with_scenes(rows)
+        return synthetic.with_scenes(rows)
     if settings.written_set == "posts" and not settings.own_comments:
-        return written_sets.with_written_comments(rows)
+        return synthetic.with_written_comments(rows)
     return rows
 
 
 def format_1_rows(settings: RunSettings) -> list[Row]:
     source = settings.data or demo_folder(format_1=True) / "posts.jsonl"
-    return format_1.read_posts(source, column_map(settings.columns), settings.skip_bad_rows)
+    return rows_0_1.read_posts(source, column_map(settings.columns), settings.skip_bad_rows)
 
 
 def format_1_posts(settings: RunSettings) -> Any:
-    return format_1.split_posts(format_1_rows(settings), settings.seed)
+    return rows_0_1.split_posts(format_1_rows(settings), settings.seed)
 
 
 def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
@@ -71,10 +72,10 @@ def load_run_posts(settings: Settings, rows: Sequence[Row], extractors: Mapping[
 
     def in_0_2() -> Any:
         old = fill_context(with_written_set(rows_of_0_2(settings), settings), extractors, device)
-        return format_1.released_datasets(without_giveaways(old))
+        return rows_0_1.released_datasets(without_giveaways(old))
 
     def in_0_1() -> Any:
-        return format_1.split_posts(fill_context(format_1_rows(settings), extractors, device), settings.seed)
+        return rows_0_1.split_posts(fill_context(format_1_rows(settings), extractors, device), settings.seed)
 
     new = as_datasets(without_giveaways(fill_context(rows, extractors, device), settings.prompt_template))
     posts = as_recorded(recorded_content(settings, "data"), new, in_0_2, in_0_1)
@@ -95,7 +96,7 @@ def load_rated(
     return as_recorded(
         recorded_content(settings, "written_set") if rated else None,
         filled(rated),
-        lambda: filled(written_sets.rated_prompts(settings.written_set, rows_of_0_2(settings))),
+        lambda: filled(synthetic.rated_prompts(settings.written_set, rows_of_0_2(settings))),
     )["train"]
 
 
@@ -116,8 +117,8 @@ def load_extra_text(source: str, settings: RunSettings, posts: Any) -> list[Row]
     extra = as_recorded(
         recorded_content(settings, "extra_text"),
         new,
-        lambda: {"train": release_0_2.extra_posts(source, posts, settings.seed)},
-        lambda: {"train": format_1.extra_posts(source, posts, settings.seed)},
+        lambda: {"train": rows_0_2.extra_posts(source, posts, settings.seed)},
+        lambda: {"train": rows_0_1.extra_posts(source, posts, settings.seed)},
     )
     if extra is not new:
         marked = (row | {"id": f"extra-{row['id']}"} for row in labelled_rows(read_texts(source)))
@@ -136,7 +137,7 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
 
     def in_0_2() -> Any:
-        return release_0_2.detector_data(
+        return rows_0_2.detector_data(
             settings.reward_data or demo_folder() / "labelled.jsonl",
             settings.reward_images,
             [] if posts is None else [row for row in rows_of_0_2(settings) if row["split"] != "train"],
@@ -147,7 +148,7 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
         )
 
     def in_0_1() -> Any:
-        return format_1.detector_data(
+        return rows_0_1.detector_data(
             settings.reward_data or demo_folder(format_1=True) / "labelled.jsonl",
             settings.reward_images,
             _held_out(None if posts is None else format_1_posts(settings)),

@@ -9,10 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from visp_trl.damage import files_of, is_damaged, model_damage
-from visp_trl.data.table_sources import table_files
+from visp_trl.data.tables.sources import table_files
 from visp_trl.errors import UserError
-from visp_trl.outputs import check_outputs
+from visp_trl.jobs.damage import files_of, is_damaged, model_damage
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.run_record import (
     PATHS,
     RECORD,
@@ -24,7 +24,7 @@ from visp_trl.pipeline.run_record import (
     with_recipe_noted,
     write_record,
 )
-from visp_trl.pipeline.scored_posts import LEFT_OUT, PREDICTIONS, UNFINISHED
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, UNFINISHED
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import load_settings, to_yaml
 from visp_trl.settings.reward_options import LLM_JUDGE

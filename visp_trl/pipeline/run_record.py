@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.errors import UserError
-from visp_trl.pipeline.code_digests import source_digest, used_by
-from visp_trl.pipeline.versions import with_current_versions
+from visp_trl.jobs.code_digests import source_digest, used_by
+from visp_trl.jobs.versions import with_current_versions
 from visp_trl.policies.loading import LIMITS
 from visp_trl.scoring.fingerprints import files_of_spec, fingerprint
 from visp_trl.scoring.loading import option_names, own_options, parse_spec

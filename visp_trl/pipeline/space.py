@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from visp_trl.errors import UserError
-from visp_trl.scoring.learnt import PictureReward
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.reward_models import PictureReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.settings.schema import Stage
 

@@ -11,20 +11,22 @@ from typing import Any
 
 from transformers import set_seed
 
+from visp_trl import launch
+from visp_trl.data.leaks.left_out import drawn
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.evaluation.left_out import drawn
 from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline import processes, recipe
+from visp_trl.pipeline import recipe
 from visp_trl.pipeline.examples import ppo_examples, sft_examples
-from visp_trl.pipeline.independence import check_judge
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
-from visp_trl.pipeline.reader import reader_stage
 from visp_trl.pipeline.records import record_detector, record_policy
 from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
 from visp_trl.pipeline.task import learns_from_pairs
+from visp_trl.reports.independence import check_judge
+from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig
+from visp_trl.sarcasm.linear_probe import reader_stage
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
@@ -32,9 +34,8 @@ from visp_trl.trainers import checkpoints
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.base import BaseTrainer
 from visp_trl.trainers.callbacks import MetricsLog
-from visp_trl.trainers.dip import DIPTrainer, DIPTrainingConfig
-from visp_trl.trainers.ppo import PPOTrainer
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl import PPOTrainer
+from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ def train_ppo(
         raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
     described = recipe.describe(run.own_rewards or [], losses, settings) | run.code_at_opening
     recipe.refuse_lacking(described, settings)
-    if processes.state().is_main_process:
+    if launch.state().is_main_process:
         recipe.record_recipe(described, settings)
 
     def build() -> PPOTrainer:
@@ -117,7 +118,7 @@ def train_ppo(
         policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
         reward = rewards_of_run(mixed, run.folder, settings.mixed_precision, settings.reward_options)
         if run.own_rewards:
-            machine = processes.state().device, settings.mixed_precision
+            machine = launch.state().device, settings.mixed_precision
             check_judge(settings.judge, [reward], (), settings.reward_options, (), *machine)
         return PPOTrainer(
             policy,
@@ -158,7 +159,7 @@ def trainer_config(
         logging_first_step=True,
         bf16=run.mixed_precision == "bf16",
         fp16=run.mixed_precision == "fp16",
-        use_cpu=processes.state().device.type == "cpu",
+        use_cpu=launch.state().device.type == "cpu",
         report_to=[name for name in run.report_to if name != "none"],
         run_name=f"{folder.parent.absolute().name}-{folder.name}",
         disable_tqdm=False,
@@ -170,7 +171,7 @@ def _policy_options(settings: Settings) -> dict[str, Any]:
     if workers is None:
         # On a CPU, workers would take the cores that training needs. Unless forked, they would run a script again.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        workers = 2 if processes.state().device.type == "cuda" and method == "fork" else 0
+        workers = 2 if launch.state().device.type == "cuda" and method == "fork" else 0
     return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
 
 
@@ -212,7 +213,7 @@ def _run_stage(
 ) -> None:
     """`record` notes in the folder what the stage has learnt from."""
     if _is_done(folder):
-        if is_finished(folder) and processes.state().is_main_process:
+        if is_finished(folder) and launch.state().is_main_process:
             record()
         return
     started = time.monotonic()

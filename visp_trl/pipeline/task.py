@@ -4,17 +4,17 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from visp_trl.data.posts import PAIR
+from visp_trl.data.examples import PAIR
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.task import checked_template, is_sarcasm
-from visp_trl.data.templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.pipeline.policies import kept_limits
 from visp_trl.pipeline.run_folder import goes_on_from_format_1
 from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import PARTS, Settings
-from visp_trl.trainers.ppo import uses_table_pairs
+from visp_trl.trainers.rl import uses_table_pairs
 
 logger = logging.getLogger(__name__)
 

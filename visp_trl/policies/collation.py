@@ -41,7 +41,7 @@ class Collator:
         return None if self.store is None else self.store.read(self.processor.picture_key(row))
 
 
-class PromptReader:
+class PromptEncoder:
     """Runs a frozen tower on the pictures that it has not met, and puts the prompt together on the policy's device."""
 
     def __init__(self, policy: Policy, processor: PolicyProcessor, precision: str, use_cache: bool = True) -> None:

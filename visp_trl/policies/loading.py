@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.templates import template_fields
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary

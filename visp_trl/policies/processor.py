@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import PushToHubMixin
 
-from visp_trl.data.cells import as_text
-from visp_trl.data.templates import template_fields
+from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading
 from visp_trl.policies.distribution import SamplingRules

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from string import Formatter
 from typing import Any
 
-from visp_trl.data.cells import as_text
 from visp_trl.data.controls import control_column
+from visp_trl.data.tables.cells import as_text
 
 # The target leads, so cutting a long prompt at its end takes the extras first.
 _LABELS = {"ocr": "OCR text", "caption": "Image caption", "objects": "Objects in image"}

@@ -10,10 +10,10 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from visp_trl.data.plain_text import as_read_by
 from visp_trl.data.rows import Row
+from visp_trl.data.text import as_read_by
 from visp_trl.models.pretrained import load_config, local_folder
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import add_lora, base_policy, merged, save_policy
@@ -36,7 +36,7 @@ class PictureScorer:
     def __init__(self, model: Any, processor: PolicyProcessor, precision: str, use_cache: bool) -> None:
         self.model, self.processor, self.precision = model, processor, precision
         self.policy: Any = base_policy(model)
-        self.reader = PromptReader(self.policy, processor, precision, use_cache)
+        self.reader = PromptEncoder(self.policy, processor, precision, use_cache)
 
     @classmethod
     def from_base(cls, name: str, precision: str, *, lora_r: int, plain_text: bool, **processor_fields: Any) -> Self:
@@ -58,7 +58,7 @@ class PictureScorer:
 
     def cache_images(self) -> None:
         """From now on, each `image` must be a path."""
-        self.reader = PromptReader(self.policy, self.processor, self.precision)
+        self.reader = PromptEncoder(self.policy, self.processor, self.precision)
 
     def save_pretrained(self, folder: Path) -> None:
         save_policy(self.model, folder)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from visp_trl.data.posts import COLUMNS
+from visp_trl.data.examples import COLUMNS
 from visp_trl.data.rows import Row
-from visp_trl.data.tables import PREPARED_TABLE
+from visp_trl.data.tables.reading import PREPARED_TABLE
 from visp_trl.errors import UserError
-from visp_trl.outputs import check_outputs
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.storage import DamagedFile, atomic, cache_dir, json_lines, read_json, write_json, write_text
 
 _REPORT, _DROPPED = "prepare.json", "dropped.jsonl"

@@ -8,13 +8,12 @@ from typing import Any
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
-from visp_trl.data.cells import id_key
-from visp_trl.data.giveaways import giveaways
+from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
+from visp_trl.data.leaks.answers import giveaways
+from visp_trl.data.leaks.counts import overlap
+from visp_trl.data.leaks.image_copies import picture_groups
 from visp_trl.data.listing import listed
-from visp_trl.data.pictures_alike import picture_groups
-from visp_trl.data.posts import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.splits import (
     BY_NOTHING,
     BY_TEXT,
@@ -26,13 +25,14 @@ from visp_trl.data.splits import (
     training_leaks,
     with_splits,
 )
-from visp_trl.data.tables import PREPARED_TABLE, Record, is_blank, read_text, table_files
+from visp_trl.data.tables.cells import id_key
+from visp_trl.data.tables.reading import PREPARED_TABLE, Record, is_blank, read_text, table_files
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.preparation import funnel as steps
 from visp_trl.preparation.folder import check_folder, write_prepared
-from visp_trl.preparation.leaks import overlap
-from visp_trl.preparation.sources import read_more_plus, read_msti
+from visp_trl.sarcasm.public_data import read_more_plus, read_msti
+from visp_trl.sarcasm.spelling import natural_spelling, paper_spelling
 from visp_trl.storage import STAMP, digest, file_digest
 
 _MAX_WORDS = 40
@@ -219,7 +219,7 @@ def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple
 
 def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: Any) -> list[Row]:
     from visp_trl.runtime import default_device
-    from visp_trl.scoring.dip import DIPReward
+    from visp_trl.sarcasm.dip.reward import DIPReward
 
     detector = DIPReward.from_pretrained(name, device or default_device(), "no")
     detector.cache_images()

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from visp_trl.sarcasm.dip.reward import DIPLogitReward
 from visp_trl.scoring import wording
 from visp_trl.scoring.classifier import ToxicityPenalty
-from visp_trl.scoring.dip import DIPLogitReward
 from visp_trl.scoring.mix import RewardFunction
 from visp_trl.scoring.relevance import ImageRelevance, TargetRelevance
 from visp_trl.settings.reward_options import ClassOptions, ColumnOptions, LengthOptions

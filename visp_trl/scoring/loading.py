@@ -7,21 +7,20 @@ from typing import NamedTuple
 
 import torch
 
-from visp_trl.detector.model import DIPConfig
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import inside_run, load_config
 from visp_trl.policies.scorer import is_picture_scorer
 from visp_trl.runtime import default_device
+from visp_trl.sarcasm.dip.model import DIPConfig
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.builtin import DIP, DIP_LOGIT, OPTIONS, READER, WITH_A_MODEL, WITHOUT_A_MODEL
 from visp_trl.scoring.classifier import TextClassifier
-from visp_trl.scoring.dip import DIPReward
-from visp_trl.scoring.learnt import PICTURE_REWARD, PictureReward
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.mix import Reward, RewardFunction, RewardMix, unique_names
-from visp_trl.scoring.options import with_options
-from visp_trl.scoring.plugins import load_plugin
+from visp_trl.scoring.plugins import load_plugin, with_options
+from visp_trl.scoring.reward_models import PICTURE_REWARD, PictureReward
 from visp_trl.settings.reward_options import (
     JUDGE,
     LLM_JUDGE,

@@ -13,11 +13,11 @@ from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.builtin import DIP, DIP_LOGIT, READER, WITH_A_MODEL, WITHOUT_A_MODEL
 from visp_trl.scoring.columns import CONTRACT
 from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
-from visp_trl.scoring.learnt import PICTURE_REWARD
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.llm.rubric import rubric_columns
 from visp_trl.scoring.loading import load_builtin, load_model_reward, load_rewards, named_reward, parse_spec
 from visp_trl.scoring.mix import Reward, RewardMix
+from visp_trl.scoring.reward_models import PICTURE_REWARD
 from visp_trl.settings.reward_options import (
     LLM_JUDGE,
     USERS_OWN,

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.cells import as_text
 from visp_trl.data.images import ImageLike
+from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
-from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_picture_each
 from visp_trl.scoring.columns import Reads
 
 

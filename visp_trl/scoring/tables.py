@@ -10,7 +10,7 @@ from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.loading import load_processor
 from visp_trl.policies.prompts import build_prompt
-from visp_trl.scoring.dip import DIPReward
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.mix import RewardMix, Scores
 from visp_trl.scoring.ranker import saved_dip, saved_reader

@@ -8,12 +8,12 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from visp_trl.data.cells import as_text
 from visp_trl.data.controls import WORD_RANGES
+from visp_trl.data.tables.cells import as_text
 from visp_trl.data.text import ngrams, words
-from visp_trl.data.written_sets import rated_comments
 from visp_trl.errors import UserError
-from visp_trl.scoring.arguments import also_for_trl
+from visp_trl.sarcasm.synthetic import rated_comments
+from visp_trl.scoring.calling import also_for_trl
 from visp_trl.scoring.columns import Reads
 
 Grams = list[Counter[tuple[str, ...]]]

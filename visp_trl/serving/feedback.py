@@ -9,12 +9,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from visp_trl.data.cells import MAX_CELL_LENGTH, is_blank, plain_spaces, trimmed, whole_characters
 from visp_trl.data.images import SUFFIXES
-from visp_trl.data.json_tables import read_json_table
-from visp_trl.data.tables import read_text
+from visp_trl.data.tables.cells import MAX_CELL_LENGTH, is_blank, plain_spaces, trimmed, whole_characters
+from visp_trl.data.tables.json_files import read_json_table
+from visp_trl.data.tables.reading import read_text
 from visp_trl.errors import UserError
-from visp_trl.outputs import check_outputs
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.storage import atomic, file_digest, json_lines
 
 _PAIR = ("chosen", "rejected")

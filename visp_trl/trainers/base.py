@@ -14,15 +14,14 @@ from torch.utils.data import DataLoader
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
 from visp_trl.errors import Interrupted, UserError
+from visp_trl.launch import refuse_sharded_model, refuse_sharding_arguments
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
 from visp_trl.trainers.callbacks import Progress
 from visp_trl.trainers.overflow import OverflowGuard
 from visp_trl.trainers.private_api import check_private_methods, use_one_gpu
-from visp_trl.trainers.reward_guard import GuardedMix, Outcome, RewardGuard, RewardStop
-from visp_trl.trainers.sharding import refuse_sharded_model, refuse_sharding_arguments
-from visp_trl.trainers.stopping import StopSignals, leave_process_group
+from visp_trl.trainers.stopping import GuardedMix, Outcome, RewardGuard, RewardStop, StopSignals, leave_process_group
 
 logger = logging.getLogger(__name__)
 # On a resume Trainer warns of other intervals or batch sizes than the checkpoint's, which here take effect.

@@ -13,8 +13,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from visp_trl.damage import files_of, is_damaged, model_damage
 from visp_trl.errors import UserError
+from visp_trl.jobs.damage import files_of, is_damaged, model_damage
 from visp_trl.policies.lora import load_adapter_weights
 from visp_trl.storage import STAMP, DamagedFile, check_format, read_json, write_json
 

@@ -9,13 +9,13 @@ import torch
 from peft import PeftModel
 from tqdm.auto import tqdm
 
-from visp_trl.data.written_sets import OTHER_TEXTS
 from visp_trl.errors import UserError
-from visp_trl.policies.collation import PromptReader
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import add_lora, base_policy, save_policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
+from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 
@@ -50,7 +50,7 @@ class PolicyTrainer(BaseTrainer):
             model = add_lora(model, peft_config)
         super().__init__(model, args, processing_class=processing_class, **options)
         self.policy = base_policy(model)
-        self.prompts = PromptReader(self.policy, processing_class, args.precision, self.caches_pictures)
+        self.prompts = PromptEncoder(self.policy, processing_class, args.precision, self.caches_pictures)
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
         processing_class.check_targets(rows)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visp_trl.data.posts import PAIR
+from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
 from visp_trl.generation.sampler import Samples
 from visp_trl.losses.ppo import token_kl

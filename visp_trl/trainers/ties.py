@@ -13,7 +13,7 @@ from visp_trl.errors import UserError
 from visp_trl.scoring.mix import Reward, Scores
 from visp_trl.settings.reward_options import LLM_JUDGE
 from visp_trl.storage import STAMP, read_json, write_json
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from visp_trl.data.templates import template_fields
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import load_config, public_name
 from visp_trl.policies.interface import PolicySummary

@@ -14,7 +14,7 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
-from visp_trl.scoring.arguments import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_picture_each
 from visp_trl.scoring.columns import Reads
 from visp_trl.scoring.llm.endpoint import Endpoint
 from visp_trl.scoring.llm.local import LocalModel

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from visp_trl.data.cells import as_text
+from visp_trl.data.tables.cells import as_text
 
 _FIELD = re.compile(r"\{([^\W\d]\w*)\}")
 _CONTEXT = {"target": "Target", "ocr": "Text in the picture", "caption": "The picture shows"}

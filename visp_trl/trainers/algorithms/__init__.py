@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from visp_trl.trainers.algorithms import best_of_n, dpo, grpo, ppo
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
 

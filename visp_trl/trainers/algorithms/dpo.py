@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from visp_trl.losses.dpo import dpo_loss
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
 

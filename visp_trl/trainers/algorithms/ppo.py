@@ -8,7 +8,7 @@ from torch import Tensor
 
 from visp_trl.losses.advantages import gae, leave_one_out, moments, whiten
 from visp_trl.losses.ppo import clipped_policy_loss, clipped_value_loss, token_rewards
-from visp_trl.trainers.ppo_config import PPOConfig
+from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
 

@@ -1,0 +1,175 @@
+"""A run notices what has changed in place, and checks what it can before it trains or deletes."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from helpers import ROOT, SMOKE, length_reward, read_lines
+
+from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, train_ppo
+from visp_trl.jobs import versions
+from visp_trl.jobs.code_digests import used_by
+from visp_trl.pipeline.recipe import refuse_unused
+from visp_trl.pipeline.run_record import check_recipe, files_of_rewards, recipe_of
+
+QUICK = ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--algorithm", "grpo", "--report_posts", 2]
+RECIPE = """
+import argparse, torch
+WEIGHT, WORDS, FLAGS = 0.5, {"rain", "sun", "snow"}, argparse.Namespace(scale=2)
+def helper(value, power=2):
+    return value ** power * FLAGS.scale
+class Head(torch.nn.Module):
+    def __init__(self, margin):
+        super().__init__()
+        self.margin, self.layer = margin, torch.nn.Linear(4, 1)
+    def forward(self, value):
+        return value + self.margin
+def make(shift, head):
+    def loss(rollout, outputs):
+        return WEIGHT * helper(head(outputs)) + shift + len(WORDS) + (loss is None)
+    return loss
+loss = make(torch.tensor(7.0), Head(0.25))
+"""
+
+
+def hashes(source):
+    exec(source, space := {"__name__": "mine"})
+    return used_by(space["loss"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ("0.5", "0.6", "WEIGHT"),
+        ("snow", "hail", "WORDS"),
+        ("scale=2", "scale=3", "helper"),
+        ("power=2", "power=3", "helper"),
+        ("** power", "* power", "helper"),
+        ("7.0", "8.0", "shift"),
+        ("0.25", "0.75", "head"),
+        ("value + self", "value - self", "head"),
+        ("Linear(4", "Linear(8", "head"),
+    ],
+)
+def test_what_a_function_uses_is_hashed_by_name(old, new, name):
+    before, after = hashes(RECIPE), hashes(RECIPE.replace(old, new))
+    assert [key for key in before if before[key] != after[key]] == [name]
+
+
+def test_a_function_has_the_same_hashes_in_another_process():
+    code = f"from visp_trl.jobs.code_digests import used_by\nexec({RECIPE!r}, space := dict(__name__='mine'))\n"
+    printed = subprocess.check_output([sys.executable, "-c", code + "print(used_by(space['loss']))"], cwd=ROOT)
+    assert printed.decode().strip() == str(hashes(RECIPE))
+
+
+def test_options_of_a_partial_and_of_an_object_count():
+    assert used_by(partial(length_reward, scale=1)) != used_by(partial(length_reward, scale=2))
+
+    def reading(options):
+        return lambda: options.ppo.kl_coef
+
+    same, other = load_settings("smoke", threads=3), load_settings("smoke", ppo_kl_coef=1)
+    assert used_by(reading(load_settings("smoke"))) == used_by(reading(same)) != used_by(reading(other))
+
+
+def test_a_recipe_that_an_earlier_release_recorded_goes_on(tmp_path):
+    recipe = recipe_of(["length_reward=1"], [], {"the reward length_reward": length_reward})
+    earlier = {name: value for name, value in recipe.items() if "`" not in name}
+    (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "facts": {}, "recipe": earlier}))
+    check_recipe(tmp_path, recipe, may_mend=False)
+    with pytest.raises(UserError, match="the recipe's rewards"):
+        check_recipe(tmp_path, {}, may_mend=False)
+
+
+def test_a_recipes_loss_is_not_changed_or_left_out_in_silence(run, refused, tmp_path):
+    def job(scale, config="smoke"):
+        def pull(rollout, outputs):
+            return -scale * outputs.logprobs.mean()
+
+        flags = {"sft_model": run / "sft", "reward": "variety", "ppo_max_steps": 1, "threads": 1, "use_cpu": True}
+        settings = load_settings(config, output_dir=tmp_path / "run", **flags)
+        with open_run(settings, [length_reward], [AuxLoss("pull", pull)]) as opened:
+            train_ppo(opened)
+            export_model(opened)
+
+    job(1)
+    assert {"reward/variety", "reward/length_reward", "loss/pull"} <= read_lines(tmp_path / "run/metrics.jsonl")[
+        0
+    ].keys()
+    config = shutil.copy(tmp_path / "run/config.yaml", tmp_path / "copied.yaml")
+    job(1, config)
+    with pytest.raises(UserError, match="the loss pull, in `scale`"):
+        job(2)
+    assert "gave length_reward, pull" in refused("train", "--config", config, "--output_dir", tmp_path / "new")
+    # As 0.2.0 stored it.
+    stored = tmp_path / "run/config.yaml"
+    stored.write_text(stored.read_text().replace("from_recipe:\n- length_reward\n- pull\n", ""))
+    assert "pull" not in stored.read_text()
+    assert "gave length_reward, pull" in refused("train", "--config", stored, "--output_dir", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_preset_with_no_second_stage_does_not_drop_a_recipes_reward():
+    with pytest.raises(UserError, match="would have no effect"):
+        refuse_unused([length_reward], [], load_settings("photos"))
+    refuse_unused([length_reward], [], load_settings("photos", ppo_max_steps=0))
+    refuse_unused(["reader"], [], load_settings("photos"))
+
+
+def test_faulty_rewards_and_losses_are_found_before_anything_is_deleted(run, refused, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    settings = load_settings("smoke", output_dir=copy, overwrite_output_dir=True, reward="variety", use_cpu=True)
+    for given in ({"extra_rewards": lambda **_: 1 / 0}, {"aux_losses": [AuxLoss("faulty", lambda *_: 1 / 0)]}):
+        with pytest.raises(UserError, match="ZeroDivisionError"), open_run(settings, **given):
+            pass
+    with pytest.raises(UserError, match="takes a list of the form"), open_run(settings, aux_losses=[print]):
+        pass
+    (tmp_path / "faulty.py").write_text("def loss(rollout, outputs):\n    return outputs.logits")
+    again = [*SMOKE, "--reward", "variety", "--output_dir", copy, "--overwrite_output_dir"]
+    assert "`faulty`" in refused(*again, "--aux_loss", tmp_path / "faulty.py")
+    assert "another --sentence_model" in refused(*again, "--skip_metrics", "meteor", "--sentence_model", "no/such")
+    assert (copy / "model/model.safetensors").exists() and (copy / "sft/result.json").exists()
+
+
+def test_a_reward_that_ties_is_mended_without_losing_sft_and_is_then_fixed(visp, refused, tmp_path):
+    (tmp_path / "scale_of_mine.py").write_text("SCALE = 0\n")
+    code = "def reward(completions, **_):\n    return [SCALE * sum(text.encode()) for text in completions]\n"
+    (tmp_path / "mine.py").write_text(f"from .scale_of_mine import SCALE\n{code}")
+    (ranker := tmp_path / "ranker.py").write_text(f"SCALE = 1\n{code}")
+    folder = tmp_path / "run"
+    command = [*SMOKE, *QUICK, "--ranker", ranker, "--output_dir", folder]
+    assert "apart" in refused(*command, "--reward", tmp_path / "mine.py")
+    assert not (folder / "model").exists()
+
+    (tmp_path / "other_scale.py").write_text("SCALE = 1\n")
+    (tmp_path / "mended.py").write_text(f"from .other_scale import SCALE\n{code}")
+    command += ["--reward", tmp_path / "mended.py", "--ppo_temperature", 1.2]
+    assert "sft is finished already" in visp(*command).err
+    first = read_lines(folder / "predictions.jsonl")
+
+    ranker.write_text(f"SCALE = -1\n{code}")
+    visp(*command)
+    assert read_lines(folder / "predictions.jsonl") != first
+    (tmp_path / "other_scale.py").write_text("SCALE = -1\n")
+    assert "the code of other_scale.py, which mended.py imports" in refused(*command)
+
+
+def test_a_reward_models_weights_are_a_fact_of_the_run(run, tmp_path):
+    reward = shutil.copytree(run / "reward", tmp_path / "reward")
+    before = files_of_rewards([f"{reward}=2"], {})
+    (reward / "README.md").write_text("Notes change no score.")
+    assert files_of_rewards([str(reward)], {}) == before
+    shutil.copy(run / "sft/model.safetensors", reward)
+    assert files_of_rewards([str(reward)], {}) != before
+
+
+def test_a_run_keeps_each_set_of_versions(run, caplog):
+    (recorded,) = json.loads((run / "run.json").read_text())["versions"]
+    assert torch.__version__.startswith(recorded["torch"].partition("+")[0])
+    assert versions.with_current_versions([recorded]) == [recorded] and not caplog.text
+    older = recorded | {"trl": "0.1"}
+    assert versions.with_current_versions([older]) == [older, recorded] and "trl 0.1 is now" in caplog.text

@@ -1,0 +1,102 @@
+"""The generator's data: an image and, where the task has them, a target, a reference comment and other columns."""
+
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.splits import as_datasets, by_split, split_rows
+from visp_trl.data.tables.cells import fold, is_blank
+from visp_trl.data.tables.photos import is_photo_folder, read_photos
+from visp_trl.data.tables.reading import Record, read_table
+from visp_trl.errors import UserError
+
+REQUIRED = ("image", "target", "text")
+"""What every post of the paper's task has."""
+COLUMNS = ("id", "split", *REQUIRED, "ocr", "caption", "objects")
+PAIR = ("chosen", "rejected")
+
+_OTHER_NAMES = {"target": ("target", "sarcasm_target", "target_of_sarcasm"), "text": ("text", "comment", "tweet")}
+
+
+def read_posts(
+    source: str | Path,
+    required: Collection[str] | None = None,
+    *,
+    fields: Collection[str] = (),
+    optional_target: bool = False,
+    columns: Mapping[str, str] | None = None,
+    images: str | Path | None = None,
+    skip_bad_rows: bool = False,
+) -> list[Row]:
+    """Checked rows, in the table's order. `fields` are the columns that a prompt template names.
+
+    Unless the `required` columns are given, a table has `target` and `text` in every row or in none.
+    """
+    records = read_records(source, required or ("image",), fields, columns)
+    filled = columns_to_fill(source, records, fields, optional_target) if required is None else required
+    return clean_rows(
+        records,
+        [*filled, *(name for name in fields if name != "target")],
+        images=images,
+        skip_bad_rows=skip_bad_rows,
+        offers_optional_target=required is None,
+    )
+
+
+def load_posts(
+    source: str | Path,
+    *,
+    seed: int = 42,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    optional_target: bool = False,
+    prompt_template: str | None = None,
+) -> Any:
+    """A `DatasetDict` of `train`, `validation` and `test` from tables, a folder of photos or a Hub data set.
+
+    Posts with targets are taken to be for sarcasm, unless `prompt_template` asks for something else.
+    """
+    rows = read_posts(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
+    if prompt_template is None and not any(row.get("target") for row in rows):
+        return as_datasets(split_rows(rows, seed))
+    return by_split(rows, seed, prompt_template)
+
+
+def read_records(
+    source: str | Path, required: Collection[str], fields: Collection[str], columns: Mapping[str, str] | None
+) -> list[Record]:
+    if not is_photo_folder(source):
+        return read_table(source, required, (*COLUMNS, *PAIR), columns, expected=REQUIRED, fields=fields)
+    if lacking := [name for name in (*required, *fields, *(columns or ())) if name not in ("image", "id")]:
+        raise UserError(
+            f"{source} holds photos and no table, so it has no `{lacking[0]}`, which "
+            f"{'the prompt template names' if lacking[0] in fields else 'is needed here'}. "
+            f"Give a table with the columns `image` and `{lacking[0]}`."
+        )
+    return read_photos(source)
+
+
+def columns_to_fill(
+    source: str | Path, records: Sequence[Record], fields: Collection[str] = (), optional_target: bool = False
+) -> list[str]:
+    """Those that may have no blank cell. A `target` or `text` that is blank throughout is taken out of the records."""
+    filled = {name for record in records for name, cell in record.cells.items() if not is_blank(cell)}
+    for name in (name for name in _OTHER_NAMES if name not in filled and name not in fields):
+        _refuse_misnamed(source, name, sorted(filled - {*COLUMNS, *fields}))
+        for record in records:
+            record.cells.pop(name, None)
+    # The page's feedback has a target only where one was typed.
+    is_optional = optional_target or (filled.issuperset(PAIR) and "text" not in filled)
+    return [name for name in REQUIRED if name in {"image", *filled, *fields} and not (name == "target" and is_optional)]
+
+
+def _refuse_misnamed(source: str | Path, name: str, titles: Sequence[str]) -> None:
+    """Or a slip in a title would change the task."""
+    for title in titles:
+        if get_close_matches(fold(title), _OTHER_NAMES[name], cutoff=0.75):
+            raise UserError(
+                f"{source} has no `{name}` column, but it has {title!r}. Did you mean {title}? Rename the column, or "
+                f"map it with --columns {name}=NAME. If the posts are to have no `{name}`, give it another name."
+            )

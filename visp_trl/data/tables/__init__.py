@@ -1,0 +1,1 @@
+"""Read users' tables, in any format, into rows whose cells are as they were typed."""

@@ -1,0 +1,137 @@
+"""Read Parquet, `save_to_disk` folders and Hub data sets. A class becomes its name, and a picture a file."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from visp_trl.data.tables.cells import Rows
+from visp_trl.data.tables.json_files import read_json_table
+from visp_trl.errors import UserError, first_line
+from visp_trl.storage import atomic, cache_dir
+
+_BATCH_SIZE = 64
+_MAX_COLUMNS = 1000
+
+
+def read_parquet(path: Path) -> Rows:
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            return _rows(file.iter_batches(_BATCH_SIZE), _features(file.schema_arrow))
+    except Exception as error:  # damage shows as an error of Arrow, of decoding or of the features' JSON
+        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
+
+
+def read_saved_dataset(folder: Path) -> dict[str, Rows]:
+    """The rows of each split."""
+    from datasets import load_from_disk
+
+    try:
+        saved = load_from_disk(str(folder))
+        return _splits(saved if isinstance(saved, Mapping) else {"train": saved})
+    except Exception as error:  # as for Parquet
+        raise UserError(f"{folder} is a damaged `save_to_disk` folder: {first_line(error)}. Save it again.") from None
+
+
+def read_hub(name: str) -> dict[str, Rows]:
+    """The rows of each split."""
+    from datasets import load_dataset, load_dataset_builder
+
+    try:
+        builder = load_dataset_builder(name)
+        if builder.name == "json" and builder.info.features is None and getattr(builder.config, "field", None) is None:
+            return _json_splits(builder.config.data_files or {})
+        # Left to guess a CSV's types, the library makes 7 of 007, nothing of NA, and a float of a long id.
+        guesses = builder.name == "csv" and builder.info.features is None
+        options: dict[str, Any] = {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), "na_filter": False}
+        splits = load_dataset(name, **(options if guesses else {}))
+    except UserError:
+        raise
+    except Exception as error:  # the client raises many types for a missing or refused data set
+        raise UserError(f"{name} is not a local path, and the Hub did not give it: {first_line(error)}") from None
+    return _splits(splits)
+
+
+def _json_splits(files: Mapping[Any, Any]) -> dict[str, Rows]:
+    """Left to guess, the library makes a time of "2024-01-02", and 1.0 of a 1 that stands above 2.5."""
+    from datasets import DownloadManager
+
+    downloads, splits = DownloadManager(), {}
+    for name, urls in files.items():
+        paths = map(Path, downloads.iter_files(downloads.download_and_extract(list(urls))))
+        rows = (row for path in paths for _, row in read_json_table(path, path.read_text(encoding="utf-8-sig")))
+        splits[str(name)] = [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    return splits
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    """Column by column, since the library has no feature for some of Arrow's types, such as a map."""
+    import pyarrow
+    from datasets import Features
+
+    features: dict[str, Any] = {}
+    for field in schema:
+        with suppress(ValueError):
+            features |= Features.from_arrow_schema(pyarrow.schema([field], schema.metadata))
+    return features
+
+
+def _splits(splits: Mapping[Any, Any]) -> dict[str, Rows]:
+    return {
+        str(name): _rows(dataset.with_format("arrow").iter(_BATCH_SIZE), dataset.features)
+        for name, dataset in splits.items()
+    }
+
+
+def _rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Rows:
+    rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+    return [
+        (f"row {number}", {name: _plain(cell, features.get(name)) for name, cell in row.items()})
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def _plain(cell: Any, feature: Any) -> Any:
+    if isinstance(cell, str):
+        return _decoded(cell, feature)
+    if isinstance(cell, int) and hasattr(feature, "int2str"):
+        return feature.int2str(cell) if cell >= 0 else None  # -1 is "no label"
+    if isinstance(cell, list):
+        return [_plain(item, getattr(feature, "feature", None)) for item in cell]
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if isinstance(cell, dict):
+        if cell.keys() - {"path"} == {"bytes"} and isinstance(cell["bytes"], bytes | None):
+            return _stored(cell["bytes"]) if cell["bytes"] else cell.get("path")
+        return _decoded(cell, feature)
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()  # some writers store text as plain bytes
+        except UnicodeDecodeError:
+            return _stored(cell)
+    return cell
+
+
+def _decoded(cell: Any, feature: Any) -> Any:
+    """With the values of a `Json` feature, at any depth, in place of the text that stores them."""
+    if isinstance(cell, str) and getattr(feature, "_type", None) == "Json":
+        return json.loads(cell, parse_constant=lambda _: None)
+    if isinstance(cell, list):
+        return [_decoded(item, getattr(feature, "feature", None)) for item in cell]
+    if isinstance(cell, dict) and isinstance(feature, dict):
+        return {key: _decoded(item, feature.get(key)) for key, item in cell.items()}
+    return cell
+
+
+def _stored(picture: bytes) -> str:
+    """As a file in the cache, so that an image is always a path and none is held in memory."""
+    path = cache_dir("images") / hashlib.sha256(picture).hexdigest()[:32]
+    if not path.exists() or path.read_bytes() != picture:
+        with atomic(path) as scratch:
+            scratch.write_bytes(picture)
+    return str(path)

@@ -1,0 +1,208 @@
+"""Read a table, a folder of tables or a Hub data set into rows whose cells are as typed."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from visp_trl.data.tables.arrow import read_hub, read_parquet, read_saved_dataset
+from visp_trl.data.tables.cells import Rows, fold, is_blank
+from visp_trl.data.tables.json_files import read_json_table
+from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
+from visp_trl.data.tables.sources import (
+    PREPARED_TABLE,
+    SPLITS,
+    SUFFIXES,
+    folder_tables,
+    is_hub_id,
+    is_saved_dataset,
+    table_files,
+)
+from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
+from visp_trl.data.tables.user_split import mark_own_split
+from visp_trl.errors import UserError, did_you_mean
+
+__all__ = ["PREPARED_TABLE", "SPLITS", "Record", "is_blank", "read_table", "read_text", "table_files"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Record:
+    place: str
+    """Where the user finds the row, such as `posts.csv row 7`."""
+    folder: Path
+    """What the row's paths are relative to."""
+    cells: dict[str, Any]
+
+
+class _Part(NamedTuple):
+    label: str
+    folder: Path
+    split: str | None
+    rows: Rows
+
+
+def read_table(
+    source: str | Path,
+    required: Collection[str],
+    optional: Collection[str] = (),
+    columns: Mapping[str, str] | None = None,
+    *,
+    has_columns_flag: bool = True,
+    expected: Collection[str] = (),
+    fields: Collection[str] = (),
+) -> list[Record]:
+    """Every non-empty row. Known columns are found in any letter case; `columns` maps our names to the table's.
+
+    `expected` columns may be absent, but help to find the header. `fields` are required by a prompt template.
+    """
+    known = {fold(name): name for name in (*required, *optional, *fields)}
+    for ours in columns or ():
+        if fold(ours) not in known:
+            raise UserError(f"--columns names `{ours}`, which is not one of {', '.join(sorted(known.values()))}.")
+    columns = {known[fold(ours)]: theirs for ours, theirs in (columns or {}).items()}
+    names = {key: name for key, name in known.items() if name not in columns}
+    names |= {fold(theirs): ours for ours, theirs in columns.items()}
+    needed = [*required, *fields, *columns]
+    wanted = Columns(names, frozenset(needed), frozenset(expected))
+
+    parts = _parts(source, wanted)
+    records = [_records(part, names, needed, columns, has_columns_flag, fields) for part in parts]
+    if not any(records):
+        raise UserError(f"{source} has no rows.")
+    for part, own in zip(parts, records, strict=True):
+        if not own:
+            logger.warning("%s has no rows.", part.label)
+    if "split" in known:
+        mark_own_split({part.label: found for part, found in zip(parts, records, strict=True)})
+        _check_all_or_none_split(parts, records)
+    return [record for own in records for record in own]
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if (zero := text.find("\0")) >= 0:
+        line = text.count("\n", 0, zero) + 1
+        raise UserError(f"{path} line {line} has a zero byte, so it is damaged or not UTF-8 text. Save it again.")
+    return text
+
+
+def _parts(source: str | Path, columns: Columns) -> list[_Part]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return _read_file(path, None, columns)
+    if path.is_dir() and is_saved_dataset(path):
+        return _dataset_parts(str(path), path.absolute(), read_saved_dataset(path))
+    if path.is_dir():
+        return [part for file, split in folder_tables(path) for part in _read_file(file, split, columns)]
+    if is_hub_id(str(source)):
+        return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
+    raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
+
+
+def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:
+    # A lone `train` split is that library's name for "not split".
+    is_split = len(splits) > 1 or any(split_mentioned(split) in ("validation", "test") for split in splits)
+    return [_Part(f"{name} ({split})", folder, split if is_split else None, rows) for split, rows in splits.items()]
+
+
+def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
+    suffix = path.suffix.lower()
+    is_imagefolder = path.stem == "metadata" and "image" in columns.names and "file_name" not in columns.names
+    if is_imagefolder:
+        columns = replace(columns, names={**columns.names, "file_name": "image"})
+    if suffix in (".csv", ".tsv", ".txt"):
+        rows = read_delimited(path, read_text(path), columns)
+    elif suffix == ".xlsx":
+        sheets = read_workbook(path, columns)
+        if len(sheets) > 1:
+            folder = path.absolute().parent
+            return [_Part(f"{path} ({name})", folder, split_named(name), rows) for name, rows in sheets.items()]
+        (rows,) = sheets.values()
+    elif suffix == ".parquet":
+        rows = read_parquet(path)
+    elif suffix in SUFFIXES:
+        rows = read_json_table(path, read_text(path))
+    else:
+        raise UserError(f"{path} is not a table that can be read ({', '.join(SUFFIXES)}). Save it as CSV UTF-8.")
+    if is_imagefolder:
+        rows = [(place, _imagefolder_row(row)) for place, row in rows]
+    return [_Part(str(path), path.absolute().parent, split, rows)]
+
+
+def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:
+    """An `imagefolder` names each picture in `file_name`, and the picture's folder may name its split."""
+    titles = set(map(fold, row))
+    if "file_name" not in row or "image" in titles:
+        return row
+    row = {"image" if key == "file_name" else key: cell for key, cell in row.items()}
+    split = next((name for name in Path(str(row["image"])).parts[:-1] if fold(name) in SPLIT_NAMES), None)
+    return row | {"split": split} if split and "split" not in titles else row
+
+
+def _records(
+    part: _Part,
+    names: Mapping[str, str],
+    needed: Sequence[str],
+    mapped: Mapping[str, str],
+    has_flag: bool,
+    fields: Collection[str],
+) -> list[Record]:
+    header = list(dict.fromkeys(key for _, row in part.rows for key in row))
+    renamed = _rename(part.label, header, names)
+    if part.rows and (lacking := [name for name in needed if name not in renamed.values()]):
+        title = mapped.get(lacking[0], lacking[0])
+        suggestion = did_you_mean(title, [key for key in header if fold(key) not in names])
+        why = ", which the prompt template names" if lacking[0] in fields else ""
+        raise UserError(
+            f"{part.label} has no `{title}` column{why}; it has {', '.join(map(repr, header))}.{suggestion} "
+            f"Rename the column{f', or map it with --columns {lacking[0]}=NAME' if has_flag else ''}."
+        )
+    ids = [name for name in renamed.values() if name in names.values() and name.rpartition("_")[2] == "id"]
+    records = []
+    for place, row in part.rows:
+        cells = {name: row.get(key) for key, name in renamed.items()}
+        if all(is_blank(cell) for cell in cells.values()):
+            continue
+        # A larger float has lost digits, which `int` would make up.
+        cells |= {name: int(cell) for name in ids if isinstance(cell := cells[name], float) and _is_exact(cell)}
+        if part.split and is_blank(cells.get("split")):
+            cells["split"] = part.split
+        records.append(Record(f"{part.label} {place}", part.folder, cells))
+    return records
+
+
+def _is_exact(number: float) -> bool:
+    return number.is_integer() and abs(number) < 2**53
+
+
+def _rename(label: str, header: list[str], names: Mapping[str, str]) -> dict[str, str]:
+    renamed: dict[str, str] = {}
+    for key in header:
+        name = names.get(fold(key), key.strip())
+        if fold(key) not in names and name in names.values():  # --columns gave its name to another column
+            name = f"original_{name}"
+        if name in renamed.values():
+            raise UserError(f"{label} has two columns that are both read as `{name}`. Rename one.")
+        renamed[key] = name
+    return renamed
+
+
+def _check_all_or_none_split(parts: Sequence[_Part], records: Sequence[list[Record]]) -> None:
+    has_split = {
+        part.label: any(not is_blank(record.cells.get("split")) for record in own)
+        for part, own in zip(parts, records, strict=True)
+        if own
+    }
+    if any(has_split.values()) and (unsplit := [label for label, has in has_split.items() if not has]):
+        raise UserError(
+            f"{next(filter(has_split.get, has_split))} has a split, and {', '.join(unsplit)} has none. Name each "
+            "file for its split (train, validation or test), give it a `split` column, or move it out of the folder."
+        )

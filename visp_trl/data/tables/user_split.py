@@ -1,0 +1,159 @@
+"""Find the split that a user has made by files, folders or a column of their own, or name the doubt."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import takewhile
+from pathlib import Path, PurePath
+from typing import Any, Protocol
+
+from visp_trl.data.tables.cells import id_key, is_blank
+from visp_trl.data.tables.split_names import name_words, other_words, split_mentioned, split_named, splits_mentioned
+from visp_trl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = {"validation", "test"}
+_CONTENT = {"id", "image", "split", "target", "text", "ocr", "caption", "objects", "chosen", "rejected"}
+_SPLIT_TITLES = {"subset", "partition", "fold", "phase", "usage", "stage", "mode", "group"}
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "no", "n", ""), False),
+}
+_ADD_A_COLUMN = "add a `split` column that says train, validation or test"
+_is_ignored = ContextVar("is_ignored", default=False)
+
+
+class _Record(Protocol):
+    cells: dict[str, Any]
+
+
+@contextmanager
+def as_read_before_0_3() -> Iterator[None]:
+    """Tables are read with only those splits that have exactly our names, as a stored run's were."""
+    token = _is_ignored.set(True)
+    try:
+        yield
+    finally:
+        _is_ignored.reset(token)
+
+
+def mark_own_split(tables: Mapping[str, Sequence[_Record]]) -> None:
+    """Give the records of these tables, which are known by their paths, the `split` that their owner meant."""
+    if _is_ignored.get():
+        return
+    rows = {name: [record.cells for record in records] for name, records in tables.items() if records}
+    unsplit = {name: cells for name, cells in rows.items() if all(is_blank(row.get("split")) for row in cells)}
+    for name, split in splits_of_tables(list(rows), list(unsplit)).items():
+        _mark(unsplit[name], [split] * len(unsplit[name]), f"the name of {name}")
+    every = [row for cells in rows.values() for row in cells]
+    if every and all(is_blank(row.get("split")) for row in every):
+        source = os.path.commonpath(list(rows))
+        _mark_by_column(source, every)
+        if is_blank(every[0].get("split")):
+            _mark_by_pictures(source, every)
+    for row in every:
+        if isinstance(row.get("split"), str):
+            row["split"] = split_mentioned(row["split"]) or row["split"]
+
+
+def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, str]:
+    """The split of each `unsplit` table, if the paths differ by splits, as posts_train.csv and posts_test.csv do."""
+    if len(set(paths)) < 2 or not unsplit or _is_ignored.get():
+        return {}
+    absolute = {path: Path(path).absolute() for path in paths}
+    shared = os.path.commonpath(list(absolute.values()))
+    names = {path: str(whole.relative_to(shared).parent / whole.stem) for path, whole in absolute.items()}
+    if not (held_out := [path for path in paths if splits_mentioned(names[path]) & _HELD_OUT]):
+        return {}
+    splits = {path: split_mentioned(names[path]) for path in paths}
+    training = {other_words(names[path]) for path in paths if splits[path] == "train"}
+    topics = {other_words(names[path]) for path in held_out if path in unsplit} - {()}
+    if all(splits[path] for path in unsplit) and (topics <= training or () in training):
+        return {path: str(splits[path]) for path in unsplit}
+    if doubted := [path for path in held_out if path in unsplit]:
+        raise UserError(
+            f"The name of {doubted[0]} may mean that its rows are held out, but the names of the other tables do not "
+            "show it. Name each for its split, as in posts_train.csv and posts_test.csv, or take that word out of it."
+        )
+    return {}
+
+
+def _mark(rows: Sequence[dict[str, Any]], splits: Sequence[str | None], by: str) -> None:
+    logger.info("The split is taken from %s.", by)
+    for row, split in zip(rows, splits, strict=True):
+        row["split"] = split
+
+
+def _mark_by_column(source: str, rows: Sequence[dict[str, Any]]) -> None:
+    found = {}
+    for title in dict.fromkeys(title for row in rows for title in row if title not in _CONTENT):
+        cells = [row.get(title) for row in rows]
+        if all(isinstance(cell, str | int | float | None) for cell in cells):
+            values = ["" if is_blank(cell) else id_key(cell) for cell in cells]
+            if splits := _column_splits(source, title, values):
+                found[title] = splits
+    # Switches such as `is_test` and `is_val` each hold out some rows.
+    switches = [title for title in found if splits_mentioned(title) & _HELD_OUT]
+    if len(switches) > 1:
+        marks = zip(*(found.pop(title) for title in switches), strict=True)
+        found["`, `".join(switches)] = [min(row, key=("test", "validation", "train").index) for row in marks]
+    if len({tuple(splits) for splits in found.values()}) > 1:
+        raise UserError(
+            f"The columns `{'` and `'.join(found)}` of {source} split it differently. Rename the one to follow `split`."
+        )
+    for title, splits in list(found.items())[:1]:
+        _mark(rows, splits, f"the column `{title}`")
+
+
+def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] | None:
+    distinct, words = set(values), name_words(title)
+    doubt = f"The column `{title}` of {source} may mark held-out rows"
+    switched = split_named(" ".join(word for word in words if word not in ("is", "in", "for", "use")))
+    if switched and {_SWITCHES.get(value.casefold()) for value in distinct} == {True, False}:
+        if "valid" in words:
+            raise UserError(f"{doubt}, or sound ones. If it marks a split, {_ADD_A_COLUMN}. If not, rename it.")
+        return [
+            switched if _SWITCHES[value.casefold()] else "test" if switched == "train" else "train" for value in values
+        ]
+    says_split = "split" in title.casefold() or "partition" in words
+    is_titled = says_split or _SPLIT_TITLES.issuperset(words)
+    named = {value: (split_mentioned if is_titled else split_named)(value) for value in distinct}
+    if _HELD_OUT.intersection(named.values()) and (is_titled or "train" in named.values()):
+        if all(named.values()):
+            return [str(named[value]) for value in values]
+        if is_titled or 2 * sum(bool(named[value]) for value in values) > len(values):
+            odd = min(value for value in distinct if not named[value])
+            raise UserError(f"{doubt}, but it also holds {odd!r}. Correct that, or {_ADD_A_COLUMN}.")
+    is_coded = says_split and words in ([], ["partition"], ["id"]) and 2 <= len(distinct) <= 3
+    if is_coded or (is_titled and "train" in named.values() and 2 <= len(distinct) <= 3):
+        raise UserError(
+            f"{doubt}, but its values ({', '.join(map(repr, sorted(distinct)))}) do not say which. If it marks a "
+            f"split, {_ADD_A_COLUMN}. If not, rename it."
+        )
+    return None
+
+
+def _mark_by_pictures(source: str, rows: Sequence[dict[str, Any]]) -> None:
+    if not all(isinstance(row.get("image"), str) and row["image"] for row in rows):
+        return
+    paths = [PurePath(row["image"].replace("\\", "/")).parts for row in rows]
+    levels = zip(*(parts[:-1] for parts in paths), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    named = {folder: split_named(folder) for folder in {folder for parts in paths for folder in parts[shared:-1]}}
+    splits = [next(filter(None, map(named.get, parts[shared:-1])), None) for parts in paths]
+    if _HELD_OUT.intersection(splits):
+        if None in splits:
+            held_out = next(row["image"] for row, split in zip(rows, splits, strict=True) if split in _HELD_OUT)
+            raise UserError(
+                f"In {source}, {held_out} is in a folder for held-out pictures, and {splits.count(None)} others, "
+                f"such as {rows[splits.index(None)]['image']}, are in no split's. Move them into a folder named train, "
+                "or rename that one."
+            )
+        _mark(rows, splits, "the pictures' folders")
+        return
+    splits = [split_mentioned(PurePath(*parts[shared:]).with_suffix("").as_posix()) for parts in paths]
+    if all(splits) and "train" in splits and _HELD_OUT.intersection(splits):
+        _mark(rows, splits, "the pictures' names")

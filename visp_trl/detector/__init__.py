@@ -1,1 +1,0 @@
-"""DIP, the sarcasm detector."""

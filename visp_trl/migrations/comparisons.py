@@ -1,0 +1,45 @@
+"""The comparisons on which 0.2.0 trained a reward, so that a job that it stopped resumes exactly."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from visp_trl.data.splits import assign_splits
+from visp_trl.data.text import letters_key
+from visp_trl.migrations import rows_0_2
+from visp_trl.reward_training.comparisons import Comparison, compare
+from visp_trl.reward_training.holding_out import linked_by_keys
+from visp_trl.reward_training.reading import Judgement
+
+
+def comparisons(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
+    """A split with no training rows was made anew, and each `source` was compared only with itself."""
+    named = {judgement.post["split"] for judgement in judgements if "split" in judgement.post}
+    placed = []
+    for judgement, drawn in zip(judgements, assign_splits(_linked(judgements), seed), strict=True):
+        split = judgement.post.get("split") if "train" in named and len(named) > 1 else None
+        post = judgement.post | {"split": split or ("train" if drawn == "train" else "validation")}
+        placed.append(replace(judgement, post=post))
+    kept = _without_leaks(placed)
+    apart = [replace(row, about=row.about and (repr(row.about), str(row.post["source"]))) for row in kept]
+    return compare(apart, seed, _linked(kept))
+
+
+def _linked(judgements: Sequence[Judgement]) -> list[int]:
+    return linked_by_keys(
+        judgements, rows_0_2.picture_groups, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
+    )
+
+
+def _without_leaks(judgements: Sequence[Judgement]) -> list[Judgement]:
+    held_out = [judgement for judgement in judgements if judgement.post["split"] != "train"]
+    texts = {letters_key(text) for judgement in held_out for text, _ in judgement.comments}
+    is_shown, kept = rows_0_2.matcher(judgement.post for judgement in held_out), []
+    for judgement in judgements:
+        comments, image = judgement.comments, judgement.post.get("image")
+        if judgement.post["split"] == "train" and image:
+            comments = [] if is_shown({"image": image}) else comments
+        elif judgement.post["split"] == "train":
+            comments = [rated for rated in comments if letters_key(rated[0]) not in texts]
+        if len(comments) > judgement.is_pair:
+            kept.append(replace(judgement, comments=comments))
+    return kept

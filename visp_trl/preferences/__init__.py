@@ -1,1 +1,0 @@
-"""What a reward is learnt from: comments that someone compared or rated."""

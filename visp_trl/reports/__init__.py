@@ -1,0 +1,1 @@
+"""Reports on a model's completions: their figures, verdict, page and plots."""

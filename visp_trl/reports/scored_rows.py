@@ -1,0 +1,108 @@
+"""Choose the posts on which a saved model, or files of predictions, are scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.leaks.left_out import describe, drawn, known, undrawn_ids, without_learnt
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.data.rows import Row
+from visp_trl.data.splits import split_rows, why_empty, with_splits
+from visp_trl.data.tables.reading import SPLITS
+from visp_trl.errors import UserError
+from visp_trl.migrations import rows_0_1, rows_0_2
+from visp_trl.reports.prediction_files import read_systems
+from visp_trl.storage import read_json
+
+PREDICTIONS = "predictions.jsonl"
+LEFT_OUT = "left_out.json"
+"""Beside a model's predictions, if it wrote none for some posts because they were learnt or `NOT_DRAWN`."""
+NOT_DRAWN = "not_drawn"
+UNFINISHED = ".unfinished"
+"""Names the files of a report while they are being written."""
+
+
+@dataclass(frozen=True)
+class ScoredPosts:
+    posts: dict[str, list[Row]]
+    split: str
+    own_training: ExampleHashes
+    """The table's training rows as it has them, on which a system from elsewhere may have been trained."""
+    left_out: dict[str, Any] = field(default_factory=lambda: without_learnt([], Provenance(), "test")[1])
+    undrawn: list[str] = field(default_factory=list)
+    """The ids of the posts that `report_posts` passed over."""
+
+    @classmethod
+    def of(
+        cls,
+        source: str,
+        rows: Sequence[Row],
+        split: str,
+        seed: int,
+        trained: ExampleHashes | None = None,
+        prompt_template: str | None = None,
+    ) -> Self:
+        """A table that has no split gets the one that it had when a model was `trained` on it."""
+        if split == "all":
+            return cls({"all": without_giveaways(rows, prompt_template)}, split, ExampleHashes())
+        if trained is not None and "split" not in rows[0]:
+            rows = _as_trained_on(rows, seed, trained)
+        # Predictions for the training split are for all of its rows.
+        kept = rows if split == "train" and "split" in rows[0] else split_rows(rows, seed, may_lose_most=True)
+        kept = without_giveaways(kept, prompt_template)
+        posts = {name: [row for row in kept if row["split"] == name] for name in SPLITS}
+        if not posts[split]:
+            raise UserError(f"{source} has no {split} post. {why_empty(rows, split)} Or choose another --split.")
+        return cls(posts, split, ExampleHashes.of(row for row in rows if row.get("split") == "train" != split))
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.posts[self.split]
+
+    def without(self, learnt: Provenance) -> Self:
+        kept, left_out = without_learnt(self.rows, learnt, self.split)
+        if not kept:
+            raise UserError(
+                f"The model or its reward has learnt all {len(self.rows)} of these posts ({describe(left_out)}), by "
+                "their text or their picture. Give --data with other posts, or pass --score_learnt for inflated scores."
+            )
+        return replace(self, posts=self.posts | {self.split: kept}, left_out=left_out)
+
+    def drawn(self, count: int | None, seed: int) -> Self:
+        kept = drawn(self.rows, count, seed)
+        return replace(self, posts=self.posts | {self.split: kept}, undrawn=undrawn_ids(self.rows, kept))
+
+    def with_predictions(self, paths: Sequence[Path]) -> tuple[Self, dict[str, list[str]]]:
+        """The files' systems, all on the posts that none of their models has learnt."""
+        beside = [path.with_name(LEFT_OUT) for path in paths if path.name == PREDICTIONS]
+        notes = [read_json(note) for note in beside if note.exists()]
+        learnt = {name for note in notes for name in note["ids"]}
+        passed_over = {name for note in notes for name in note.get(NOT_DRAWN, ())} - learnt
+        ids, undrawn = ([row["id"] for row in self.rows if row["id"] in names] for names in (learnt, passed_over))
+        if not (kept := [row for row in self.rows if row["id"] not in learnt and row["id"] not in passed_over]):
+            raise UserError(
+                "Each of these posts was learnt by one of the models, or passed over by its --report_posts, so none "
+                "is left to compare them on."
+            )
+        left_out = {"posts": len(ids), "learnt_by_a_system": len(ids), "ids": ids}
+        scored = replace(self, posts=self.posts | {self.split: kept}, left_out=left_out, undrawn=undrawn)
+        return scored, read_systems(paths, kept, ids + undrawn)
+
+
+def _as_trained_on(rows: Sequence[Row], seed: int, trained: ExampleHashes) -> Sequence[Row]:
+    """With the split of the release that trained the model: the one whose training rows are those that it learnt."""
+    candidates = [with_splits(rows, seed), rows_0_2.split_rows(rows, seed)]
+    if all(isinstance(row.get("text"), str) for row in rows):
+        split_of = {row["id"]: row["split"] for part in rows_0_1.split_posts(rows, seed).values() for row in part}
+        candidates.append([row | {"split": split_of[row["id"]]} for row in rows])
+        if trained == ExampleHashes():  # only 0.1.0 kept no record
+            return candidates[-1]
+    learnt = known(rows, trained)
+
+    def agreement(candidate: Sequence[Row]) -> int:
+        return sum((row["split"] == "train") == is_learnt for row, is_learnt in zip(candidate, learnt, strict=True))
+
+    return max(candidates, key=agreement) if any(learnt) else candidates[0]

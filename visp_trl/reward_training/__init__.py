@@ -1,0 +1,1 @@
+"""`visp train-reward`: learn a reward model from pairs or ratings."""

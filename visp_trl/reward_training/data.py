@@ -1,0 +1,90 @@
+"""The comparisons that `visp train-reward` learns from and is measured on."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from visp_trl.context.extraction import fill_context
+from visp_trl.context.specs import choose_extractors, shareable
+from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.rows import Row
+from visp_trl.data.text import plain_text
+from visp_trl.errors import UserError
+from visp_trl.reward_training.comparisons import Comparison, compare
+from visp_trl.reward_training.holding_out import split_judgements
+from visp_trl.reward_training.reading import Judgement
+from visp_trl.settings.learning import LearningSettings
+from visp_trl.settings.schema import PARTS
+
+logger = logging.getLogger(__name__)
+
+
+def has_pictures(posts: Sequence[Row], template: str | None) -> bool:
+    without = [post["id"] for post in posts if not post.get("image")]
+    if 0 < len(without) < len(posts):
+        raise UserError(
+            f"{len(without)} of {len(posts)} rows have no `image`, such as {without[0]}. Give each one, or pass "
+            "--no_pictures."
+        )
+    if without and template is not None:
+        raise UserError("--prompt_template is for data with pictures. Without them, a reward reads the comment alone.")
+    for name in template_fields(template or ""):
+        if name not in PARTS and not any(name in post for post in posts):
+            raise UserError(f"--prompt_template names `{name}`, and the data has no such column.")
+    return not without
+
+
+def prompt_extractors(posts: Sequence[Row], template: str | None, given: Mapping[str, str]) -> dict[str, str]:
+    """The prompt's parts, each with the tool that reads it where a post lacks it."""
+    if template is not None:
+        parts = [name for name in template_fields(template) if name in PARTS]
+    else:
+        parts = [part for part in PARTS if part in given or (part == "ocr" and any(post.get(part) for post in posts))]
+    return choose_extractors(parts, given, posts)
+
+
+def saved_extractors(extractors: Mapping[str, str]) -> dict[str, str]:
+    return {part: shareable(spec) for part, spec in extractors.items()}
+
+
+def with_context(
+    judgements: Sequence[Judgement], extractors: Mapping[str, str], device: torch.device
+) -> list[Judgement]:
+    posts = fill_context([one.post for one in judgements], extractors, device)
+    return [replace(one, post=post) for one, post in zip(judgements, posts, strict=True)]
+
+
+def training_and_held_out(
+    judgements: Sequence[Judgement], settings: LearningSettings
+) -> tuple[list[Comparison], list[Comparison]]:
+    return by_side(compare(split_judgements(judgements, settings.seed), settings.seed), settings)
+
+
+def by_side(comparisons: Sequence[Comparison], settings: LearningSettings) -> tuple[list[Comparison], list[Comparison]]:
+    """Those to train on, and those that are held out."""
+    training = [one for one in comparisons if one.split == "train"]
+    held_out = [one for one in comparisons if one.split != "train"]
+    if not (training and held_out):
+        raise UserError(
+            f"No pair of a better and a worse comment is left to {'hold out' if training else 'train on'}. Rows that "
+            "share a picture, or without pictures a text, stay on one side. Add rows that differ in those, and in "
+            "their ratings."
+        )
+    return training if settings.keep_spelling else _differing_in_words(training), held_out
+
+
+def _differing_in_words(training: list[Comparison]) -> list[Comparison]:
+    kept = []
+    for one in training:
+        plain = [plain_text(row["text"]) for row in one.rows]
+        if pairs := [(better, worse) for better, worse in one.pairs if plain[better] != plain[worse]]:
+            kept.append(replace(one, pairs=pairs))
+    before, after = (sum(len(one.pairs) for one in own) for own in (training, kept))
+    problem = f"{before - after} of {before} training pairs differ only in case, punctuation or hashtags"
+    if 2 * after < before:
+        raise UserError(f"{problem}, which the reward would not see. Pass --keep_spelling.")
+    if after < before:
+        logger.warning("%s, and are left out. --keep_spelling learns from them.", problem)
+    return kept

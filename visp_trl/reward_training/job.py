@@ -1,0 +1,228 @@
+"""`visp train-reward`: learn a reward from pairs or ratings, and measure it on held-out ones."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.data.listing import listed
+from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.rows import Row
+from visp_trl.data.tables.reading import table_files
+from visp_trl.data.tables.user_split import as_read_before_0_3
+from visp_trl.data.text import as_read_by
+from visp_trl.errors import UserError
+from visp_trl.hub.cards import reward_card
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.migrations import comparisons as release_0_2
+from visp_trl.migrations.stopped_runs import refuse_held_out
+from visp_trl.models.pretrained import load_config, local_folder
+from visp_trl.models.text_scorer import TextScorer
+from visp_trl.pipeline.run_folder import locked
+from visp_trl.policies.scorer import PictureScorer
+from visp_trl.reward_training import data
+from visp_trl.reward_training import folder as reward_folder
+from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
+from visp_trl.reward_training.comparisons import Comparison
+from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
+from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
+from visp_trl.scoring.reward_models import REPORT, scores_by_post
+from visp_trl.settings.learning import PICTURE_MODEL, TEXT_MODEL, LearningSettings
+from visp_trl.storage import STAMP, digest, file_digest, read_json, write_json, write_text
+
+logger = logging.getLogger(__name__)
+
+_WANTED_STEPS, _MOST_EPOCHS = 150, 5
+_TEXTS_PER_BATCH = 64
+# The data is known by its content, wherever it is.
+_FREE = {"data", "posts", "output_dir", "overwrite_output_dir", "save_steps"}
+
+
+def learn_reward(
+    settings: LearningSettings,
+    device: torch.device,
+    precision: str,
+    extractors: Mapping[str, str] | None = None,
+    **table_options: Any,
+) -> dict[str, Any]:
+    """Returns the report. A stopped job goes on from its last checkpoint, and a finished one is not done again."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("`visp train-reward` runs in one process. Start it without a launcher.")
+    folder, template = settings.output_dir, settings.prompt_template
+    tables = [file for source in (*settings.data, settings.posts) if source for file in table_files(source)]
+    check_outputs(folders=[folder], inputs=[*tables, settings.model])
+    how = Reading(
+        settings.posts, settings.rating, template_fields(template or ""), settings.no_pictures, **table_options
+    )
+    judgements = read_judgements(settings.data, how)
+    posts = [judgement.post for judgement in judgements]
+    check_outputs(folders=[folder], inputs=[post.get("image") for post in posts])
+    pictures = data.has_pictures(posts, template)
+    tools = data.prompt_extractors(posts, template, extractors or {}) if pictures else {}
+    judgements = data.with_context(judgements, tools, device)
+    record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+    sides = None
+    if record and record["format_version"] == 1:
+        sides = _as_begun_by_0_2(record["job"]["data"], judgements, settings, how, tools, device)
+    training, held_out = sides or data.training_and_held_out(judgements, settings)
+    settings = _with_defaults(settings, training, pictures)
+    recipe = settings.model_dump(exclude=_FREE) | {"mixed_precision": precision}
+    job = recipe | {"data": _fingerprint([*training, *held_out], tools)}
+    with locked(folder):
+        record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+        # This only refuses comments, where 0.2.0 cut them.
+        if record and reward_folder.is_finished(folder, record, job | {"max_length": record["job"].get("max_length")}):
+            logger.info("%s is trained already.", folder)
+            return read_json(folder / REPORT)
+        scorer = _new_scorer(settings, pictures, data.saved_extractors(tools), precision)
+        _check_room(scorer, _rows([*training, *held_out]), settings.max_length)
+        learnt = Provenance(trained=ExampleHashes.of(_rows(training)), seed=settings.seed) | _learnt_by_base(
+            str(settings.model)
+        )
+        config, baseline = _trainer_config(settings, device, precision), fit_baseline(training)
+        if not record:
+            reward_folder.begin(folder, job)
+        pairs = sum(len(comparison.pairs) for comparison in training)
+        logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
+        ScorerTrainer(scorer, config, training).train(resume_from_checkpoint=True)
+        scores = {"reward": _scores(scorer, _rows(held_out)), "baseline": baseline(_rows(held_out))}
+        accuracy = accuracy_report(held_out, scores)
+        report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
+
+        def write(scratch: Path) -> None:
+            scorer.export(scratch)
+            learnt.save(scratch)
+            card = reward_card(
+                scorer.model.config.sources, pictures, recipe, accuracy_summary(accuracy, by_source=False)
+            )
+            write_text(scratch / "README.md", card)
+            write_json(scratch / REPORT, report)
+
+        reward_folder.finish(folder, write)
+    return report
+
+
+def _as_begun_by_0_2(
+    recorded: str,
+    judgements: Sequence[Judgement],
+    settings: LearningSettings,
+    how: Reading,
+    tools: Mapping[str, str],
+    device: torch.device,
+) -> tuple[list[Comparison], list[Comparison]] | None:
+    """The comparisons of the job that goes on, if they are what 0.2.0 made of this data."""
+    with as_read_before_0_3():
+        as_read = data.with_context(read_judgements(settings.data, how), tools, device)
+    training, held_out = data.by_side(release_0_2.comparisons(as_read, settings.seed), settings)
+    if _fingerprint([*training, *held_out], tools) != recorded:
+        return None
+
+    def named(post: Row, text: str) -> Row:
+        return post | {"id": f"{post['id']} ({text[:40]!r})"}
+
+    marked = (named(judgement.post, text) for judgement in judgements for text, _ in judgement.comments)
+    refuse_held_out((named(row, row["text"]) for row in _rows(training)), marked, settings.output_dir)
+    return training, held_out
+
+
+def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> None:
+    """A comment is read whole or refused: cut short, the two sides of a pair could be one text."""
+    if isinstance(scorer, PictureScorer):
+        texts = as_read_by(scorer.policy.config, [row["text"] for row in rows])
+        scorer.processor.check_targets(rows)
+        scorer.processor.check_comments([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
+        encoded, limit = scorer.processor.comment_ids(texts), max_length or math.inf
+    else:
+        encoded, limit = scorer.encode(rows), scorer.max_length
+    if long := [
+        f"  {row['id']}: {len(ids)} tokens" for row, ids in zip(rows, encoded, strict=True) if len(ids) > limit
+    ]:
+        remedy = "raise --max_length" if limit == max_length else "choose a --model with more room"
+        raise UserError(
+            f"{len(long)} comments are over the limit of {limit} tokens:\n{listed(long)}\n"
+            f"Shorten or remove them, or {remedy}."
+        )
+
+
+def _with_defaults(settings: LearningSettings, training: Sequence[Comparison], pictures: bool) -> LearningSettings:
+    comments = fmean(len(one.rows) for one in training)
+    size = settings.per_device_train_batch_size or max(2, round((16 if pictures else 32) / comments))
+    size = min(size, len(training))
+    defaults = {
+        "model": PICTURE_MODEL if pictures else TEXT_MODEL,
+        "learning_rate": 3e-4 if pictures else 3e-5,
+        "num_train_epochs": min(math.ceil(_WANTED_STEPS / math.ceil(len(training) / size)), _MOST_EPOCHS),
+    }
+    chosen = {name: getattr(settings, name) or default for name, default in defaults.items()}
+    return settings.model_copy(update=chosen | {"per_device_train_batch_size": size})
+
+
+def _new_scorer(settings: LearningSettings, pictures: bool, extractors: dict[str, str], precision: str) -> Scorer:
+    name, plain_text = str(settings.model), not settings.keep_spelling
+    if hasattr(load_config(name), "vision_config") != pictures:
+        raise UserError(
+            f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, or pass --no_pictures."
+            if pictures
+            else f"`{name}` reads pictures, and the data has none. Choose a text --model, such as {TEXT_MODEL}."
+        )
+    set_seed(settings.seed)
+    if not pictures:
+        return TextScorer(name, precision, max_length=settings.max_length, plain_text=plain_text)
+    shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
+    return PictureScorer.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
+
+
+def _trainer_config(settings: LearningSettings, device: torch.device, precision: str) -> ScorerConfig:
+    shared = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed"}
+    return ScorerConfig(
+        output_dir=str(settings.output_dir),
+        **settings.model_dump(include=shared),
+        warmup_steps=0.1,
+        logging_steps=10,
+        save_total_limit=1,
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        use_cpu=device.type == "cpu",
+        report_to=[],
+        disable_tqdm=False,
+    )
+
+
+def _learnt_by_base(name: str) -> Provenance:
+    """A model that visp-trl trained brings its own past."""
+    if not hasattr(load_config(name), "sources"):
+        return Provenance()
+    unrecorded = "A reward started from a model with no record, whose posts cannot be left out."
+    return Provenance.read(local_folder(name)) or Provenance(unchecked=frozenset([unrecorded]))
+
+
+@torch.no_grad()
+def _scores(scorer: Scorer, rows: list[Row]) -> list[float]:
+    scorer.model.eval()
+    if isinstance(scorer, PictureScorer):
+        return scores_by_post(scorer, rows)
+    # Equal texts are scored once, so that rounding cannot break their tie.
+    keys = [tuple(ids) for ids in scorer.encode(rows)]
+    distinct, scores = dict(zip(keys, rows, strict=True)), dict[tuple[int, ...], float]()
+    in_order = sorted(distinct, key=len)
+    for start in range(0, len(in_order), _TEXTS_PER_BATCH):
+        batch = in_order[start : start + _TEXTS_PER_BATCH]
+        scores.update(zip(batch, scorer([distinct[key] for key in batch]).tolist(), strict=True))
+    return [scores[key] for key in keys]
+
+
+def _rows(comparisons: Sequence[Comparison]) -> list[Row]:
+    return [row for one in comparisons for row in one.rows]
+
+
+def _fingerprint(comparisons: Sequence[Comparison], extractors: Mapping[str, str]) -> str:
+    rows = [row | {"image": row.get("image") and file_digest(row["image"])} for row in _rows(comparisons)]
+    return digest(rows, [one.pairs for one in comparisons], list(extractors))

@@ -1,0 +1,1 @@
+"""The paper's task: sarcastic comments on posts, with its detector, data and judge."""

@@ -1,0 +1,1 @@
+"""DIP, the sarcasm detector that the paper uses as its reward."""

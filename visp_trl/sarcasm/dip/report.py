@@ -1,0 +1,51 @@
+"""Score the detector that a run has trained."""
+
+from pathlib import Path
+from typing import Any
+
+from visp_trl import launch
+from visp_trl.data.leaks.left_out import without_learnt
+from visp_trl.hub.cards import detector_card
+from visp_trl.pipeline.records import record_detector
+from visp_trl.reports.independence import learnt_by_detector
+from visp_trl.reports.writing import load_detector
+from visp_trl.sarcasm.dip.metrics import detector_metrics
+from visp_trl.sarcasm.dip.model import DIPConfig
+from visp_trl.settings.schema import Settings
+from visp_trl.storage import STAMP, write_json, write_text
+
+
+def report_detector(settings: Settings, labelled: Any) -> None:
+    figures = score_detector(settings, labelled)
+    report = {**STAMP, "split": settings.report_split, "metrics": figures}
+    write_json(Path(str(settings.output_dir), "report.json"), report)
+    print(detector_line(figures, settings.report_split))
+
+
+def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
+    """Its figures on the posts that it has not learnt. They go into its card."""
+    folder, split = Path(str(settings.output_dir), "reward"), settings.report_split
+    record_detector(folder, settings, labelled)
+    detector = load_detector(str(folder), launch.state().device, settings.mixed_precision)
+    rows, left_out = without_learnt(list(labelled[split]), learnt_by_detector(detector), split)
+    figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
+    if figures and left_out["posts"]:
+        figures["left_out_as_learnt"] = left_out["posts"]
+    write_text(folder / "README.md", detector_card(DIPConfig.from_pretrained(folder), settings, figures))
+    return figures
+
+
+def detector_line(figures: dict[str, float], split: str) -> str:
+    if not figures:
+        return f"DIP's data has no {split} split to score, or no post in it that DIP has not learnt."
+    line = f"DIP on {figures['posts']} {split} posts: accuracy {figures['accuracy']:.1%}, F1 {figures['f1']:.1%}"
+    line += f" (always the commoner label: {figures['majority_accuracy']:.1%})."
+    if "same_image_ranking" in figures:
+        line += (
+            f" It ranks the real comment above a plain one on the same image in {figures['same_image_ranking']:.1%}."
+        )
+    if figures["borrowed_images"]:
+        line += f" {figures['borrowed_images']} of the posts borrow an image, so for those this is a text-side figure."
+    if "left_out_as_learnt" in figures:
+        line += f" {figures['left_out_as_learnt']} more are left out, since it has learnt them."
+    return line

@@ -1,0 +1,89 @@
+"""Train the DIP detector."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from scipy.special import expit, logit
+
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.sarcasm.dip.metrics import detector_metrics
+from visp_trl.sarcasm.dip.model import DIPModel
+from visp_trl.sarcasm.dip.processor import DIPProcessor, image_state_cache
+from visp_trl.sarcasm.dip.reward import DIPReward
+from visp_trl.trainers.base import BaseConfig, BaseTrainer
+
+
+@dataclass
+class DIPTrainingConfig(BaseConfig):
+    """`TrainingArguments`, where `learning_rate` is that of the two towers."""
+
+    learning_rate: float = 2e-5
+    head_learning_rate: float = 5e-5
+    calibrate: bool = False
+
+
+class DIPTrainer(BaseTrainer):
+    """Rows have `image` (a path), `text` and `label`."""
+
+    def __init__(self, model: DIPModel, args: DIPTrainingConfig, *, processing_class: DIPProcessor, **options: Any):
+        super().__init__(model.train(), args, processing_class=processing_class, data_collator=self.collate, **options)
+        if args.calibrate and set(self.eval_dataset["label"] if self.eval_dataset else ()) != {0, 1}:
+            raise UserError("`calibrate` needs an `eval_dataset` with sarcastic and plain posts.")
+        self.scorer = DIPReward(model, processing_class, args.precision)
+        if model.config.freeze_image_tower:
+            self.scorer.cache = image_state_cache(model, processing_class, args.precision)
+            self.scorer.cache.fill(self.train_dataset["image"] if self.train_dataset else [])
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        result = super().train(*args, **options)
+        if self.args.calibrate:
+            self._calibrate(list(self.eval_dataset))
+        return result
+
+    def _calibrate(self, rows: list[Row]) -> None:
+        """The likeliest bias is the one at which the mean score is the share of sarcastic posts."""
+        self.model.eval()
+        scores = self.scorer.score([row["text"] for row in rows], [row["image"] for row in rows])
+        logits, share = logit(np.clip(scores, 1e-7, 1 - 1e-7)), np.mean([row["label"] for row in rows])
+        self.model.classifier.bias.data += brentq(lambda shift: expit(logits + shift).mean() - share, -50, 50)
+
+    def collate(self, rows: list[Row]) -> dict[str, torch.Tensor]:
+        inputs = self.processing_class.encode_texts([row["text"] for row in rows], with_polarities=True)
+        paths = [row["image"] for row in rows]
+        if self.scorer.cache:
+            inputs["image_states"] = torch.stack(self.scorer.cache(paths))
+        else:
+            inputs["pixel_values"] = self.processing_class.encode_images(paths)
+        return inputs | {"labels": torch.tensor([row["label"] for row in rows])}
+
+    def row_lengths(self) -> Sequence[int]:
+        return [len(ids) for ids in self.processing_class.tokenizer(list(self.train_dataset["text"]))["input_ids"]]
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            decayed = set(self.get_decay_parameter_names(self.model))
+            groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+            for name, parameter in self.model.named_parameters():
+                if parameter.requires_grad:
+                    in_tower = name.startswith(("text_tower.", "image_tower."))
+                    rate = self.args.learning_rate if in_tower else self.args.head_learning_rate
+                    groups.setdefault((rate, self.args.weight_decay * (name in decayed)), []).append(parameter)
+            optimizer_class, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+            self.optimizer: Any = optimizer_class(
+                [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
+                **options,
+            )
+        return self.optimizer
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> torch.Tensor:
+        outputs = model(**inputs)
+        self.track({f"loss/{name}": value for name, value in outputs.loss_terms.items()})
+        return outputs.loss
+
+    def validation_metrics(self, dataset: Any) -> dict[str, float]:
+        return detector_metrics(self.scorer.score, list(dataset), self.args.seed)

@@ -1,0 +1,46 @@
+"""What a run takes from the package's written sets: comments for SFT, and ratings for `reader`."""
+
+import logging
+from collections.abc import Collection, Sequence
+
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.pipeline.run_data import read_generator_rows
+from visp_trl.pipeline.task import NAME_A_REWARD, adds_scenes
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.sarcasm import synthetic
+from visp_trl.scoring.loading import parse_spec
+from visp_trl.settings.schema import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def starting_posts(settings: Settings, fields: Collection[str]) -> list[Row]:
+    """Those of `--data`, or else the package's."""
+    if settings.data is None and adds_scenes(settings):
+        logger.info("Using the package's scenes: model-written comments on descriptions that stand in for photos.")
+        return synthetic.scene_posts()
+    if settings.data is None:
+        logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")
+    return read_generator_rows(settings, fields=fields)
+
+
+def rated_prompts(rows: Sequence[Row], settings: Settings) -> list[Row]:
+    """None, unless `reader` is a reward or a ranker."""
+    specs = [parse_spec(spec) for spec in settings.reward + settings.ranker]
+    if not any(spec.uses_own_reader for spec in specs):
+        return []
+    if settings.written_set == "none":
+        raise UserError(
+            f"`reader` is learnt from the ratings of a --written_set, for the default prompt. {NAME_A_REWARD}"
+        )
+    if any(spec.uses_own_dip for spec in specs):
+        raise UserError(
+            "A run trains `dip` or `reader`, not both. Train DIP with `visp train-dip`, and give its folder."
+        )
+    return synthetic.rated_prompts(settings.written_set, rows)
+
+
+def check_policy_suits(processor: PolicyProcessor, settings: Settings, learns_reader: bool) -> None:
+    if (learns_reader or adds_scenes(settings)) and not processor.reads_descriptions:
+        raise UserError("`reader` and the described scenes need a vision-language model. Give a --policy_model.")

@@ -1,0 +1,87 @@
+"""A reward that was learnt from comments beside their pictures."""
+
+import shutil
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.models.pretrained import load_config, local_folder
+from visp_trl.policies.probe import ProbeScorer
+from visp_trl.policies.scorer import PictureScorer
+from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.columns import Reads
+from visp_trl.storage import digest, file_digest
+
+PICTURE_REWARD = "learnt"
+RECORD, REPORT = "training.json", "report.json"
+
+_POSTS_PER_BATCH = 4
+_OF_ITS_TRAINING = (RECORD, REPORT, "result.json")
+_SAVED = (".json", ".safetensors", ".jinja", ".txt", ".model")
+
+
+class PictureReward:
+    """It builds its own prompt from a post's columns, whatever prompt the policy had."""
+
+    def __init__(self, name: str | Path, device: torch.device, precision: str = "no") -> None:
+        self.folder = local_folder(name)
+        kind = ProbeScorer if getattr(load_config(str(self.folder)), "probe", False) else PictureScorer
+        self.scorer = kind.from_pretrained(self.folder, device, precision)
+        self.reads = Reads(required=frozenset(self.scorer.processor.prompt_columns))
+
+    @property
+    def identity(self) -> str:
+        """A hash of its saved weights."""
+        return digest([file_digest(path) for path in sorted(self.folder.glob("*.safetensors"))])
+
+    def cache_images(self) -> None:
+        """Share the frozen tower's outputs, on disk, with a policy that has the same tower."""
+        self.scorer.cache_images()
+
+    def save_pretrained(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.iterdir():
+            if path.suffix in _SAVED and path.name not in _OF_ITS_TRAINING:
+                shutil.copyfile(path, folder / path.name)
+
+    @also_for_trl
+    def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float]:
+        processor, name = self.scorer.processor, self.folder.absolute().name
+        if lacking := [column for column in processor.prompt_columns if column not in columns]:
+            raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these posts lack. Add it.")
+        paths = columns.get("image", [None])
+        if self.scorer.reader.collator.store and all(isinstance(path, str) for path in paths):
+            images = paths
+        elif self.scorer.reader.collator.store:
+            raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
+        read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
+        rows = [
+            {column: columns[column][at] for column in read} | {"image": image, "text": text}
+            for at, (text, image) in enumerate(zip(completions, one_picture_each(name, images), strict=True))
+        ]
+        return scores_by_post(self.scorer, self._with_context(rows))
+
+    def _with_context(self, rows: list[Row]) -> list[Row]:
+        """What the post lacks is read from each picture once."""
+        extractors = self.scorer.processor.extractors
+        keys = [(id(row["image"]), *(repr(row.get(part)) for part in extractors)) for row in rows]
+        posts: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
+        keep = self.scorer.reader.collator.store is not None  # a page's pictures must leave no trace
+        read = fill_context(list(posts.values()), extractors, self.scorer.policy.device, keep=keep)
+        filled = dict(zip(posts, read, strict=True))
+        return [row | {part: filled[key][part] for part in extractors} for row, key in zip(rows, keys, strict=True)]
+
+
+@torch.no_grad()
+def scores_by_post(scorer: PictureScorer, rows: Sequence[Row]) -> list[float]:
+    posts, scores = scorer.posts(rows), dict[int, float]()
+    for start in tqdm(range(0, len(posts), _POSTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
+        places = [place for own in posts[start : start + _POSTS_PER_BATCH] for place in own]
+        scores.update(zip(places, scorer([rows[place] for place in places]).tolist(), strict=True))
+    return [scores[place] for place in range(len(rows))]

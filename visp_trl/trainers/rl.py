@@ -1,0 +1,223 @@
+"""The second stage: learn from a reward, with auxiliary losses beside it."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from peft import PeftModel
+from torch import Tensor
+
+from visp_trl.data.examples import PAIR
+from visp_trl.errors import UserError
+from visp_trl.evaluation.rewarded import single_samples
+from visp_trl.generation.sampler import Samples, sample
+from visp_trl.losses.ppo import ppo_weight
+from visp_trl.policies.interface import IGNORED
+from visp_trl.policies.lora import base_policy
+from visp_trl.runtime import autocast, derive_seed
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.trainers import checkpoints
+from visp_trl.trainers.algorithms import ALGORITHMS
+from visp_trl.trainers.aux_losses import AuxLoss, LossWeights, configured_losses
+from visp_trl.trainers.callbacks import StepLog
+from visp_trl.trainers.policy_trainer import PolicyTrainer
+from visp_trl.trainers.reference import MovingAverageReference
+from visp_trl.trainers.rl_config import PPOConfig
+from visp_trl.trainers.rollout import Rollout, has_pair, prefer_chosen, scored_rollout, table_pairs
+from visp_trl.trainers.rollout_log import RolloutLog
+from visp_trl.trainers.ties import TieWatch, UninformativeReward
+
+_SEQUENCES_DRAWN_TOGETHER = 64
+
+
+class PPOTrainer(PolicyTrainer):
+    """`reward` is a function in TRL's convention, or what `load_rewards` returns. `aux_losses` join the config's own.
+
+    DPO on rows that have `chosen` and `rejected` needs no reward. The model's dropout is turned off for good, and it
+    gains or loses a value head as the estimator needs.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: PPOConfig,
+        *,
+        reward: Any = None,
+        aux_losses: Sequence[AuxLoss] = (),
+        samples_file: str | Path | None = None,
+        **options: Any,
+    ) -> None:
+        rows = list(options.get("train_dataset") or ())
+        self.uses_table_pairs = uses_table_pairs(args.algorithm, args.k, rows)
+        if reward is None and not self.uses_table_pairs:
+            raise UserError(f"{args.algorithm} needs a `reward`.")
+        _fit_value_head(model, args.needs_value_head)
+        has_references = any(row.get("text") for row in rows)
+        self.scores_references = has_references and bool(args.ce_weight or aux_losses)
+        columns = [*(["text"] if self.scores_references else []), *(PAIR if self.uses_table_pairs else ())]
+        super().__init__(model, args, learnt_columns=columns, **options)
+        self.policy.disable_dropout()
+        self.steps_per_batch, self.algorithm = args.num_passes, ALGORITHMS[args.algorithm]
+        self.reward = None if reward is None else self.guarded(RewardMix.of(reward))
+        self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
+        names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
+        if len(set(names)) < len(names):
+            raise UserError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
+        self.rules = self.processing_class.sampling_rules(args.temperature, args.top_k, args.min_new_tokens)
+        self.reference = MovingAverageReference(self.policy, args.reference_momentum)
+        self.rollout_log = RolloutLog(StepLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), "ppo"))
+        self.ties = TieWatch(self.reward.rewards if self.reward else (), args)
+        self.loss_weights = LossWeights(aux_losses, self)
+        self.add_callback(self.loss_weights)
+        self.add_callback(self.reference)
+        self.add_callback(self.rollout_log.samples)
+        self._rollouts: list[Rollout] = []
+        self._rollout_figures: dict[str, float] = {}
+        self._had_gradient: set[str] = set()
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        """If the rewards taught nothing, it raises, and the stage's checkpoints no longer count."""
+        self.ties.reset()
+        try:
+            result = super().train(*args, **options)
+            self.ties.check_result()
+        except UninformativeReward as error:
+            if self.args.should_save:
+                checkpoints.unseal(Path(self.args.output_dir))
+            self.accelerator.wait_for_everyone()
+            raise UserError(f"{error} The same command then starts this stage again.") from None
+        had_gradient = gather_object(list(self._had_gradient))
+        for loss in self.aux_losses:
+            if loss.name not in had_gradient and not self.resumed_from:
+                raise loss.without_gradient()
+        return result
+
+    def step_inputs(self, batches: list[Any]) -> list[Any]:
+        """The loader repeats a step's rows once for each pass; only the first pass draws a rollout."""
+        step = self.state.global_step
+        if step % self.args.num_passes == 0 or not self._rollouts:
+            self.ties.check_patience()
+            self._rollouts = self.collect_rollouts(batches)
+            if not self.uses_table_pairs:
+                self._rollout_figures = self.rollout_log.record(self._rollouts, step + 1, self.is_world_process_zero())
+        self.track(self._rollout_figures)
+        return [{"rollout": rollout} for rollout in self._rollouts]
+
+    @torch.no_grad()
+    def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> list[Rollout]:
+        """One for each of a step's micro-batches, ready to train on."""
+        args, processor = self.args, self.processing_class
+        batches = [batch | {"pictures": self.prompts.read(batch["rows"], batch["pictures"])} for batch in batches]
+        drawn = None if self.uses_table_pairs else self.draw(batches)
+        score: Any = partial(self.reward.score, trainer_state=self.state) if drawn and self.reward else prefer_chosen
+        rollouts = []
+        for index, batch in enumerate(batches):
+            prompt = self.prompts(batch["rows"], batch["pictures"])
+            candidates = drawn[index].candidates if drawn else table_pairs(batch["rows"], processor, args.device)
+            with autocast(args.device, args.precision):
+                reference = self.reference(candidates=candidates, **prompt).logprobs
+            samples = drawn[index] if drawn else Samples(candidates, reference, None)
+            labels = batch["labels"].to(args.device) if self.scores_references else None
+            rollouts.append(scored_rollout(batch["rows"], prompt, labels, samples, reference, processor, score))
+        if drawn:
+            self.ties.observe(rollouts)
+        self.algorithm.prepare(rollouts, args, self.total)
+        tokens = self.mean_count([one.ppo_mask for one in rollouts])
+        comments = self.mean_count([one.ppo_mask.any(-1) for one in rollouts])
+        label_tokens = self.mean_count([batch["labels"] != IGNORED for batch in batches])
+        for rollout in rollouts:
+            rollout.ppo_tokens, rollout.ppo_comments, rollout.label_tokens = tokens, comments, label_tokens
+        return rollouts
+
+    def draw(self, batches: Sequence[dict[str, Any]]) -> list[Samples]:
+        """Sampling holds no activations and is bound by reading the weights, so micro-batches share it.
+
+        Seeds follow a row's place among all the step's rows, so the number of processes does not change them.
+        """
+        args, drawn = self.args, []
+        size = len(batches[0]["rows"])
+        together = max(1, _SEQUENCES_DRAWN_TOGETHER // (size * args.k))
+        for start in range(0, len(batches), together):
+            rows = [row for batch in batches[start : start + together] for row in batch["rows"]]
+            pictures = [picture for batch in batches[start : start + together] for picture in batch["pictures"]]
+            prompt = self.prompts(rows, pictures)
+            first = (args.process_index * len(batches) + start) * size
+            seeds = [derive_seed(args.seed, self.state.global_step, first + index) for index in range(len(rows))]
+            with autocast(args.device, args.precision):
+                drawn += sample(self.policy, prompt, args.k, self.rules, seeds).split(size)
+        return drawn
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Tensor:
+        rollout: Rollout = inputs["rollout"]
+        outputs = model(**rollout.model_inputs)
+        weight = ppo_weight(self.state.global_step, self.args.ramp * (self.state.max_steps - 1), self.args.weight)
+        main, figures = self.algorithm.update(rollout, outputs, self.args)
+        terms = {loss.name: self._aux_term(loss, rollout, outputs) for loss in self.aux_losses}
+        self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()} | figures)
+        if not self.uses_table_pairs:
+            self._track_drift(rollout, outputs.logprobs.detach() - rollout.logprobs)
+        return weight * main + sum(loss.weight * terms[loss.name] for loss in self.aux_losses)
+
+    def _aux_term(self, loss: AuxLoss, rollout: Rollout, outputs: Any) -> Tensor:
+        """A plain 0 says that the loss does not apply to this micro-batch."""
+        value = loss(rollout, outputs)
+        if loss.has_gradient(value, outputs, self.policy):
+            self._had_gradient.add(loss.name)
+        elif torch.is_grad_enabled() and value != 0:
+            raise loss.without_gradient()
+        return value
+
+    def _track_drift(self, rollout: Rollout, log_ratio: Tensor) -> None:
+        is_first_pass = self.state.global_step % self.args.num_passes == 0
+        self.track(
+            {
+                "ratio": 1 + rollout.token_mean(log_ratio.expm1()),
+                "clip_fraction": rollout.token_mean(log_ratio.expm1().abs() > self.args.clip_range),
+                # Before any update, all that separates the trainer from the sampler is rounding.
+                "logprob_gap": rollout.token_mean(log_ratio.abs()) if is_first_pass else torch.nan,
+            }
+        )
+
+    def validation_metrics(self, dataset: Any) -> dict[str, float]:
+        """Adds the mean `reward` and the diversity of one sample for each post."""
+        losses = super().validation_metrics(dataset)
+        if self.reward is None:
+            return losses
+        figures, _, _ = single_samples(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
+        if "reward" not in figures and self.args.metric_for_best_model in ("reward", "eval_reward"):
+            raise UserError(
+                "No reward scored any validation comment, so the best checkpoint cannot be chosen by it. "
+                "Try the reward with `visp score`, and mend it."
+            )
+        return losses | figures
+
+    def save_training_state(self, checkpoint: Path) -> None:
+        for part in (self.reference, self.ties, self.loss_weights):
+            part.save(checkpoint)
+
+    def load_training_state(self, checkpoint: Path) -> None:
+        for part in (self.reference, self.ties, self.loss_weights):
+            part.load(checkpoint)
+
+
+def uses_table_pairs(algorithm: str, k: int, rows: Sequence[dict[str, Any]]) -> bool:
+    """Whether the rows' own pairs take the place of samples. Refuses what the algorithm could not learn from."""
+    if algorithm == "dpo" and any(row.get("chosen") or row.get("rejected") for row in rows):
+        if lacking := [str(row.get("id", place + 1)) for place, row in enumerate(rows) if not has_pair(row)]:
+            raise UserError(f"Post {', '.join(lacking[:10])} lacks `chosen` or `rejected`, which other posts have.")
+        return True
+    if algorithm != "ppo" and k < 2:
+        raise UserError(f"{algorithm} compares a prompt's comments, so --ppo_k must be 2 or more.")
+    return False
+
+
+def _fit_value_head(model: Any, needed: bool) -> None:
+    policy = base_policy(model)
+    if isinstance(model, PeftModel) and policy.config.value_head != needed:
+        raise UserError(
+            "This adapter's value head does not suit the estimator. Pass the plain policy and `peft_config`."
+        )
+    policy.set_value_head(needed)
