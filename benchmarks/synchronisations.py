@@ -18,7 +18,7 @@ from vlm_step import PROMPTS, K
 
 from visp_trl import PPOConfig, PPOTrainer
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from pretended_gpu import GPU, PretendedGPU, on_gpu, pretend, tensors_in
 
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "bincount", "unique", "equal"}
