@@ -24,7 +24,7 @@ def main() -> None:
         processor = VispProcessor.for_model(model)
         collator, total, tokens = PromptEncoder(model, processor, precision), 0.0, 0
         for batch in (rows[start : start + 16] for start in range(0, len(rows), 16)):
-            labels, prompt = processor.encode_comments([row["text"] for row in batch]), collator(batch)
+            labels, prompt = processor.completion_labels([row["text"] for row in batch]), collator(batch)
             with autocast(device, precision):
                 total -= model(labels=labels, **prompt).label_logprobs.sum().item()
             tokens += int((labels >= 0).sum())

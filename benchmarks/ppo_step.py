@@ -21,10 +21,10 @@ from visp_trl import PPOConfig, PPOTrainer
 from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
-from visp_trl.settings.schema import PPOAlgorithm
+from visp_trl.settings.schema import RLSettings
 from visp_trl.trainers.reference import MovingAverageReference
 
-ALGORITHM = PPOAlgorithm(k=K, num_passes=1, ramp=0)
+ALGORITHM = RLSettings(k=K, num_passes=1, ramp=0)
 
 
 def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[str, Any]:
@@ -73,7 +73,10 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
     for rows in job.batches():
         with clock.phase("rollout"), precision():
-            prompt, labels = to_device(collator(rows), device), processor.encode_comments([row["text"] for row in rows])
+            prompt, labels = (
+                to_device(collator(rows), device),
+                processor.completion_labels([row["text"] for row in rows]),
+            )
             ids, mask = stock.generate(policy, prompt, K, rules)
             texts = processor.decode(ids.flatten(0, 1).tolist())
         with clock.phase("reward"), precision():

@@ -18,7 +18,7 @@ WORK = FORMAT_1 / "work"
 def outputs(folder):
     posts = [row for split in load_posts(folder / "prepared").values() for row in split]
     generator = SarcasmGenerator.from_pretrained(folder / "model", precision="no", device="cpu")
-    labels = generator.processor.encode_comments([row["text"] for row in posts])
+    labels = generator.processor.completion_labels([row["text"] for row in posts])
     labels = labels[:, : generator.processor.max_new_tokens]  # the release scored no further
     best = [candidates[0] for candidates in generator.batch(posts, decoding="greedy")]
     return {
@@ -65,7 +65,7 @@ def assert_close(found, wanted):
 def policy_outputs(work, model):
     posts = list(load_posts(work / "posts.jsonl")["test"])
     processor = VispProcessor.from_pretrained(model)
-    labels = processor.encode_comments([row["text"] for row in posts])
+    labels = processor.completion_labels([row["text"] for row in posts])
     scored = VispModel.from_pretrained(model)(labels=labels, **processor(posts))
     generator = SarcasmGenerator.from_pretrained(model, precision="no", device="cpu")
     candidates = [one for own in generator.batch(posts, seed=0) for one in own]

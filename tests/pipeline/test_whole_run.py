@@ -21,7 +21,7 @@ import visp_trl
 from visp_trl import PPOConfig, SarcasmGenerator, UserError, load_settings
 from visp_trl.data.demo import demo_folder
 from visp_trl.settings.loading import flatten, presets, to_yaml, with_changes
-from visp_trl.settings.schema import PPOAlgorithm
+from visp_trl.settings.schema import RLSettings
 
 SPY = """
 def reward(completions, **kwargs):
@@ -282,7 +282,7 @@ def test_an_algorithm_a_loss_file_and_workers_reach_the_trainer(visp, refused, r
 def test_the_presets_configs_and_public_names_load():
     assert {"best", "cpu", "demo", "paper", "smoke"} <= set(presets())
     assert all(load_settings(name).output_dir == str(Path("runs", name)) for name in presets())
-    assert PPOAlgorithm.model_fields.keys() <= PPOConfig.__dataclass_fields__.keys()
+    assert RLSettings.model_fields.keys() <= PPOConfig.__dataclass_fields__.keys()
     assert all(callable(getattr(visp_trl, name)) for name in visp_trl.__all__)
     from accelerate.commands.config.config_args import load_config_from_file
 

@@ -41,12 +41,12 @@ def rows(posts, tmp_path_factory):
 
 
 def scored(policy, processor, rows):
-    return policy(labels=processor.encode_comments([row["text"] for row in rows]), **processor(rows)).label_logprobs
+    return policy(labels=processor.completion_labels([row["text"] for row in rows]), **processor(rows)).label_logprobs
 
 
 def tower_of(policy):
     policy.config.freeze_image_encoder, before = True, policy.config.freeze_image_encoder
-    module, policy.config.freeze_image_encoder = policy.frozen_tower().module, before
+    module, policy.config.freeze_image_encoder = policy.frozen_encoder().module, before
     return module
 
 
@@ -117,7 +117,7 @@ def test_an_adapter_goes_from_sft_through_ppo_to_its_export(family, rows, tmp_pa
     sft = sft_trainer(tmp_path / "sft", short, (policy, processor), lora, max_steps=3, learning_rate=0.02)
     sft.train()
     sft.save_model()
-    sft.model(labels=processor.encode_comments(["so good"]), **sft.prompts(short[:1])).loss.backward()
+    sft.model(labels=processor.completion_labels(["so good"]), **sft.prompts(short[:1])).loss.backward()
     trained = [weight for weight in tower_of(policy).parameters() if weight.requires_grad]
     assert trained and all(weight.grad is not None for weight in sft.model.parameters() if weight.requires_grad)
     assert sft.prompts.collator.store is None
@@ -156,9 +156,9 @@ def test_checkpointing_runs_layers_again_and_changes_nothing(family, rows, tmp_p
 def test_a_frozen_tower_reads_a_picture_once_and_a_damaged_entry_again(family, rows, tmp_path, monkeypatch):
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
     policy, processor = FAMILIES[family](frozen=True)
-    expected, read, original = scored(policy, processor, rows), [], policy.read_pictures
-    monkeypatch.setattr(policy, "read_pictures", lambda pictures: read.extend(pictures) or original(pictures))
-    reader, labels = PromptEncoder(policy, processor, "no"), processor.encode_comments([row["text"] for row in rows])
+    expected, read, original = scored(policy, processor, rows), [], policy.encode_images
+    monkeypatch.setattr(policy, "encode_images", lambda pictures: read.extend(pictures) or original(pictures))
+    reader, labels = PromptEncoder(policy, processor, "no"), processor.completion_labels([row["text"] for row in rows])
     reader(rows + rows)
     assert len(read) == len(rows)
     entry = next(reader.collator.store.folder.iterdir())

@@ -15,7 +15,7 @@ from visp_trl.models.pretrained import locate
 from visp_trl.pipeline.policies import check_policy, starting_policy
 from visp_trl.policies.loading import export_policy, load_policy, load_processor, policy_summary
 from visp_trl.policies.lora import add_lora, save_policy
-from visp_trl.policies.scorer import PictureScorer
+from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.sarcasm.dip.model import DIPModel
@@ -74,7 +74,7 @@ def test_an_adapter_brings_its_new_tokens(base, tmp_path):
     tokenizer.save_pretrained(tmp_path / "adapter")
     policy, processor = started(policy_model=tmp_path / "adapter")
     assert_close(logits(policy.stock), logits(tuned), atol=1e-4, rtol=0)
-    assert processor.comment_ids(["<tag7>"])[0][-1] == len(tokenizer) - 1
+    assert processor.tokenize_completions(["<tag7>"])[0][-1] == len(tokenizer) - 1
 
 
 def test_an_adapter_that_cannot_be_used_is_refused(base, tmp_path):
@@ -122,12 +122,12 @@ def test_a_model_that_was_published_in_4_bits_is_exported_whole(base, posts, tmp
     assert "quantization_config" not in (tmp_path / "model/config.json").read_text()
     assert_close(logits(load(tmp_path / "model")), logits(trained), atol=1e-3, rtol=0)
 
-    scorer = PictureScorer.from_base(base, "no", lora_r=2, plain_text=False, extractors={})
+    scorer = VLMRewardModel.from_base(base, "no", lora_r=2, plain_text=False, extractors={})
     for weight in (weight for weight in scorer.model.parameters() if weight.requires_grad):
         weight.data.normal_(std=0.1)
     expected = scorer(posts[:2])
     scorer.export(tmp_path / "reward")
-    exported = PictureScorer.from_pretrained(tmp_path / "reward", torch.device("cpu"), "no")
+    exported = VLMRewardModel.from_pretrained(tmp_path / "reward", torch.device("cpu"), "no")
     assert exported.policy.config.scores_comments
     assert_close(exported(posts[:2]), expected, atol=1e-3, rtol=0)
 
@@ -161,7 +161,10 @@ def test_an_ordinary_added_token_is_text_and_a_pictures_mark_is_not(base):
     tokenizer.save_pretrained(base)
     think, tile = tokenizer.convert_tokens_to_ids(["<think>", "<row_1_col_1>"])
     _, processor = started(policy_model=base)
-    banned, (ids,) = processor.sampling_rules().banned_token_ids, processor.comment_ids(["<think>so <row_1_col_1>"])
+    banned, (ids,) = (
+        processor.sampling_rules().banned_token_ids,
+        processor.tokenize_completions(["<think>so <row_1_col_1>"]),
+    )
     assert think not in banned and tile in banned and think in ids and tile not in ids
     assert processor.decode([ids]) == ["<think>so <row_1_col_1>"]
 

@@ -45,7 +45,7 @@ def check_against(original, name, posts):
     policy = VispModel.from_parts(name, "tiny:vit", fusion="none")
     processor = VispProcessor.for_model(policy, max_new_tokens=6)
     rows = [posts[0] | {"ocr": ""}, posts[1]]
-    labels = processor.encode_comments([row["text"] for row in rows])[:, :6]
+    labels = processor.completion_labels([row["text"] for row in rows])[:, :6]
     ours, prefix = policy(labels=labels, **processor(rows)).label_logprobs, policy.config.decoder_prefix
     for row, own, comment in zip(rows, ours, labels, strict=True):
         logits = original(**processor([row]), decoder_input_ids=torch.tensor([[*prefix, *comment[:-1]]])).logits
@@ -108,5 +108,5 @@ def test_mbart_starts_from_its_language_code(template, start, prefix):
 def test_a_sentencepiece_vocabulary_finds_no_end_token_in_text():
     pieces = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), *((piece, -5.0) for piece in "▁<>/sa")]
     processor = VispProcessor(T.T5Tokenizer(vocab=pieces, extra_ids=0, split_special_tokens=True), len(pieces))
-    assert processor.encode_comments(["a </s> a"])[0].tolist().count(1) == 1
+    assert processor.completion_labels(["a </s> a"])[0].tolist().count(1) == 1
     assert processor.encode_prompts([{"target": "a </s> a"}])["input_ids"][0].tolist().count(1) == 1

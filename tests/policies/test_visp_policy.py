@@ -28,7 +28,7 @@ KINDS = [
 
 
 def logprobs(model, processor, rows):
-    labels = processor.encode_comments([row["text"] for row in rows])
+    labels = processor.completion_labels([row["text"] for row in rows])
     return model(labels=labels, **processor(rows)).label_logprobs
 
 
@@ -53,7 +53,7 @@ def test_a_row_scores_the_same_alone_as_in_a_batch(kind, posts):
 def test_packed_bart_equals_transformers_own_forward(posts, monkeypatch, tokens_per_call):
     monkeypatch.setitem(packing._TOKENS_PER_CALL, "cpu", tokens_per_call)
     model, processor = tiny_policy(lively=True, max_new_tokens=30)
-    labels = processor.encode_comments([row["text"] for row in posts[:4]])
+    labels = processor.completion_labels([row["text"] for row in posts[:4]])
     expected = stock.teacher_force(model, stock.encode(model, processor(posts[:4])), labels[:, None].clamp(min=0))
     assert_close(logprobs(model, processor, posts[:4]), expected.logprobs[:, 0] * (labels >= 0), atol=1e-4, rtol=0)
 
@@ -146,7 +146,7 @@ def test_long_ocr_and_a_thin_picture_leave_the_target_whole(posts):
 
 def test_text_that_spells_the_end_token_stays_text():
     _, processor = tiny_policy(max_new_tokens=30)
-    assert processor.encode_comments(["so </s> good"])[0].tolist().count(processor.tokenizer.eos_token_id) == 1
+    assert processor.completion_labels(["so </s> good"])[0].tolist().count(processor.tokenizer.eos_token_id) == 1
 
 
 @pytest.mark.parametrize("fusion", ["cls", "tokens"])

@@ -51,7 +51,7 @@ def stock_inputs(processor, chats, side, **options):
 def test_logprobs_and_gradients_equal_the_models_own_forward_on_padded_rows(name, rows):
     policy, processor, stock = stock_pair(name)
     comments = [["Oh great, more rain.", "Oh great.", row["text"], "Oh great."] for row in rows]
-    labels = processor.encode_comments([text for own in comments for text in own]).unflatten(0, (3, 4))
+    labels = processor.completion_labels([text for own in comments for text in own]).unflatten(0, (3, 4))
     ours = policy(candidates=Targets(labels.clamp(min=0), labels >= 0), **processor(rows)).logprobs.flatten(0, 1)
 
     chats = [
@@ -109,7 +109,7 @@ def test_users_text_stays_text(name, rows):
     row = rows[0] | {"ocr": spelt, "target": spelt[:30]}
     assert control_tokens(row) == control_tokens(rows[0])
     assert spelt in processor.tokenizer.decode(processor([row])["chats"][0].ids, skip_special_tokens=True)
-    labels = processor.encode_comments([spelt])[0].tolist()
+    labels = processor.completion_labels([spelt])[0].tolist()
     assert [token for token in labels if token in controls] == [labels[-1]] and processor.decode([labels]) == [spelt]
 
 
@@ -163,7 +163,7 @@ def test_a_batch_of_descriptions_gives_a_trained_tower_gradients(rows):
     """Another process, whose batch has pictures, waits for them."""
     policy, processor = tiny_vlm(frozen=False)
     prompt = processor.assemble(rows[:1], [processor.chat.encode_description("a dog")])
-    policy.train()(labels=processor.encode_comments(["Oh great."]), **prompt).loss.backward()
+    policy.train()(labels=processor.completion_labels(["Oh great."]), **prompt).loss.backward()
     assert all(weight.grad is not None for weight in policy.parameters())
     assert not any(weight.grad.any() for weight in policy.tower.parameters())
 
@@ -200,7 +200,7 @@ def test_our_lora_layers_give_pefts_logprobs_and_gradients(rows):
     ours = add_lora(policy, LoraConfig(r=2, lora_alpha=6, init_lora_weights=False))
     theirs = get_peft_model(stock, ours.peft_config["default"])
     theirs.load_state_dict(ours.state_dict())
-    labels = processor.encode_comments(["Oh great."])
+    labels = processor.completion_labels(["Oh great."])
     loss = ours(labels=labels, **processor(rows[:1])).loss
     inputs = stock_inputs(
         processor, [user_turn(rows[0]["image"], processor.prompt(rows[0]))], "right", add_generation_prompt=True
@@ -220,12 +220,12 @@ def test_a_frozen_tower_in_bf16_gives_the_stock_towers_states(name, rows):
         for part, factor in (("q_proj", 20), ("qkv", 4)):  # random weights would attend to every patch alike
             if hasattr(module, part):
                 getattr(module, part).weight.data *= factor
-    picture = processor.encode_picture(rows[1])
+    picture = processor.preprocess_image(rows[1])
     inputs = {part: picture[part] for part in policy.architecture.picture_inputs if part in picture}
     with torch.no_grad():
         expected = policy.architecture.states(stock.model.get_image_features(**inputs, return_dict=True))
         with torch.autocast("cpu"), mock.patch.object(kernels, "attention_by_products", wraps=by_products) as ours:
-            (read,) = policy.read_pictures([picture])
+            (read,) = policy.encode_images([picture])
     assert ours.called and (read["states"] - expected).norm() < 0.03 * expected.norm()
 
 

@@ -173,7 +173,7 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
 
     ranker = RewardMix.of(names_its_picture)
     processor = SimpleNamespace(extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str)
-    processor.comment_ids = lambda texts: None
+    processor.tokenize_completions = lambda texts: None
     model = SimpleNamespace(device="cpu", describe=lambda: "A stand-in")
     generator = SimpleNamespace(model=model, processor=processor, ranker=ranker, batch=batch)
     report = reported(model_subject(generator, photos, seed=0), photos, tmp_path)
@@ -187,8 +187,8 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
     data, run = write_lines(tmp_path / "photos.jsonl", rows), tmp_path / "run"
     reward = tmp_path / "characters.py"
     reward.write_text("def reward(completions, **_):\n    return [len(text) for text in completions]\n")
-    read, read_pictures = [], VLMPolicy.read_pictures
-    monkeypatch.setattr(VLMPolicy, "read_pictures", lambda self, some: read.extend(some) or read_pictures(self, some))
+    read, encode_images = [], VLMPolicy.encode_images
+    monkeypatch.setattr(VLMPolicy, "encode_images", lambda self, some: read.extend(some) or encode_images(self, some))
     monkeypatch.setenv("VISP_CACHE", str(tmp_path / "cache"))
     flags = ["--policy_model", "tiny:smolvlm", "--use_peft", "--freeze_image_encoder", "--algorithm", "grpo"]
     flags += ["--prompt_template", "Write alt text.", "--reward", reward, "--ppo_max_steps", 2]

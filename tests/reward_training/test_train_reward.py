@@ -138,9 +138,9 @@ def test_the_tower_is_not_run_for_pictures_that_the_policy_cached(picture_reward
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
     expected = scores(load_rewards([str(picture_reward)]), shown, COMMENTS * 3)
     PromptEncoder(*tiny_vlm(), "no")(shown[:2])
-    counts, read_pictures = [], VLMPolicy.read_pictures
+    counts, encode_images = [], VLMPolicy.encode_images
     monkeypatch.setattr(
-        VLMPolicy, "read_pictures", lambda self, new: counts.append(len(new)) or read_pictures(self, new)
+        VLMPolicy, "encode_images", lambda self, new: counts.append(len(new)) or encode_images(self, new)
     )
     assert scores(rewards_of_run([str(picture_reward)], tmp_path, "no"), shown, COMMENTS * 3) == approx(expected)
     assert counts == [1]

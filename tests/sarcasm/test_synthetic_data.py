@@ -17,7 +17,7 @@ from visp_trl import SarcasmGenerator, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.descriptions import description_card
 from visp_trl.data.leaks.image_copies import picture_groups
-from visp_trl.policies.probe import LIKELIHOODS, ProbeScorer, comment_features
+from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel, completion_features
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.reward_training.ridge import fit_head
 from visp_trl.sarcasm import synthetic
@@ -57,7 +57,7 @@ def test_cards_are_told_apart_by_their_pictures():
 def test_a_description_is_read_as_the_stock_model_reads_its_words(name, posts):
     policy, processor = tiny_vlm(name, extractors={})
     described = {"image": description_card("a rainy road <image>"), "text": "great rain"}
-    labels = processor.encode_comments([described["text"], posts[0]["text"]])
+    labels = processor.completion_labels([described["text"], posts[0]["text"]])
     prompt = processor([described, posts[0]])
     ids = prompt["chats"][0].ids
     assert "a rainy road" in processor.tokenizer.decode(ids) and policy.config.image_token_id not in ids
@@ -113,17 +113,17 @@ def test_a_rating_gets_its_training_post_or_its_description_and_never_a_held_out
 
 def test_features_by_hand():
     logprobs, states = torch.tensor([-1.0, -5, -2, -3, -4]), torch.tensor([[9.0, 9], [3, 4], [3, 4], [0, 2], [0, 5]])
-    assert comment_features(logprobs, states).tolist() == pytest.approx([-15, 5, -3, -5, -4, -3, -3.5, 0.3, 0.9])
-    assert comment_features(logprobs[:1], states[:1]).isfinite().all()
+    assert completion_features(logprobs, states).tolist() == pytest.approx([-15, 5, -3, -5, -4, -3, -3.5, 0.3, 0.9])
+    assert completion_features(logprobs[:1], states[:1]).isfinite().all()
 
 
 def test_a_comments_features_are_its_own_and_hold_the_policys_likelihood(posts):
     policy, processor = tiny_vlm()
-    scorer = ProbeScorer(policy, processor, "no", use_cache=False)
+    scorer = LinearProbeModel(policy, processor, "no", use_cache=False)
     rows = [posts[place] | {"text": text} for place, text in ((0, "great rain"), (1, "so nice"), (0, ""), (0, "a day"))]
     features = scorer.features(rows)
     assert_close(features, torch.cat([scorer.features([row]) for row in rows]), atol=1e-4, rtol=0)
-    likelihood = policy(labels=processor.encode_comments(["so nice"]), **processor([posts[1]])).label_logprobs.sum()
+    likelihood = policy(labels=processor.completion_labels(["so nice"]), **processor([posts[1]])).label_logprobs.sum()
     assert features[1, 0].item() == pytest.approx(likelihood.item(), abs=1e-4)
 
 
@@ -174,8 +174,8 @@ def test_photos_trains_from_the_package_alone_and_ranks_with_no_flag(photos_run,
 def test_a_report_runs_the_tower_once_for_the_policy_and_its_ranker(photos_run, monkeypatch, tmp_path):
     generator = SarcasmGenerator.from_pretrained(photos_run / "model", device="cpu", precision="no")
     generator.cache_images()
-    read, original = [], VLMPolicy.read_pictures
-    monkeypatch.setattr(VLMPolicy, "read_pictures", lambda self, new: read.extend(new) or original(self, new))
+    read, original = [], VLMPolicy.encode_images
+    monkeypatch.setattr(VLMPolicy, "encode_images", lambda self, new: read.extend(new) or original(self, new))
     Image.new("RGB", (40, 30), (12, 34, 56)).save(tmp_path / "new.png")
     (candidates,) = generator.batch([{"image": str(tmp_path / "new.png")}], seed=0)
     assert len(read) == 1 and "reader" in candidates[0].rewards

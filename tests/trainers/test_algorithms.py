@@ -257,7 +257,7 @@ def test_a_chosen_comment_counts_as_learnt(posts):
 
 def test_the_only_scored_comment_of_a_prompt_has_no_advantage(tmp_path, posts):
     trainer = ppo_trainer(tmp_path, posts, lambda **_: [0.1, None, None, 1.0, 2.0, 3.0])
-    assert one_rollout(trainer, posts[:2]).ppo_mask.any(-1).tolist() == [[False] * 3, [True] * 3]
+    assert one_rollout(trainer, posts[:2]).loss_mask.any(-1).tolist() == [[False] * 3, [True] * 3]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])

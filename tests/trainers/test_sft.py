@@ -54,7 +54,7 @@ def test_a_frozen_encoder_stays_as_it_was(tmp_path, posts):
     assert_close(dict(policy[0].image_encoder.state_dict()), before, atol=0, rtol=0)
     assert policy[0].image_projection.weight.abs().sum() > 0
     # Cached outputs hide the encoder from the optimizer, so the weights alone cannot tell.
-    policy[0](labels=policy[1].encode_comments(["so good"]), **policy[1](posts[:1])).loss.backward()
+    policy[0](labels=policy[1].completion_labels(["so good"]), **policy[1](posts[:1])).loss.backward()
     assert all(weight.grad is None for weight in policy[0].image_encoder.parameters())
     assert not policy[0].train().image_encoder.training
 

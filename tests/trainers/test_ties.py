@@ -71,7 +71,7 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
     assert one_rollout(trainer, posts[:3]).advantages.any()
     scores[:] = [1234.567] * 21
     rollout = one_rollout(trainer, posts[:3])
-    assert rollout.ppo_mask.any() and not rollout.advantages.any()
+    assert rollout.loss_mask.any() and not rollout.advantages.any()
 
 
 @pytest.mark.parametrize(

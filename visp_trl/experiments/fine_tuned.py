@@ -16,9 +16,9 @@ from visp_trl.errors import UserError
 from visp_trl.experiments.writers import Writer
 from visp_trl.models.pretrained import load_tokenizer, load_weights, loading, locate
 from visp_trl.policies.interface import IGNORED
-from visp_trl.policies.room import positions_of, refuse_overlong
+from visp_trl.policies.lengths import positions_of, refuse_overlong
 from visp_trl.settings.baselines import BaselineSettings
-from visp_trl.trainers.private_api import use_one_gpu
+from visp_trl.trainers.base import use_one_gpu
 
 
 class FineTuned(Writer):

@@ -13,7 +13,7 @@ from visp_trl.errors import Interrupted
 from visp_trl.experiments.fine_tuned import FineTuned
 from visp_trl.storage import atomic, remove
 from visp_trl.trainers import checkpoints
-from visp_trl.trainers.overflow import OverflowGuard
+from visp_trl.trainers.callbacks import OverflowGuard
 from visp_trl.trainers.stopping import StopSignals
 
 logger = logging.getLogger(__name__)

@@ -38,7 +38,7 @@ def comments_each(decoding: Decoding) -> int:
 
 
 def posts_per_batch(policy: Policy, k: int) -> int:
-    most = policy.posts_per_cpu_batch if policy.device.type == "cpu" else _POSTS_PER_BATCH
+    most = policy.rows_per_cpu_batch if policy.device.type == "cpu" else _POSTS_PER_BATCH
     return min(most, max(1, _SEQUENCES_PER_BATCH // k))
 
 

@@ -32,7 +32,7 @@ def _labelled(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
         return rows
     if "strength" in processor.controls and settings.reward:
         texts = [row["text"] for row in rows]
-        ids = processor.comment_ids(texts)
+        ids = processor.tokenize_completions(texts)
         prompts = [processor.prompt(row) for row in rows]
         first = rewards_of_run(
             settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options

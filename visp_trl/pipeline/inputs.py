@@ -105,7 +105,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     processor.check_targets(rows)
     # A test post's comment is only compared as text, unless `reader` scores it.
     learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
-    processor.check_comments([row for row in rows if rated or row["split"] != "test"], learnt_from)
+    processor.check_completions([row for row in rows if rated or row["split"] != "test"], learnt_from)
     synthetic_rows.check_policy_suits(processor, settings, bool(rated))
     ranker, companions = _check_given_models(settings, processor, rows, wants_dip)
     size = size_of(policy)._replace(companions=companions)
@@ -127,7 +127,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
         extra = load_extra_text(settings.extra_text, settings, posts)
         processor.check_targets(extra)
-        processor.check_comments(extra)
+        processor.check_completions(extra)
         logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
     rated = rated if unread else load_rated(settings, rated, extractors, device)
     return Inputs(settings, posts, labelled, processor, extra, rated, size, empty, policy.describe(), unread, ranker)

@@ -19,7 +19,7 @@ from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast, separate_randomness
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.plugins import load_function
-from visp_trl.settings.schema import PPOAlgorithm, Settings
+from visp_trl.settings.schema import RLSettings, Settings
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.rl import PPOTrainer
 from visp_trl.trainers.rl_config import PPOConfig
@@ -64,7 +64,7 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
             fp16=settings.mixed_precision == "fp16",
             use_cpu=device.type == "cpu",
             report_to=[],
-            **settings.ppo.model_dump(include=set(PPOAlgorithm.model_fields)),
+            **settings.ppo.model_dump(include=set(RLSettings.model_fields)),
         )
         options = {"processing_class": processor, "peft_config": peft_config(settings), "train_dataset": batch}
         LossTrial(starting_policy(settings)[0], config, aux_losses=losses, **options).run(batch)
@@ -86,7 +86,7 @@ class _TrialRollout(Rollout):
 class LossTrial(PPOTrainer):
     """Give it a policy that is thrown away afterwards. It takes no step, and tries copies of losses with weights."""
 
-    caches_pictures = False  # a picture's states depend, in their last bits, on its batch
+    caches_images = False  # a picture's states depend, in their last bits, on its batch
 
     def __init__(self, *args: Any, aux_losses: Sequence[AuxLoss], **options: Any) -> None:
         self.tried = [loss if loss.module is None else copy.deepcopy(loss) for loss in aux_losses]

@@ -8,7 +8,7 @@ import torch
 
 from visp_trl.data.rows import Row
 from visp_trl.models.feature_cache import FeatureStore
-from visp_trl.policies.interface import Picture, Policy
+from visp_trl.policies.interface import EncodedImage, Policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
 
@@ -31,14 +31,14 @@ class Collator:
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         texts = [row.get("text") or None for row in rows]
-        labels = self.processor.encode_comments(texts)
+        labels = self.processor.completion_labels(texts)
         return {"rows": rows, "pictures": self.pictures(rows), "labels": labels}
 
-    def pictures(self, rows: Sequence[Row]) -> list[Picture]:
-        return [self.stored(row) or self.processor.encode_picture(row) for row in rows]
+    def pictures(self, rows: Sequence[Row]) -> list[EncodedImage]:
+        return [self.stored(row) or self.processor.preprocess_image(row) for row in rows]
 
-    def stored(self, row: Row) -> Picture | None:
-        return None if self.store is None else self.store.read(self.processor.picture_key(row))
+    def stored(self, row: Row) -> EncodedImage | None:
+        return None if self.store is None else self.store.read(self.processor.image_key(row))
 
 
 class PromptEncoder:
@@ -47,17 +47,17 @@ class PromptEncoder:
     def __init__(self, policy: Policy, processor: PolicyProcessor, precision: str, use_cache: bool = True) -> None:
         policy.check_precision(precision)
         self.policy, self.processor, self.precision = policy, processor, precision
-        self.tower, store = policy.frozen_tower(), None
+        self.tower, store = policy.frozen_encoder(), None
         if use_cache and self.tower:
-            store = FeatureStore(self.tower.module, precision, (processor.picture_settings(), self.tower.settings))
+            store = FeatureStore(self.tower.module, precision, (processor.image_settings(), self.tower.settings))
         self.collator = Collator(processor, store)
 
-    def __call__(self, rows: Sequence[Row], pictures: Sequence[Picture] | None = None) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Row], pictures: Sequence[EncodedImage] | None = None) -> dict[str, Any]:
         """`pictures` are the collator's, if it has run already."""
         read = self.read(rows, pictures or self.collator.pictures(rows))
         return to_device(self.processor.assemble(rows, read), self.policy.device)
 
-    def read(self, rows: Sequence[Row], pictures: Sequence[Picture]) -> list[Picture]:
+    def read(self, rows: Sequence[Row], pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
         """With a frozen tower's states in place of pixels."""
         if self.tower is None:
             return list(pictures)
@@ -69,7 +69,7 @@ class PromptEncoder:
         new: dict[object, list[int]] = {}
         for place, picture in enumerate(read):
             if "states" not in picture:
-                new.setdefault(self.processor.picture_key(rows[place]) if self.collator.store else place, []).append(
+                new.setdefault(self.processor.image_key(rows[place]) if self.collator.store else place, []).append(
                     place
                 )
         if new:
@@ -84,13 +84,13 @@ class PromptEncoder:
         """Where pictures share the tower's calls, read them all now, in batches that no run's order changes."""
         store = self.collator.store
         if store is not None and self.tower and self.tower.batched:
-            for batch in store.unfinished_batches(rows, self.processor.picture_key):
-                self._encode(batch, [self.processor.encode_picture(row) for row in batch])
+            for batch in store.unfinished_batches(rows, self.processor.image_key):
+                self._encode(batch, [self.processor.preprocess_image(row) for row in batch])
 
-    def _encode(self, rows: Sequence[Row], pictures: Sequence[Picture]) -> list[Picture]:
+    def _encode(self, rows: Sequence[Row], pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
         with torch.no_grad(), autocast(self.policy.device, self.precision):
-            read = to_device(self.policy.read_pictures(pictures), "cpu")
+            read = to_device(self.policy.encode_images(pictures), "cpu")
         if self.collator.store is not None:
             for row, picture in zip(rows, read, strict=True):
-                self.collator.store.write(self.processor.picture_key(row), picture)
+                self.collator.store.write(self.processor.image_key(row), picture)
         return read

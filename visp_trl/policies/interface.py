@@ -12,7 +12,7 @@ from visp_trl.policies.distribution import Targets
 
 IGNORED = -100
 
-Picture = dict[str, Tensor]
+EncodedImage = dict[str, Tensor]
 """One row's picture: its `pixel_values`, or the `states` that a frozen tower made of them, and what goes with those."""
 
 
@@ -63,7 +63,7 @@ class LoraScope(NamedTuple):
     """The modules that train in full."""
 
 
-class Tower(NamedTuple):
+class FrozenEncoder(NamedTuple):
     """A frozen image tower, whose outputs can be kept."""
 
     module: nn.Module
@@ -84,7 +84,7 @@ class PolicySummary(NamedTuple):
 class Policy(nn.Module):
     """A family gives the methods that raise here. `prompt` is what its processor makes of some rows."""
 
-    posts_per_cpu_batch: ClassVar[int] = 32
+    rows_per_cpu_batch: ClassVar[int] = 32
     """How many posts a CPU writes for at once. Their comments are lost together if it is stopped."""
 
     value_head: nn.Linear | None
@@ -103,10 +103,10 @@ class Policy(nn.Module):
         """Read the prompts. The stepper has a row for each, and the step is that of their first tokens."""
         raise NotImplementedError
 
-    def frozen_tower(self) -> Tower | None:
+    def frozen_encoder(self) -> FrozenEncoder | None:
         raise NotImplementedError
 
-    def read_pictures(self, pictures: Sequence[Picture]) -> list[Picture]:
+    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
         """The same pictures, with `states` in place of `pixel_values`."""
         raise NotImplementedError
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from visp_trl.data.rows import Row
 from visp_trl.models.pretrained import loading, local_folder
 from visp_trl.policies.distribution import Targets, projected_logprobs
-from visp_trl.policies.scorer import PictureScorer, lengths_of
+from visp_trl.policies.reward_model import VLMRewardModel, lengths_of
 from visp_trl.runtime import autocast
 
 HEAD_FILE = "probe.safetensors"
@@ -26,7 +26,7 @@ LIKELIHOODS = 7
 _DEPTH = 5 / 8
 
 
-class ProbeScorer(PictureScorer):
+class LinearProbeModel(VLMRewardModel):
     head: Tensor
 
     @classmethod
@@ -52,16 +52,16 @@ class ProbeScorer(PictureScorer):
         targets, order, prompt = self.read(rows, ends=1)
         head, layer = self.policy.lm_head, round(_DEPTH * len(self.policy.decoder.layers)) - 1
         with autocast(self.policy.device, self.precision):
-            (both,) = self.policy.comment_states([targets], also_of_layer=layer, **prompt)
+            (both,) = self.policy.completion_states([targets], also_of_layer=layer, **prompt)
             last, inner = both.chunk(2, dim=1)
             on_device = Targets(targets.ids.to(last.device), targets.mask.to(last.device))
             logprobs = projected_logprobs(last, head.weight, head.bias, on_device.packed())
         lengths = lengths_of(targets)
         each = zip(logprobs.cpu().split(lengths), inner.float().cpu().split(lengths), strict=True)
-        return torch.stack([comment_features(*one) for one in each])[torch.tensor(order).argsort()]
+        return torch.stack([completion_features(*one) for one in each])[torch.tensor(order).argsort()]
 
 
-def comment_features(logprobs: Tensor, states: Tensor) -> Tensor:
+def completion_features(logprobs: Tensor, states: Tensor) -> Tensor:
     """From a comment's (tokens,) log-probabilities, its end included, and the (tokens, width) states that gave them."""
     count, rising = len(logprobs), logprobs.sort().values
     parts = (logprobs, rising[:1], rising[:3], logprobs[count // 2 :], logprobs[-4:])

@@ -16,9 +16,9 @@ from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading
 from visp_trl.policies.distribution import SamplingRules
-from visp_trl.policies.interface import IGNORED, Picture
+from visp_trl.policies.interface import IGNORED, EncodedImage
+from visp_trl.policies.lengths import DEFAULT_POSITIONS, refuse_overlong
 from visp_trl.policies.prompts import build_prompt
-from visp_trl.policies.room import DEFAULT_POSITIONS, refuse_overlong
 from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings, PolicySettings
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
@@ -78,26 +78,26 @@ class PolicyProcessor(PushToHubMixin):
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
     """Those of the model's decoder, without any that open every comment."""
 
-    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+    def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         """All that the image tower reads of a row."""
         raise NotImplementedError
 
-    def picture_key(self, row: Mapping[str, Any]) -> str:
-        """Equal for rows with equal results of `encode_picture`."""
+    def image_key(self, row: Mapping[str, Any]) -> str:
+        """Equal for rows with equal results of `preprocess_image`."""
         raise NotImplementedError
 
-    def picture_settings(self) -> object:
-        """The settings that `encode_picture` depends on."""
+    def image_settings(self) -> object:
+        """The settings that `preprocess_image` depends on."""
         raise NotImplementedError
 
-    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
         """The policy's `prompt`."""
         raise NotImplementedError
 
     def count_tokens(self, prompt: str) -> int:
         raise NotImplementedError
 
-    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+    def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         """Without an end token."""
         raise NotImplementedError
 
@@ -109,13 +109,13 @@ class PolicyProcessor(PushToHubMixin):
         """Tokens that are no text."""
         return set(self.tokenizer.all_special_ids)
 
-    def comment_room(self, row: Mapping[str, Any] | None = None) -> int:
+    def completion_room(self, row: Mapping[str, Any] | None = None) -> int:
         """The tokens that the model has positions for after a row's prompt, or after the longest possible one."""
         return self.positions
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
         """The policy's `prompt`, for rows with `image` and the prompt's other parts."""
-        return self.assemble(rows, [self.encode_picture(row) for row in rows])
+        return self.assemble(rows, [self.preprocess_image(row) for row in rows])
 
     @property
     def prompt_columns(self) -> list[str]:
@@ -154,25 +154,25 @@ class PolicyProcessor(PushToHubMixin):
                 "Shorten it, or train with a larger --max_prompt_length."
             )
 
-    def overlong_comments(self, rows: Rows, columns: Sequence[str] = ("text",)) -> dict[int, str]:
+    def overlong_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> dict[int, str]:
         """By a row's place, what the model has no room for. A cell is a comment, a list of them, or empty."""
-        reasons, surely_fits = {}, max(self.max_new_tokens, self.comment_room())
+        reasons, surely_fits = {}, max(self.max_new_tokens, self.completion_room())
         for place, row in enumerate(rows):
             for column in filter(row.get, columns):
                 texts = row[column] if isinstance(row[column], list | tuple) else [row[column]]
-                tokens = 1 + max(map(len, self.comment_ids([str(text) for text in texts])))
-                if tokens > surely_fits and tokens > (room := self.comment_room(row)):
+                tokens = 1 + max(map(len, self.tokenize_completions([str(text) for text in texts])))
+                if tokens > surely_fits and tokens > (room := self.completion_room(row)):
                     reasons[place] = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
         return reasons
 
-    def check_comments(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
+    def check_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
         """Refuse, by row, the comments that the model cannot read whole."""
-        reasons = self.overlong_comments(rows, columns)
+        reasons = self.overlong_completions(rows, columns)
         refuse_overlong({rows[place].get("id", place + 1): reason for place, reason in reasons.items()})
 
-    def encode_comments(self, texts: Sequence[str | None]) -> Tensor:
+    def completion_labels(self, texts: Sequence[str | None]) -> Tensor:
         """Labels: each whole text and the end token, padded with -100. None has no token."""
-        encoded, end = self.comment_ids([text or "" for text in texts]), self.end_token_ids()[0]
+        encoded, end = self.tokenize_completions([text or "" for text in texts]), self.end_token_ids()[0]
         rows = [
             torch.tensor([IGNORED] if text is None else [*ids, end]) for text, ids in zip(texts, encoded, strict=True)
         ]

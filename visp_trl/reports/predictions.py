@@ -157,5 +157,5 @@ def _one_of_each(ranked: Sequence[Sequence[Candidate]], seed: int) -> list[str]:
 
 def _rewards(generator: SarcasmGenerator, reward: RewardMix, posts: Sequence[Row], texts: list[str]) -> Rewards:
     """On each post's own picture."""
-    prompts, ids = [generator.processor.prompt(post) for post in posts], generator.processor.comment_ids(texts)
+    prompts, ids = [generator.processor.prompt(post) for post in posts], generator.processor.tokenize_completions(texts)
     return [or_none(score) for score in reward.score(posts, prompts, texts, ids).total]

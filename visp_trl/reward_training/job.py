@@ -27,7 +27,7 @@ from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.models.text_scorer import TextScorer
 from visp_trl.pipeline.run_folder import locked
-from visp_trl.policies.scorer import PictureScorer
+from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training import data
 from visp_trl.reward_training import folder as reward_folder
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
@@ -135,11 +135,11 @@ def _as_begun_by_0_2(
 
 def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> None:
     """A comment is read whole or refused: cut short, the two sides of a pair could be one text."""
-    if isinstance(scorer, PictureScorer):
+    if isinstance(scorer, VLMRewardModel):
         texts = as_read_by(scorer.policy.config, [row["text"] for row in rows])
         scorer.processor.check_targets(rows)
-        scorer.processor.check_comments([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
-        encoded, limit = scorer.processor.comment_ids(texts), max_length or math.inf
+        scorer.processor.check_completions([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
+        encoded, limit = scorer.processor.tokenize_completions(texts), max_length or math.inf
     else:
         encoded, limit = scorer.encode(rows), scorer.max_length
     if long := [
@@ -177,7 +177,7 @@ def _new_scorer(settings: LearningSettings, pictures: bool, extractors: dict[str
     if not pictures:
         return TextScorer(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
-    return PictureScorer.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
+    return VLMRewardModel.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
 
 
 def _trainer_config(settings: LearningSettings, device: torch.device, precision: str) -> ScorerConfig:
@@ -207,7 +207,7 @@ def _learnt_by_base(name: str) -> Provenance:
 @torch.no_grad()
 def _scores(scorer: Scorer, rows: list[Row]) -> list[float]:
     scorer.model.eval()
-    if isinstance(scorer, PictureScorer):
+    if isinstance(scorer, VLMRewardModel):
         return scores_by_post(scorer, rows)
     # Equal texts are scored once, so that rounding cannot break their tie.
     keys = [tuple(ids) for ids in scorer.encode(rows)]

@@ -13,11 +13,11 @@ import torch
 
 from visp_trl.losses.preference import preference_loss
 from visp_trl.models.text_scorer import TextScorer
-from visp_trl.policies.scorer import PictureScorer
+from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training.comparisons import Comparison
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
-Scorer = TextScorer | PictureScorer
+Scorer = TextScorer | VLMRewardModel
 
 
 @dataclass
@@ -33,7 +33,7 @@ class ScorerTrainer(BaseTrainer):
         self.scorer = scorer
 
     def row_lengths(self) -> Sequence[int] | None:
-        if isinstance(self.scorer, PictureScorer):  # it pads nothing
+        if isinstance(self.scorer, VLMRewardModel):  # it pads nothing
             return None
         return [max(map(len, self.scorer.encode(one.rows))) for one in self.train_dataset]
 

@@ -21,7 +21,7 @@ from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.policies.lora import base_policy
-from visp_trl.policies.probe import LIKELIHOODS, ProbeScorer
+from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel
 from visp_trl.reward_training.ridge import fit_head
 from visp_trl.storage import STAMP, atomic, digest, remove, write_json, write_text
 from visp_trl.trainers.checkpoints import flush
@@ -59,7 +59,7 @@ def reader_line(result: Mapping[str, Any]) -> str:
 def _learn(run: Run, folder: Path) -> dict[str, Any]:
     settings, prompts, started = run.settings, run.inputs.rated, time.monotonic()
     learnt = _save_policy(run, folder) | Provenance(trained=ExampleHashes.of(prompts))
-    scorer = ProbeScorer.without_head(folder, launch.state().device, settings.mixed_precision)
+    scorer = LinearProbeModel.without_head(folder, launch.state().device, settings.mixed_precision)
     scorer.cache_images()
     features = read_features(scorer, prompts)
     ratings = [torch.tensor([counts for _, *counts in prompt["rated"]]).float() for prompt in prompts]
@@ -84,16 +84,16 @@ def _save_policy(run: Run, folder: Path) -> Provenance:
     settings, sft = run.settings, run.folder / "sft"
     model = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
     base_policy(model).config.update({"scores_comments": True, "probe": True, "plain_text": False})
-    ProbeScorer(model, run.inputs.processor, settings.mixed_precision, use_cache=False).export(folder)
+    LinearProbeModel(model, run.inputs.processor, settings.mixed_precision, use_cache=False).export(folder)
     source = sft if is_finished(sft) else settings.sft_model
     return learnt_by_saved_policy(source) if source else Provenance(seed=settings.seed)
 
 
-def read_features(scorer: ProbeScorer, prompts: Sequence[Row]) -> list[Tensor]:
-    store, found = FeatureStore(scorer.policy, scorer.precision, ("probe", scorer.processor.picture_settings())), []
+def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tensor]:
+    store, found = FeatureStore(scorer.policy, scorer.precision, ("probe", scorer.processor.image_settings())), []
     for prompt in tqdm(prompts, desc="Reading rated comments", delay=2):
         texts, processor = [text for text, *_ in prompt["rated"]], scorer.processor
-        key = digest(processor.picture_key(prompt), processor.fitted_prompt(prompt), texts)
+        key = digest(processor.image_key(prompt), processor.fitted_prompt(prompt), texts)
         if (entry := store.read(key)) is None:
             store.write(key, entry := {"features": scorer.features([prompt | {"text": text} for text in texts])})
         found.append(entry["features"])

@@ -56,7 +56,7 @@ def trial_posts(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
 def try_on(mix: RewardMix, processor: PolicyProcessor, posts: Sequence[Row], shown: Sequence[Row]) -> None:
     """Score a comment for each post. `shown` are the posts as the rewards get them."""
     texts = [post.get("text") or _STAND_IN for post in posts]
-    mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.comment_ids(texts))
+    mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.tokenize_completions(texts))
 
 
 def _lacking_columns(reward: Reward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:

@@ -11,7 +11,7 @@ from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import inside_run, load_config
-from visp_trl.policies.scorer import is_picture_scorer
+from visp_trl.policies.reward_model import is_vlm_reward_model
 from visp_trl.runtime import default_device
 from visp_trl.sarcasm.dip.model import DIPConfig
 from visp_trl.sarcasm.dip.reward import DIPReward
@@ -183,11 +183,11 @@ def load_model_reward(
     name: str | Path, options: Options, device: torch.device, precision: str
 ) -> tuple[str, RewardFunction]:
     config = None if StockAdapter.find(str(name)) else load_config(str(name))
-    if isinstance(config, DIPConfig) or is_picture_scorer(config):
+    if isinstance(config, DIPConfig) or is_vlm_reward_model(config):
         refuse_unknown(options, (), str(name))
     if isinstance(config, DIPConfig):
         return DIP, DIPReward.from_pretrained(name, device, precision)
-    if is_picture_scorer(config):
+    if is_vlm_reward_model(config):
         return PICTURE_REWARD, PictureReward(name, device, precision)
     if config and not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise UserError(

@@ -12,8 +12,8 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_config, local_folder
-from visp_trl.policies.probe import ProbeScorer
-from visp_trl.policies.scorer import PictureScorer
+from visp_trl.policies.probe import LinearProbeModel
+from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.scoring.calling import also_for_trl, one_picture_each
 from visp_trl.scoring.columns import Reads
 from visp_trl.storage import digest, file_digest
@@ -31,7 +31,7 @@ class PictureReward:
 
     def __init__(self, name: str | Path, device: torch.device, precision: str = "no") -> None:
         self.folder = local_folder(name)
-        kind = ProbeScorer if getattr(load_config(str(self.folder)), "probe", False) else PictureScorer
+        kind = LinearProbeModel if getattr(load_config(str(self.folder)), "probe", False) else VLMRewardModel
         self.scorer = kind.from_pretrained(self.folder, device, precision)
         self.reads = Reads(required=frozenset(self.scorer.processor.prompt_columns))
 
@@ -56,9 +56,9 @@ class PictureReward:
         if lacking := [column for column in processor.prompt_columns if column not in columns]:
             raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these posts lack. Add it.")
         paths = columns.get("image", [None])
-        if self.scorer.reader.collator.store and all(isinstance(path, str) for path in paths):
+        if self.scorer.prompts.collator.store and all(isinstance(path, str) for path in paths):
             images = paths
-        elif self.scorer.reader.collator.store:
+        elif self.scorer.prompts.collator.store:
             raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
@@ -72,14 +72,14 @@ class PictureReward:
         extractors = self.scorer.processor.extractors
         keys = [(id(row["image"]), *(repr(row.get(part)) for part in extractors)) for row in rows]
         posts: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
-        keep = self.scorer.reader.collator.store is not None  # a page's pictures must leave no trace
+        keep = self.scorer.prompts.collator.store is not None  # a page's pictures must leave no trace
         read = fill_context(list(posts.values()), extractors, self.scorer.policy.device, keep=keep)
         filled = dict(zip(posts, read, strict=True))
         return [row | {part: filled[key][part] for part in extractors} for row, key in zip(rows, keys, strict=True)]
 
 
 @torch.no_grad()
-def scores_by_post(scorer: PictureScorer, rows: Sequence[Row]) -> list[float]:
+def scores_by_post(scorer: VLMRewardModel, rows: Sequence[Row]) -> list[float]:
     posts, scores = scorer.posts(rows), dict[int, float]()
     for start in tqdm(range(0, len(posts), _POSTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
         places = [place for own in posts[start : start + _POSTS_PER_BATCH] for place in own]

@@ -38,7 +38,7 @@ def row_scorer(
     if model:
         folder = local_folder(model)
         processor, dip, reader = load_processor(folder), saved_dip(folder), saved_reader(folder)
-        ids = [[*own, processor.end_token_ids()[0]] for own in processor.comment_ids(texts)]
+        ids = [[*own, processor.end_token_ids()[0]] for own in processor.tokenize_completions(texts)]
         needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
         prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
     else:

@@ -82,7 +82,7 @@ class SFTSettings(Stage):
     metric_for_best_model: Literal["loss"] | None = setting(None, _BEST)
 
 
-class PPOAlgorithm(Section):
+class RLSettings(Section):
     k: int = setting(5, "Candidates for each prompt.", ge=1)
     temperature: float = setting(1.0, "Temperature of the rollouts.", gt=0)
     top_k: int = setting(0, "Sample rollouts from this many likeliest tokens; 0 is all.", ge=0)
@@ -125,7 +125,7 @@ IGNORED_BY_ALGORITHM: dict[str, tuple[str, ...]] = {
 }
 
 
-class PPOSettings(PPOAlgorithm, Stage):
+class PPOSettings(RLSettings, Stage):
     num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
     learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
     metric_for_best_model: Literal["reward", "loss"] | None = setting(None, _BEST)

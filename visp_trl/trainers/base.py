@@ -1,5 +1,6 @@
 """What the three trainers share: batch order, logs reduced over processes, safe checkpoints and clean stops."""
 
+import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
@@ -18,9 +20,7 @@ from visp_trl.launch import refuse_sharded_model, refuse_sharding_arguments
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
-from visp_trl.trainers.callbacks import Progress
-from visp_trl.trainers.overflow import OverflowGuard
-from visp_trl.trainers.private_api import check_private_methods, use_one_gpu
+from visp_trl.trainers.callbacks import OverflowGuard, Progress
 from visp_trl.trainers.stopping import GuardedMix, Outcome, RewardGuard, RewardStop, StopSignals, leave_process_group
 
 logger = logging.getLogger(__name__)
@@ -315,3 +315,35 @@ class _BatchBoundary(TrainerCallback):
             self.stopped = self.save = control.should_training_stop = True
         control.should_save, control.should_evaluate = self.save, self.evaluate
         self.save = self.evaluate = False
+
+
+_METHODS = {
+    "_save_checkpoint": ["model", "trial"],
+    "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+    "_load_best_model": [],
+    "_determine_best_metric": ["metrics", "trial"],
+}
+
+
+def check_private_methods() -> None:
+    """An override of a method that is gone would never be called, and nothing would say so."""
+    for name, parameters in _METHODS.items():
+        method = getattr(transformers.Trainer, name, None)
+        if method is None or list(inspect.signature(method).parameters)[1:] != parameters:
+            raise _unsupported(f"Trainer.{name}")
+
+
+def use_one_gpu(args: Any) -> Any:
+    """With several GPUs and no launcher, `Trainer` would use DataParallel, which cuts packed batches apart."""
+    if args.n_gpu > 1:
+        args._n_gpu = 1
+    if args.n_gpu > 1:
+        raise _unsupported("TrainingArguments._n_gpu")
+    return args
+
+
+def _unsupported(name: str) -> UserError:
+    return UserError(
+        f"visp-trl relies on {name}, which transformers {transformers.__version__} has changed or removed. "
+        'Upgrade visp-trl, or run: pip install "transformers==5.27.*"'
+    )

@@ -32,7 +32,7 @@ class PolicyConfig(BaseConfig):
 class PolicyTrainer(BaseTrainer):
     """Rows have `image` (a path), the prompt's parts, and as `text` any reference comment."""
 
-    caches_pictures = True
+    caches_images = True
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class PolicyTrainer(BaseTrainer):
         args: PolicyConfig,
         *,
         processing_class: PolicyProcessor,
-        learnt_columns: Sequence[str] = ("text", OTHER_TEXTS),
+        completion_columns: Sequence[str] = ("text", OTHER_TEXTS),
         peft_config: Any = None,
         **options: Any,
     ) -> None:
@@ -50,12 +50,12 @@ class PolicyTrainer(BaseTrainer):
             model = add_lora(model, peft_config)
         super().__init__(model, args, processing_class=processing_class, **options)
         self.policy = base_policy(model)
-        self.prompts = PromptEncoder(self.policy, processing_class, args.precision, self.caches_pictures)
+        self.prompts = PromptEncoder(self.policy, processing_class, args.precision, self.caches_images)
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
         processing_class.check_targets(rows)
-        processing_class.check_comments(rows, learnt_columns)
-        processing_class.check_comments(list(self.eval_dataset or ()))
+        processing_class.check_completions(rows, completion_columns)
+        processing_class.check_completions(list(self.eval_dataset or ()))
         self.prompts.prepare(rows)
 
     def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:

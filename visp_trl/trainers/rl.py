@@ -58,7 +58,7 @@ class PPOTrainer(PolicyTrainer):
         has_references = any(row.get("text") for row in rows)
         self.scores_references = has_references and bool(args.ce_weight or aux_losses)
         columns = [*(["text"] if self.scores_references else []), *(PAIR if self.uses_table_pairs else ())]
-        super().__init__(model, args, learnt_columns=columns, **options)
+        super().__init__(model, args, completion_columns=columns, **options)
         self.policy.disable_dropout()
         self.steps_per_batch, self.algorithm = args.num_passes, ALGORITHMS[args.algorithm]
         self.reward = None if reward is None else self.guarded(RewardMix.of(reward))
@@ -125,11 +125,11 @@ class PPOTrainer(PolicyTrainer):
         if drawn:
             self.ties.observe(rollouts)
         self.algorithm.prepare(rollouts, args, self.total)
-        tokens = self.mean_count([one.ppo_mask for one in rollouts])
-        comments = self.mean_count([one.ppo_mask.any(-1) for one in rollouts])
+        tokens = self.mean_count([one.loss_mask for one in rollouts])
+        comments = self.mean_count([one.loss_mask.any(-1) for one in rollouts])
         label_tokens = self.mean_count([batch["labels"] != IGNORED for batch in batches])
         for rollout in rollouts:
-            rollout.ppo_tokens, rollout.ppo_comments, rollout.label_tokens = tokens, comments, label_tokens
+            rollout.num_tokens, rollout.num_completions, rollout.label_tokens = tokens, comments, label_tokens
         return rollouts
 
     def draw(self, batches: Sequence[dict[str, Any]]) -> list[Samples]:

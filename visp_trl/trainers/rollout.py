@@ -35,20 +35,20 @@ class Rollout:
     values: Tensor | None
     is_tied: Tensor = field(init=False)
     """(prompts,): whether the rewards tell none of a prompt's comments apart, or for k = 1 none of the step's."""
-    ppo_mask: Tensor = field(init=False)
+    loss_mask: Tensor = field(init=False)
     """The tokens that the algorithm trains on. It sets this, and the next two if it has them."""
     advantages: Tensor = field(init=False)
     returns: Tensor | None = None
     told_apart: bool = True
     """Whether a reward has told any two comments apart yet, in this stage."""
-    ppo_tokens: Tensor | float = 1.0
-    ppo_comments: Tensor | float = 1.0
+    num_tokens: Tensor | float = 1.0
+    num_completions: Tensor | float = 1.0
     label_tokens: Tensor | float = 1.0
     """These three are counts in the step's average micro-batch, over all processes. Divide sums by them."""
 
     def __post_init__(self) -> None:
         self.is_tied = ~self.has_winner
-        self.ppo_mask = self.candidates.mask & self.is_scored[..., None]
+        self.loss_mask = self.candidates.mask & self.is_scored[..., None]
         self.advantages = torch.zeros_like(self.logprobs)
 
     @property
@@ -91,7 +91,7 @@ class Rollout:
 
     def token_mean(self, per_token: Tensor) -> Tensor:
         """Over the tokens that the step trains on."""
-        return (per_token * self.ppo_mask).sum() / self.ppo_tokens
+        return (per_token * self.loss_mask).sum() / self.num_tokens
 
     def tokens_of(self, index: Tensor) -> Tensor:
         """A mask of one candidate's tokens for each prompt."""
@@ -132,7 +132,9 @@ def has_pair(row: Row) -> bool:
 
 def table_pairs(rows: Sequence[Row], processor: PolicyProcessor, device: torch.device) -> Targets:
     """Each row's own `chosen` and `rejected`, in place of samples."""
-    ids = processor.encode_comments([str(row[side]) for row in rows for side in PAIR]).to(device).unflatten(0, (-1, 2))
+    ids = (
+        processor.completion_labels([str(row[side]) for row in rows for side in PAIR]).to(device).unflatten(0, (-1, 2))
+    )
     return Targets(ids.clamp(min=0), ids != IGNORED)
 
 

@@ -34,7 +34,7 @@ class SFTTrainer(PolicyTrainer):
         if (most := max(map(len, texts))) == 1:
             return batch["labels"]
         padded = [text for own in texts for text in own + [None] * (most - len(own))]
-        return self.processing_class.encode_comments(padded).unflatten(0, (-1, most)).to(batch["labels"].device)
+        return self.processing_class.completion_labels(padded).unflatten(0, (-1, most)).to(batch["labels"].device)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         outputs = model(labels=inputs["labels"], **inputs["prompt"])

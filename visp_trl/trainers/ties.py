@@ -90,7 +90,7 @@ class TieWatch:
             rollout.rewards = rollout.rewards.new_tensor(values[places]).view_as(rollout.rewards)
             rollout.is_tied = rollout.is_tied.new_tensor(tied[places][:: self.args.k])
             # Until then, all there is to follow is rounding in the KL, which Adam would magnify.
-            rollout.told_apart, rollout.ppo_mask = self.told_apart, rollout.ppo_mask & self.told_apart
+            rollout.told_apart, rollout.loss_mask = self.told_apart, rollout.loss_mask & self.told_apart
 
     def _record(self, totals: Sequence[Total], any_differ: bool) -> None:
         self.rollouts += 1

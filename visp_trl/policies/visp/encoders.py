@@ -50,7 +50,7 @@ def encoder_tokenizer(name: str, vilt_tokenizer: str) -> Any:
     return load_tokenizer(vilt_tokenizer if encoder_kind(name) == "vilt_from_vit" else name)
 
 
-def pretrained_towers(name: str, fusion: str, vilt_tokenizer: str) -> list[Any]:
+def pretrained_encoders(name: str, fusion: str, vilt_tokenizer: str) -> list[Any]:
     kind = encoder_kind(name)
     if kind == "vilt":
         return [load_weights(ViltModel, name, add_pooling_layer=False)]
@@ -63,7 +63,7 @@ def pretrained_towers(name: str, fusion: str, vilt_tokenizer: str) -> list[Any]:
 
 
 def build_encoder(config: Any, towers: list[Any] | None = None) -> ViltEncoder | SiglipEncoder:
-    """From `pretrained_towers`, or with weights still to be loaded."""
+    """From `pretrained_encoders`, or with weights still to be loaded."""
     saved = [config_from_dict(values) for values in config.encoder_towers]
     if config.encoder_kind == "siglip":
         classes = (SiglipVisionModel, SiglipTextModel)

@@ -24,10 +24,10 @@ from visp_trl.models.pretrained import (
     refuse_quantised,
 )
 from visp_trl.policies.distribution import Targets
-from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
+from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, merged
 from visp_trl.policies.prompts import build_prompt
-from visp_trl.policies.visp.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_towers
+from visp_trl.policies.visp.encoders import DESCRIPTIONS, build_encoder, encoder_kind, pretrained_encoders
 from visp_trl.policies.visp.seq2seq import Memory, Seq2Seq
 from visp_trl.policies.visp.text_models import decoder_prefix, load_text_model, runner
 from visp_trl.settings.schema import BERT, FUSIONS
@@ -111,7 +111,7 @@ class VispModel(Policy, CompositeModel):
         )
         towers = None
         if fusion != "none":
-            towers = pretrained_towers(image_encoder, fusion, vilt_tokenizer)
+            towers = pretrained_encoders(image_encoder, fusion, vilt_tokenizer)
             config.encoder_kind = encoder_kind(image_encoder)
             config.encoder_towers = [config_to_dict(tower.config) for tower in towers]
             config.sources = {**(config.sources or {}), "image_encoder": public_name(image_encoder)}
@@ -236,12 +236,12 @@ class VispModel(Policy, CompositeModel):
     def start(self, **prompt: Any) -> tuple[Stepper, Step]:
         return self.seq2seq.start(self.encode(**prompt))
 
-    def frozen_tower(self) -> Tower | None:
+    def frozen_encoder(self) -> FrozenEncoder | None:
         if self.image_encoder is None or not self.config.freeze_image_encoder:
             return None
-        return Tower(self.image_encoder, (self.config.fusion, self.config.encoder_kind), batched=True)
+        return FrozenEncoder(self.image_encoder, (self.config.fusion, self.config.encoder_kind), batched=True)
 
-    def read_pictures(self, pictures: Sequence[Picture]) -> list[Picture]:
+    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
         pixels = [picture["pixel_values"].to(self.device) for picture in pictures]
         if "ids" not in pictures[0]:
             return [{"states": states} for states in self.image_encoder(pixels, None, None)]

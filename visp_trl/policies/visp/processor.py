@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from visp_trl.data.controls import asked_labels
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import config_from_dict, load_config, load_tokenizer, local_folder, saved_config
-from visp_trl.policies.interface import Picture
+from visp_trl.policies.interface import EncodedImage
+from visp_trl.policies.lengths import positions_of
 from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
-from visp_trl.policies.room import positions_of
 from visp_trl.policies.visp.encoders import encoder_tokenizer, reads_prompt
 from visp_trl.policies.visp.model import VispModel
 from visp_trl.policies.visp.text_models import end_token_id
@@ -67,16 +67,16 @@ class VispProcessor(PolicyProcessor):
             encoder_max_length=self.encoder_max_length,
         )
 
-    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+    def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         return {"pixel_values": self.pixels(row["image"]), **self._for_encoder(row)} if self.pixels else {}
 
-    def picture_key(self, row: Mapping[str, Any]) -> str:
+    def image_key(self, row: Mapping[str, Any]) -> str:
         return digest(file_digest(row["image"]), [ids.tolist() for ids in self._for_encoder(row).values()])
 
-    def picture_settings(self) -> object:
+    def image_settings(self) -> object:
         return self.pixels
 
-    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
         inputs = self.encode_prompts(rows)
         if "states" in pictures[0]:
             inputs["image_states"] = pad_sequence([picture["states"].float() for picture in pictures], batch_first=True)
@@ -97,7 +97,7 @@ class VispProcessor(PolicyProcessor):
     def count_tokens(self, prompt: str) -> int:
         return len(self.tokenizer(_defused(self.tokenizer, prompt), verbose=False)["input_ids"])
 
-    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+    def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         plain = [_defused(self.tokenizer, text) for text in texts]
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self.tokenizer(text_target=plain, **options)["input_ids"]
@@ -109,7 +109,7 @@ class VispProcessor(PolicyProcessor):
         # The paper's prompt has the target first, so the tokenizer's own cut takes the right end.
         return self.prompt(row) if self.prompt_template is None else self.fitted_prompt(row)
 
-    def _for_encoder(self, row: Mapping[str, Any]) -> Picture:
+    def _for_encoder(self, row: Mapping[str, Any]) -> EncodedImage:
         if self.encoder_tokenizer is None:
             return {}
         return {"ids": _tokenize(self.encoder_tokenizer, [self._wording(row)], self.encoder_max_length)["input_ids"][0]}

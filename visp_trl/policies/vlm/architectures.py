@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from visp_trl.errors import UserError
-from visp_trl.policies.interface import Picture
+from visp_trl.policies.interface import EncodedImage
 from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS
 
 _MOST_TILES_ACROSS = 4  # no SmolVLM was trained on more
@@ -37,7 +37,7 @@ class Architecture:
         """From `get_image_features` on one picture: (1, tokens, width), and one more row for each later layer fed."""
         return torch.cat(list(features.pooler_output))[None]
 
-    def positions(self, model: Any, ids: Tensor, is_picture: Tensor, picture: Picture) -> Tensor:
+    def positions(self, model: Any, ids: Tensor, is_picture: Tensor, picture: EncodedImage) -> Tensor:
         """(axes, tokens), for one prompt."""
         return torch.arange(len(ids), device=ids.device)[None]
 
@@ -79,7 +79,7 @@ class Qwen2VL(Architecture):
         # Only the default gives way to a lower limit that the model was saved with.
         size["longest_edge"] = min(size["longest_edge"], most) if tokens == DEFAULT_IMAGE_TOKENS else most
 
-    def positions(self, model: Any, ids: Tensor, is_picture: Tensor, picture: Picture) -> Tensor:
+    def positions(self, model: Any, ids: Tensor, is_picture: Tensor, picture: EncodedImage) -> Tensor:
         if not is_picture.any():
             return super().positions(model, ids, is_picture, picture).expand(3, -1)
         # Asked for each prompt, since the model would keep one batch's offsets and lose them when rows are dropped.

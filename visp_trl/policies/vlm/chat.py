@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from visp_trl.errors import UserError, first_line
-from visp_trl.policies.interface import Picture
+from visp_trl.policies.interface import EncodedImage
 
 _QUESTION, _ANSWER = "question0", "answer0"
 _TILE_MARK = re.compile(r"<row_\d+_col_\d+>|<global-img>")
@@ -23,7 +23,7 @@ class ChatPrompt:
     """One row's whole prompt. It stays on the host, where the model lays out its tokens."""
 
     ids: Tensor
-    picture: Picture
+    picture: EncodedImage
 
 
 class Chat:
@@ -56,7 +56,7 @@ class Chat:
             )
         self.lead, self.end_token_id = processor.image_token + before_question, ending[0]
 
-    def encode_picture(self, image: Any, **options: Any) -> Picture:
+    def preprocess_image(self, image: Any, **options: Any) -> EncodedImage:
         """The processor's tensors for it, and as `opening` the tokens up to the last that it brings."""
         inputs = self.processor.apply_chat_template(
             user_turn(image, _QUESTION),
@@ -71,7 +71,7 @@ class Chat:
             "opening": opening
         }
 
-    def encode_description(self, description: str) -> Picture:
+    def encode_description(self, description: str) -> EncodedImage:
         """Its words go where a picture's tokens would, and the tower has nothing to read."""
         before, after = self._around_picture
         return {"opening": torch.tensor([*before, *self.encode(description), *after]), "states": torch.empty(0)}
@@ -79,13 +79,13 @@ class Chat:
     @cached_property
     def frame_length(self) -> int:
         """The positions that a picture and the template take. Qwen-VL's pictures take few, whatever their size."""
-        return len(self.encode_picture(Image.new("RGB", _BLANK_SIZE))["opening"]) + len(self.after_picture(""))
+        return len(self.preprocess_image(Image.new("RGB", _BLANK_SIZE))["opening"]) + len(self.after_picture(""))
 
     @cached_property
     def _around_picture(self) -> tuple[list[int], list[int]]:
         is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
         one_tile = {"do_image_splitting": False} if is_tiled else {}
-        opening = self.encode_picture(Image.new("RGB", _BLANK_SIZE), **one_tile)["opening"]
+        opening = self.preprocess_image(Image.new("RGB", _BLANK_SIZE), **one_tile)["opening"]
         places = (opening == opening.mode().values).nonzero()  # the token that is repeated for each patch
         return opening[: places.min()].tolist(), opening[places.max() + 1 :].tolist()
 

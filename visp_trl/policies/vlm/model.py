@@ -14,7 +14,7 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.models.kernels import tune_for_decoding, without_cudnn_plans
 from visp_trl.models.pretrained import load_config, local_folder, locate, pinned, public_name, saved_config
 from visp_trl.policies.distribution import Targets, projected_logprobs
-from visp_trl.policies.interface import LoraScope, Picture, Policy, Scored, Step, Stepper, Tower
+from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
 from visp_trl.policies.vlm.architectures import architecture_of
@@ -28,7 +28,7 @@ from visp_trl.policies.vlm.weights import is_quantised, load_stock, saved_value_
 class VLMPolicy(Policy):
     """Its weights have the stock model's names, so that it, and an adapter on it, is saved as the stock model's."""
 
-    posts_per_cpu_batch = 4  # reading a picture takes seconds, beside which a larger batch saves little
+    rows_per_cpu_batch = 4  # reading a picture takes seconds, beside which a larger batch saves little
 
     model: Any
     lm_head: nn.Linear
@@ -156,10 +156,14 @@ class VLMPolicy(Policy):
             return fields | {"base_model_name_or_path": hub_id.repo, "revision": hub_id.revision}
         return fields | {"base_model_name_or_path": locate(name)}
 
-    def frozen_tower(self) -> Tower | None:
-        return Tower(self.tower, self.config.model_type, batched=False) if self.config.freeze_image_encoder else None
+    def frozen_encoder(self) -> FrozenEncoder | None:
+        return (
+            FrozenEncoder(self.tower, self.config.model_type, batched=False)
+            if self.config.freeze_image_encoder
+            else None
+        )
 
-    def read_pictures(self, pictures: Sequence[Picture]) -> list[Picture]:
+    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
         read = []
         for picture in pictures:
             inputs = {
@@ -172,12 +176,12 @@ class VLMPolicy(Policy):
 
     def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
         scored = []
-        for group, states in zip(groups, self.comment_states(groups, **prompt), strict=True):
+        for group, states in zip(groups, self.completion_states(groups, **prompt), strict=True):
             logprobs = projected_logprobs(states, self.lm_head.weight, self.lm_head.bias, group.packed())
             scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask)))
         return scored
 
-    def comment_states(
+    def completion_states(
         self, groups: Sequence[Targets], also_of_layer: int | None = None, **prompt: Any
     ) -> list[Tensor]:
         """For each group, the (tokens, width) states that predict its real tokens, in order.
@@ -224,7 +228,7 @@ class VLMPolicy(Policy):
     ) -> tuple[Tensor, Trees]:
         """The last states of all the trees' tokens, end to end."""
         device, both_ways = self.device, self.architecture.picture_attends_both_ways
-        pictures = [one.picture if "states" in one.picture else self.read_pictures([one.picture])[0] for one in chats]
+        pictures = [one.picture if "states" in one.picture else self.encode_images([one.picture])[0] for one in chats]
         ids = torch.tensor([token for tree in trees for token in tree.ids])
         is_picture = torch.cat([F.pad(tree.is_picture, (0, len(tree.ids) - tree.prompt_length)) for tree in trees])
         embeddings = self.decoder.get_input_embeddings()(ids.masked_fill(is_picture, 0).to(device))

@@ -11,9 +11,9 @@ from transformers import AutoProcessor, AutoTokenizer
 from visp_trl.data.images import DESCRIPTION, load_image
 from visp_trl.errors import UserError, first_line
 from visp_trl.models.pretrained import adapted_model, config_from_dict, loading, local_folder, locate, saved_config
-from visp_trl.policies.interface import Picture
+from visp_trl.policies.interface import EncodedImage
+from visp_trl.policies.lengths import positions_of
 from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PolicyProcessor, Rows, read_settings
-from visp_trl.policies.room import positions_of
 from visp_trl.policies.vlm.chat import Chat, ChatPrompt
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.storage import file_digest
@@ -55,22 +55,22 @@ class VLMProcessor(PolicyProcessor):
         self.chat.processor.save_pretrained(folder)
         self.write_settings(folder, family=self.family, end_token_ids=self.ends)
 
-    def encode_picture(self, row: Mapping[str, Any]) -> Picture:
+    def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         image = load_image(row["image"])
         if DESCRIPTION in image.info:
             return self.chat.encode_description(image.info[DESCRIPTION])
         try:
-            return self.chat.encode_picture(image)
+            return self.chat.preprocess_image(image)
         except ValueError as error:
             raise UserError(f"The model cannot read the picture {row['image']}: {first_line(error)}") from None
 
-    def picture_key(self, row: Mapping[str, Any]) -> str:
+    def image_key(self, row: Mapping[str, Any]) -> str:
         return file_digest(row["image"])
 
-    def picture_settings(self) -> object:
+    def image_settings(self) -> object:
         return self.chat.processor.image_processor.to_dict(), self.chat.processor.chat_template, self.chat.controls
 
-    def assemble(self, rows: Rows, pictures: Sequence[Picture]) -> dict[str, Any]:
+    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
         texts = [torch.tensor(self.chat.after_picture(self.fitted_prompt(row))) for row in rows]
         pairs = zip(pictures, texts, strict=True)
         return {"chats": [ChatPrompt(torch.cat([picture["opening"], text]), picture) for picture, text in pairs]}
@@ -78,12 +78,12 @@ class VLMProcessor(PolicyProcessor):
     def count_tokens(self, prompt: str) -> int:
         return len(self.chat.encode(prompt))
 
-    def comment_room(self, row: Mapping[str, Any] | None = None) -> int:
+    def completion_room(self, row: Mapping[str, Any] | None = None) -> int:
         is_known = row is not None and all(row.get(part) is not None for part in self.extractors)
         wording = self.count_tokens(self.fitted_prompt(row)) if row and is_known else self.max_prompt_length
         return self.positions - self.chat.frame_length - wording
 
-    def comment_ids(self, texts: Sequence[str]) -> list[list[int]]:
+    def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.chat.encode(text, self.chat.before_answer) for text in texts]
 
     def end_token_ids(self) -> list[int]:

@@ -12,9 +12,9 @@ from visp_trl.trainers.rollout import Rollout
 
 def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
     for rollout in rollouts:
-        rollout.ppo_mask = rollout.tokens_of(rollout.best) & rollout.has_winner[:, None, None]
+        rollout.loss_mask = rollout.tokens_of(rollout.best) & rollout.has_winner[:, None, None]
 
 
 def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
-    loss = winners_loss(outputs.logprobs, rollout.ppo_mask, rollout.ppo_tokens)
+    loss = winners_loss(outputs.logprobs, rollout.loss_mask, rollout.num_tokens)
     return loss, {"loss/best_of_n": loss}

@@ -12,13 +12,13 @@ from visp_trl.trainers.rollout import Rollout
 
 def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
     for rollout in rollouts:
-        rollout.advantages = group_advantages(rollout.rewards)[..., None] * rollout.ppo_mask
+        rollout.advantages = group_advantages(rollout.rewards)[..., None] * rollout.loss_mask
 
 
 def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
     old, reference = rollout.logprobs, rollout.reference_logprobs
     losses = grpo_loss(
-        outputs.logprobs, old, reference, rollout.advantages, rollout.ppo_mask, args.clip_range, args.kl_coef
+        outputs.logprobs, old, reference, rollout.advantages, rollout.loss_mask, args.clip_range, args.kl_coef
     )
-    loss = losses.sum() / rollout.ppo_comments
+    loss = losses.sum() / rollout.num_completions
     return loss, {"loss/grpo": loss}

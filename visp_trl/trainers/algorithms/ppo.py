@@ -15,8 +15,8 @@ from visp_trl.trainers.rollout import Rollout
 def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
     for rollout in rollouts:
         if rollout.values is None and args.k > 1:  # the only scored comment of a prompt has no baseline
-            rollout.ppo_mask = rollout.ppo_mask & (rollout.is_scored.sum(1) > 1)[:, None, None]
-        mask = rollout.ppo_mask
+            rollout.loss_mask = rollout.loss_mask & (rollout.is_scored.sum(1) > 1)[:, None, None]
+        mask = rollout.loss_mask
         rewards = rollout.rewards.nan_to_num()
         if rollout.values is None and (args.k > 1 or args.whiten_advantages):
             rewards = rewards.masked_fill(rollout.is_tied[:, None], 0)  # their baseline would cancel them, inexactly
@@ -26,12 +26,12 @@ def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tenso
         else:
             rollout.advantages = gae(shaped, rollout.values, mask, args.gamma, args.gae_lambda)
             rollout.returns = rollout.advantages + rollout.values
-    totals = total(torch.stack([moments(one.advantages, one.ppo_mask) for one in rollouts]).sum(0))
+    totals = total(torch.stack([moments(one.advantages, one.loss_mask) for one in rollouts]).sum(0))
     for rollout in rollouts:
         if args.whiten_advantages:
-            rollout.advantages = whiten(rollout.advantages, rollout.ppo_mask, totals)
+            rollout.advantages = whiten(rollout.advantages, rollout.loss_mask, totals)
         if args.best_only:
-            rollout.ppo_mask = rollout.ppo_mask & rollout.tokens_of(rollout.best)
+            rollout.loss_mask = rollout.loss_mask & rollout.tokens_of(rollout.best)
 
 
 def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:

@@ -26,17 +26,17 @@ from visp_trl.runtime import autocast
 _OWN_FIELDS = ("scores_comments", "plain_text", "probe")
 
 
-def is_picture_scorer(config: Any) -> bool:
+def is_vlm_reward_model(config: Any) -> bool:
     return getattr(config, "scores_comments", False)
 
 
-class PictureScorer:
+class VLMRewardModel:
     """Rows have `text`, `image` and the prompt's parts. Those of one post share one reading of it."""
 
     def __init__(self, model: Any, processor: PolicyProcessor, precision: str, use_cache: bool) -> None:
         self.model, self.processor, self.precision = model, processor, precision
         self.policy: Any = base_policy(model)
-        self.reader = PromptEncoder(self.policy, processor, precision, use_cache)
+        self.prompts = PromptEncoder(self.policy, processor, precision, use_cache)
 
     @classmethod
     def from_base(cls, name: str, precision: str, *, lora_r: int, plain_text: bool, **processor_fields: Any) -> Self:
@@ -58,7 +58,7 @@ class PictureScorer:
 
     def cache_images(self) -> None:
         """From now on, each `image` must be a path."""
-        self.reader = PromptEncoder(self.policy, self.processor, self.precision)
+        self.prompts = PromptEncoder(self.policy, self.processor, self.precision)
 
     def save_pretrained(self, folder: Path) -> None:
         save_policy(self.model, folder)
@@ -90,21 +90,21 @@ class PictureScorer:
         """Each post's comments, closed by so many end tokens; the rows' places in that order; and the posts' prompt."""
         posts, end = self.posts(rows), self.processor.end_token_ids()[0]
         texts = as_read_by(self.policy.config, [row["text"] for row in rows])
-        self.processor.check_comments(
+        self.processor.check_completions(
             [{"id": f"with {row['text'][:40]!r}", **row, "text": text} for row, text in zip(rows, texts, strict=True)]
         )
-        comments = [torch.tensor(ids + [end] * ends) for ids in self.processor.comment_ids(texts)]
+        comments = [torch.tensor(ids + [end] * ends) for ids in self.processor.tokenize_completions(texts)]
         padded = pad_sequence(comments, batch_first=True, padding_value=IGNORED)
         ids = pad_sequence([padded[own] for own in posts], batch_first=True, padding_value=IGNORED)
         order = [place for own in posts for place in own]
-        return Targets(ids, ids != IGNORED), order, self.reader([rows[own[0]] for own in posts])
+        return Targets(ids, ids != IGNORED), order, self.prompts([rows[own[0]] for own in posts])
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Shape (rows,): the head on the mean of the states after each of a comment's tokens, its end included."""
         # States are those that predict a token, so the state after the end needs one more.
         targets, order, prompt = self.read(rows, ends=2)
         with autocast(self.policy.device, self.precision):
-            (states,) = self.policy.comment_states([targets], **prompt)
+            (states,) = self.policy.completion_states([targets], **prompt)
         means = [own[1:].float().mean(0) for own in states.split(lengths_of(targets))]
         return self.policy.values(torch.stack(means))[torch.tensor(order).argsort()]
 
