@@ -199,7 +199,7 @@ def test_a_detector_that_only_measures_is_not_asked_about_posts_it_learnt(visp, 
 def test_a_model_of_format_1_is_scored_by_its_runs_seed_and_says_what_is_unchecked(visp, tmp_path):
     data, run = table(tmp_path, 30), tmp_path / "run"
     rows = read_lines(data)
-    test = list(rows_0_1.split_posts(read_posts(data), 7)["test"]["id"])
+    test = [row["id"] for row in rows_0_1.split_posts(read_posts(data), 7).test]
     next(row for row in rows if row["id"] not in test)["image"] = f"{test[0].split('-')[0]}.png"
     write_lines(data, rows)
     shutil.copytree(ROOT / "tests/fixtures/release_0_1/model", run / "model")

@@ -197,11 +197,11 @@ TEST_IDS_OF_0_2 = ["8", "23"]
 def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split(tmp_path):
     data = write_lines(tmp_path / "t.jsonl", varied_answers(tmp_path))
     old = rows_0_2.split_posts(read_posts(data), 42)
-    assert list(old["test"]["id"]) == TEST_IDS_OF_0_2 != list(load_posts(data)["test"]["id"])
+    assert [row["id"] for row in old.test] == TEST_IDS_OF_0_2 != list(load_posts(data)["test"]["id"])
     run = stopped_in_format_1(tmp_path / "run", data=old)
     posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].posts
     assert list(posts["train"]) == list(old["train"])
-    learnt = ExampleHashes(pictures=frozenset(picture_hashes(list(old["train"]["image"]))))
+    learnt = ExampleHashes(pictures=frozenset(picture_hashes([row["image"] for row in old.train])))
     assert [row["id"] for row in ScoredPosts.of("t", read_posts(data), "test", 42, learnt).rows] == TEST_IDS_OF_0_2
 
 

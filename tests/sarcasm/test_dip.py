@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError, load_settings
 from visp_trl.data.rows import to_dataset
+from visp_trl.data.splits import Splits
 from visp_trl.pipeline.run_data import load_detector_data
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.dip.layers import CosineBanks
@@ -142,9 +143,9 @@ def test_a_missing_image_is_an_error_unless_it_is_borrowed(mmsd, caplog):
         load_labelled(mmsd, mmsd / "images")
     splits = load_labelled(mmsd, mmsd / "images", borrow_missing_images=True)
     assert "16 of the detector's 18 posts" in caplog.text
-    assert list(splits["train"]["borrowed"]) == [False, False, True, True, True, True]
+    assert [row["borrowed"] for row in splits.train] == [False, False, True, True, True, True]
     assert splits["validation"][0]["id"] == "840006160660983811"
-    assert len(set(splits["test"]["image"])) == 2
+    assert len({row["image"] for row in splits.test}) == 2
 
 
 def test_held_out_posts_are_removed_by_id_and_by_text(mmsd):
@@ -154,7 +155,7 @@ def test_held_out_posts_are_removed_by_id_and_by_text(mmsd):
         {"id": "x", "text": "It's post 3! #mondays # ugh emoji_12"},
         {"id": "y", "text": "more words", "source_ids": ["840006160660983806"]},
     ]
-    assert [text.split()[3] for text in without_posts(train, held_out)["text"]] == ["1", "2", "4"]
+    assert [row["text"].split()[3] for row in without_posts(train, held_out)] == ["1", "2", "4"]
 
 
 def test_no_held_out_picture_is_borrowed(mmsd):
@@ -169,9 +170,9 @@ def test_no_held_out_picture_is_borrowed(mmsd):
 
 def test_dip_is_not_calibrated_on_the_generators_test_posts(mmsd):
     flags = {"reward_data": mmsd, "reward_images": mmsd / "images", "dip_borrow_missing_images": True}
-    posts = {"validation": [{"id": "a", "text": "it's post 1"}], "test": [{"id": "b", "text": "It's post 12!"}]}
+    posts = Splits([], [{"id": "a", "text": "it's post 1"}], [{"id": "b", "text": "It's post 12!"}])
     labelled = load_detector_data(load_settings("smoke", **flags, dip_calibrate=True), posts)
-    numbers = {name: [int(text.split()[3]) for text in labelled[name]["text"]] for name in ("train", "validation")}
+    numbers = {name: [int(row["text"].split()[3]) for row in labelled[name]] for name in ("train", "validation")}
     assert numbers == {"train": [0, 2, 3, 4, 5], "validation": [10, 11, 13, 14, 15]}
 
 
@@ -181,7 +182,7 @@ def test_labels_are_read_by_their_meaning(posts, tmp_path):
 
     def read(labels):
         rows = [{"image": posts[0]["image"], "text": "it", "label": label, "split": "train"} for label in labels]
-        return list(load_labelled(write_lines(tmp_path / "labels.jsonl", rows))["train"]["label"])
+        return [row["label"] for row in load_labelled(write_lines(tmp_path / "labels.jsonl", rows)).train]
 
     assert read(sarcastic + plain) == [1] * 9 + [0] * 9
     with pytest.raises(UserError, match="4 of 4 rows"):

@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import as_datasets, by_split, split_rows
+from visp_trl.data.rows import Row, clean_rows, to_dataset
+from visp_trl.data.splits import Splits, by_split, split_rows
 from visp_trl.data.tables.cells import fold, is_blank
 from visp_trl.data.tables.photos import is_photo_folder, read_photos
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
 
 REQUIRED = ("image", "target", "text")
 """What every post of the paper's task has."""
@@ -53,15 +56,19 @@ def load_posts(
     skip_bad_rows: bool = False,
     optional_target: bool = False,
     prompt_template: str | None = None,
-) -> Any:
+) -> "DatasetDict":
     """A `DatasetDict` of `train`, `validation` and `test` from tables, a folder of photos or a Hub data set.
 
     Posts with targets are taken to be for sarcasm, unless `prompt_template` asks for something else.
     """
+    from datasets import DatasetDict
+
     rows = read_posts(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
     if prompt_template is None and not any(row.get("target") for row in rows):
-        return as_datasets(split_rows(rows, seed))
-    return by_split(rows, seed, prompt_template)
+        splits = Splits.of(split_rows(rows, seed))
+    else:
+        splits = by_split(rows, seed, prompt_template)
+    return DatasetDict({name: to_dataset(split, list(splits.rows[0])) for name, split in splits.items()})
 
 
 def read_records(

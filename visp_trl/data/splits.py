@@ -3,8 +3,9 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.leaks.image_copies import picture_groups
@@ -18,7 +19,7 @@ from visp_trl.data.leaks.near_duplicates import (
     question,
 )
 from visp_trl.data.listing import listed
-from visp_trl.data.rows import Row, to_dataset
+from visp_trl.data.rows import Row
 from visp_trl.data.tables.reading import SPLITS
 from visp_trl.data.text import copy_key
 from visp_trl.errors import UserError
@@ -29,9 +30,41 @@ BY_TEXT, BY_NOTHING = "text", "nothing"
 _LAXER = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
 
 
-def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None) -> Any:
-    """A `DatasetDict` with all three splits, and no leak between them or from a prompt."""
-    return as_datasets(without_giveaways(split_rows(rows, seed), prompt_template))
+@dataclass(frozen=True)
+class Splits(Mapping[str, list[Row]]):
+    """The rows of a data set, by split. `splits[name]` gives the split that a flag names."""
+
+    train: list[Row]
+    validation: list[Row]
+    test: list[Row]
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        """Sort rows by their `split` column, in order. Each gets every column, with None where it had no cell."""
+        blank = dict.fromkeys(name for row in rows for name in row)
+        return cls(*([blank | row for row in rows if row["split"] == name] for name in SPLITS))
+
+    @property
+    def held_out(self) -> list[Row]:
+        return [*self.validation, *self.test]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self.train, *self.held_out]
+
+    def __getitem__(self, name: str) -> list[Row]:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(SPLITS)
+
+    def __len__(self) -> int:
+        return len(SPLITS)
+
+
+def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None) -> Splits:
+    """All three splits, with no leak between them or from a prompt."""
+    return Splits.of(without_giveaways(split_rows(rows, seed), prompt_template))
 
 
 def split_rows(
@@ -132,10 +165,3 @@ def why_empty(rows: Sequence[Row], split: str) -> str:
         f"Posts with equal texts or near-identical pictures share a split, and its {len(rows)} posts form only "
         f"{groups} such group(s), too few or too large to hold out a tenth. Add posts that differ. {_LAXER}"
     )
-
-
-def as_datasets(rows: Sequence[Row]) -> Any:
-    from datasets import DatasetDict
-
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    return DatasetDict({name: to_dataset([row for row in rows if row["split"] == name], columns) for name in SPLITS})

@@ -5,12 +5,13 @@ import random
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from visp_trl.data.examples import COLUMNS, REQUIRED
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import assign_splits
+from visp_trl.data.splits import Splits, assign_splits
 from visp_trl.data.tables.reading import SPLITS, Record, read_table
 from visp_trl.data.tables.user_split import as_read_before_0_3
 from visp_trl.data.text import EMOJI_CODE
@@ -27,7 +28,7 @@ def read_posts(source: str | Path, columns: Mapping[str, str], skip_bad_rows: bo
     return _as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=skip_bad_rows))
 
 
-def split_posts(rows: Sequence[Row], seed: int) -> Any:
+def split_posts(rows: Sequence[Row], seed: int) -> Splits:
     """The table's own split as it is, or one by text alone."""
     if "split" not in rows[0]:
         splits = assign_splits([_text_key(row["text"]) for row in rows], seed)
@@ -35,10 +36,10 @@ def split_posts(rows: Sequence[Row], seed: int) -> Any:
     return released_datasets(rows)
 
 
-def released_datasets(rows: Sequence[Row]) -> Any:
+def released_datasets(rows: Sequence[Row]) -> Splits:
     """Up to 0.2.0, a column had one type: Arrow padded objects and retyped numbers, and anything else became text."""
     import pyarrow
-    from datasets import Dataset, DatasetDict
+    from datasets import Dataset
 
     def column(name: str, split: str) -> list[Any]:
         cells = [row.get(name) for row in rows if row["split"] == split]
@@ -49,12 +50,12 @@ def released_datasets(rows: Sequence[Row]) -> Any:
         return cells
 
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return DatasetDict({split: Dataset.from_dict({name: column(name, split) for name in names}) for split in SPLITS})
+    return Splits(*(list(Dataset.from_dict({name: column(name, split) for name in names})) for split in SPLITS))
 
 
 def detector_data(
     source: str | Path, images: str | None, held_out: Iterable[Row], *, seed: int, borrow: bool, skip_bad_rows: bool
-) -> Any:
+) -> Splits:
     """Any picture in the folder may be borrowed, and only the training split loses the `held_out` posts."""
     with as_read_before_0_3():
         records = as_released(data.read_labelled(source, images))
@@ -64,8 +65,7 @@ def detector_data(
             record.cells.update(image=choice(pool), borrowed=True)
     rows = _as_typed(records, lambda: data.labelled_rows(records, skip_bad_rows))
     splits, is_held_out = split_posts(rows, seed), _matcher(held_out)
-    splits["train"] = splits["train"].select([at for at, row in enumerate(splits["train"]) if not is_held_out(row)])
-    return splits
+    return replace(splits, train=[row for row in splits.train if not is_held_out(row)])
 
 
 def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> list[Row]:

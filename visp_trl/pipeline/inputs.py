@@ -9,7 +9,7 @@ from visp_trl import launch
 from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import as_datasets, split_rows
+from visp_trl.data.splits import Splits, split_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
@@ -42,8 +42,8 @@ logger = logging.getLogger(__name__)
 class Inputs:
     settings: Settings
     """Without what the task has no use for."""
-    posts: Any
-    labelled: Any
+    posts: Splits
+    labelled: Splits | None
     """The detector's data; None if no detector is trained."""
     processor: PolicyProcessor
     extra_posts: list[Row]
@@ -96,7 +96,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         raise UserError(
             "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
         )
-    labelled = load_detector_data(settings, as_datasets(rows)) if wants_dip else None
+    labelled = load_detector_data(settings, Splits.of(rows)) if wants_dip else None
 
     policy, processor = starting_policy(settings)
     logger.info("Policy: %s.", policy.describe())

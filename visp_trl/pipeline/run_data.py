@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import as_datasets
+from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError
 from visp_trl.migrations import rows_0_1, rows_0_2
 from visp_trl.migrations.stopped_runs import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
@@ -57,7 +58,7 @@ def format_1_rows(settings: RunSettings) -> list[Row]:
     return rows_0_1.read_posts(source, column_map(settings.columns), settings.skip_bad_rows)
 
 
-def format_1_posts(settings: RunSettings) -> Any:
+def format_1_posts(settings: RunSettings) -> Splits:
     return rows_0_1.split_posts(format_1_rows(settings), settings.seed)
 
 
@@ -67,21 +68,23 @@ def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> 
     return choose_extractors(parts, asked, rows, default_ocr=settings.default_ocr_extractor)
 
 
-def load_run_posts(settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device) -> Any:
+def load_run_posts(
+    settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device
+) -> Splits:
     """`rows`, which are split already, with all that their prompts need."""
 
-    def in_0_2() -> Any:
+    def in_0_2() -> Splits:
         old = fill_context(with_written_set(rows_of_0_2(settings), settings), extractors, device)
         return rows_0_1.released_datasets(without_giveaways(old))
 
-    def in_0_1() -> Any:
+    def in_0_1() -> Splits:
         return rows_0_1.split_posts(fill_context(format_1_rows(settings), extractors, device), settings.seed)
 
-    new = as_datasets(without_giveaways(fill_context(rows, extractors, device), settings.prompt_template))
+    new = Splits.of(without_giveaways(fill_context(rows, extractors, device), settings.prompt_template))
     posts = as_recorded(recorded_content(settings, "data"), new, in_0_2, in_0_1)
     if posts is not new and settings.data:
         marked = read_generator_rows(settings, ("image",), prompt_fields(settings))
-        refuse_held_out(posts["train"], marked, settings.output_dir)
+        refuse_held_out(posts.train, marked, settings.output_dir)
     return posts
 
 
@@ -102,17 +105,17 @@ def load_rated(
 
 def with_one_prompt(
     rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, prompt_template: str | None = None
-) -> Any:
+) -> Splits:
     """The splits, with only the first training post's picture read. Each tool that the others need is checked."""
     for part, spec in extractors.items():
         if any(row.get(part) is None for row in rows):
             check_usable(part, spec)
     first = next(place for place, row in enumerate(rows) if row["split"] == "train")
     read = without_giveaways(fill_context([rows[first]], extractors, device), prompt_template)
-    return as_datasets([*rows[:first], *read, *rows[first + 1 :]])
+    return Splits.of([*rows[:first], *read, *rows[first + 1 :]])
 
 
-def load_extra_text(source: str, settings: RunSettings, posts: Any) -> list[Row]:
+def load_extra_text(source: str, settings: RunSettings, posts: Splits) -> list[Row]:
     new = {"train": extra_posts(source, posts, settings.seed)}
     extra = as_recorded(
         recorded_content(settings, "extra_text"),
@@ -126,7 +129,7 @@ def load_extra_text(source: str, settings: RunSettings, posts: Any) -> list[Row]
     return extra["train"]
 
 
-def load_detector_data(settings: RunSettings, posts: Any) -> Any:
+def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
     """The labelled data, from which the detector learns nothing of the generator's held-out `posts`, if given."""
     if settings.reward_data is None and settings.data is not None:
         raise UserError(
@@ -136,7 +139,7 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
     if settings.dip.skipped:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
 
-    def in_0_2() -> Any:
+    def in_0_2() -> Splits:
         return rows_0_2.detector_data(
             settings.reward_data or demo_folder() / "labelled.jsonl",
             settings.reward_images,
@@ -147,11 +150,11 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
             is_tuned=tunes_detector(settings.dip),
         )
 
-    def in_0_1() -> Any:
+    def in_0_1() -> Splits:
         return rows_0_1.detector_data(
             settings.reward_data or demo_folder(format_1=True) / "labelled.jsonl",
             settings.reward_images,
-            _held_out(None if posts is None else format_1_posts(settings)),
+            format_1_posts(settings).held_out if posts else [],
             seed=settings.seed,
             borrow=settings.dip.borrow_missing_images,
             skip_bad_rows=settings.skip_bad_rows,
@@ -161,7 +164,7 @@ def load_detector_data(settings: RunSettings, posts: Any) -> Any:
     labelled = as_recorded(recorded_content(settings, "reward_data"), new, in_0_2, in_0_1)
     if labelled is not new and settings.reward_data:
         marked = labelled_rows(read_texts(settings.reward_data), settings.skip_bad_rows)
-        refuse_held_out(labelled["train"], marked, settings.output_dir)
+        refuse_held_out(labelled.train, marked, settings.output_dir)
     _check_detector_data(settings.dip, labelled)
     starting_detector(settings.dip)
     return labelled
@@ -180,40 +183,36 @@ def recorded_content(settings: RunSettings, flag: str) -> str | None:
     return read_record(folder).get("facts", {}).get(f"the content of --{flag}")
 
 
-def _held_out(posts: Any) -> list[Row]:
-    return [] if posts is None else [*posts["validation"], *posts["test"]]
-
-
-def _without_held_out(settings: RunSettings, posts: Any) -> Any:
+def _without_held_out(settings: RunSettings, posts: Splits | None) -> Splits:
     labelled = load_labelled(
         settings.reward_data or demo_folder() / "labelled.jsonl",
         settings.reward_images,
         seed=settings.seed,
         borrow_missing_images=settings.dip.borrow_missing_images,
         skip_bad_rows=settings.skip_bad_rows,
-        held_out=_held_out(posts),
+        held_out=posts.held_out if posts else [],
     )
     if posts is not None:
-        before = len(labelled["train"])
-        labelled["train"] = without_posts(labelled["train"], _held_out(posts))
-        logger.info("Kept %d of the generator's held-out posts out of DIP's training.", before - len(labelled["train"]))
+        before = len(labelled.train)
+        labelled = replace(labelled, train=without_posts(labelled.train, posts.held_out))
+        logger.info("Kept %d of the generator's held-out posts out of DIP's training.", before - len(labelled.train))
     if posts is not None and tunes_detector(settings.dip):
-        before = len(labelled["validation"])
-        labelled["validation"] = without_posts(labelled["validation"], posts["test"])
-        logger.info("Kept %d of its test posts out of DIP's validation.", before - len(labelled["validation"]))
+        before = len(labelled.validation)
+        labelled = replace(labelled, validation=without_posts(labelled.validation, posts.test))
+        logger.info("Kept %d of its test posts out of DIP's validation.", before - len(labelled.validation))
     return labelled
 
 
-def _check_detector_data(settings: DIPSettings, labelled: Any) -> None:
-    if set(labelled["train"]["label"]) != {0, 1}:
+def _check_detector_data(settings: DIPSettings, labelled: Splits) -> None:
+    if {row["label"] for row in labelled.train} != {0, 1}:
         raise UserError(
             "The detector's training split needs both sarcastic (1) and plain (0) posts, beside those that have a "
             "held-out post's text or picture."
         )
-    if settings.calibrate and set(labelled["validation"]["label"]) != {0, 1}:
+    if settings.calibrate and {row["label"] for row in labelled.validation} != {0, 1}:
         raise UserError(
             "Calibrating DIP needs sarcastic and plain posts in the validation split of --reward_data. "
             "Add some, or pass --dip_calibrate false."
         )
-    if (settings.metric_for_best_model or settings.eval_steps) and not len(labelled["validation"]):
+    if (settings.metric_for_best_model or settings.eval_steps) and not labelled.validation:
         raise UserError("Validating DIP needs a validation split in --reward_data.")

@@ -5,12 +5,11 @@ import random
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from visp_trl.data.images import image_problem, list_images
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.rows import Row, clean_rows, image_path
-from visp_trl.data.splits import as_datasets, split_rows
+from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.tables.cells import id_key
 from visp_trl.data.tables.reading import Record, is_blank, read_table
 from visp_trl.data.text import text_key
@@ -34,8 +33,8 @@ def load_labelled(
     borrow_missing_images: bool = False,
     skip_bad_rows: bool = False,
     held_out: Iterable[Row] = (),
-) -> Any:
-    """A `DatasetDict` of `id`, `image`, `text`, `label` and `borrowed`, from a table or MMSD2.0's folder.
+) -> Splits:
+    """Rows of `id`, `image`, `text`, `label` and `borrowed`, from a table or MMSD2.0's folder.
 
     No post borrows the picture of one in `held_out`, or of the table's own validation and test posts.
     """
@@ -57,7 +56,7 @@ def load_labelled(
         logger.warning(
             "%d of the detector's %d posts have no image and borrow a random one.", len(borrowers), len(rows)
         )
-    return as_datasets(rows)
+    return Splits.of(rows)
 
 
 def read_labelled(source: str | Path, images: str | Path | None) -> list[Record]:
@@ -101,12 +100,12 @@ def sarcastic_training(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row["label"] and row.get("split", "train") == "train"]
 
 
-def without_posts(labelled: Any, posts: Iterable[Row]) -> Any:
+def without_posts(labelled: Sequence[Row], posts: Iterable[Row]) -> list[Row]:
     """A detector learns a text whatever its picture, so even a short one counts as a copy here."""
-    posts, rows = list(posts), list(labelled)
+    posts = list(posts)
     texts = {text_key(post["text"]) for post in posts if post.get("text")}
-    is_copy = ExampleHashes.of(posts).match(rows)
-    return labelled.select([at for at, row in enumerate(rows) if not (is_copy[at] or text_key(row["text"]) in texts)])
+    is_copy = ExampleHashes.of(posts).match(labelled)
+    return [row for at, row in enumerate(labelled) if not (is_copy[at] or text_key(row["text"]) in texts)]
 
 
 def _locate_image(record: Record, source: str | Path, images: str | Path | None) -> None:
