@@ -16,8 +16,9 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
 from fake_hub import hub  # noqa: E402, F401
-from helpers import SMOKE, read_lines, write_lines  # noqa: E402
+from files import read_lines, write_lines  # noqa: E402
 from hypothesis import settings  # noqa: E402
+from smoke_runs import SMOKE  # noqa: E402
 
 from visp_trl import load_posts  # noqa: E402
 from visp_trl.cli import main  # noqa: E402

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from filelock import FileLock
-from helpers import ROOT, read_lines, write_lines
+from files import ROOT, read_lines, write_lines
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import BPE

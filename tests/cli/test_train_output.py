@@ -3,10 +3,13 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, SMOKE, write_lines
+from files import ROOT, write_lines
+from smoke_runs import SMOKE
 
 from visp_trl import load_rewards, load_settings
 from visp_trl.cli import main
@@ -89,3 +92,11 @@ def test_the_next_command_names_plug_ins_and_keeps_a_target_as_text(tmp_path, po
     save_ranker(load_rewards(settings.reward), tmp_path / "model")
     arguments = parse(shlex.split(next_steps(tmp_path, inputs).splitlines()[-1])[2:])
     assert (arguments.target, arguments.reward) == ("-it's $(rain) ", [LENGTH])
+
+
+@pytest.mark.parametrize(
+    "call", ["visp_trl.cli.main(['train', '--help'])", "runpy.run_path('recipes/sft_then_ppo.py', run_name='__main__')"]
+)
+def test_help_imports_no_torch(call):
+    code = f"import runpy, sys, visp_trl.cli\ntry: {call}\nfinally: assert 'torch' not in sys.modules"
+    assert "--ppo_save_steps" in subprocess.check_output([sys.executable, "-c", code, "--help"], text=True, cwd=ROOT)

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import ROOT, SMOKE, read_lines, write_lines
+from files import ROOT, read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
+from smoke_runs import SMOKE
 
 from visp_trl import SarcasmGenerator, UserError, runtime
 from visp_trl.context import backends, extraction, specs

@@ -1,3 +1,5 @@
+"""Images are read as a viewer shows them, and are decoded only when needed."""
+
 import io
 import pickle
 import weakref

@@ -6,14 +6,14 @@ import sys
 
 import torch
 from architectures import assert_same_tensors
-from helpers import ROOT
+from files import ROOT
 
 
 def test_two_processes_make_trls_update(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    command = [*torchrun, f"--master_port={port}", ROOT / "tests/support/trl_processes.py", tmp_path]
+    command = [*torchrun, f"--master_port={port}", ROOT / "tests/support/torchrun_trl_trainers.py", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-6000:]
     ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]

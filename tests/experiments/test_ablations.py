@@ -1,7 +1,10 @@
+"""`visp ablations` trains each case, sharing the stages that cases have in common."""
+
 import json
 
 import pytest
-from helpers import SMOKE, read_lines, same_weights, write_lines
+from files import read_lines, same_weights, write_lines
+from smoke_runs import SMOKE
 
 from visp_trl.data.demo import demo_folder
 

@@ -1,6 +1,8 @@
+"""Adversarial rounds retrain the detector on what the policy generates."""
+
 import json
 
-from helpers import read_lines, same_weights
+from files import read_lines, same_weights
 
 from visp_trl import load_posts, load_rewards
 from visp_trl.data.demo import demo_folder

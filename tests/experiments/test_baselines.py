@@ -1,3 +1,5 @@
+"""The paper's fine-tuned and prompted baselines."""
+
 import json
 import os
 import signal
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import read_lines, write_lines
+from files import read_lines, write_lines
 from PIL import Image
 
 from visp_trl import UserError

@@ -1,13 +1,15 @@
+"""Sampling and beam search follow the model's distribution, whatever the batch."""
+
 from collections import Counter
 from itertools import product
 
 import pytest
 import stock
 import torch
-from helpers import tiny_policy
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from tiny_models import tiny_policy
 from torch.testing import assert_close
 
 from visp_trl import UserError

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMOKE, classifier, read_lines, tiny_policy, write_lines
+from files import read_lines, write_lines
 from markupsafe import Markup
 from safetensors.torch import load_file
+from smoke_runs import SMOKE
+from tiny_models import classifier, tiny_policy
 
 from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, load_settings
 from visp_trl.cli import main

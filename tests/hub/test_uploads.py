@@ -1,3 +1,5 @@
+"""Models and checkpoints go to a fake Hub whole, with nothing private, and come back the same."""
+
 import json
 import os
 import re
@@ -13,27 +15,24 @@ import httpx2
 import pytest
 import torch
 from fake_hub import READ_TOKEN, WRITE_TOKEN, Repo
-from helpers import SMOKE, tiny_policy, tiny_vlm, write_lines
+from files import write_lines
 from huggingface_hub import ModelCard, constants
-from markdown_it import MarkdownIt
 from peft import LoraConfig
 from safetensors.torch import load, save
+from smoke_runs import SMOKE
+from tiny_models import tiny_vlm
 from transformers import AutoModel
 
-from visp_trl import SarcasmGenerator, UserError, VispModel, VispProcessor, load_rewards, load_settings
+from visp_trl import SarcasmGenerator, UserError, VispModel, VispProcessor, load_rewards
 from visp_trl.errors import Interrupted
 from visp_trl.hub import retrying
-from visp_trl.hub.card_data import training_data
-from visp_trl.hub.cards import policy_card
 from visp_trl.hub.files import contents
 from visp_trl.hub.retrying import RETRY_SECONDS
 from visp_trl.hub.upload import Uploader
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import load_config, load_tokenizer, load_weights, local_folder, locate, pinned
-from visp_trl.policies.interface import PolicySummary
-from visp_trl.policies.loading import export_policy, policy_summary
+from visp_trl.policies.loading import export_policy
 from visp_trl.policies.lora import add_lora, save_policy
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.settings.schema import HubSettings
 
 PUSH = ["--push_to_hub", "--hub_model_id"]
@@ -220,25 +219,6 @@ def test_an_earlier_rewards_card_goes_up_without_its_sources_and_an_adapter_with
     sent = contents(folder, "lab/reward")
     assert sent["README.md"].decode() == f"  A note.\nvalidation, {figures}test, {figures}"
     assert json.loads(sent["adapter_config.json"]) == {"base_model_name_or_path": "base (local)"}
-
-
-@pytest.mark.parametrize(
-    ("flags", "row", "said", "unsaid"),
-    [
-        ({"data": "t.csv"}, {"text": "mine"}, "3 posts of its maker's table, which", "model-written"),
-        (
-            {"data": "t.csv"},
-            {"text": "theirs", OTHER_TEXTS: []},
-            "comments of visp-trl's written set `posts`",
-            "own comm",
-        ),
-        ({}, {"text": "demo"}, "3 posts of the synthetic demo set", "written set"),
-        ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference comment", "own comm"),
-    ],
-)
-def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):
-    told = training_data(load_settings("vlm", **flags), [row] * 3)
-    assert said in told and unsaid not in told and "model-labelled ratings" in told
 
 
 def test_a_failed_upload_does_not_end_the_run(hub, tmp_path, caplog):
@@ -440,26 +420,9 @@ def test_bin_weights_on_the_hub_ask_for_no_conversion(hub, tmp_path, monkeypatch
     assert not asked
 
 
-def test_the_card_of_a_stock_model():
-    code = "pipeline('image-text-to-text', 'path/to/model')"
-    summary = PolicySummary("a chat model", {"policy_model": "lab/base/sft@abc", "other": "mine (local)"}, code)
-    card = ModelCard(policy_card(summary, tiny_policy()[1], load_settings(), [], None))
-    assert (card.data.library_name, card.data.base_model) == ("transformers", ["lab/base"])
-    assert f"```python\n{code}\n```" in card.text and "ViLT" not in card.text
-    assert "ViLT" in policy_card(summary._replace(stock_usage=None), tiny_policy()[1], load_settings(), [], None)
-
-
 def test_a_saved_model_cannot_make_its_reader_unpickle(run, posts, tmp_path):
     folder = shutil.copytree(run / "model", tmp_path / "model")
     saved = json.loads((folder / "visp_processor.json").read_text())
     (folder / "visp_processor.json").write_text(json.dumps(saved | {"extractors": {"objects": "yolo:weights.pt"}}))
     with pytest.raises(UserError, match="--objects_extractor yolo:WEIGHTS"):
         SarcasmGenerator.from_pretrained(folder)(posts[0]["image"], "it")
-
-
-def test_users_text_stays_text_in_the_card(run):
-    hostile = "x\n```\n# Heading <img src=a> ![a](b)\n"
-    ranker = [{"name": hostile, "kind": "plugin", "weight": 1}]
-    card = policy_card(policy_summary(run / "model"), tiny_policy()[1], load_settings(columns=[hostile]), ranker, None)
-    page = MarkdownIt().render(card)
-    assert "&lt;img src=a&gt;" in page and "<img" not in page and "<h1>Heading" not in page

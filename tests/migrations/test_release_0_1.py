@@ -4,11 +4,14 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, read_lines
+from files import ROOT, read_lines, write_lines, write_posts
 from pytest import approx
+from smoke_runs import FAST_METRICS, report_in
 
 from visp_trl import SarcasmGenerator, VispModel, VispProcessor, load_posts, load_settings
 from visp_trl.cli import main
+from visp_trl.data.examples import read_posts
+from visp_trl.migrations import rows_0_1
 
 FORMAT_1 = ROOT / "tests/fixtures/release_0_1"
 # Version 0.1.0 wrote all of `work/`, and expected.json from runs that it did not stop.
@@ -104,3 +107,30 @@ def test_a_run_of_format_1_that_stopped_in_ppo_ends_as_it_would_have(work, visp,
     visp("train", "--config", work / name / "config.yaml")
     assert json.loads((work / name / "ppo/result.json").read_text())["resumed_at_step"] == 2
     assert_close(run_outputs(work, work / name), expected(name))
+
+
+def test_a_model_of_format_1_is_scored_by_its_runs_seed_and_says_what_is_unchecked(visp, tmp_path):
+    data, run = write_posts(tmp_path, 30), tmp_path / "run"
+    rows = read_lines(data)
+    test = [row["id"] for row in rows_0_1.split_posts(read_posts(data), 7).test]
+    next(row for row in rows if row["id"] not in test)["image"] = f"{test[0].split('-')[0]}.png"
+    write_lines(data, rows)
+    shutil.copytree(ROOT / "tests/fixtures/release_0_1/model", run / "model")
+    command = [
+        "evaluate",
+        "--model",
+        run / "model",
+        "--data",
+        data,
+        *FAST_METRICS,
+        "--overwrite",
+        "--output_dir",
+        tmp_path / "out",
+    ]
+    assert "its posts cannot be left out" in visp(*command).out
+
+    (run / "run.json").write_text("{}")
+    (run / "config.yaml").write_text(f"seed: 7\ndata: {data}\nreward: [variety]\n")
+    assert "config.yaml" in visp(*command).out
+    assert [row["id"] for row in read_lines(tmp_path / "out/predictions.jsonl")] == test[1:]
+    assert report_in(tmp_path / "out")["left_out"]["trained_on"] == 1

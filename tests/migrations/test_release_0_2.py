@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 import yaml
-from helpers import ROOT, read_lines
+from files import ROOT, read_lines
 from pytest import approx
 
 import visp_trl

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, logged, read_lines, same_weights
+from files import ROOT, read_lines, same_weights
+from tiny_trainers import logged
 
 import visp_trl
 from visp_trl import SarcasmGenerator, SarcasmMetrics, load_settings, train

@@ -1,7 +1,7 @@
 """A setting that the user gives takes effect, or is refused."""
 
 import pytest
-from helpers import SMOKE
+from smoke_runs import SMOKE
 
 from visp_trl import UserError, load_settings
 from visp_trl.pipeline.idle_settings import Table, idle_in_run, refuse_idle, with_given_epochs

@@ -1,10 +1,15 @@
+"""A run that is killed, stopped or out of space resumes to the same weights."""
+
 import signal
 
 import pytest
 from faults import run_with_fault
 from filelock import FileLock
-from helpers import SMOKE, length_reward, logged, ppo_trainer, read_lines, same_weights, sft_trainer, tiny_policy
+from files import read_lines, same_weights
 from safetensors.torch import load_file, save_file
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, logged, ppo_trainer, sft_trainer
 
 from visp_trl import UserError
 from visp_trl.trainers.checkpoints import checkpoints_in, last_checkpoint, seal

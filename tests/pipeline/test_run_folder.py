@@ -1,14 +1,18 @@
 """A run's folder keeps the user's work, and mends what it can."""
 
 import json
-import runpy
 import shutil
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, SMOKE, read_lines, same_weights, write_lines
+from files import read_lines, same_weights, write_lines
+from smoke_runs import SMOKE
 
-from visp_trl import AuxLoss, SFTConfig, UserError, export_model, load_settings, open_run, report_model, train_ppo
+from visp_trl import (
+    SFTConfig,
+    load_settings,
+)
+from visp_trl.data.demo import demo_folder
 from visp_trl.jobs.damage import model_damage
 from visp_trl.pipeline import space
 from visp_trl.pipeline.stages import trainer_config
@@ -116,38 +120,22 @@ def test_a_setting_that_a_trainer_lacks_is_not_dropped(tmp_path):
         trainer_config(SFTConfig, settings.ppo, settings, tmp_path)
 
 
-def test_the_recipe_is_visp_train(run, tmp_path, monkeypatch):
-    recipe = ROOT / "recipes/sft_then_ppo.py"
-    assert len(recipe.read_text().splitlines()) < 60
-    monkeypatch.setattr("sys.argv", ["recipe", *SMOKE[1:], "--output_dir", str(tmp_path), "--keep_optimizer_state"])
-    runpy.run_path(str(recipe), run_name="__main__")
-    assert same_weights(tmp_path / "model/model.safetensors", run / "model/model.safetensors")
-    assert len(list(tmp_path.rglob("optimizer.pt"))) == 3
+def test_a_used_folder_is_refused_with_the_difference(visp, refused, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    assert "--ppo_kl_coef: was 0.05, now 0.5" in refused(*SMOKE, "--output_dir", copy, "--ppo_kl_coef", 0.5)
+    assert "was 4, now 8" in refused(*SMOKE, "--output_dir", copy, "--sft_gradient_accumulation_steps", 2)
+    data = shutil.copytree(demo_folder(), tmp_path / "data")
+    moved = [*SMOKE, "--output_dir", copy, "--data", data / "posts.jsonl", "--reward_data", data / "labelled.jsonl"]
+    assert visp(*moved).err.count("is finished already") == 3
+    shutil.copy(data / "images/rain-1.png", data / "images/rain-0.png")
+    assert "the content of --data" in refused(*moved)
+    assert "is an input" in refused(*moved, "--overwrite_output_dir", "--sft_model", copy / "sft")
+    assert same_weights(run / "model/model.safetensors", copy / "model/model.safetensors")
+    (copy / "notes.txt").write_text("mine")
+    visp(*moved, "--overwrite_output_dir", "--ppo_max_steps", 0)
+    assert (copy / "notes.txt").exists() and not (copy / "ppo").exists()
 
 
-def test_a_recipes_own_reward_and_loss_are_trained_on_reported_and_recognised(run, tmp_path):
-    def seven(completions, **_):
-        return [7.0] * len(completions)
-
-    def constant(rollout, outputs):
-        return outputs.logprobs.sum() * 0 + 3
-
-    def job(reward, weight):
-        changes = {"sft_model": run / "sft", "reward": "variety", "ppo_max_steps": 2, "threads": 1, "use_cpu": True}
-        with open_run(load_settings("smoke", output_dir=tmp_path, **changes)) as own:
-            train_ppo(own, [reward], [AuxLoss("constant", constant, weight)])
-            export_model(own)
-            report_model(own)
-
-    job(seven, 0.5)
-    first = read_lines(tmp_path / "metrics.jsonl")[0]
-    assert (first["reward"], first["reward/seven"], first["loss/constant"]) == (7, 7, 3)
-    assert json.loads((tmp_path / "report.json").read_text())["single_samples"]["after PPO"]["reward"] == 7
-    assert "rewards or losses of its own" in (tmp_path / "model/README.md").read_text()
-
-    def changed(completions, **_):
-        return [8.0] * len(completions)
-
-    changed.__name__ = "seven"
-    with pytest.raises(UserError, match=r"(?s)constant=0\.5.*constant=2.*the code of the reward seven"):
-        job(changed, 2)
+def test_a_folder_of_other_files_is_left_alone(refused, tmp_path):
+    (tmp_path / "model").mkdir()
+    assert "is not a run's folder" in refused(*SMOKE, "--output_dir", tmp_path, "--overwrite_output_dir")

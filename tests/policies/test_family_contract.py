@@ -6,10 +6,12 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import coloured_posts, length_reward, logged, one_rollout, ppo_trainer, sft_trainer, tiny_policy, tiny_vlm
+from files import coloured_posts
 from peft import LoraConfig
 from PIL import Image
 from pytest import approx
+from tiny_models import tiny_policy, tiny_vlm
+from tiny_trainers import length_reward, logged, one_rollout, ppo_trainer, sft_trainer
 from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator

@@ -1,11 +1,15 @@
+"""LoRA adapters are saved, resumed and exported with all their trained parts."""
+
 import shutil
 import signal
 
 import pytest
 from faults import run_with_fault
-from helpers import SMOKE, length_reward, one_rollout, ppo_trainer, tiny_policy
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator, VispModel

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers as T
-from helpers import tiny_policy, tiny_vlm
+from tiny_models import tiny_policy, tiny_vlm
 from torch.testing import assert_close
 
 from visp_trl import UserError, VispModel, load_settings

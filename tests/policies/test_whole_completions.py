@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import tiny_policy, tiny_vlm
+from tiny_models import tiny_policy, tiny_vlm
 
 from visp_trl import UserError
 from visp_trl.policies.reward_model import VLMRewardModel

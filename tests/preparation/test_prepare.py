@@ -1,8 +1,11 @@
+"""`visp prepare` cleans, filters and splits a table, and accounts for each dropped row."""
+
 import json
 
 import pytest
 import torch
-from helpers import SMOKE, picture, read_lines, write_lines
+from files import picture, read_lines, write_lines
+from smoke_runs import SMOKE
 
 from visp_trl import load_posts, runtime
 from visp_trl.data.text import text_key

@@ -7,7 +7,7 @@ import shlex
 
 import publish
 import pytest
-from helpers import ROOT
+from files import ROOT
 from jinja2 import Environment
 from jinja2.nodes import Name
 from manual import PAGES, blocks, command_lines, text_of

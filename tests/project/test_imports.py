@@ -2,7 +2,7 @@
 
 import ast
 
-from helpers import ROOT
+from files import ROOT
 
 LAYERS = [
     {"cli"},

@@ -16,7 +16,7 @@ from urllib.request import urlopen
 
 import pytest
 from fake_judge import comment, fake_judge
-from helpers import read_lines, write_lines
+from files import read_lines, write_lines
 from manual import PAGES, blocks, command_lines, opening_blocks, text_of
 from PIL import Image
 from transformers import AutoModelForSequenceClassification

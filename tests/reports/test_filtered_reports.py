@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import SMOKE, classifier, read_lines, write_lines
+from files import read_lines, write_lines
+from smoke_runs import SMOKE
+from tiny_models import classifier
 
 from visp_trl.cli import main
 from visp_trl.policies.processor import PolicyProcessor

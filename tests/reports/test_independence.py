@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import SMOKE, write_lines
+from files import write_lines
 from safetensors.torch import load_file
+from smoke_runs import SMOKE
 from transformers import AutoModelForSequenceClassification
 
 from visp_trl import SarcasmGenerator, UserError, load_posts, load_rewards, load_settings, open_run, train_ppo

@@ -1,7 +1,9 @@
+"""Blind sheets for human raters are written, and their ratings are read back."""
+
 import json
 
 import pytest
-from helpers import write_lines
+from files import write_lines
 from openpyxl import load_workbook
 
 from visp_trl import UserError

@@ -10,8 +10,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
-from helpers import SMOKE, read_lines, write_lines
+from files import read_lines, write_lines
 from pytest import approx
+from smoke_runs import SMOKE
 
 from visp_trl.data.descriptions import description_card
 from visp_trl.evaluation import scorers

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import write_lines
+from files import write_lines
 from pytest import approx
 from scipy.stats import binomtest
 

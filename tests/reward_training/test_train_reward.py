@@ -8,9 +8,11 @@ from statistics import fmean
 import pytest
 import torch
 from datasets import Dataset
-from helpers import QUIET, read_lines, same_weights, tiny_vlm, write_lines
+from files import read_lines, same_weights, write_lines
 from PIL import Image
 from pytest import approx
+from tiny_models import tiny_vlm
+from tiny_trainers import QUIET
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from visp_trl import UserError, load_rewards

@@ -1,14 +1,17 @@
+"""Each built-in reward against values worked out by hand."""
+
 import json
 import math
 import shutil
 
 import pytest
 import torch
-from helpers import SMOKE, read_lines
+from files import read_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from pycocoevalcap.cider.cider import Cider
 from pytest import approx
+from smoke_runs import SMOKE
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from visp_trl import SarcasmGenerator, UserError, load_rewards

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import SMOKE, read_lines, tiny_policy, write_lines
+from files import read_lines, write_lines
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy
 
 from visp_trl import UserError, load_rewards, load_settings
 from visp_trl.pipeline.rewards import choose_ranker

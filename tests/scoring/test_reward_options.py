@@ -7,8 +7,11 @@ import pytest
 import torch
 import yaml
 from fake_judge import comment, fake_judge, question
-from helpers import SMOKE, one_rollout, ppo_trainer, read_lines, tiny_policy, tiny_vlm, write_lines
+from files import read_lines, write_lines
 from pytest import approx
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy, tiny_vlm
+from tiny_trainers import one_rollout, ppo_trainer
 from transformers import AutoModelForSequenceClassification
 
 from visp_trl import load_rewards

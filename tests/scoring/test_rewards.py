@@ -1,9 +1,11 @@
+"""Rewards are loaded from their SPECs, called with every column, and summed by weight."""
+
 import math
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from files import ROOT
 from PIL import Image
 from pytest import approx
 from transformers import AutoModelForSequenceClassification, AutoTokenizer

@@ -6,7 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import read_lines
+from files import read_lines
 from PIL import Image
 
 from visp_trl import UserError

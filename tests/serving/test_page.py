@@ -11,10 +11,11 @@ from queue import Queue
 
 import pytest
 from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
-from helpers import read_lines, tiny_policy, tiny_vlm
+from files import read_lines
 from markupsafe import Markup
 from PIL import Image
 from playwright.sync_api import expect
+from tiny_models import tiny_policy, tiny_vlm
 
 from visp_trl import SarcasmGenerator, UserError
 from visp_trl.generation.selection import Candidate

@@ -2,7 +2,7 @@
 
 import re
 
-from helpers import ROOT
+from files import ROOT
 
 PAGES = [*sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")), "rewards/README.md"]
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from helpers import QUIET, length_reward, logged, one_rollout, ppo_trainer, tiny_policy, tiny_vlm
 from PIL import Image
 from pytest import approx
+from tiny_models import tiny_policy, tiny_vlm
+from tiny_trainers import QUIET, length_reward, logged, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import PPOConfig, SarcasmGenerator, Settings, UserError, load_settings

@@ -6,9 +6,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import length_reward, ppo_trainer, tiny_policy
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, ppo_trainer
 from torch.testing import assert_close
-from two_processes import Probe
+from torchrun_policy_trainers import Probe
 
 from visp_trl import AuxLoss, UserError, launch, load_settings
 from visp_trl.pipeline.loss_files import load_losses, try_losses

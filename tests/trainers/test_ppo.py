@@ -1,3 +1,5 @@
+"""The RL trainer under PPO: it learns, and its losses equal those of stock parts."""
+
 import copy
 import math
 from statistics import fmean
@@ -5,9 +7,11 @@ from statistics import fmean
 import pytest
 import stock
 import torch
-from helpers import length_reward, logged, one_rollout, ppo_trainer, read_lines, tiny_policy
+from files import read_lines
 from peft import LoraConfig
 from pytest import approx
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, logged, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import AuxLoss, PPOConfig, UserError

@@ -1,7 +1,11 @@
+"""The SFT trainer learns from images, and weighs every row and token alike."""
+
 import pytest
-from helpers import coloured_posts, logged, sft_trainer, tiny_policy
+from files import coloured_posts
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_models import tiny_policy
+from tiny_trainers import logged, sft_trainer
 from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator

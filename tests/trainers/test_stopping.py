@@ -10,7 +10,9 @@ import threading
 import pytest
 import torch
 import transformers
-from helpers import length_reward, logged, ppo_trainer, same_weights, sft_trainer, tiny_policy
+from files import same_weights
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, logged, ppo_trainer, sft_trainer
 
 from visp_trl import SFTConfig, UserError
 from visp_trl.errors import Interrupted

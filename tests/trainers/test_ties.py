@@ -7,7 +7,8 @@ from itertools import count, cycle
 
 import pytest
 import torch
-from helpers import length_reward, logged, one_rollout, ppo_trainer, tiny_policy
+from tiny_models import tiny_policy
+from tiny_trainers import length_reward, logged, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import UserError

@@ -1,3 +1,5 @@
+"""Two processes train as one does, and stop together."""
+
 import json
 import signal
 import socket
@@ -6,10 +8,12 @@ import sys
 
 import pytest
 from faults import run_with_fault
-from helpers import ROOT, SMOKE, logged, read_lines, same_weights
+from files import ROOT, read_lines, same_weights
 from safetensors.torch import load_file
+from smoke_runs import SMOKE
+from tiny_trainers import logged
 from torch.testing import assert_close
-from two_processes import FIGURES, train, train_probe, train_vlm
+from torchrun_policy_trainers import FIGURES, train, train_probe, train_vlm
 
 from visp_trl.models.tiny import tiny_model
 
@@ -28,7 +32,10 @@ def launched(tmp_path_factory, posts):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
     torchrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     done = subprocess.run(
-        [*torchrun, ROOT / "tests/support/two_processes.py", folder], capture_output=True, text=True, timeout=300
+        [*torchrun, ROOT / "tests/support/torchrun_policy_trainers.py", folder],
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr[-4000:]
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in (0, 1)]

@@ -1,4 +1,4 @@
-"""What `test_distributed.py` runs under torchrun, and in one process to compare."""
+"""Started by torchrun, and in one process to compare: short jobs of the SFT and RL trainers."""
 
 import gc
 import json
@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMOKE, length_reward, logged, ppo_trainer, tiny_policy, tiny_vlm
 from peft import LoraConfig
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy, tiny_vlm
+from tiny_trainers import length_reward, logged, ppo_trainer
 from transformers import TrainerCallback
 
 from visp_trl import AuxLoss

@@ -1,12 +1,15 @@
+"""DIP, the paper's sarcasm detector, learns incongruity and scores as a reward."""
+
 import json
 import random
 from statistics import NormalDist, fmean, pstdev
 
 import pytest
 import torch
-from helpers import QUIET, picture, write_lines
+from files import picture, write_lines
 from PIL import Image
 from pytest import approx
+from tiny_trainers import QUIET
 from torch.testing import assert_close
 
 from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError, load_settings

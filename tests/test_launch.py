@@ -1,10 +1,16 @@
 """What a launcher or the environment asks for is done, or refused."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMOKE, sft_trainer, tiny_policy
+from files import ROOT, same_weights
+from smoke_runs import SMOKE
+from tiny_models import tiny_policy
+from tiny_trainers import sft_trainer
 
 from visp_trl import DIPTrainingConfig, PPOConfig, SFTConfig, UserError
 from visp_trl.runtime import set_threads
@@ -50,3 +56,14 @@ def test_a_config_or_a_model_that_is_sharded_is_refused(tmp_path, posts):
     next(policy[0].parameters()).ds_id = 0
     with pytest.raises(UserError, match="is sharded"):
         sft_trainer(tmp_path, posts[:2], policy)
+
+
+def test_accelerate_launch_gets_every_core(tmp_path):
+    launch = [Path(sys.executable).with_name("accelerate"), "launch", "--config_file", "accelerate_configs/cpu.yaml"]
+    flags = ["--config", "smoke", "--reward", "no_hashtags", "--ppo_max_steps", "0", "--output_dir", tmp_path]
+    done = subprocess.run(
+        [*launch, "recipes/sft_then_ppo.py", *flags], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    assert f"{cores} thread(s)" in done.stderr
+    assert same_weights(tmp_path / "sft/model.safetensors", tmp_path / "model/model.safetensors")

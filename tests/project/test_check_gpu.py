@@ -12,7 +12,7 @@ import check_gpu
 import pytest
 import torch
 from check_gpu import Case, Row, passed, plan, run_cases, table
-from helpers import write_lines
+from files import write_lines
 from random_models import ARCHITECTURES, CannotBuild, architecture
 from worker import Failed, Worker
 

@@ -6,7 +6,8 @@ import shlex
 import shutil
 
 import pytest
-from helpers import ROOT, SMOKE, read_lines, write_lines
+from files import ROOT, read_lines, write_lines
+from smoke_runs import SMOKE
 
 from visp_trl import SarcasmGenerator, UserError, load_posts, load_settings
 from visp_trl.data.examples import read_posts

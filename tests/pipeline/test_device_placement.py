@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from files import ROOT
 
 WORK = ROOT / "tests/fixtures/release_0_1/work"
 FAMILIES = {"visp": [], "vlm": ["--policy_model", "tiny:smolvlm"]}

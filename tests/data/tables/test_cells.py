@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import write_lines
+from files import write_lines
 from openpyxl import Workbook
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from PIL import Image

@@ -1,3 +1,5 @@
+"""Tables are read as people save them, in every format, and a bad one names the cause."""
+
 import io
 import json
 
@@ -5,7 +7,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import write_lines
+from files import write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook

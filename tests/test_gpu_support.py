@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
-from helpers import ROOT, SMOKE
+from files import ROOT
+from smoke_runs import SMOKE
 
 from visp_trl import launch as processes
 from visp_trl import load_settings, runtime

@@ -6,8 +6,11 @@ import shutil
 
 import pytest
 import torch
-from helpers import SMOKE, length_reward, logged, one_rollout, ppo_trainer, read_lines, tiny_vlm
+from files import read_lines
 from peft import LoraConfig
+from smoke_runs import SMOKE
+from tiny_models import tiny_vlm
+from tiny_trainers import length_reward, logged, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator

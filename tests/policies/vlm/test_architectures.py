@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import tiny_vlm
 from peft import LoraConfig, get_peft_model
 from PIL import Image
+from tiny_models import tiny_vlm
 from torch.testing import assert_close
 
 from visp_trl import UserError

@@ -1,11 +1,13 @@
+"""The paper's policy and its processor, against Transformers' own forward passes."""
+
 import json
 
 import pytest
 import stock
 import torch
-from helpers import tiny_policy
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from tiny_models import tiny_policy
 from torch.testing import assert_close
 from transformers import ViltForMaskedLM, ViltImageProcessor, ViTModel
 

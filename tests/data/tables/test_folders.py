@@ -1,3 +1,5 @@
+"""A folder of tables, or a saved data set, is read whole and with its splits."""
+
 from pathlib import Path
 
 import datasets

@@ -1,0 +1,49 @@
+"""A model card describes the model and its data, and quotes user text safely."""
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from tiny_models import tiny_policy
+
+from visp_trl import load_settings
+from visp_trl.hub.card_data import training_data
+from visp_trl.hub.cards import policy_card
+from visp_trl.policies.interface import PolicySummary
+from visp_trl.policies.loading import policy_summary
+from visp_trl.sarcasm.synthetic import OTHER_TEXTS
+
+
+@pytest.mark.parametrize(
+    ("flags", "row", "said", "unsaid"),
+    [
+        ({"data": "t.csv"}, {"text": "mine"}, "3 posts of its maker's table, which", "model-written"),
+        (
+            {"data": "t.csv"},
+            {"text": "theirs", OTHER_TEXTS: []},
+            "comments of visp-trl's written set `posts`",
+            "own comm",
+        ),
+        ({}, {"text": "demo"}, "3 posts of the synthetic demo set", "written set"),
+        ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference comment", "own comm"),
+    ],
+)
+def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):
+    told = training_data(load_settings("vlm", **flags), [row] * 3)
+    assert said in told and unsaid not in told and "model-labelled ratings" in told
+
+
+def test_the_card_of_a_stock_model():
+    code = "pipeline('image-text-to-text', 'path/to/model')"
+    summary = PolicySummary("a chat model", {"policy_model": "lab/base/sft@abc", "other": "mine (local)"}, code)
+    card = ModelCard(policy_card(summary, tiny_policy()[1], load_settings(), [], None))
+    assert (card.data.library_name, card.data.base_model) == ("transformers", ["lab/base"])
+    assert f"```python\n{code}\n```" in card.text and "ViLT" not in card.text
+    assert "ViLT" in policy_card(summary._replace(stock_usage=None), tiny_policy()[1], load_settings(), [], None)
+
+
+def test_users_text_stays_text_in_the_card(run):
+    hostile = "x\n```\n# Heading <img src=a> ![a](b)\n"
+    ranker = [{"name": hostile, "kind": "plugin", "weight": 1}]
+    card = policy_card(policy_summary(run / "model"), tiny_policy()[1], load_settings(columns=[hostile]), ranker, None)
+    page = MarkdownIt().render(card)
+    assert "&lt;img src=a&gt;" in page and "<img" not in page and "<h1>Heading" not in page

@@ -1,0 +1,23 @@
+"""The built package holds all that a run needs."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from files import ROOT
+from smoke_runs import SMOKE
+
+
+def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "visp_trl", source / "visp_trl")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    install += ["--target", tmp_path / "site"]
+    subprocess.run([*install, source], check=True, capture_output=True)
+    shutil.rmtree(source)
+    code = f"import visp_trl.cli as cli; assert cli.__file__.startswith({str(tmp_path)!r}); cli.main({SMOKE!r})"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, check=True)
+    assert (tmp_path / "runs/smoke/report.html").exists()
