@@ -32,12 +32,12 @@ class DIPTrainer(BaseTrainer):
 
     def __init__(self, model: DIPModel, args: DIPTrainingConfig, *, processing_class: DIPProcessor, **options: Any):
         super().__init__(model.train(), args, processing_class=processing_class, data_collator=self.collate, **options)
-        if args.calibrate and set(self.eval_dataset["label"] if self.eval_dataset else ()) != {0, 1}:
+        if args.calibrate and {row["label"] for row in self.eval_dataset or ()} != {0, 1}:
             raise UserError("`calibrate` needs an `eval_dataset` with sarcastic and plain posts.")
         self.scorer = DIPReward(model, processing_class, args.precision)
         if model.config.freeze_image_tower:
             self.scorer.cache = image_state_cache(model, processing_class, args.precision)
-            self.scorer.cache.fill(self.train_dataset["image"] if self.train_dataset else [])
+            self.scorer.cache.fill([row["image"] for row in self.train_dataset or ()])
 
     def train(self, *args: Any, **options: Any) -> Any:
         result = super().train(*args, **options)
@@ -62,7 +62,8 @@ class DIPTrainer(BaseTrainer):
         return inputs | {"labels": torch.tensor([row["label"] for row in rows])}
 
     def row_lengths(self) -> Sequence[int]:
-        return [len(ids) for ids in self.processing_class.tokenizer(list(self.train_dataset["text"]))["input_ids"]]
+        texts = [row["text"] for row in self.train_dataset]
+        return [len(ids) for ids in self.processing_class.tokenizer(texts)["input_ids"]]
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
