@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from visp_trl import SarcasmGenerator, UserError, load_posts
-from visp_trl.cli import main, writing
+from visp_trl.cli import generate, main
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.jobs import partial_output
@@ -230,7 +230,7 @@ def test_a_full_disk_gives_a_message_whichever_library_writes(refused, tmp_path,
             with_no_room(scratch)
 
     for job, file in ((atomically, tmp_path / "weights"), (lambda _: with_no_room(tmp_path / "plain"), "a file")):
-        monkeypatch.setattr(writing, "_generate_one", lambda arguments, _, job=job: job(arguments))
+        monkeypatch.setattr(generate, "_generate_for_image", job)
         assert f"cannot write {file}: " in refused("generate", "--model", "model", "--image", "photo.jpg")
     assert not list(tmp_path.glob("*weights*"))
 

@@ -1,14 +1,19 @@
-"""From flags to settings, devices and models."""
+"""Turn parsed flags into the plain arguments that the library takes."""
 
 from argparse import Namespace
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from visp_trl.errors import UserError
 from visp_trl.settings.loading import column_map, flat_fields, load_settings, validated
 from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
 
-_FIXED_BY_DECODING = {"beam": {"temperature": 1, "top_k": 0}, "greedy": {"temperature": 1, "top_k": 0, "k": 1}}
+if TYPE_CHECKING:
+    import torch
+
+    from visp_trl.generation.tables import SavedModel
 
 
 def run_settings(arguments: Namespace) -> Settings:
@@ -16,7 +21,7 @@ def run_settings(arguments: Namespace) -> Settings:
     return load_settings(arguments.config, **flags)
 
 
-def given_flags(arguments: Namespace, section: Any) -> dict[str, Any]:
+def given_flags(arguments: Namespace, section: type[BaseModel]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
 
 
@@ -40,7 +45,7 @@ def chosen_extractors(arguments: Namespace) -> dict[str, str]:
     return {part: spec for part in PARTS if (spec := getattr(arguments, f"{part}_extractor"))}
 
 
-def chosen_device(arguments: Namespace) -> Any:
+def chosen_device(arguments: Namespace) -> "torch.device":
     from visp_trl.runtime import choose_device, set_threads, tune_allocator
 
     tune_allocator()
@@ -49,36 +54,28 @@ def chosen_device(arguments: Namespace) -> Any:
     return choose_device(arguments.use_cpu)
 
 
-def chosen_machine(arguments: Namespace) -> tuple[Any, str]:
+def chosen_machine(arguments: Namespace) -> tuple["torch.device", str]:
     from visp_trl.runtime import resolve_precision
 
     device = chosen_device(arguments)
     return device, resolve_precision(arguments.mixed_precision, device)
 
 
-def load_generator(arguments: Namespace, show_toxic: bool) -> Any:
+def saved_model(arguments: Namespace) -> "SavedModel":
+    """The model of --model, with the flags of `add_generator` and any of `add_inference`."""
+    decoding = decoding_options(arguments)
     quiet_libraries()
-    from visp_trl.generation.generator import SarcasmGenerator
+    from visp_trl.generation.tables import SavedModel
 
-    device, precision = chosen_machine(arguments)
-    generator = SarcasmGenerator.from_pretrained(
+    return SavedModel(
         arguments.model,
+        *chosen_machine(arguments),
         reward=arguments.reward,
         reward_options=arguments.reward_options,
         extractors=chosen_extractors(arguments),
-        device=device,
-        precision=precision,
-        show_toxic=show_toxic,
+        show_toxic=arguments.show_toxic,
+        decoding=decoding,
     )
-    _refuse_unused_decoding(decoding_options(arguments), generator.processor.decoding.method)
-    return generator
-
-
-def _refuse_unused_decoding(given: dict[str, Any], saved_method: str) -> None:
-    method = given.get("decoding", saved_method)
-    for name, neutral in _FIXED_BY_DECODING.get(method, {}).items():
-        if given.get(name, neutral) != neutral:
-            raise UserError(f"--{name} has no effect on {method} decoding. Leave it out, or pass --decoding sample.")
 
 
 def quiet_libraries() -> None:

@@ -5,49 +5,49 @@ from argparse import ArgumentParser
 from typing import Any, NoReturn
 
 from visp_trl import __version__
-from visp_trl.cli import evaluating, learning, preparing, sharing, training, writing
+from visp_trl.cli import evaluate, experiments, generate, prepare, push, score, serve, train
 from visp_trl.errors import UserError, did_you_mean
 
 _COMMANDS = {
     "train": (
         "Train DIP if it is a reward, then SFT, then PPO or another algorithm.",
-        training.train_flags,
-        training.train,
+        train.train_flags,
+        train.train,
     ),
-    "train-dip": ("Train the sarcasm detector alone.", training.train_dip_flags, training.train_dip),
-    "train-reward": ("Learn a reward from pairs or ratings.", learning.train_reward_flags, learning.train_reward),
-    "generate": ("Write comments with a trained model.", writing.generate_flags, writing.generate),
-    "score": ("Score a table's comments with rewards.", writing.score_flags, writing.score),
+    "train-dip": ("Train the sarcasm detector alone.", train.train_dip_flags, train.train_dip),
+    "train-reward": ("Learn a reward from pairs or ratings.", train.train_reward_flags, train.train_reward),
+    "generate": ("Write comments with a trained model.", generate.generate_flags, generate.generate),
+    "score": ("Score a table's comments with rewards.", score.score_flags, score.score),
     "prepare": (
         "Turn a table of pictures, or the public sources, into training data.",
-        preparing.prepare_flags,
-        preparing.prepare,
+        prepare.prepare_flags,
+        prepare.prepare,
     ),
     "evaluate": (
         "Score a model or predictions beside floors and a judge.",
-        evaluating.evaluate_flags,
-        evaluating.evaluate,
+        evaluate.evaluate_flags,
+        evaluate.evaluate,
     ),
-    "train-judge": ("Train the independent judge.", evaluating.train_judge_flags, evaluating.train_judge),
+    "train-judge": ("Train the independent judge.", train.train_judge_flags, train.train_judge),
     "rating-sheet": (
         "Write a blinded sheet on which people rate comments.",
-        evaluating.rating_sheet_flags,
-        evaluating.rating_sheet,
+        evaluate.rating_sheet_flags,
+        evaluate.rating_sheet,
     ),
     "import-ratings": (
         "Unblind and sum up the filled sheets.",
-        evaluating.import_ratings_flags,
-        evaluating.import_ratings,
+        evaluate.import_ratings_flags,
+        evaluate.import_ratings,
     ),
-    "baselines": ("Run a baseline of the paper's Table 2.", training.baselines_flags, training.baselines),
-    "ablations": ("Run the ablations of the paper's Table 3.", training.ablations_flags, training.ablations),
+    "baselines": ("Run a baseline of the paper's Table 2.", experiments.baselines_flags, experiments.baselines),
+    "ablations": ("Run the ablations of the paper's Table 3.", experiments.ablations_flags, experiments.ablations),
     "adversarial": (
         "Train a run's detector and its policy against each other, in rounds.",
-        training.adversarial_flags,
-        training.adversarial,
+        experiments.adversarial_flags,
+        experiments.adversarial,
     ),
-    "serve": ("Try a model on a local web page.", writing.serve_flags, writing.serve),
-    "push": ("Upload a run or a model to the Hugging Face Hub.", sharing.push_flags, sharing.push),
+    "serve": ("Try a model on a local web page.", serve.serve_flags, serve.serve),
+    "push": ("Upload a run or a model to the Hugging Face Hub.", push.push_flags, push.push),
 }
 
 

@@ -8,11 +8,10 @@ import numpy as np
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.cheating import variety
 from visp_trl.evaluation.statistics import defined, mean_of_known, paired, resample_counts
-from visp_trl.generation.selection import or_none
 from visp_trl.generation.writing import write_comments
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.mix import RewardMix, or_none
 
 Rewards = list[float | None]
 """One for each post, or None where no reward applies."""

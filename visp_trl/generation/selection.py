@@ -1,12 +1,11 @@
 """Best-of-k selection."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from visp_trl.data.rows import Row
 from visp_trl.generation.writing import Comments
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.mix import RewardMix, or_none
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,3 @@ def rank(
         )
         for start in range(0, len(candidates), comments.k)
     ]
-
-
-def or_none(score: float) -> float | None:
-    return None if math.isnan(score) else score

@@ -20,11 +20,11 @@ from visp_trl.evaluation.baselines import fixed_sentence
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.rewarded import Rewards, reward_lead
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate, or_none
+from visp_trl.generation.selection import Candidate
 from visp_trl.reports.scored_rows import PREDICTIONS
 from visp_trl.reports.verdict import SHUFFLED
 from visp_trl.sarcasm.dip.reward import DIPReward
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.mix import RewardMix, or_none
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.storage import DamagedFile, file_digest, read_json, write_json
 

@@ -222,3 +222,8 @@ def _with_none(scores: list[float]) -> list[float | None]:
 def _describe(arguments: dict[str, Any], index: int) -> str:
     post = f" of post {arguments['id'][index]}" if "id" in arguments else ""
     return f"the completion {arguments['completions'][index]!r}{post}"
+
+
+def or_none(score: float) -> float | None:
+    """A score as JSON holds it: None in place of the NaN of a reward that does not apply."""
+    return None if math.isnan(score) else score

@@ -1,20 +1,83 @@
-"""Score the comments that a table holds."""
+"""What `visp score` does, and the resumable output that `visp generate` shares with it."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+from visp_trl import __version__
+from visp_trl.data.examples import read_posts
 from visp_trl.data.rows import Row
+from visp_trl.data.tables.reading import table_files
+from visp_trl.data.task import with_fields
 from visp_trl.errors import UserError
+from visp_trl.jobs import partial_output
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.jobs.partial_output import PartialOutput, Work
 from visp_trl.models.pretrained import local_folder
-from visp_trl.policies.loading import load_processor
+from visp_trl.policies.loading import base_models, load_processor
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.sarcasm.dip.reward import DIPReward
-from visp_trl.scoring.loading import load_rewards
-from visp_trl.scoring.mix import RewardMix, Scores
+from visp_trl.scoring.fingerprints import files_of_spec
+from visp_trl.scoring.loading import load_rewards, own_options
+from visp_trl.scoring.mix import RewardMix, Scores, or_none
 from visp_trl.scoring.ranker import saved_dip, saved_reader
-from visp_trl.settings.reward_options import RewardOptions
+from visp_trl.settings.reward_options import RewardOptions, deciding, read_options
+from visp_trl.storage import digest, file_digest, json_lines
+
+_CPU_ROWS, _CPU_COMPLETIONS = 8, 20
+
+
+def score_table(
+    data: str,
+    specs: Sequence[str],
+    device: torch.device,
+    precision: str,
+    *,
+    reward_options: RewardOptions | str | None = None,
+    model: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    output: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Score each row's `text`, and save or print a line of JSON for it.
+
+    Args:
+        data: The table.
+        specs: The rewards, each as `SPEC[=WEIGHT]`.
+        device: Where reward models run.
+        precision: Their mixed precision.
+        reward_options: The options of each reward, by its name.
+        model: A saved model, whose prompts, tokenizer and bundled models the rewards get.
+        columns: The table's names for our columns.
+        skip_bad_rows: Leave out the rows that cannot be used, where they would be an error.
+        output: A JSON Lines file, which a stopped call goes on with. None prints the lines.
+        overwrite: Replace a finished output, or another job's part of one.
+    """
+    job = TableJob(data, output, overwrite, model, specs, reward_options) if output else None
+    rows = read_posts(data, ("text",), columns=columns, skip_bad_rows=skip_bad_rows)
+    if model:
+        rows = with_fields(rows, load_processor(local_folder(model)).prompt_columns)
+    if job:
+        job.protect_images(rows)
+    scorer = row_scorer(rows, specs, model, device, precision, reward_options)
+
+    def lines(part: slice) -> list[dict[str, Any]]:
+        total, by_reward = scorer.score(part)
+        records = [{"id": row["id"], "score": or_none(score)} for row, score in zip(rows[part], total, strict=True)]
+        if len(by_reward) > 1:
+            for index, record in enumerate(records):
+                record["rewards"] = {name: or_none(scores[index]) for name, scores in by_reward.items()}
+        return records
+
+    size = part_size(scorer.mix, device)
+    if job:
+        job.write(rows, {"mixed_precision": precision}, lambda part, _: lines(part), size)
+    else:
+        for part in partial_output.parts(len(rows), size):
+            print(json_lines(lines(part)), end="", flush=True)
 
 
 class RowScorer(NamedTuple):
@@ -60,3 +123,74 @@ def _own_prompt(row: Row) -> str:
     if isinstance(row.get("prompt"), str):
         return row["prompt"]
     return build_prompt(row, ["ocr"]) if row.get("target") else ""
+
+
+class TableJob:
+    """The output of `visp score` or `visp generate`: it replaces no input, and resumes only if none has changed.
+
+    Make it before the table is read or a model loaded, since it checks the output.
+    """
+
+    def __init__(
+        self,
+        data: str,
+        output: str,
+        overwrite: bool,
+        model: str | None,
+        specs: Sequence[str],
+        reward_options: RewardOptions | str | None,
+        extractors: Sequence[str] = (),
+    ) -> None:
+        self._output = PartialOutput(Path(output).expanduser(), overwrite)
+        self._protect(table_files(data))
+        folders = [local_folder(model)] if model else []
+        options = read_options(reward_options)
+        rewards = map(files_of_spec, specs, own_options(specs, options))
+        self._names = {"the rewards": specs, "the extractors": extractors, "visp-trl's version": __version__}
+        if deciding(options):
+            self._names["--reward_options"] = digest(deciding(options))
+        self._files = {
+            "the model": _model_files([*folders, *(base for folder in folders for base in base_models(folder))]),
+            "the rewards' files": [file for files in rewards for file in files.values()],
+            "the extractors' weights": _model_files([spec.partition(":")[2] for spec in extractors]),
+        }
+        self._protect([file for files in self._files.values() for file in files])
+        self._output.refuse_finished()
+        # Before they are loaded, or a change in between would be recorded as what the lines came from.
+        self._contents = {name: [file_digest(file) for file in files] for name, files in self._files.items()}
+
+    def protect_images(self, rows: Sequence[Row]) -> None:
+        self._protect([row.get("image") for row in rows])
+
+    def write(
+        self, rows: Sequence[Row], options: dict[str, Any], work: Work, size: int, seed: int | None = None
+    ) -> None:
+        data = [row | {"image": row.get("image") and file_digest(row["image"])} for row in rows]
+        flags = {f"--{name}": value for name, value in options.items()}
+        job = {"the data": data} | self._names | self._contents | flags
+        self._output.write([row["id"] for row in rows], job, work, size, seed)
+
+    def _protect(self, inputs: Sequence[str | Path | None]) -> None:
+        check_outputs(self._output.files, inputs=inputs, flag="--output")
+
+
+def part_size(rewards: RewardMix | None, device: torch.device, k: int = 1) -> int:
+    """How many rows are scored and saved at once: few on a CPU, where a row can take many seconds."""
+    if device.type != "cpu" or (rewards and rewards.waits):
+        return partial_output.PART_SIZE
+    return min(partial_output.PART_SIZE, _CPU_ROWS, max(1, _CPU_COMPLETIONS // k))
+
+
+def _model_files(names: Sequence[str | Path]) -> list[Path]:
+    """No model reads JSON Lines, a checkpoint or a hidden file, so results may be kept in its folder."""
+    files = []
+    for path in (Path(name) for name in names if name):
+        files += [path] if path.is_file() else []
+        files += [
+            file
+            for file in sorted(path.rglob("*"))
+            if file.is_file()
+            and file.suffix not in (".jsonl", ".partial")
+            and not any(part.startswith((".", "checkpoint-")) for part in file.relative_to(path).parts)
+        ]
+    return files

@@ -1,4 +1,4 @@
-"""The commands that train."""
+"""`visp baselines`, `visp ablations` and `visp adversarial`."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -6,61 +6,11 @@ from pathlib import Path
 
 from visp_trl.cli.flags import add_config, add_settings, seed_number, whole_number
 from visp_trl.cli.options import given_flags, quiet_libraries, run_settings
-from visp_trl.cli.train_help import DRY_RUN, USAGE, HelpAll, common_help
 from visp_trl.errors import UserError
 from visp_trl.settings.ablations import Changes, choose_cases
 from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, flatten, with_changes
-from visp_trl.settings.schema import HubSettings, RunSettings, Settings, Source
-
-_SYNTHETIC_PRESETS = ("demo", "smoke")
-
-
-def train_flags(parser: ArgumentParser) -> None:
-    parser.usage = USAGE
-    parser.set_defaults(brief_help=common_help)
-    parser.add_argument("--help_all", action=HelpAll)
-    parser.add_argument("--dry_run", action="store_true", help=DRY_RUN)
-    _add_run_settings(parser)
-
-
-def _add_run_settings(parser: ArgumentParser) -> None:
-    add_config(parser, DEFAULT_PRESET)
-    add_settings(parser, flat_fields())
-
-
-def train(arguments: Namespace) -> None:
-    settings = run_settings(arguments)
-    quiet_libraries()
-    from visp_trl.pipeline.dry_run import dry_run
-    from visp_trl.pipeline.recipe import refuse_lacking
-    from visp_trl.pipeline.run import check_reward
-    from visp_trl.pipeline.run_record import with_recipe_noted
-    from visp_trl.pipeline.train import train
-
-    if Path(arguments.config).name == "config.yaml" and "from_recipe" not in settings.given:
-        settings = with_recipe_noted(settings, Path(arguments.config).parent)  # format 1 has it in run.json alone
-    refuse_lacking({}, settings)
-    check_reward(settings)
-    (dry_run if arguments.dry_run else train)(settings)
-
-
-def train_dip_flags(parser: ArgumentParser) -> None:
-    add_config(parser, None)
-    add_settings(parser, flat_fields(RunSettings) | flat_fields(HubSettings))
-
-
-def train_dip(arguments: Namespace) -> None:
-    settings = run_settings(arguments)
-    if settings.reward_data is None and arguments.config not in _SYNTHETIC_PRESETS:
-        raise UserError(
-            "`train-dip` needs --reward_data: labelled posts, such as MMSD2.0. To try it on the synthetic set, "
-            "pass --config demo."
-        )
-    quiet_libraries()
-    from visp_trl.pipeline.train import train_dip
-
-    train_dip(settings)
+from visp_trl.settings.schema import Settings, Source
 
 
 def baselines_flags(parser: ArgumentParser) -> None:
@@ -84,7 +34,8 @@ def ablations_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--cases_file", type=Path, metavar="FILE", help="Your own parts, in place of a to f: YAML.")
     parser.add_argument("--seeds", nargs="+", type=seed_number, metavar="N", help="Training seeds. By default --seed.")
-    _add_run_settings(parser)
+    add_config(parser, DEFAULT_PRESET)
+    add_settings(parser, flat_fields())
 
 
 def ablations(arguments: Namespace) -> None:

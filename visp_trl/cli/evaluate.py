@@ -1,4 +1,4 @@
-"""The commands that judge comments."""
+"""`visp evaluate`, `visp rating-sheet` and `visp import-ratings`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -6,11 +6,9 @@ from typing import Any
 
 from visp_trl.cli.flags import (
     add_inference,
-    add_machine,
     add_settings,
     add_show_toxic,
     add_table,
-    positive_number,
     seed_number,
     whole_number,
 )
@@ -18,8 +16,8 @@ from visp_trl.cli.options import (
     chosen_machine,
     decoding_options,
     given_flags,
-    load_generator,
     quiet_libraries,
+    saved_model,
     table_options,
 )
 from visp_trl.errors import UserError
@@ -87,7 +85,7 @@ def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettin
     from visp_trl.reports.predictions import model_subject
     from visp_trl.reports.scored_rows import ScoredPosts
 
-    decoding, generator = decoding_options(arguments), load_generator(arguments, arguments.show_toxic)
+    decoding, generator = decoding_options(arguments), saved_model(arguments).load()
     # A report measures all that the model writes, or its toxicity figure would hide what it is there to show.
     toxicity_filter, generator.toxicity_filter = generator.toxicity_filter, None
     generator.cache_images()
@@ -118,35 +116,6 @@ def _filter_of_files(arguments: Namespace, classifier: str, device: Any, precisi
     from visp_trl.reports.predictions import filter_of_files
 
     return None if arguments.show_toxic else filter_of_files(arguments.predictions, classifier, device, precision)
-
-
-def train_judge_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="TweetEval's irony folder.")
-    parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--model", default="FacebookAI/roberta-base", help="(default: %(default)s)")
-    parser.add_argument(
-        "--num_train_epochs", type=positive_number, default=3, metavar="X", help="(default: %(default)s)"
-    )
-    parser.add_argument(
-        "--learning_rate", type=positive_number, default=3e-5, metavar="X", help="(default: %(default)s)"
-    )
-    parser.add_argument("--seed", type=seed_number, default=42, metavar="N")
-    add_machine(parser)
-
-
-def train_judge(arguments: Namespace) -> None:
-    quiet_libraries()
-    from visp_trl.sarcasm.irony_judge import train_judge
-
-    device, precision = chosen_machine(arguments)
-    options = {"epochs": arguments.num_train_epochs, "learning_rate": arguments.learning_rate, "seed": arguments.seed}
-    test = train_judge(
-        arguments.data, arguments.output_dir, arguments.model, device=device, precision=precision, **options
-    )["test"]
-    print(
-        f"The judge's test accuracy is {test['accuracy']:.1%} "
-        f"(always the commoner label: {test['majority_accuracy']:.1%}). Use it with --judge {arguments.output_dir}"
-    )
 
 
 def rating_sheet_flags(parser: ArgumentParser) -> None:

@@ -1,0 +1,218 @@
+"""What `visp generate` does: generate with a saved model for one image, or for each row of a table."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.examples import read_posts
+from visp_trl.data.images import load_image
+from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.listing import listed
+from visp_trl.data.rows import Row
+from visp_trl.data.tables.cells import fold
+from visp_trl.errors import UserError
+from visp_trl.generation.generator import SarcasmGenerator
+from visp_trl.generation.withholding import Candidates
+from visp_trl.generation.writing import Comments, comments_each, posts_per_batch, refuse_unread
+from visp_trl.models.pretrained import local_folder
+from visp_trl.policies.loading import load_processor
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.scoring.tables import TableJob, part_size
+from visp_trl.settings.reward_options import RewardOptions
+from visp_trl.settings.schema import PARTS
+
+logger = logging.getLogger(__name__)
+
+_FIXED_BY_DECODING = {"beam": {"temperature": 1, "top_k": 0}, "greedy": {"temperature": 1, "top_k": 0, "k": 1}}
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A saved model and how to run it, so that a command can check its inputs before it loads the weights.
+
+    Attributes:
+        name: A folder or a Hub id.
+        decoding: The options of `SarcasmGenerator.batch` that replace the saved ones, such as `{"k": 3}`.
+
+    The other attributes are the arguments of `SarcasmGenerator.from_pretrained`.
+    """
+
+    name: str
+    device: torch.device
+    precision: str
+    reward: Sequence[str] = ()
+    reward_options: RewardOptions | str | None = None
+    extractors: Mapping[str, str] = field(default_factory=dict)
+    show_toxic: bool = False
+    decoding: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def processor(self) -> PolicyProcessor:
+        return load_processor(local_folder(self.name))
+
+    def load(self) -> SarcasmGenerator:
+        """Load the weights, and refuse a decoding option that would have no effect."""
+        generator = SarcasmGenerator.from_pretrained(
+            self.name,
+            reward=self.reward,
+            reward_options=self.reward_options,
+            extractors=self.extractors,
+            device=self.device,
+            precision=self.precision,
+            show_toxic=self.show_toxic,
+        )
+        method = self.decoding.get("decoding", generator.processor.decoding.method)
+        for name, neutral in _FIXED_BY_DECODING.get(method, {}).items():
+            if self.decoding.get(name, neutral) != neutral:
+                raise UserError(
+                    f"--{name} has no effect on {method} decoding. Leave it out, or pass --decoding sample."
+                )
+        return generator
+
+
+def generate_for_image(model: SavedModel, row: Row, fields: Sequence[str] = (), seed: int | None = None) -> Candidates:
+    """Generate and rank the completions for one image.
+
+    Args:
+        model: The model to generate with.
+        row: The `image`, with its `target`, `ocr`, `caption` and `objects` where they are known.
+        fields: `NAME=VALUE` for each other column of the model's prompt template.
+        seed: Seeds the sampling. None draws one.
+
+    Returns:
+        The candidates, best first.
+    """
+    load_image(row["image"])
+    row = row | _parse_fields(fields, model.processor)
+    for part in PARTS:
+        if part in model.extractors and row.get(part) is not None:
+            raise UserError(f"--{part}_extractor has nothing to read, since --{part} is given. Leave one out.")
+    if model.processor.needs_target and not row.get("target"):
+        raise UserError("This model needs a target: --image goes with --target, such as --target 'the weather'.")
+    refuse_unread(row, model.processor)
+    return model.load().batch([row], seed=seed, **model.decoding)[0]
+
+
+def _parse_fields(pairs: Sequence[str], processor: PolicyProcessor) -> dict[str, str]:
+    columns, fields = {fold(name): name for name in processor.prompt_columns}, {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        if not value.strip() or name == "image":
+            raise UserError(f"--field takes NAME=VALUE, such as product=kettle, not {pair!r}.")
+        fields[columns.get(fold(name), name)] = value
+    if missing := [name for name in columns.values() if name not in (*fields, "target")]:
+        raise UserError(f"This model's prompt needs --field {missing[0]}=VALUE. It is: {processor.prompt_template}")
+    return fields
+
+
+def generate_for_table(
+    model: SavedModel,
+    data: str,
+    output: str,
+    *,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    select: Callable[[list[Row]], list[Row]] | None = None,
+    seed: int | None = None,
+    with_candidates: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Save the best completion for each row of a table. A call that was stopped goes on where it was.
+
+    Args:
+        model: The model to generate with.
+        data: A table, or a folder of photos.
+        output: The JSON Lines file, which gets an `id` and a `prediction` for each row.
+        columns: The table's names for our columns.
+        skip_bad_rows: Leave out the rows that cannot be used, where they would be an error.
+        select: Picks the rows to generate for, such as those of one split. None takes all.
+        seed: Seeds the sampling. None draws one, which a resumed call keeps.
+        with_candidates: Also save every candidate with its scores.
+        overwrite: Replace a finished output, or another job's part of one.
+    """
+    extractors = list(model.extractors.values())
+    job = TableJob(data, output, overwrite, model.name, model.reward, model.reward_options, extractors)
+    required = ("image", "target") if model.processor.needs_target else ("image",)
+    fields = [name for name in model.processor.prompt_columns if name != "target"]
+    rows = read_posts(data, required, fields=fields, columns=columns, skip_bad_rows=skip_bad_rows)
+    if "target" in model.processor.prompt_columns:
+        rows = [row | {"target": row.get("target")} for row in rows]
+    job.protect_images(rows)
+    if select:
+        rows = select(rows)
+    generator = model.load()
+    rows = _with_fitting_targets(rows, generator.processor, skip_bad_rows)
+    _generate_in_parts(job, rows, generator, model.decoding, seed, with_candidates)
+    if generator.toxicity_filter is not None:
+        _log_filtered(Path(output).expanduser())
+
+
+def _with_fitting_targets(rows: list[Row], processor: PolicyProcessor, skip_bad_rows: bool) -> list[Row]:
+    overlong = set(processor.overlong(rows))
+    if not overlong:
+        return rows
+    problem = f"its target does not fit in a prompt of {processor.max_prompt_length} tokens"
+    problems = [f"  post {rows[index]['id']}: {problem}" for index in sorted(overlong)]
+    listing = f"{len(overlong)} of {len(rows)} rows cannot be used:\n{listed(problems)}"
+    fitting = [row for index, row in enumerate(rows) if index not in overlong]
+    if not (skip_bad_rows and fitting):
+        raise UserError(f"{listing}\nShorten them{', or pass --skip_bad_rows to leave them out' if fitting else ''}.")
+    logger.warning("%s\nThey are left out, as asked.", listing)
+    return fitting
+
+
+def _generate_in_parts(
+    job: TableJob,
+    rows: list[Row],
+    generator: SarcasmGenerator,
+    options: Mapping[str, Any],
+    seed: int | None,
+    with_candidates: bool,
+) -> None:
+    """Generate a whole batch at a time, which is faster, and rank and save it in smaller parts."""
+    processor, device, decoding = generator.processor, generator.model.device, generator.decoding(**options)
+    k = comments_each(decoding)
+    batch_size = posts_per_batch(generator.model, k)
+    largest = part_size(generator.ranker, device, k)
+    size = next(size for size in range(largest, 0, -1) if batch_size % size == 0)
+
+    @lru_cache(maxsize=1)
+    def generate_batch(start: int, seed: int) -> tuple[list[Row], Comments]:
+        batch = fill_context(rows[start : start + batch_size], processor.extractors, device)
+        return generator.write(without_giveaways(batch, processor.prompt_template), decoding, seed, start)
+
+    def lines(part: slice, seed: int) -> list[dict[str, Any]]:
+        offset = part.start % batch_size
+        batch, completions = generate_batch(part.start - offset, seed)
+        in_batch = slice(offset, offset + size)
+        ranked = generator.choose(batch[in_batch], completions.of_posts(in_batch))
+        return [
+            {"id": row["id"]} | candidates.as_prediction(with_candidates)
+            for row, candidates in zip(rows[part], ranked, strict=True)
+        ]
+
+    flags = {**options, "json": with_candidates, "mixed_precision": generator.precision}
+    if generator.toxicity_filter is not None:
+        flags["show_toxic"] = False  # filtered rows must not join a part that was saved without the filter
+    job.write(rows, flags, lines, size, seed)
+
+
+def _log_filtered(output: Path) -> None:
+    """Counts from the file, since a resumed job generated only some of its rows."""
+    filtered = left_empty = rows = 0
+    with output.open("rb") as file:
+        for line in map(json.loads, file):
+            rows += 1
+            filtered += line["withheld"]
+            left_empty += bool(line["withheld"] and not line["prediction"])
+    logger.info(
+        "Comments withheld as toxic: %d in all. Posts left with an empty prediction: %d of %d.",
+        *(filtered, left_empty, rows),
+    )
