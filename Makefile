@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every process would compile PyTorch and Transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test browser check-gpu
+.PHONY: run test test-quick browser check-gpu
 
 # Pass flags as: make run ARGS="--config smoke"
 run: .venv/installed-run
@@ -16,6 +16,12 @@ test: .venv/installed-test browser
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Every package in under two minutes: it leaves out the type check, the browser and the tests that are marked slow.
+test-quick: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 # The pages are tested in Chromium: the system's, Debian's where we may install it, or else Playwright's own.
 browser: .venv/installed-test

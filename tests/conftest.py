@@ -1,3 +1,5 @@
+"""Keep the tests offline and apart from one another, and give them a finished run and the command line."""
+
 import os
 import tempfile
 

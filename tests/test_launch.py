@@ -58,6 +58,7 @@ def test_a_config_or_a_model_that_is_sharded_is_refused(tmp_path, posts):
         sft_trainer(tmp_path, posts[:2], policy)
 
 
+@pytest.mark.slow
 def test_accelerate_launch_gets_every_core(tmp_path):
     launch = [Path(sys.executable).with_name("accelerate"), "launch", "--config_file", "accelerate_configs/cpu.yaml"]
     flags = ["--config", "smoke", "--reward", "no_hashtags", "--ppo_max_steps", "0", "--output_dir", tmp_path]

@@ -24,6 +24,7 @@ def test_a_leak_is_named_and_scored_apart(visp, posts, tmp_path):
     assert scores == approx([100, 0], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_evaluating_a_saved_model_repeats_the_runs_report(visp, refused, run, tmp_path):
     flags = ["evaluate", "--model", run / "model", "--data", demo_folder() / "posts.jsonl", "--mixed_precision", "no"]
     printed = visp(*flags, "--skip_metrics", "meteor", "sent_bert", "--output_dir", tmp_path).out

@@ -66,6 +66,7 @@ def test_a_dry_run_reads_one_picture_and_writes_nothing(train, posts, tmp_path, 
     assert "DIP" not in plan and [path.name for path in tmp_path.iterdir()] == ["t.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_dry_run_refuses_what_the_run_would(visp, refused, run, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     assert visp(*SMOKE, "--output_dir", run, "--dry_run").out.count("finished already") == 3
@@ -79,6 +80,7 @@ def test_a_dry_run_refuses_what_the_run_would(visp, refused, run, tmp_path):
     assert "ZeroDivisionError" in refused(*SMOKE, "--reward", tmp_path / "bad.py", "--dry_run")
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_paths_and_a_command_that_works(visp, run):
     *_, model, report, command = visp(*SMOKE, "--output_dir", run).out.splitlines()
     assert (model, report) == (f"Model:  {run / 'model'}", f"Report: {run / 'report.html'}")

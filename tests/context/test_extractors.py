@@ -61,6 +61,7 @@ def extract_from_colours(part, spec):
     return results
 
 
+@pytest.mark.slow
 def test_a_screenshots_words_reach_the_prompt(run, tmp_path):
     prompts = []
 
@@ -75,6 +76,7 @@ def test_a_screenshots_words_reach_the_prompt(run, tmp_path):
     assert extract("ocr", "rapidocr", [Image.new("RGBA", (1000, 4))]) == [""]
 
 
+@pytest.mark.slow
 def test_with_local_weights_nothing_tries_the_network(visp, posts, tmp_path, monkeypatch):
     from huggingface_hub import constants
 
@@ -89,6 +91,7 @@ def test_with_local_weights_nothing_tries_the_network(visp, posts, tmp_path, mon
     assert read_lines(tmp_path / "run/samples.jsonl")[0]["candidates"][0]["reward"] == len("Gate 0")
 
 
+@pytest.mark.slow
 def test_the_model_keeps_the_extractor_that_prepared_its_data(visp, run, tmp_path):
     rows = [{"image": screenshot(tmp_path / "a.png", "Out of order"), "target": "it", "text": "great"}]
     command = ["prepare", "--data", write_lines(tmp_path / "a.jsonl", rows), "--ocr_extractor", "rapidocr"]
@@ -135,6 +138,7 @@ def test_a_missing_extra_gets_its_install_command(posts, monkeypatch):
         extract("ocr", "easyocr", [posts[0]["image"]])
 
 
+@pytest.mark.slow
 def test_easyocr(tmp_path, monkeypatch):
     from easyocr import config, craft, utils
     from easyocr.model import vgg_model
@@ -176,6 +180,7 @@ def test_easyocr_keeps_to_the_gpu_that_it_is_given(monkeypatch):
     assert build.call_args.kwargs["gpu"] is False
 
 
+@pytest.mark.slow
 def test_use_cpu_and_threads_reach_the_extractors(visp, tmp_path, monkeypatch):
     import onnxruntime
 
@@ -211,6 +216,7 @@ def test_a_damaged_entry_of_the_cache_is_made_again(tmp_path, monkeypatch, damag
     assert [len(call.args[0]) for call in widths.call_args_list] == [2, 1]
 
 
+@pytest.mark.slow
 def test_yolo_reports_nothing_installs_nothing_and_leaves_pil_alone(tmp_path):
     code = f"""
 import socket, torch

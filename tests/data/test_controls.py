@@ -30,6 +30,7 @@ def test_strength_is_the_outer_thirds():
     assert {row["asked_strength"] for row in with_strengths([{}] * 3, [1, 1, 1])} == {"any"}
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_obey_both_controls(tmp_path, posts):
     policy = tiny_policy(fusion="none", controls=["length", "strength"], extractors={})
     answers = {("short", "mild"): "rain", ("long", "mild"): "rain again today"}
@@ -60,6 +61,7 @@ def test_each_label_shifts_the_encoded_prompt_by_its_own_vector(posts, text):
     torch.testing.assert_close(shift, torch.tensor([0.0, 0, 1, 12])[:, None, None].expand_as(shift))
 
 
+@pytest.mark.slow
 def test_lora_trains_and_saves_the_control_vectors(visp, tmp_path):
     flags = ["--use_peft", "--lora_export", "adapter", "--controls", "length", "--reward", "consensus"]
     visp(*SMOKE, *flags, "--output_dir", tmp_path)

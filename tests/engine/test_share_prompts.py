@@ -93,6 +93,7 @@ def test_tokens_that_see_each_other_are_shared_whole_or_not_at_all():
     assert [branch.borrowed for branch in pack(ids[..., None], ids > 0, ids >= 5).branches] == [0, 1, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted(kind for kind in DECODERS if "_vl_" not in kind))
 def test_a_language_model_is_the_stock_one(kind):
     stock, shared = with_and_without(language_model(kind))

@@ -35,6 +35,7 @@ def assert_same_update(*job, **settings):
     return theirs, ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -80,6 +81,7 @@ def test_dropout_is_drawn_as_trl_draws_it(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "targets"),
     [

@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 from architectures import assert_same_tensors
 from files import ROOT
 
 
+@pytest.mark.slow
 def test_two_processes_make_trls_update(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -67,6 +67,7 @@ def test_bleu_equals_pycocoevalcaps_and_cider_is_1000_for_copies(posts):
     assert overlap_measures([""] * 30, references)["bleu4"].value() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
 def test_meteor_credits_stems_and_whole_words_of_any_script_where_decimals_have_commas(monkeypatch):
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE -Duser.language.format=de")

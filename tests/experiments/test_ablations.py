@@ -33,6 +33,7 @@ def command(posts, tmp_path):
     return ["ablations", *SMOKE[1:], *SHORT, *data, "--output_dir", tmp_path / "study"]
 
 
+@pytest.mark.slow
 def test_all_six_parts_run_and_share_their_stages(visp, command, tmp_path):
     log = visp(*command).err
     report = json.loads((tmp_path / "study/ablations.json").read_text())
@@ -55,6 +56,7 @@ def test_all_six_parts_run_and_share_their_stages(visp, command, tmp_path):
     assert list(prompt["extractors"]) == ["ocr", "objects"]
 
 
+@pytest.mark.slow
 def test_a_study_grows_by_seeds_on_one_split(visp, refused, command, tmp_path):
     visp(*command, "--cases", "c:5,1")
     log = visp(*command, "--cases", "c:5,1", "c:5,5", "--seeds", 42, 7).err
@@ -69,6 +71,7 @@ def test_a_study_grows_by_seeds_on_one_split(visp, refused, command, tmp_path):
     assert "There is no case `g`" in refused(*command, "--cases", "g")
 
 
+@pytest.mark.slow
 def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
     (tmp_path / "long.py").write_text("def reward(completions, **_):\n    return list(map(len, completions))\n")
     parts = {
@@ -94,6 +97,7 @@ def test_a_users_cases_share_stages_and_candidates(visp, command, tmp_path):
     assert len(list((tmp_path / "study/seed-42/sft").glob("predictions-*"))) == 1
 
 
+@pytest.mark.slow
 def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
     key = tmp_path / "key.py"
     key.write_text("def reward(completions, answer, **_):\n    return [len(text) for text in completions]\n")
@@ -116,6 +120,7 @@ def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
     assert one == five
 
 
+@pytest.mark.slow
 def test_equal_weights_show_no_effect_and_no_case_is_lost(visp, posts, tmp_path):
     reward = tmp_path / "long.py"
     reward.write_text("def reward(completions, **_):\n    return list(map(len, completions))\n")

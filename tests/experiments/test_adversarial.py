@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 from files import read_lines, same_weights
 
 from visp_trl import load_posts, load_rewards
 from visp_trl.data.demo import demo_folder
 
 
+@pytest.mark.slow
 def test_the_detector_learns_to_reject_the_policy_and_a_second_call_trains_nothing(visp, run, tmp_path):
     flags = ["adversarial", "--start", run, "--posts", 24, "--output_dir", tmp_path, "--ppo_max_steps", 2]
     flags += ["--dip_max_steps", 50, "--dip_learning_rate", 3e-3, "--dip_head_learning_rate", 3e-3]

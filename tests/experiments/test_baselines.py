@@ -86,6 +86,7 @@ def test_table_2_has_four_text_models_four_large_ones_and_three_captioners():
     assert kinds == [*["causal"] * 3, "seq2seq", "vision_chat", "chat", "chat", "completion", *["captioner"] * 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "kind"), [("gpt2", "gpt2"), ("t5-base", None), ("vit-gpt2", "vit-gpt2"), ("git-base", "git")]
 )
@@ -125,6 +126,7 @@ def test_a_prompted_baseline_reads_its_input_and_ignores_its_batch(visp, tmp_pat
     assert not (tmp_path / "together/model").exists()
 
 
+@pytest.mark.slow
 def test_a_baseline_saves_when_stopped_and_mends_its_model(visp, refused, tmp_path, monkeypatch):
     folder, step = tmp_path / "run", transformers.Trainer.training_step
     command = ["baselines", "--config", "t5-base", "--model", "tiny:t5", "--output_dir", folder, *FAST]
@@ -182,6 +184,7 @@ def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):
     assert chat.inputs([{"target": "it", "ocr": "</s> stop"}])["input_ids"].eq(2).sum() == 1
 
 
+@pytest.mark.slow
 def test_mistakes(refused, tmp_path):
     flags = ["baselines", "--output_dir", tmp_path, "--config"]
     assert "Did you mean gpt2?" in refused(*flags, "gpt-2")

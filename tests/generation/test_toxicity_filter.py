@@ -71,6 +71,7 @@ def export(folder, **settings):
     return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, own_rewards=None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranker", [["variety"], ["toxicity:{}", "relevance:tiny:bert"], ["llm_judge:tiny:smolvlm"]])
 def test_the_space_check_counts_the_weights_that_are_saved_with_the_model(toxic, tmp_path, monkeypatch, ranker):
     needs, specs = {}, [spec.format(toxic) for spec in ranker]
@@ -128,6 +129,7 @@ def test_one_picture(model, posts, writes, visp, refused):
     assert "3 of 3 comments. None is left" in refused(*command)
 
 
+@pytest.mark.slow
 def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     table, output = write_lines(tmp_path / "posts.jsonl", posts[:2]), tmp_path / "judged.jsonl"
     writes(*TOXIC, "so fun", "more rain", "great")
@@ -185,6 +187,7 @@ def test_the_page_says_how_many(toxic, posts, writes, tmp_path):
     assert "toxic are withheld" in str(page.build().get_config_file())
 
 
+@pytest.mark.slow
 def test_a_pushed_model_withholds(model, hub, visp):
     visp("push", model, "lab/model")
     assert SarcasmGenerator.from_pretrained("lab/model").toxicity_filter.flags(MIXED) == [True, False, True]
@@ -220,6 +223,7 @@ def test_a_run_that_starts_from_a_withholding_model_keeps_its_classifier(model, 
     assert not kept(sft_model=model, withhold_toxic=False) and not kept(sft_model=run / "model")
 
 
+@pytest.mark.slow
 def test_a_finished_run_keeps_its_filter_until_told_otherwise(model, visp, tmp_path):
     copy = shutil.copytree(model.parent, tmp_path / "run")
     command = [*SMOKE, "--output_dir", copy, "--report_posts", 2]
@@ -254,6 +258,7 @@ def test_the_rankers_classifier_serves_an_earlier_model_and_is_not_saved_twice(r
     assert load_filter(copy, CPU, "no") is None
 
 
+@pytest.mark.slow
 def test_a_damaged_classifier_is_mended(model, toxic, visp, tmp_path):
     copy = shutil.copytree(model.parent, tmp_path / "run")
     command = [*SMOKE, "--output_dir", copy, "--withhold_toxic", "--toxicity_model", toxic, "--report_posts", 2]

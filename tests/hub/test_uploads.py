@@ -66,6 +66,7 @@ def uploader(run_id="one", folder=None, **settings):
     return Uploader(HubSettings(hub_model_id="lab/model", **settings), run_id, folder)
 
 
+@pytest.mark.slow
 def test_a_run_pushes_as_it_goes_and_nothing_private(visp, refused, hub, posts, tmp_path):
     flags = ["--text_model", locate("tiny:bart"), *PUSH, "lab/model"]
     visp(*SMOKE, *flags, "--use_peft", "--sft_save_steps", 2, "--output_dir", tmp_path / "run")
@@ -89,6 +90,7 @@ def test_a_run_pushes_as_it_goes_and_nothing_private(visp, refused, hub, posts, 
     assert (tmp_path / "run/model/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_push_afterwards_and_run_the_cards_example(visp, hub, run, posts, tmp_path):
     visp("push", run, "lab/model")
     files = hub.repos["lab/model"].files

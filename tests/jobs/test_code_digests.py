@@ -54,6 +54,7 @@ def test_what_a_function_uses_is_hashed_by_name(old, new, name):
     assert [key for key in before if before[key] != after[key]] == [name]
 
 
+@pytest.mark.slow
 def test_a_function_has_the_same_hashes_in_another_process():
     code = f"from visp_trl.jobs.code_digests import used_by\nexec({RECIPE!r}, space := dict(__name__='mine'))\n"
     printed = subprocess.check_output([sys.executable, "-c", code + "print(used_by(space['loss']))"], cwd=ROOT)

@@ -102,6 +102,7 @@ def test_a_dip_of_format_1_gives_the_same_scores(work):
     assert dip_outputs(work) == approx(expected("dip"), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stopped", "stopped_with_lora"])
 def test_a_run_of_format_1_that_stopped_in_ppo_ends_as_it_would_have(work, visp, name):
     visp("train", "--config", work / name / "config.yaml")
@@ -109,6 +110,7 @@ def test_a_run_of_format_1_that_stopped_in_ppo_ends_as_it_would_have(work, visp,
     assert_close(run_outputs(work, work / name), expected(name))
 
 
+@pytest.mark.slow
 def test_a_model_of_format_1_is_scored_by_its_runs_seed_and_says_what_is_unchecked(visp, tmp_path):
     data, run = write_posts(tmp_path, 30), tmp_path / "run"
     rows = read_lines(data)

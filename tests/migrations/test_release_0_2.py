@@ -76,6 +76,7 @@ def test_a_learnt_reward_gives_the_same_scores(work, name):
     assert reward_outputs(work, name) == approx(EXPECTED[name], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_in_grpo_ends_as_it_would_have(work, visp):
     visp("train", "--config", "stopped/config.yaml")
     assert json.loads((work / "stopped/ppo/result.json").read_text())["resumed_at_step"] == 2
@@ -101,6 +102,7 @@ def test_the_public_names_are_there():
     assert [name for name in names.split() if name not in visp_trl.__all__ or not getattr(visp_trl, name)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "logged"), [("sft_then_ppo.py", "reward/reader"), ("my_recipe.py", "reward/brevity")]
 )

@@ -20,6 +20,7 @@ MODEL = ROOT / "tests/fixtures/release_0_1/model"
 COMMANDS = [line for line in (ROOT / "tests/fixtures/released_commands.txt").read_text().splitlines() if line[0] != "#"]
 
 
+@pytest.mark.slow
 def test_the_commands_take_their_flags():
     for command in COMMANDS:
         words = shlex.split(command)
@@ -72,6 +73,7 @@ def test_generating_from_python_and_from_the_command(visp, tmp_path):
     assert read_lines(tmp_path / "predictions.jsonl") == [{"id": "row-1", "prediction": candidates[0].text}]
 
 
+@pytest.mark.slow
 def test_the_whole_job_from_python_with_a_reward_dropped_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "rewards").mkdir()

@@ -52,6 +52,7 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
     assert [len(split) for split in rows_0_1.split_posts(read + other, 0).values()] == [3, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
     old = demo_folder(format_1=True)
     posts = rows_0_1.split_posts(read_posts(old / "posts.jsonl"), 42)

@@ -8,6 +8,7 @@ from smoke_runs import SMOKE
 from visp_trl.data.demo import demo_folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

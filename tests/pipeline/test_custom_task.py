@@ -158,6 +158,7 @@ def test_prepare_keeps_every_row_that_has_no_comment(visp, pictures, tmp_path):
     assert [len(split) for split in load_posts(tmp_path / "out").values()] == [16, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_alt_text_example_runs_on_photos_alone(visp, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     rewards = [spec.replace("image_relevance", "image_relevance:tiny:siglip") for spec in load_settings(EXAMPLE).reward]
@@ -192,6 +193,7 @@ def test_the_example_is_short_and_its_style_pays_for_a_plain_sentence():
     assert max(map(style, worse)) <= 0.5
 
 
+@pytest.mark.slow
 def test_a_templates_fields_reach_every_command(visp, refused, table, pictures, tmp_path):
     data = table(*({"Product": f"mug {number}", "text": f"nice {number}"} for number in range(4)))
     flags = ["--prompt_template", "Sell this {product}.", "--ppo_max_steps", 0, "--sft_max_steps", 1]
@@ -214,6 +216,7 @@ def test_a_templates_fields_reach_every_command(visp, refused, table, pictures, 
     assert "keeps the prompt" in refused(*again, "--prompt_template", "Buy it.")
 
 
+@pytest.mark.slow
 def test_the_pages_feedback_trains_as_it_is(visp, run, pictures, tmp_path):
     feedback = FeedbackFile(tmp_path / "feedback.jsonl")
     for picture, target in zip(pictures, ("rain", "", "monday"), strict=False):

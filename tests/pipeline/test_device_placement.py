@@ -48,15 +48,18 @@ def outcomes(tmp_path_factory):
     return json.loads((folder / "outcomes.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["train", "generate", "evaluate"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_command_runs_on_the_gpu_alone(outcomes, family, command):
     assert outcomes[f"{command} {family}"] == {"used_gpu": True, "faults": [], "connections": 0}
 
 
+@pytest.mark.slow
 def test_use_cpu_leaves_the_gpu_unused_to_the_end_of_a_run(outcomes):
     assert outcomes["use_cpu"] == {"used_gpu": False, "faults": [], "connections": 0}
 
 
+@pytest.mark.slow
 def test_the_pretence_catches_a_misplaced_tensor(outcomes):
     assert [fault.split()[0] for fault in outcomes["careless"]["faults"]] == ["add", "numpy"]

@@ -18,6 +18,7 @@ from visp_trl import (
 )
 
 
+@pytest.mark.slow
 def test_the_recipe_is_visp_train(run, tmp_path, monkeypatch):
     recipe = ROOT / "recipes/sft_then_ppo.py"
     assert len(recipe.read_text().splitlines()) < 60
@@ -27,6 +28,7 @@ def test_the_recipe_is_visp_train(run, tmp_path, monkeypatch):
     assert len(list(tmp_path.rglob("optimizer.pt"))) == 3
 
 
+@pytest.mark.slow
 def test_a_recipes_own_reward_and_loss_are_trained_on_reported_and_recognised(run, tmp_path):
     def seven(completions, **_):
         return [7.0] * len(completions)

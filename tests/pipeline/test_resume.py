@@ -27,6 +27,7 @@ def assert_same_run(first, second):
     assert ours[-5:] == theirs[-5:]
 
 
+@pytest.mark.slow
 def test_kill_9_in_every_stage_and_during_saves(visp, run, tmp_path):
     folder = tmp_path / "run"
     command = [*SMOKE, *OFTEN, "--output_dir", folder]
@@ -46,6 +47,7 @@ def test_kill_9_in_every_stage_and_during_saves(visp, run, tmp_path):
     assert_same_run(folder, run)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(visp, run, tmp_path):
     command = [*SMOKE, *OFTEN, "--output_dir", tmp_path / "run"]
     assert run_with_fault(command, tmp_path / "log", "full disk", "save", "sft", 4) == 2
@@ -55,6 +57,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(visp, run, tmp_path):
     assert_same_run(tmp_path / "run", run)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_sigterm_save_before_they_stop(visp, run, tmp_path):
     command = [*SMOKE, "--output_dir", tmp_path / "run"]
     assert run_with_fault(command, tmp_path / "log", signal.SIGINT, "step", "sft", 2) == 130
@@ -71,6 +74,7 @@ def test_two_runs_cannot_share_a_folder(refused, tmp_path):
         assert "Another run" in refused(*SMOKE, "--output_dir", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 4, 6], ids=["inside an epoch", "between epochs", "inside the next"])
 def test_resuming_ppo_repeats_weights_reference_ramp_and_order(tmp_path, posts, step):
     def trained(folder, resume):
@@ -118,6 +122,7 @@ def reward(completions, trainer_state=None, **kwargs):
 """
 
 
+@pytest.mark.slow
 def test_a_reward_that_never_returns_does_not_prevent_the_save_and_may_be_mended(visp, refused, run, tmp_path):
     plugin = tmp_path / "stubborn.py"
     plugin.write_text(STUBBORN)
@@ -130,6 +135,7 @@ def test_a_reward_that_never_returns_does_not_prevent_the_save_and_may_be_mended
     assert "the code of stubborn.py" in refused(*command)
 
 
+@pytest.mark.slow
 def test_a_resume_saves_logs_and_validates_as_often_as_it_is_now_told_to(tmp_path, posts):
     def trained(interval, resume):
         intervals = {f"{kind}_steps": interval for kind in ("save", "logging", "eval")}

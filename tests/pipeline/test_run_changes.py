@@ -26,6 +26,7 @@ def test_a_recipe_that_an_earlier_release_recorded_goes_on(tmp_path):
         check_recipe(tmp_path, {}, may_mend=False)
 
 
+@pytest.mark.slow
 def test_a_recipes_loss_is_not_changed_or_left_out_in_silence(run, refused, tmp_path):
     def job(scale, config="smoke"):
         def pull(rollout, outputs):
@@ -61,6 +62,7 @@ def test_a_preset_with_no_second_stage_does_not_drop_a_recipes_reward():
     refuse_unused(["reader"], [], load_settings("photos"))
 
 
+@pytest.mark.slow
 def test_faulty_rewards_and_losses_are_found_before_anything_is_deleted(run, refused, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     settings = load_settings("smoke", output_dir=copy, overwrite_output_dir=True, reward="variety", use_cpu=True)
@@ -76,6 +78,7 @@ def test_faulty_rewards_and_losses_are_found_before_anything_is_deleted(run, ref
     assert (copy / "model/model.safetensors").exists() and (copy / "sft/result.json").exists()
 
 
+@pytest.mark.slow
 def test_a_reward_that_ties_is_mended_without_losing_sft_and_is_then_fixed(visp, refused, tmp_path):
     (tmp_path / "scale_of_mine.py").write_text("SCALE = 0\n")
     code = "def reward(completions, **_):\n    return [SCALE * sum(text.encode()) for text in completions]\n"

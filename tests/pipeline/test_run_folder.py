@@ -35,6 +35,7 @@ def test_a_finished_stage_keeps_no_optimizer_state(run):
     assert all(load_settings(name).ppo.save_total_limit >= 2 for name in presets())
 
 
+@pytest.mark.slow
 def test_a_model_outlives_its_stage_folders(visp, refused, run, copy):
     for name in STAGES:
         shutil.rmtree(copy / name)
@@ -47,6 +48,7 @@ def test_a_model_outlives_its_stage_folders(visp, refused, run, copy):
     assert "model/model.safetensors is damaged" in refused(*SMOKE, "--output_dir", copy)
 
 
+@pytest.mark.slow
 def test_damaged_files_are_named_and_made_again(visp, run, copy):
     damaged = ["run.json", "sft/result.json", "ppo/model.safetensors", "model/model.safetensors"]
     for name in damaged:
@@ -80,6 +82,7 @@ def test_an_edit_of_the_runs_own_config_is_a_change(refused, copy):
     assert "was 0.05, now 0.5" in refused("train", "--config", config, "--output_dir", copy)
 
 
+@pytest.mark.slow
 def test_training_commands_write_over_no_input(refused, copy, posts, tmp_path):
     rows = [row | {"split": "test" if index < 2 else "train"} for index, row in enumerate(posts[:8])]
     table = write_lines(copy / "predictions.jsonl", rows)
@@ -94,6 +97,7 @@ def test_training_commands_write_over_no_input(refused, copy, posts, tmp_path):
     assert "is an input" in refused("adversarial", "--start", start, "--output_dir", tmp_path, "--overwrite_output_dir")
 
 
+@pytest.mark.slow
 def test_too_little_space_is_found_before_training(refused, tmp_path, monkeypatch):
     monkeypatch.setattr(space.shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     assert "0.0001 GB is free" in refused(*SMOKE, "--output_dir", tmp_path / "run")
@@ -120,6 +124,7 @@ def test_a_setting_that_a_trainer_lacks_is_not_dropped(tmp_path):
         trainer_config(SFTConfig, settings.ppo, settings, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_used_folder_is_refused_with_the_difference(visp, refused, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     assert "--ppo_kl_coef: was 0.05, now 0.5" in refused(*SMOKE, "--output_dir", copy, "--ppo_kl_coef", 0.5)
@@ -136,6 +141,7 @@ def test_a_used_folder_is_refused_with_the_difference(visp, refused, run, tmp_pa
     assert (copy / "notes.txt").exists() and not (copy / "ppo").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_of_other_files_is_left_alone(refused, tmp_path):
     (tmp_path / "model").mkdir()
     assert "is not a run's folder" in refused(*SMOKE, "--output_dir", tmp_path, "--overwrite_output_dir")

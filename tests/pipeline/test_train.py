@@ -40,6 +40,7 @@ def test_a_runs_folder(run):
     assert "a ViLT started from a ViT" in (run / "model/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_rerunning_the_saved_config_repeats_the_run(visp, run, tmp_path):
     printed = visp("train", "--config", run / "config.yaml", "--output_dir", tmp_path, "--report_to", "tensorboard")
     assert same_weights(run / "model/model.safetensors", tmp_path / "model/model.safetensors")
@@ -51,6 +52,7 @@ def test_rerunning_the_saved_config_repeats_the_run(visp, run, tmp_path):
     assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(rewards)
 
 
+@pytest.mark.slow
 def test_a_dropped_in_reward_reuses_another_runs_stages(visp, run, posts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rewards").mkdir()
@@ -71,6 +73,7 @@ def test_a_dropped_in_reward_reuses_another_runs_stages(visp, run, posts, tmp_pa
     assert best.score == pytest.approx(best.rewards["dip"] + 0.5 * best.rewards["spy"])
 
 
+@pytest.mark.slow
 def test_the_papers_single_stage_on_a_vilt_checkpoint(visp, tmp_path):
     tiny = {"text_model": "bart", "image_encoder": "vilt", "dip_text_model": "bert", "dip_image_model": "vit"}
     flags = [part for name, family in tiny.items() for part in (f"--{name}", f"tiny:{family}")]
@@ -81,6 +84,7 @@ def test_the_papers_single_stage_on_a_vilt_checkpoint(visp, tmp_path):
     assert next(line for line in read_lines(tmp_path / "metrics.jsonl") if line["stage"] == "ppo")["loss/value"] > 0
 
 
+@pytest.mark.slow
 def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
     flags = ["--sft_learning_rate", 3, "--sft_warmup_steps", 60, "--sft_save_steps", 1, "--ppo_max_steps", 0]
     command = [*SMOKE, *flags, "--sft_metric_for_best_model", "loss", "--reward", ROOT / "rewards/no_hashtags.py"]
@@ -89,6 +93,7 @@ def test_a_validation_metric_picks_the_checkpoint(visp, tmp_path):
     assert final == min(losses) < losses[-1]
 
 
+@pytest.mark.slow
 def test_an_algorithm_a_loss_file_and_workers_reach_the_trainer(visp, refused, run, tmp_path):
     loss = tmp_path / "three.py"
     loss.write_text("VALUE = 3\ndef loss(rollout, outputs):\n    return outputs.logprobs.sum() * 0 + VALUE\n")

@@ -99,6 +99,7 @@ def test_degenerate_rollouts_stay_finite(family, rows, tmp_path, options):
     assert all(map(math.isfinite, logged(trainer, "loss") + logged(trainer, "grad_norm")))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_a_trained_tower_equals_an_unbroken_one(family, rows, tmp_path):
     def trained(folder, resume):
         options = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "estimator": "gae", "ramp": 1}
@@ -113,6 +114,7 @@ def test_a_resumed_run_with_a_trained_tower_equals_an_unbroken_one(family, rows,
     assert_close(load_policy(tmp_path / "whole/checkpoint-4").state_dict(), whole[0], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_adapter_goes_from_sft_through_ppo_to_its_export(family, rows, tmp_path):
     policy, processor = PLAIN[family](frozen=False)
     lora, short = {"peft_config": LoraConfig(r=2)}, rows[:2]
@@ -171,6 +173,7 @@ def test_a_frozen_tower_reads_a_picture_once_and_a_damaged_entry_again(family, r
     assert b"torch.nn" not in pickle.dumps(reader.collator)  # a loader's workers get no model
 
 
+@pytest.mark.slow
 def test_a_task_that_only_the_pixels_answer(family, tmp_path):
     policy, processor = PLAIN[family](frozen=True, extractors={}, prompt_template="Say")
     settings = {"max_steps": 120, "learning_rate": 3e-3, "lr_scheduler_type": "constant", "logging_steps": 50}

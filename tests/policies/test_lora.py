@@ -17,6 +17,7 @@ from visp_trl import SarcasmGenerator, VispModel
 LORA = ["--use_peft", "--lora_r", 2, "--lora_target_modules", "q_proj", "v_proj", "--ppo_estimator", "gae"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "frozen"), [("bart", True), ("bart", False), ("t5", True)])
 def test_an_adapter_comes_back_with_its_projection_and_value_head(tmp_path, posts, text, frozen):
     policy = tiny_policy(text, frozen=frozen)
@@ -40,6 +41,7 @@ def test_an_adapter_comes_back_with_its_projection_and_value_head(tmp_path, post
     assert_close(dict(PeftModel.from_pretrained(base, tmp_path)(**inputs)), dict(expected), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_lora_run_resumes_and_exports_either_way(visp, tmp_path, posts):
     merged, adapter = tmp_path / "merged", tmp_path / "adapter"
     visp(*SMOKE, *LORA, "--output_dir", merged)

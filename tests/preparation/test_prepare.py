@@ -114,6 +114,7 @@ def test_the_papers_split_leaks_and_says_so(visp, sources, tmp_path):
     assert f"Of 5 test posts, {leaked} have a training post's text" in printed
 
 
+@pytest.mark.slow
 def test_the_dip_filter_moves_no_post_and_the_recipe_trains_on_the_result(visp, sources, run, tmp_path):
     visp(*sources, "--skip_bad_rows", "--published_spelling")
     before = {row["id"]: row["split"] for row in outputs(tmp_path)[0]}

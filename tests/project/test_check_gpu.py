@@ -91,12 +91,14 @@ def test_it_prints_one_table_and_fails_if_a_case_does(tmp_path, monkeypatch, cap
     assert [path.name for path in (tmp_path / "runs").iterdir()] == ["check-gpu.log"]
 
 
+@pytest.mark.slow
 def test_a_preset_runs_on_stand_ins():
     (case,) = [case for case in plan(has_bf16=False) if case[:2] == ("best", "no")]
     note, _ = case.run(True)  # tiny
     assert note.startswith("reward + sft + ppo, logprob_gap")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Qwen2.5-VL, 4 bits", "Qwen3-VL", "Gemma 3, 4 bits"])
 def test_a_family_runs_on_a_stand_in(name, monkeypatch):
     monkeypatch.setattr(cases, "_STEPS", 1)
@@ -105,6 +107,7 @@ def test_a_family_runs_on_a_stand_in(name, monkeypatch):
     assert note.startswith("sft + ppo, logprob_gap") and float(note.split()[-1]) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_resume_passes_only_if_it_restores_the_weights(monkeypatch):
     assert cases.resume_preset("paper", "no", tiny=True).note == "went on from step 2"
     monkeypatch.setattr(checkpoints, "restore_weights", lambda *_: None)

@@ -10,6 +10,7 @@ import pytest
 from files import ROOT
 from jinja2 import Environment
 from jinja2.nodes import Name
+from layers import LAYERS
 from manual import PAGES, blocks, command_lines, text_of
 from publish import public, recorded, render, templates, verdict
 
@@ -87,6 +88,7 @@ def test_links_lead_somewhere():
     assert [(path, part) for path, part in links if not path.exists() or (part and part not in anchors(path))] == []
 
 
+@pytest.mark.slow
 def test_every_command_in_the_manual_parses():
     commands = []
     for page in PAGES:
@@ -130,8 +132,6 @@ def test_the_functions_that_the_method_names_exist():
 
 
 def test_the_map_of_the_code_has_the_layers_of_the_imports():
-    from test_imports import LAYERS
-
     first_cells = re.findall(r"^\| (`\w+/`.*?) \|", text_of("CONTRIBUTING.md"), re.MULTILINE)
     packages = [{name for name in layer if (ROOT / "visp_trl" / name).is_dir()} for layer in LAYERS]
     assert [set(re.findall(r"`(\w+)/`", cell)) for cell in first_cells] == packages

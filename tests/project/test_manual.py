@@ -162,6 +162,7 @@ def free_port(monkeypatch):
     return ["--port", str(port)]
 
 
+@pytest.mark.slow
 def test_a_judge_ranks_and_teaches_as_its_page_says(belongings, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -182,6 +183,7 @@ def test_every_page_is_run_or_has_a_reason():
     assert sorted([*OUTCOMES, *CANNOT_RUN]) == sorted(PAGES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_the_opening_example_runs(page, belongings, run, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))

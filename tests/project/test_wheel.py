@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from files import ROOT
 from smoke_runs import SMOKE
 
 
+@pytest.mark.slow
 def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "visp_trl", source / "visp_trl")

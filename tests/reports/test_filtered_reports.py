@@ -30,6 +30,7 @@ def report_in(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_runs_report_is_filtered_and_measures_all_that_was_written(run, toxic, posts, visp, tmp_path, monkeypatch):
     copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns(".comments.json"))
     monkeypatch.setattr(PolicyProcessor, "decode", lambda _, ids: ["rain on them"] * len(ids))
@@ -80,6 +81,7 @@ def test_references_and_other_systems_are_filtered_beside_a_withholding_model(to
     assert {item["text"] for item in items.values()} == {"so fun", "great", "all is well"}
 
 
+@pytest.mark.slow
 def test_a_judge_that_changed_in_place_scores_again(run, tmp_path):
     copy, figures = shutil.copytree(run, tmp_path / "run"), []
     for bias in (-1.0, 1.0):

@@ -36,6 +36,7 @@ def scored(posts, tmp_path):
     return write_lines(tmp_path / "scored.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_the_judge_is_checked_against_a_training_reward_that_is_not_the_ranker(visp, refused, tmp_path):
     reward, other = classifier(tmp_path / "reward", "irony"), classifier(tmp_path / "other", "irony")
     flags = ["--reward", reward, "--ranker", "variety", "--sft_max_steps", 0, "--ppo_max_steps", 1]
@@ -72,6 +73,7 @@ def test_the_rewards_dip_stays_out_of_the_summary_and_the_card(run):
     assert "cider" in header and "dip" not in header
 
 
+@pytest.mark.slow
 def test_scoring_a_run_again_writes_no_comment_twice(visp, run, tmp_path, monkeypatch):
     copy = shutil.copytree(run, tmp_path / "run")
     (copy / "report.json").unlink()
@@ -128,6 +130,7 @@ def test_a_judge_trains_in_fp32_whatever_its_base_was_published_in(visp, tmp_pat
     assert {weight.dtype for weight in load_file(tmp_path / "judge/model.safetensors").values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_a_recipes_own_reward_is_recorded_and_cannot_be_the_judge(tmp_path):
     judge = str(classifier(tmp_path / "judge", "irony"))
     flags = {"reward": "variety", "sft_max_steps": 0, "ppo_max_steps": 1, "threads": 1}

@@ -182,6 +182,7 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
     assert [finding["tone"] for finding in findings(report, "picture")] == [tone]
 
 
+@pytest.mark.slow
 def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch):
     splits = ["train"] * 4 + ["test"] * 14
     rows = [{"image": row["image"], "split": split} for row, split in zip(posts[12:], splits, strict=False)]
@@ -216,6 +217,7 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
     assert "Only 10 of" in visp("evaluate", "--predictions", run / "predictions.jsonl", *common, tmp_path / "file").out
 
 
+@pytest.mark.slow
 def test_the_page_fits_a_phone_asks_for_nothing_and_keeps_text_as_text(tab, run, posts, tmp_path):  # noqa: F811
     markup = "<img src=gone.png><script>document.title = 'ran'</script>" + "w" * 200
     rows = [row | {"target": markup, "source": markup} for row in posts[:10]]

@@ -87,6 +87,7 @@ def test_a_text_reward_learns_what_the_baseline_cannot(text_reward):
     assert sum(known) == 96
 
 
+@pytest.mark.slow
 def test_punctuation_is_learnt_only_when_asked(refused, tmp_path):
     table = write_lines(tmp_path / "pairs.jsonl", text_pairs("great !", "great ."))
     assert "--keep_spelling" in refused(*command(table, tmp_path / "out", *TEXT))
@@ -114,6 +115,7 @@ def test_the_loss_is_that_of_trls_reward_trainer(tmp_path):
     assert ours.compute_loss(scorer.model, {"comparisons": comparisons}).item() == approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_picture_reward_learns_what_only_the_pixels_answer(picture_reward, tmp_path):
     report = json.loads((picture_reward / "report.json").read_text())["held_out"]["validation"]
     assert report["reward"]["accuracy"] >= 0.95 and report["baseline"]["accuracy"] < 0.7
@@ -123,6 +125,7 @@ def test_a_picture_reward_learns_what_only_the_pixels_answer(picture_reward, tmp
     assert trained(table, tmp_path / "out", *PICTURES)["reward"]["accuracy"] < 0.75
 
 
+@pytest.mark.slow
 def test_a_score_does_not_depend_on_its_batch_and_a_post_is_read_once(picture_reward, shown):
     mix, texts = load_rewards([str(picture_reward)]), [*COMMENTS, "great rain again today", ""]
     read = []
@@ -136,6 +139,7 @@ def test_a_score_does_not_depend_on_its_batch_and_a_post_is_read_once(picture_re
     assert scores(mix, [shown[0] | {"ocr": "closed today"}], texts[:1]) != approx(together[:1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_tower_is_not_run_for_pictures_that_the_policy_cached(picture_reward, shown, tmp_path, monkeypatch):
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
     expected = scores(load_rewards([str(picture_reward)]), shown, COMMENTS * 3)
@@ -148,6 +152,7 @@ def test_the_tower_is_not_run_for_pictures_that_the_policy_cached(picture_reward
     assert counts == [1]
 
 
+@pytest.mark.slow
 def test_both_kinds_travel_as_a_ranker_with_their_records(text_reward, picture_reward, shown, tmp_path):
     mix = load_rewards([f"{text_reward}=2", str(picture_reward)])
     save_ranker(mix, tmp_path / "model")
@@ -163,6 +168,7 @@ def test_both_kinds_travel_as_a_ranker_with_their_records(text_reward, picture_r
     assert b"--reward me/reward" in uploaded["README.md"] and "training.json" not in uploaded
 
 
+@pytest.mark.slow
 def test_a_reward_on_a_local_model_needs_it_no_more_and_keeps_its_template(picture_reward, shown, tmp_path):
     base = shutil.copytree(locate("tiny:smolvlm"), tmp_path / "base")
     rows = read_lines(picture_reward.parent / "feedback.jsonl")[:20]
@@ -176,6 +182,7 @@ def test_a_reward_on_a_local_model_needs_it_no_more_and_keeps_its_template(pictu
         scores(mix, shown[:1], COMMENTS)
 
 
+@pytest.mark.slow
 def test_both_kinds_train_in_trls_grpo_trainer(text_reward, picture_reward, shown, tmp_path):
     from trl import GRPOConfig, GRPOTrainer
 
@@ -198,6 +205,7 @@ def test_both_kinds_train_in_trls_grpo_trainer(text_reward, picture_reward, show
         assert trainer.state.log_history[0][f"rewards/{name}/mean"] == approx(fmean(own), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text_reward", "picture_reward"])
 def test_a_killed_job_goes_on_to_the_same_weights(request, kind, tmp_path, monkeypatch):
     whole = request.getfixturevalue(kind)
@@ -220,6 +228,7 @@ def test_a_killed_job_goes_on_to_the_same_weights(request, kind, tmp_path, monke
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_no_input_and_no_other_work_is_replaced(visp, refused, text_reward, picture_reward, tmp_path):
     table, folder = text_reward.parent / "pairs.jsonl", shutil.copytree(text_reward, tmp_path / "copy")
     assert "trained already" in visp(*command(table, folder, *TEXT)).err

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from files import write_lines
 from smoke_runs import SMOKE
 
@@ -29,6 +30,7 @@ def test_extra_text_holds_no_known_or_held_out_post(tmp_path):
     assert extra["image"] in posts["train"]["image"]
 
 
+@pytest.mark.slow
 def test_a_run_with_controls_and_extra_text(visp, refused, tmp_path):
     table = [{"text": f"such a lovely {thing} queue", "label": 1} for thing in ("bus", "bank", "shop")]
     flags = [*SMOKE, "--controls", "length", "strength", "--length", "short", "--output_dir", tmp_path / "run"]

@@ -55,6 +55,7 @@ def test_a_reward_hacker_is_exposed_by_the_judge():
     assert "reward hacking" in warnings_for(references | {"dip": 0.95, "judge": 0.3}, references, 200)[0]
 
 
+@pytest.mark.slow
 def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, unseen, run, judge, tmp_path):
     rows = [{key: row[key] for key in ("id", "image", "target", "text", "source")} for row in unseen]
     rows[0] |= {"target": "<b>bold</b>", "source": "<i>"}
@@ -79,6 +80,7 @@ def test_the_report_exposes_a_template_and_keeps_users_text_as_text(visp, unseen
     assert set(re.findall(r"(?:src|href)=.?(#|\w*:?)", page)) == {"data:", "#"}, "the page must load nothing"
 
 
+@pytest.mark.slow
 def test_the_report_exposes_a_hacker_that_searched_dip_for_its_favourite_words(visp, posts, unseen, judge, tmp_path):
     visp("train-dip", *SMOKE[1:], "--dip_max_steps", 100, "--dip_learning_rate", 3e-3, "--output_dir", tmp_path / "dip")
     rows = [row | {"split": "test"} for row in unseen[:12]]

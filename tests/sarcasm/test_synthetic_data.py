@@ -116,6 +116,7 @@ def test_freshness_by_hand(monkeypatch):
     assert wording.freshness(completions=["Oh good, rain.", "a cat", ""]) == pytest.approx([-math.log(251) / 2, 0, 0])
 
 
+@pytest.mark.slow
 def test_photos_trains_from_the_package_alone_and_ranks_with_no_flag(photos_run, visp, posts):
     result = json.loads((photos_run / "reward/result.json").read_text())
     assert result["ratings"] > 20 and result["validation"].keys() == {"first_choice", "likeliest", "any"}
@@ -132,6 +133,7 @@ def test_photos_trains_from_the_package_alone_and_ranks_with_no_flag(photos_run,
     assert own.score([{"image": image}], [""], texts, None).total == pytest.approx(scores, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_report_runs_the_tower_once_for_the_policy_and_its_ranker(photos_run, monkeypatch, tmp_path):
     generator = SarcasmGenerator.from_pretrained(photos_run / "model", device="cpu", precision="no")
     generator.cache_images()
@@ -142,10 +144,12 @@ def test_a_report_runs_the_tower_once_for_the_policy_and_its_ranker(photos_run, 
     assert len(read) == 1 and "reader" in candidates[0].rewards
 
 
+@pytest.mark.slow
 def test_a_reward_is_not_taken_for_a_policy(photos_run, refused, posts):
     assert "is a reward" in refused("generate", "--model", photos_run / "reward", "--image", posts[0]["image"])
 
 
+@pytest.mark.slow
 def test_a_damaged_reader_is_learnt_again_and_a_whole_one_is_kept(photos_run, visp, tmp_path):
     head = shutil.copytree(photos_run, tmp_path / "run") / "reward/probe.safetensors"
     before = head.read_bytes()

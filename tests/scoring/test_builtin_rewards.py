@@ -151,6 +151,7 @@ def test_a_plugin_keeps_a_name_that_is_also_built_in(posts, tmp_path, monkeypatc
     assert score("variety", posts[:1], ["x"]) == {"variety": [7]}
 
 
+@pytest.mark.slow
 def test_every_built_in_trains_and_is_saved_with_the_model(visp, posts, toxic_model, tmp_path):
     toxic = shutil.copytree(toxic_model, tmp_path / "toxic")
     specs = ["dip_logit", "relevance:tiny:bert=0.5", "image_relevance:tiny:siglip", f"toxicity:{toxic}=2"]

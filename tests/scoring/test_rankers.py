@@ -95,6 +95,7 @@ def test_a_ranker_of_format_1_that_needs_more_asks_for_nothing(asking, tmp_path)
         load_ranker(tmp_path, ["coverage"], CPU, "no", processor=asking)
 
 
+@pytest.mark.slow
 def test_a_run_on_an_answer_key_predicts_what_generate_writes_with_no_flag(visp, refused, posts, tmp_path):
     (tmp_path / "key.py").write_text(
         "def reward(completions, **kwargs):\n"

@@ -125,6 +125,7 @@ def test_a_plugins_secret_is_not_saved_and_its_path_is_not_uploaded(brief, tmp_p
     assert (uploaded["options"], uploaded["withheld"]) == ({"limit": 2}, ["api_key", "words"])
 
 
+@pytest.mark.slow
 def test_a_wrong_name_or_option_stops_a_run_before_it_trains(refused, tmp_path):
     command = [*SMOKE, "--output_dir", tmp_path / "run", "--reward_options"]
     assert "names `dipp`" in refused(*command, "dipp: {}")
@@ -133,6 +134,7 @@ def test_a_wrong_name_or_option_stops_a_run_before_it_trains(refused, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.suffix in (".safetensors", ".yaml", ".json")]
 
 
+@pytest.mark.slow
 def test_a_run_with_judges_from_training_to_evaluation(visp, refused, posts, tmp_path, monkeypatch):
     monkeypatch.setenv("VISP_JUDGE_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

@@ -69,6 +69,7 @@ def excited(policy, prompts_seen):
     return SarcasmGenerator(model, processor, excitement, "no")
 
 
+@pytest.mark.slow
 def test_trying_a_model_and_storing_nothing(tab, posts, tmp_path, monkeypatch):
     prompts = []
     generator = excited(tiny_policy(controls=["length"], extractors={"ocr": "rapidocr"}), prompts)
@@ -127,6 +128,7 @@ def test_trying_a_model_and_storing_nothing(tab, posts, tmp_path, monkeypatch):
     assert [path for path in cache_dir().rglob("*") if path.is_file()] == []
 
 
+@pytest.mark.slow
 def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab, tmp_path):
     prompts, file = [], tmp_path / "new" / "liked.jsonl"
     policy = tiny_vlm(extractors={}, prompt_template="<i>Praise</i> {target} for {reader}.", needs_target=False)
@@ -167,6 +169,7 @@ def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab,
     ]
 
 
+@pytest.mark.slow
 def test_the_last_press_of_write_wins_and_a_pair_keeps_what_it_was_written_for(tab, tmp_path, monkeypatch):
     started, allowed, file = Queue(), Queue(), tmp_path / "liked.jsonl"
 

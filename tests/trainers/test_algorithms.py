@@ -141,6 +141,7 @@ def test_losses_on_a_rollout_by_hand(tmp_path, posts, algorithm):
     assert trainer.compute_loss(trainer.model, {"rollout": rollout}).item() == approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "family"),
     [("grpo", "visp"), ("dpo", "visp"), ("best_of_n", "visp"), *((one, "vlm") for one in ALGORITHMS)],

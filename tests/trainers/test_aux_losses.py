@@ -41,6 +41,7 @@ def test_a_modules_weights_take_the_optimizers_step(tmp_path, posts, scaled):
     assert (module.used.item(), module.unused.item()) == pytest.approx(((1 - 0.1 * 0.7) * (1 - 0.05 * 0.7), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lazy", [False, True])
 def test_a_modules_weights_resume(tmp_path, posts, lazy):
     def trained(folder, seed, resume=None):

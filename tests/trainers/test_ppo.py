@@ -25,6 +25,7 @@ def letter_reward(completions, **_):
     return [fmean(word >= "s" for word in text.split() or [""]) for text in completions]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"estimator": "leave_one_out"}, {"estimator": "gae"}, {"best_only": True}], ids=str
 )
@@ -38,6 +39,7 @@ def test_ppo_raises_a_known_reward(tmp_path, posts, options):
     assert fmean(rewards[-6:]) > 0.7
 
 
+@pytest.mark.slow
 def test_the_ranking_loss_alone_raises_a_known_reward(tmp_path, posts):
     policy = tiny_policy(fusion="none", max_new_tokens=4)
     settings = {"max_steps": 60, "k": 8, "per_device_train_batch_size": 8, "learning_rate": 1e-2, "weight": 0}
@@ -47,6 +49,7 @@ def test_the_ranking_loss_alone_raises_a_known_reward(tmp_path, posts):
     assert fmean(rewards[:4]) < 0.35 and fmean(rewards[-6:]) > 0.7
 
 
+@pytest.mark.slow
 def test_a_higher_kl_price_keeps_the_policy_nearer_the_reference(tmp_path, posts):
     def final_kl(price):
         policy = tiny_policy(fusion="none", max_new_tokens=4)
@@ -105,6 +108,7 @@ def test_a_second_pass_reuses_the_rollout_and_clips(tmp_path, posts):
     assert [share > 0 for share in logged(trainer, "clip_fraction")] == [False, True, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["gae", "leave_one_out"])
 @pytest.mark.parametrize("case", ["k = 1", "equal rewards", "identical", "empty"])
 def test_degenerate_rollouts_stay_finite(tmp_path, posts, estimator, case):

@@ -12,6 +12,7 @@ from visp_trl import SarcasmGenerator
 from visp_trl.trainers.batching import WindowSampler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "fusion", "frozen", "accuracy"),
     [
@@ -38,6 +39,7 @@ def test_a_task_that_only_the_pixels_answer(tmp_path, text, fusion, frozen, accu
         assert sum(own[0].text == row["text"] for own, row in zip(written, unseen, strict=True)) / 10 == accuracy
 
 
+@pytest.mark.slow
 def test_every_token_weighs_the_same_under_accumulation(tmp_path, posts):
     def trained(batch_size, accumulation):
         policy = tiny_policy(lively=True, max_new_tokens=40)

@@ -57,6 +57,7 @@ def unbroken(tmp_path_factory, posts):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "call", "error", "message"),
     [(fail, 3, UserError, "(?s)judge is down.*Step 4 is saved"), (hang, 2, Interrupted, "saving step 2")],
@@ -159,6 +160,7 @@ def scaled_trainer(folder, posts, overflows, **config):
     return trainer
 
 
+@pytest.mark.slow
 def test_a_stage_whose_steps_all_overflow_does_not_finish(tmp_path, posts):
     options = {"max_steps": 3, "max_grad_norm": 0, "save_strategy": "steps", "save_steps": 1}
     for resumed in (None, str(tmp_path / "checkpoint-2"), True):

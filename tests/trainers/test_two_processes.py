@@ -43,6 +43,7 @@ def launched(tmp_path_factory, posts):
     return folder, ranks, done
 
 
+@pytest.mark.slow
 def test_two_processes_make_one_processs_update_and_logs(launched, posts, tmp_path):
     folder, ranks, _ = launched
     alone = train(tmp_path, posts[:13], 4)
@@ -53,6 +54,7 @@ def test_two_processes_make_one_processs_update_and_logs(launched, posts, tmp_pa
         assert ranks[0][name] == ranks[1][name] == pytest.approx(logged(alone, name), abs=1e-3, rel=1e-3), name
 
 
+@pytest.mark.slow
 def test_two_processes_train_a_vision_language_model_as_one_does(launched, posts, tmp_path):
     train_vlm(tmp_path, posts[:13], 4)
     two, one = (load_file(folder / "adapter_model.safetensors") for folder in (launched[0] / "vlm", tmp_path))
@@ -60,12 +62,14 @@ def test_two_processes_train_a_vision_language_model_as_one_does(launched, posts
     assert max(weight.abs().max() for name, weight in one.items() if "lora_B" in name) > 1e-3
 
 
+@pytest.mark.slow
 def test_two_processes_train_the_weights_of_a_loss_as_one_does(launched, posts, tmp_path):
     first, second = (rank["probe"] for rank in launched[1])
     assert first == second
     assert first["head.weight"] == pytest.approx(train_probe(tmp_path, posts[:13], 4, 0)["head.weight"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_ties_are_judged_over_both_processes(launched):
     first, second = (rank["ties"] for rank in launched[1])
     assert first == second
@@ -73,10 +77,12 @@ def test_ties_are_judged_over_both_processes(launched):
     assert "No reward told two comments apart in 1 rollout" in first["both tied"]
 
 
+@pytest.mark.slow
 def test_a_process_with_only_empty_candidates_does_not_hang(launched):
     assert [(rank["empty"], rank["finite"]) for rank in launched[1]] == [(False, True), (True, True)]
 
 
+@pytest.mark.slow
 def test_a_reward_that_fails_or_hangs_in_one_process_saves_and_stops_both(launched):
     folder, ranks, _ = launched
     assert "another process" in ranks[0]["fail"] and "the judge is down" in ranks[1]["fail"]
@@ -85,6 +91,7 @@ def test_a_reward_that_fails_or_hangs_in_one_process_saves_and_stops_both(launch
     assert same_weights(*(folder / name / "checkpoint-2/model.safetensors" for name in ("fail", "hang")))
 
 
+@pytest.mark.slow
 def test_one_process_writes(launched, run):
     folder, _, done = launched
     steps = [
@@ -94,6 +101,7 @@ def test_one_process_writes(launched, run):
     assert done.stdout.count("Single samples after PPO") == 2  # once for each of the two runs
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_one_process_to_two(launched, run):
     folder, _, done = launched
     assert "moved/ppo/checkpoint-2" in done.stderr

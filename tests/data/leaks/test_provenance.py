@@ -49,6 +49,7 @@ def test_posts_that_tuned_a_model_are_scored_only_as_validation(posts):
     assert [len(without_learnt(posts[:3], learnt, split)[0]) for split in ("validation", "test")] == [3, 2]
 
 
+@pytest.mark.slow
 def test_evaluate_splits_by_the_models_seed_and_leaves_out_what_its_reward_learnt(visp, refused, run, tmp_path):
     data, detector = write_posts(tmp_path, 40), shutil.copytree(run / "reward", tmp_path / "dip")
     test = list(load_posts(data, seed=7)["test"])
@@ -67,6 +68,7 @@ def test_evaluate_splits_by_the_models_seed_and_leaves_out_what_its_reward_learn
     assert "1 posts are left out" in visp("rating-sheet", *files, "--output_dir", tmp_path / "sheet").out
 
 
+@pytest.mark.slow
 def test_a_model_is_scored_on_its_training_posts_only_if_asked(visp, refused, run, posts, tmp_path):
     data = write_lines(tmp_path / "d.jsonl", [row | {"split": "test"} for row in posts[:3]])
     command = ["evaluate", "--model", run / "model", "--data", data, *FAST_METRICS, "--output_dir", tmp_path / "out"]

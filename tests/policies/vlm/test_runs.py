@@ -33,6 +33,7 @@ def vlm_run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_leaves_an_ordinary_transformers_folder(vlm_run, visp, posts):
     first = next(line for line in read_lines(vlm_run / "metrics.jsonl") if line["stage"] == "ppo")
     assert {"loss/ppo", "loss/ce", "loss/contrastive", "reward/dip"} <= first.keys() and abs(first["kl"]) < 1e-4
@@ -47,6 +48,7 @@ def test_a_run_leaves_an_ordinary_transformers_folder(vlm_run, visp, posts):
     assert len(json.loads(visp("generate", "--model", vlm_run / "model", *flags).out)["candidates"]) == 3
 
 
+@pytest.mark.slow
 def test_ppo_goes_on_from_another_runs_adapter(vlm_run, visp, tmp_path):
     reward = tmp_path / "letters.py"
     reward.write_text("def reward(completions, **_):\n    return [len(text) for text in completions]\n")
@@ -72,6 +74,7 @@ def test_a_mistake_is_found_before_training(refused, tmp_path, flags, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "as_adapter"), [("smolvlm", False), ("smolvlm", True), ("qwen-vl", False), ("gemma3", False)]
 )
@@ -110,6 +113,7 @@ def test_under_lora_the_base_is_held_once_in_the_runs_precision(posts, tmp_path)
     assert logged(trainer, "logprob_gap")[0] < 0.1
 
 
+@pytest.mark.slow
 def test_4_bits_with_checkpointing_and_the_shared_prompt(posts, tmp_path):
     base = tiny_vlm()[0].stock
     base.config.text_config.update({"hidden_size": 64, "head_dim": 16})  # a whole block of the quantiser

@@ -54,11 +54,13 @@ def trained(tmp_path_factory):
     return trainer
 
 
+@pytest.mark.slow
 def test_it_learns_incongruity_between_picture_and_words(trained):
     assert trained.validation_metrics(trained.eval_dataset)["accuracy"] == 1
     assert {group["initial_lr"] for group in trained.optimizer.param_groups} == {2e-3, 5e-3}
 
 
+@pytest.mark.slow
 def test_the_lexicon_teaches_word_polarities(trained):
     inputs = trained.processing_class.encode_texts(["I LOVE this", "i hate"], with_polarities=True)
     assert inputs.pop("word_polarities").tolist() == [approx([0, 0, 0.8, 0, 0]), approx([0, 0, -0.675, 0, 0])]
@@ -66,6 +68,7 @@ def test_the_lexicon_teaches_word_polarities(trained):
     assert polarities[0, 2] > 0.4 > -0.4 > polarities[1, 2]
 
 
+@pytest.mark.slow
 def test_a_score_ignores_its_batch_and_survives_saving(trained, posts, tmp_path):
     texts, images = ["", "i love this", "what a day " * 80], [row["image"] for row in posts[:3]]
     model, processor = trained.model, trained.processing_class
@@ -82,6 +85,7 @@ def test_a_score_ignores_its_batch_and_survives_saving(trained, posts, tmp_path)
     assert loaded(**DIPProcessor.from_pretrained(tmp_path)(texts, images)).logits.tolist() == approx(together, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_each_image_and_each_pair_is_computed_once(trained, posts):
     reward = DIPReward(trained.model, trained.processing_class)
     first, second = (Image.open(row["image"]) for row in posts[:2])

@@ -1,0 +1,36 @@
+"""The order of the package's layers, and the imports that a file makes."""
+
+import ast
+
+from files import ROOT
+
+PACKAGE = ROOT / "visp_trl"
+# A module imports only from its own row and those below.
+LAYERS = [
+    {"cli"},
+    {"experiments", "preparation", "serving"},
+    {"sarcasm"},
+    {"pipeline"},
+    {"reward_training"},
+    {"reports", "hub"},
+    {"trainers"},
+    {"evaluation"},
+    {"migrations"},
+    {"scoring", "generation"},
+    {"policies", "context"},
+    {"engine"},
+    {"models", "losses"},
+    {"data"},
+    {"jobs", "settings", "errors", "storage", "runtime", "launch", "gpu_support"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported_by(path):
+    """Every dotted name that a file imports, at its top, in a function or for type checking."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
