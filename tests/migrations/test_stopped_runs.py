@@ -16,16 +16,16 @@ from visp_trl.data.leaks.image_copies import picture_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations import rows_0_1, rows_0_2
 from visp_trl.pipeline.records import record_policy
-from visp_trl.pipeline.run_folder import fingerprint
 from visp_trl.reports.scored_rows import ScoredPosts
 
 
 def stopped_in_format_1(folder, **splits):
     (folder / "sft").mkdir(parents=True)
     (folder / "sft/result.json").write_text("{}")
-    facts = {f"the content of --{name}": fingerprint(own) for name, own in splits.items()}
+    facts = {f"the content of --{name}": fingerprint_splits(own) for name, own in splits.items()}
     (folder / "run.json").write_text(json.dumps({"format_version": 1, "facts": facts}))
     return folder
 

@@ -44,7 +44,8 @@ def evaluate_flags(parser: ArgumentParser) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, UNFINISHED
+    from visp_trl.jobs.folder import JobFolder
+    from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
 
     settings, folder = validated(ReportSettings, given_flags(arguments, ReportSettings)), arguments.output_dir
     # What is not the judge's is the ranker's.
@@ -56,9 +57,8 @@ def evaluate(arguments: Namespace) -> None:
     names = ["report.json", "report.html", *([PREDICTIONS, LEFT_OUT] if arguments.model else [])]
     outputs = [folder / name for name in names]
     rows = _read_posts(arguments, outputs)
-    # What an evaluation left when it was killed is its own to replace.
-    own = (folder / UNFINISHED).read_text().split() if (folder / UNFINISHED).exists() else []
-    if not arguments.overwrite and (taken := [path for path in outputs if path.exists() and path.name not in own]):
+    job = JobFolder(folder, "report")
+    if not arguments.overwrite and (taken := job.existing_files(names)):
         raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
     quiet_libraries()
     from visp_trl.reports import writing as steps
@@ -75,7 +75,8 @@ def evaluate(arguments: Namespace) -> None:
     subject.facts["left_out"], subject.undrawn = scored.left_out, scored.undrawn
     log = Path(arguments.model).absolute().parent / "metrics.jsonl" if arguments.model else None
     options = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
-    report = steps.write_report(subject, scored.posts, scored.split, settings, folder, **options)
+    with job.locked():
+        report = steps.write_report(subject, scored.posts, scored.split, settings, folder, **options)
     print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.experiments.comparison import compare_cases
 from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
-from visp_trl.experiments.study import Study
+from visp_trl.experiments.study import Study, study_folder
 from visp_trl.hub.cards import public_settings
+from visp_trl.jobs.folder import JobFolder
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
@@ -21,7 +23,7 @@ from visp_trl.reports.writing import detector_in
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import STAMP, read_json, write_json
+from visp_trl.storage import STAMP, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,15 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
     """Writes and returns `ablations.json`. A second call goes on where the first stopped, and keeps its cases."""
     if settings.sft_model or settings.push_to_hub:
         raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
-    machine, asked = launch.start(settings), by_key(cases)
-    saved = saved_results(Path(str(settings.output_dir), "ablations.json"))
+    machine, job = launch.start(settings), study_folder(Path(str(settings.output_dir)))
+    with job.locked() if launch.state().is_main_process else nullcontext():
+        return _run(job, settings, machine, by_key(cases), seeds)
+
+
+def _run(
+    job: JobFolder, settings: Settings, machine: Settings, asked: Mapping[Key, Changes], seeds: Sequence[int]
+) -> dict[str, Any]:
+    saved = saved_results(job)
     study = Study(settings, list(asked.values()), machine.mixed_precision)
     models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in asked.items()}
     if not launch.state().is_main_process:
@@ -56,7 +65,7 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
             logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
             not_compared[key] = saved[key]
     report = _compare(study, compared, machine) | {"not_compared": by_part(not_compared)}
-    write_json(study.folder / "ablations.json", report)
+    job.write_record(**report)
     return report
 
 

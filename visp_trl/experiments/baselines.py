@@ -24,13 +24,15 @@ from visp_trl.experiments.fine_tuning import CHECKPOINTS, SCHEDULE, fine_tune
 from visp_trl.experiments.writers import Writer
 from visp_trl.generation.selection import Candidate
 from visp_trl.jobs.damage import model_damage
+from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
+from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.launch import refuse_sharding_launcher
 from visp_trl.migrations import rows_0_1, rows_0_2
 from visp_trl.migrations.stopped_runs import as_recorded, refuse_held_out
 from visp_trl.models.pretrained import public_name
 from visp_trl.pipeline.run_data import run_extractors
-from visp_trl.pipeline.run_folder import fingerprint, images_of, named_inputs
+from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.reports.independence import check_judge
 from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
 from visp_trl.reports.writing import Predictions, load_detector, write_report
@@ -41,7 +43,7 @@ from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import STAMP, DamagedFile, check_format, digest, read_json, write_json
+from visp_trl.storage import DamagedFile, digest, read_json, write_json
 from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
 
 logger = logging.getLogger(__name__)
@@ -54,7 +56,8 @@ _KINDS: dict[str, Any] = {
     "chat": prompted.Chat,
     "vision_chat": prompted.VisionChat,
 }
-_FILES = ("baseline.json", PREDICTIONS, LEFT_OUT, "report.json", "report.html")
+_RECORD = "baseline.json"
+_FILES = (_RECORD, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
 _WEIGHTS = "model (the content of its files)"
 # These may differ when a baseline goes on. The data is compared by content.
 _FREE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
@@ -70,8 +73,14 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     refuse_sharding_launcher()
     set_threads(settings.threads)
     tune_allocator()
-    folder, split = Path(settings.output_dir), settings.report_split
-    before = _saved_record(folder)
+    job = JobFolder(Path(settings.output_dir), "baseline", _RECORD)
+    with job.locked():
+        return _run(job, settings, device)
+
+
+def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> dict[str, Any]:
+    folder, split, precision = job.path, settings.report_split, settings.mixed_precision
+    before = job.existing_record("settings").get("settings", {})
     posts = _load_posts(settings, before.get("data"), device)
     refuse_unknown_rewards(settings.reward_options, option_names(judge=settings.judge))
     check_judge(settings.judge, [], options=settings.reward_options)
@@ -81,7 +90,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     is_trained = issubclass(kind, fine_tuned.FineTuned)
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(posts[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
-    record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint(posts)}
+    record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint_splits(posts)}
     # A fine-tuned model needs its base no more, which may then be gone.
     weights = fingerprint_of_model(settings.model)
     record[_WEIGHTS] = digest(weights) if weights else before.get(_WEIGHTS)
@@ -93,7 +102,8 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(posts)
-    _refuse_changes(folder, before, record)
+    if _has_results(folder):
+        job.refuse_changes(differences(before, {name: record[name] for name in before}, prefix="--").values())
     check_outputs(files, [saved, folder / CHECKPOINTS], inputs=inputs)
     trains = is_trained and not _is_saved(saved)
     resumed = last_intact(folder / CHECKPOINTS) if trains else None
@@ -101,7 +111,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
     writer = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
     if trains:
         writer.check_room(list(posts["train"]))
-    write_json(folder / "baseline.json", {**STAMP, "settings": record})
+    job.write_record(settings=record)
     if trains:
         for stale in folder.glob("comments-*.json"):
             stale.unlink()
@@ -148,22 +158,9 @@ def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.
     return posts
 
 
-def _saved_record(folder: Path) -> dict[str, Any]:
-    if not (folder / "baseline.json").exists():
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-            raise UserError(f"{folder} holds other files. Choose another --output_dir.")
-        return {}
-    saved = read_json(folder / "baseline.json")
-    check_format(saved["format_version"], folder)
-    return saved["settings"]
-
-
-def _refuse_changes(folder: Path, saved: dict[str, Any], record: dict[str, Any]) -> None:
-    changes = [f"--{name}: was {old!r}, now {record[name]!r}" for name, old in saved.items() if old != record[name]]
-    results = {path.name for path in folder.glob("[!.]*")} - {"baseline.json", CHECKPOINTS}
-    if changes and (results or last_checkpoint(folder / CHECKPOINTS)):
-        listing = "\n  ".join(changes)
-        raise UserError(f"{folder} holds a baseline with other settings:\n  {listing}\nChoose another --output_dir.")
+def _has_results(folder: Path) -> bool:
+    results = {path.name for path in folder.glob("[!.]*")} - {_RECORD, CHECKPOINTS}
+    return bool(results or last_checkpoint(folder / CHECKPOINTS))
 
 
 def _is_saved(model: Path) -> bool:

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from visp_trl.storage import DamagedFile, check_format, read_json
+from visp_trl.jobs.folder import JobFolder
+from visp_trl.storage import DamagedFile
 
 logger = logging.getLogger(__name__)
 
@@ -14,14 +14,15 @@ Key = tuple[str, str]
 Results = dict[Key, dict[str, Any]]
 
 
-def saved_results(file: Path) -> Results:
+def saved_results(job: JobFolder) -> Results:
     """Each case's entry, with its `changes`."""
     try:
-        report = read_json(file) if file.exists() else {}
+        report = job.read_record()
     except DamagedFile:
-        logger.warning("%s is damaged. Name its other cases again to have them back: they stay trained.", file)
+        logger.warning(
+            "%s is damaged. Name its other cases again to have them back: they stay trained.", job.record_file
+        )
         return {}
-    check_format(report.get("format_version", 1), file)
     compared = {
         key: entry | {"changes": report["cases"][key[0]][key[1]]}
         for key, entry in by_key(report.get("parts", {})).items()

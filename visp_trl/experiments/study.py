@@ -20,6 +20,7 @@ from visp_trl.generation.selection import Candidate, rank
 from visp_trl.generation.withholding import withhold
 from visp_trl.generation.writing import Comments, as_prompted, write_comments
 from visp_trl.jobs.damage import is_damaged
+from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations.rows_0_1 import released_datasets
 from visp_trl.migrations.stopped_runs import refuse_held_out, rows_of_0_2
@@ -68,6 +69,11 @@ _DECIDE_A_POLICY = {
     "prompt_parts",
 } - {f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_steps", "save_total_limit")}
 _LONGEST_LABEL = 120
+
+
+def study_folder(path: Path) -> JobFolder:
+    """Return a study's folder as a job's. Each run in it is a job too, and compares its own settings."""
+    return JobFolder(path, "study", "ablations.json", end_mark="ablations.json")
 
 
 class Study:
@@ -248,8 +254,8 @@ def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], tabl
     splits = by_split(rows, settings.seed, settings.prompt_template)
     if not len(splits[settings.report_split]):
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
-    if table.parent.exists() and not table.exists() and any(table.parent.iterdir()):
-        raise UserError(f"{table.parent} holds other files. Choose another --output_dir.")
+    if not table.exists():
+        study_folder(table.parent).refuse_other_files()
     device, shared = launch.state().device, run_extractors(settings, settings.prompt_parts, rows)
 
     def lines(splits: Any) -> str:

@@ -1,4 +1,4 @@
-"""Hashes of a recipe's function, and of the helpers and values that it uses."""
+"""Fingerprints of a user's function, and of the helpers and values that it uses, to notice changed code."""
 
 import hashlib
 import inspect
@@ -10,17 +10,15 @@ from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import Path, PurePath
-from types import CodeType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
 from visp_trl.storage import digest
 
 _PLAIN = (str, bytes, Number, type(None), PurePath, re.Pattern, Enum, range)
 _PACKAGE = Path(__file__).parent.parent
-_MODULE_BOOKKEEPING = vars(torch.nn.Module()).keys()
 
 _Names = tuple[str, ...]
 # The value is held too, so that no other takes its id.
@@ -28,7 +26,7 @@ _Seen = dict[tuple[int, _Names], tuple[Any, str]]
 
 
 def source_digest(function: Callable[..., Any]) -> str:
-    """A hash of a function's source, or of a callable object's class."""
+    """Hash the source of a function, or of a callable object's class."""
     code = function if inspect.isroutine(function) else getattr(function, "func", type(function))
     try:
         return digest(inspect.getsource(code))
@@ -37,7 +35,7 @@ def source_digest(function: Callable[..., Any]) -> str:
 
 
 def used_by(function: Callable[..., Any]) -> dict[str, str]:
-    """A hash of each helper and value that it uses, by name. It must be taken before the function is first called."""
+    """Hash each helper and value that a function uses, by name. Do so before a call can change those values."""
     names = _names_in(function)
     return {
         name: _hash(value, names, {(id(function), names): (function, "")}) for name, value in _parts(function, names)
@@ -45,7 +43,7 @@ def used_by(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def _hash(value: Any, names: _Names, seen: _Seen) -> str:
-    """The same in any process. `names` are the attributes that the code may read of `value`."""
+    """Hash a value, alike in every process. `names` are the attributes that the code may read of `value`."""
     names = _names_in(value) or names
     if (key := (id(value), names)) not in seen:
         seen[key] = value, ""  # for whatever refers back to it
@@ -57,9 +55,10 @@ def _contents(value: Any, names: _Names, seen: _Seen) -> Any:
     inner = partial(_hash, names=names, seen=seen)
     if isinstance(value, _PLAIN):
         return repr(value)
-    if isinstance(value, torch.nn.Parameter):  # it is drawn at random, or loaded, and then trained
+    torch = _loaded_torch()
+    if torch and isinstance(value, torch.nn.Parameter):  # it is drawn at random, or loaded, and then trained
         return list(value.shape)
-    if isinstance(value, torch.Tensor):
+    if torch and isinstance(value, torch.Tensor):
         return inner(value.detach().cpu().double().numpy())
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype == object else hashlib.sha256(value.tobytes()).hexdigest()
@@ -74,7 +73,7 @@ def _contents(value: Any, names: _Names, seen: _Seen) -> Any:
 
 
 def _parts(value: Any, names: _Names) -> Iterator[tuple[str, Any]]:
-    """The user's code is followed everywhere. A library's object counts by the attributes that the code names."""
+    """Yield what a value is made of: all of the user's code, and of a library's object the attributes in `names`."""
     if isinstance(value, partial):
         yield from (("function", value.func), ("arguments", value.args), *value.keywords.items())
     elif inspect.ismethod(value):
@@ -91,10 +90,11 @@ def _parts(value: Any, names: _Names) -> Iterator[tuple[str, Any]]:
         yield from _parts_of_function(value)
     elif "__wrapped__" in getattr(value, "__dict__", ()) or isinstance(value, staticmethod | classmethod):
         yield "function", value.__wrapped__
-    elif isinstance(value, torch.nn.Module):
+    elif (torch := _loaded_torch()) and isinstance(value, torch.nn.Module):
+        bookkeeping = vars(torch.nn.Module())
         yield from (("class", type(value)), ("layers", dict(value.named_children())))
         yield "buffers", dict(value.named_buffers(recurse=False))
-        yield from ((name, option) for name, option in vars(value).items() if name not in _MODULE_BOOKKEEPING)
+        yield from ((name, option) for name, option in vars(value).items() if name not in bookkeeping)
     elif _is_users(type(value).__module__) or isinstance(value, Namespace | SimpleNamespace):
         yield from (("class", type(value)), *getattr(value, "__dict__", {}).items())
         yield from ((name, getattr(value, name, None)) for name in getattr(value, "__slots__", ()))
@@ -113,6 +113,11 @@ def _parts_of_function(function: Any) -> Iterator[tuple[str, Any]]:
     except OSError:  # typed at a prompt
         constants = [item for code in codes for item in code.co_consts if not isinstance(item, CodeType)]
         yield "source", ([code.co_code for code in codes], names, constants)
+
+
+def _loaded_torch() -> ModuleType | None:
+    """No value can be a tensor before torch is imported, so this package need not import it."""
+    return sys.modules.get("torch")
 
 
 def _names_in(value: Any) -> _Names:

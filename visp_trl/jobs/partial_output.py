@@ -6,15 +6,15 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from visp_trl.errors import UserError
-from visp_trl.storage import STAMP, DamagedFile, digest, json_lines, read_json, write_json, writing
+from visp_trl.jobs.folder import JobFolder, differences
+from visp_trl.storage import DamagedFile, digest, json_lines, writing
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,11 @@ PART_SIZE = 64
 _SECONDS_BETWEEN_SYNCS = 1
 
 Work = Callable[[slice, int], list[dict[str, Any]]]
-"""From the places of some rows and the job's seed, a line with an `id` for each."""
+"""Takes a slice of the rows and the job's seed, and returns a line with an `id` for each of those rows."""
 
 
 def parts(count: int, size: int, done: int = 0) -> Iterator[slice]:
+    """Cut `count` rows into slices of `size`, from row `done` on, and show the progress."""
     with tqdm(total=count, initial=done, unit="row", delay=2) as progress:
         for start in range(done, count, size):
             yield slice(start, start + size)
@@ -34,48 +35,62 @@ def parts(count: int, size: int, done: int = 0) -> Iterator[slice]:
 
 
 class PartialOutput:
-    """Lines go to `OUTPUT.partial`, which becomes the output once it is whole."""
+    """An output file that can be resumed. Lines go to `OUTPUT.partial`, which becomes the output once it is whole."""
 
     def __init__(self, output: Path, overwrite: bool) -> None:
         self.output, self.overwrite = output, overwrite
         self._lines = output.parent / f"{output.name}.partial"
-        self._record, self._lock = (output.parent / f".{output.name}.{kind}" for kind in ("job", "lock"))
-        self.files = (output, self._lines, self._record, self._lock)
+        self._job = JobFolder(
+            output.parent,
+            "job",
+            record_name=f".{output.name}.job",
+            end_mark=output.name,
+            lock_name=f".{output.name}.lock",
+            busy=f"Another command is writing {output}. Wait, or name another --output.",
+        )
+        self.files = (output, self._lines, self._job.record_file, output.parent / self._job.lock_name)
 
     def refuse_finished(self) -> None:
-        if self.output.exists() and not self.overwrite:
+        """Refuse to replace a finished output, unless that was asked for."""
+        if self._job.is_finished() and not self.overwrite:
             raise UserError(f"{self.output} exists. Name a new file, or pass --overwrite.")
 
     def write(
         self, ids: Sequence[str], job: Mapping[str, object], work: Work, size: int, seed: int | None = None
     ) -> None:
-        """`size` rows at a time. `job` names all that the lines depend on. A drawn seed is kept for a resume."""
-        facts = {name: digest(value) for name, value in {**job, "--seed": seed}.items()}
-        with self._locked():
+        """Write the output, from the first row or from where the same job stopped.
+
+        Args:
+            ids: The id of each row, in order.
+            job: All that the lines depend on, by the name that a refusal gives it.
+            work: Makes the lines of a part.
+            size: The number of rows in a part.
+            seed: By default one is drawn, and kept for a resume.
+        """
+        hashes = {name: digest(value) for name, value in {**job, "--seed": seed}.items()}
+        with self._job.locked():
             self.refuse_finished()
-            if record := self._matching_record(facts):
+            if record := self._matching_record(hashes):
                 done = self._keep_whole_parts(ids, size)
                 logger.info("Going on after row %d of %d, from %s.", done, len(ids), self._lines)
             else:
-                done, record = 0, {**STAMP, "facts": facts, "seed": secrets.randbits(32) if seed is None else seed}
+                done, record = 0, {"facts": hashes, "seed": secrets.randbits(32) if seed is None else seed}
                 self._lines.unlink(missing_ok=True)
-                write_json(self._record, record)
+                self._job.write_record(**record)
             self._append(work(part, record["seed"]) for part in parts(len(ids), size, done))
             self._lines.replace(self.output)
-            self._record.unlink()
+            self._job.record_file.unlink()
 
-    def _matching_record(self, facts: Mapping[str, str]) -> dict[str, Any] | None:
-        """None if the job starts from its first row."""
+    def _matching_record(self, hashes: Mapping[str, str]) -> dict[str, Any] | None:
+        """Return the record of the stopped job to resume, or None to start from the first row."""
         if not self._lines.exists():
             return None
-        try:
-            record = read_json(self._record)
-            changed = [name for name in {**record["facts"], **facts} if record["facts"].get(name) != facts.get(name)]
-            if not changed:
-                return record
-            cause = f"it was started with a difference in {', '.join(changed)}"
-        except (FileNotFoundError, DamagedFile):
-            cause = f"its record, {self._record.name}, is missing or damaged"
+        cause = f"its record, {self._job.record_name}, is missing or damaged"
+        with suppress(DamagedFile):
+            if record := self._job.read_record("facts", "seed"):
+                if not (changed := differences(record["facts"], hashes)):
+                    return record
+                cause = f"it was started with a difference in {', '.join(changed)}"
         if not self.overwrite:
             raise UserError(
                 f"Cannot go on from {self._lines}: {cause}. Name another --output, or pass --overwrite to start again."
@@ -97,7 +112,7 @@ class PartialOutput:
         return done
 
     def _append(self, finished: Iterable[list[dict[str, Any]]]) -> None:
-        """Each part outlives a kill. Waiting for the disk, against a power cut, would cost more than a quick part."""
+        """Append each part as it ends. A sync after each would cost more than a quick part does."""
         synced = time.monotonic()
         for lines in finished:
             with writing(self._lines), self._lines.open("ab") as file:
@@ -110,20 +125,6 @@ class PartialOutput:
     def _sync(self) -> None:
         with writing(self._lines), self._lines.open("ab") as file:
             os.fsync(file.fileno())
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self.output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self._lock).acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another command is writing {self.output}. Wait, or name another --output.") from None
-        with lock:
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # Windows removes it on release, and not before
-                    self._lock.unlink()
 
 
 def _is_whole(line: bytes, row_id: str) -> bool:

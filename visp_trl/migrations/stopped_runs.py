@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
+from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError
+from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations import rows_0_2
-from visp_trl.pipeline.run_folder import fingerprint
 from visp_trl.pipeline.task import adds_scenes, has_nothing_to_score
 from visp_trl.sarcasm import synthetic
 from visp_trl.settings.loading import column_map
@@ -18,19 +18,17 @@ from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
 logger = logging.getLogger(__name__)
 
-Splits = TypeVar("Splits")
-
 
 def as_recorded(recorded: str | None, splits: Splits, *earlier: Callable[[], Splits]) -> Splits:
     """`splits`, unless the run that goes on was trained on the rows that an `earlier` release made of the same data."""
-    if recorded is None or fingerprint(splits) == recorded:
+    if recorded is None or fingerprint_splits(splits) == recorded:
         return splits
     for make_rows in earlier:
         try:
             old = make_rows()
         except UserError:  # that release could not read such data, so the run was not trained on it
             continue
-        if fingerprint(old) == recorded:
+        if fingerprint_splits(old) == recorded:
             logger.warning(
                 "This run was started by an earlier release, which cleaned and split its data otherwise. It goes on "
                 "with its own rows, and any that leak are left out of its scores. For clean rows, use a new "

@@ -10,6 +10,7 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
+from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
 from visp_trl.pipeline import checks, idle_settings, recipe, run_folder, run_record, space
 from visp_trl.pipeline.inputs import Inputs, load_inputs
 from visp_trl.pipeline.loss_files import load_losses, try_losses
@@ -125,19 +126,19 @@ class RunSetup(ExitStack):
         state.wait_for_everyone()  # the others are still reading the record that this replaces
         if state.is_main_process:
             self._check_outputs(data, policy)
-            self.enter_context(run_folder.locked(self.folder))
-            hashes = {name: run_folder.fingerprint(splits) for name, splits in data.items()}
+            self.enter_context(run_record.job_folder(self.folder).locked())
+            hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
             run_folder.claim(settings, self.identity, hashes, state.num_processes, self.precision_was_auto)
         state.wait_for_everyone()
 
     def check(self, data: Mapping[str, Any], policy: space.Size, has_all_data: bool) -> None:
         """Refuse what `claim` would, and write nothing. Posts that are not whole yet cannot be compared."""
         self._check_outputs(data, policy)
-        hashes = {name: run_folder.fingerprint(one) for name, one in data.items() if has_all_data or name != "data"}
+        hashes = {name: fingerprint_splits(one) for name, one in data.items() if has_all_data or name != "data"}
         run_folder.check_claim(self.settings, hashes, launch.state().num_processes, self.precision_was_auto)
 
     def _check_outputs(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
-        images = [image for splits in data.values() for image in run_folder.images_of(splits)]
+        images = [image for splits in data.values() for image in images_of(splits)]
         inputs = run_folder.named_inputs(flatten(self.settings)) + images
         run_folder.protect_inputs(self.folder, self.settings.overwrite_output_dir, inputs)
         self._check_space(data, policy)

@@ -2,21 +2,21 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from visp_trl.data.tables.sources import table_files
 from visp_trl.errors import UserError
 from visp_trl.jobs.damage import files_of, is_damaged, model_damage
+from visp_trl.jobs.folder import UNFINISHED
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.run_record import (
     PATHS,
     RECORD,
     facts_of,
+    job_folder,
     read_record,
     recorded_settings,
     refuse_changes,
@@ -24,12 +24,12 @@ from visp_trl.pipeline.run_record import (
     with_recipe_noted,
     write_record,
 )
-from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, UNFINISHED
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import load_settings, to_yaml
 from visp_trl.settings.reward_options import LLM_JUDGE
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import DamagedFile, digest, file_digest, read_json, remove, write_text
+from visp_trl.storage import DamagedFile, read_json, remove, write_text
 from visp_trl.trainers.callbacks import mend_log
 from visp_trl.trainers.checkpoints import STOPPED_IN_REWARD, last_checkpoint
 
@@ -77,13 +77,6 @@ def may_mend_rewards(folder: Path) -> bool:
     return (last / STOPPED_IN_REWARD).exists() if last else not ppo_has_begun(folder)
 
 
-def fingerprint(splits: Any) -> str | None:
-    """A hash of the rows and of their images' content, wherever the files are."""
-    if splits is None:
-        return None
-    return digest([[row | {"image": file_digest(row["image"])} for row in split] for split in splits.values()])
-
-
 def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
     """Every file and model that flat settings name."""
     found: list[str | Path] = []
@@ -103,10 +96,6 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
     return found
 
 
-def images_of(splits: Any) -> list[str]:
-    return [row["image"] for split in (splits or {}).values() for row in split]
-
-
 def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
     """A finished stage stays as it is unless the run starts again, so it may be an input."""
     again = starts_again(folder, overwrite)
@@ -115,24 +104,11 @@ def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) 
     check_outputs(files, [folder / name for name in written], inputs=inputs)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another run is working in {folder}. Wait for it, or choose another --output_dir.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output_dir.") from None
-    with lock:
-        yield
-
-
 def check_claim(settings: Settings, data: Mapping[str, str | None], processes: int, precision_was_auto: bool) -> None:
     """Refuse a folder that holds other work."""
     folder = Path(str(settings.output_dir))
     if not (folder / RECORD).exists():
-        _refuse_foreign_files(folder)
+        job_folder(folder).refuse_other_files([*_FOLDERS, *_FILES, "config.yaml"])
     elif not starts_again(folder, settings.overwrite_output_dir):
         free = ["mixed_precision"] if precision_was_auto else []
         if not ppo_has_begun(folder):
@@ -165,13 +141,6 @@ def as_kept(settings: Settings) -> Settings:
         name: str(Path(path).absolute()) for name in PATHS if (path := getattr(settings, name)) and Path(path).exists()
     }
     return settings.model_copy(update=paths | {"overwrite_output_dir": False, "hub_replace": False})
-
-
-def _refuse_foreign_files(folder: Path) -> None:
-    if taken := [name for name in (*_FOLDERS, *_FILES, "config.yaml") if (folder / name).exists()]:
-        raise UserError(
-            f"{folder} is not a run's folder, and a run would replace its {taken[0]}. Choose another --output_dir."
-        )
 
 
 def write_config(settings: Settings) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from visp_trl.errors import UserError
 from visp_trl.jobs.code_digests import source_digest, used_by
+from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.versions import with_current_versions
 from visp_trl.policies.loading import LIMITS
 from visp_trl.scoring.fingerprints import files_of_spec, fingerprint
@@ -16,7 +16,7 @@ from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO
 from visp_trl.settings.loading import flat_fields, flatten, load_settings
 from visp_trl.settings.reward_options import RewardOptions, deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
-from visp_trl.storage import STAMP, DamagedFile, check_format, digest, file_digest, read_json, write_json
+from visp_trl.storage import STAMP, DamagedFile, digest, file_digest, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +41,24 @@ _FREE = {
 }
 
 
+def job_folder(folder: Path) -> JobFolder:
+    """Return a run's folder as a job's."""
+    return JobFolder(
+        folder,
+        "run",
+        RECORD,
+        advice="Choose another --output_dir (--sft_model and --reward can reuse this run's stages), or pass "
+        "--overwrite_output_dir to delete that run.",
+        busy=f"Another run is working in {folder}. Wait for it, or choose another --output_dir.",
+    )
+
+
 def read_record(folder: Path) -> dict[str, Any]:
-    """Empty if there is none, or if it is damaged."""
+    """Read `run.json`. One that is missing or damaged reads as empty."""
     try:
-        record = read_json(folder / RECORD)
+        record = job_folder(folder).read_record("facts")
     except (OSError, DamagedFile):
         return {}
-    if not (isinstance(record, dict) and isinstance(record.get("format_version"), int)):
-        return {}
-    check_format(record["format_version"], folder)
     return record if isinstance(record.get("facts"), dict) else {}
 
 
@@ -92,7 +101,7 @@ def write_record(
 
 
 def note(folder: Path, **entries: Any) -> None:
-    write_json(folder / RECORD, read_record(folder) | entries)
+    job_folder(folder).update_record(**entries)
 
 
 def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int) -> dict[str, Any]:
@@ -162,14 +171,11 @@ def refuse_changes(
     for values in (before, now):
         values["ocr_extractor"] = values["ocr_extractor"] or values["default_ocr_extractor"]
         values["reward_options"] = _training_options(values)
-    changes = [
-        f"--{name}: was {before[name]!r}, now {now[name]!r}"
-        for name in now
-        if name not in free and before[name] != now[name]
-    ]
+    compared = [name for name in now if name not in free]
+    changes = differences({name: before[name] for name in compared}, {name: now[name] for name in compared}, "--")
     facts = {name: value for name, value in facts.items() if name not in free}
     recorded = {name: record.get("facts", {}).get(name, value) for name, value in facts.items()}
-    _refuse(folder, changes + _differences(recorded, facts, may_mend))
+    job_folder(folder).refuse_changes([*changes.values(), *_differences(recorded, facts, may_mend)])
 
 
 def _training_options(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -187,7 +193,7 @@ def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> Non
     if (before := read_record(folder).get("recipe")) is not None:
         # A hash that an earlier release did not take cannot differ.
         unhashed = {name: recipe[name] for name in recipe if name.startswith(_MENDABLE) and name not in before}
-        _refuse(folder, _differences(before | unhashed, recipe, may_mend))
+        job_folder(folder).refuse_changes(_differences(before | unhashed, recipe, may_mend))
 
 
 def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
@@ -213,17 +219,8 @@ def with_recipe_noted(settings: Settings, folder: Path) -> Settings:
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any], may_mend: bool) -> list[str]:
-    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    changed = differences(before, now)
     mended = [name for name in changed if may_mend and name.startswith(_MENDABLE)]
     for name in mended:
         logger.warning("The run goes on, although %s has changed.", name)
-    return [f"{name}: was {before.get(name)}, now {now.get(name)}" for name in changed if name not in mended]
-
-
-def _refuse(folder: Path, changes: list[str]) -> None:
-    if changes:
-        raise UserError(
-            f"{folder} holds a run with other settings or data:\n  " + "\n  ".join(changes) + "\nChoose another "
-            "--output_dir (--sft_model and --reward can reuse this run's stages), or pass --overwrite_output_dir to "
-            "delete that run."
-        )
+    return [line for name, line in changed.items() if name not in mended]

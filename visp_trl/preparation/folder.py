@@ -11,23 +11,23 @@ from visp_trl.data.examples import COLUMNS
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.reading import PREPARED_TABLE
 from visp_trl.errors import UserError
+from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.storage import DamagedFile, atomic, cache_dir, json_lines, read_json, write_json, write_text
+from visp_trl.storage import DamagedFile, atomic, cache_dir, json_lines, write_json, write_text
 
 _REPORT, _DROPPED = "prepare.json", "dropped.jsonl"
 
 
 def check_folder(folder: Path, inputs: Iterable[str | Path], overwrite: bool, made_from: str | None = None) -> None:
     """No input is ever replaced, and other data only if asked. The same preparation may be made again."""
-    outputs = [folder / name for name in (PREPARED_TABLE, _DROPPED, _REPORT)]
-    check_outputs(outputs, inputs=inputs)
-    if overwrite or not (taken := [path for path in outputs if path.exists()]):
+    job, names = _job_folder(folder), (PREPARED_TABLE, _DROPPED, _REPORT)
+    check_outputs([folder / name for name in names], inputs=inputs)
+    if overwrite or not (taken := job.existing_files(names)):
         return
-    report = None
+    report = {}
     with suppress(DamagedFile):
-        report = read_json(folder / _REPORT) if (folder / _REPORT).exists() else None
-    is_ours = isinstance(report, dict) and "funnel" in report
-    if not is_ours or (made_from and report and report.get("made_from", made_from) != made_from):
+        report = job.read_record("funnel")
+    if not report or (made_from and report.get("made_from", made_from) != made_from):
         raise _other_data(taken[0])
 
 
@@ -44,11 +44,16 @@ def write_prepared(
         known = {name: row[name] for name in COLUMNS if name in row}
         table.append(known | row | {"image": Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()})
     path, text = folder / PREPARED_TABLE, json_lines(table)
-    if path.exists() and not overwrite and path.read_bytes() != text.encode():  # it may have been edited since
-        raise _other_data(path)
-    write_json(folder / _REPORT, report)  # first, so that a killed command knows the other files as its own
-    write_text(folder / _DROPPED, json_lines(dropped))
-    write_text(path, text)
+    with _job_folder(folder).locked():
+        if path.exists() and not overwrite and path.read_bytes() != text.encode():  # it may have been edited since
+            raise _other_data(path)
+        write_json(folder / _REPORT, report)  # first, so that a killed command knows the other files as its own
+        write_text(folder / _DROPPED, json_lines(dropped))
+        write_text(path, text)
+
+
+def _job_folder(folder: Path) -> JobFolder:
+    return JobFolder(folder, "preparation", _REPORT, end_mark=PREPARED_TABLE)
 
 
 def _other_data(path: Path) -> UserError:

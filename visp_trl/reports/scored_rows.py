@@ -21,8 +21,6 @@ PREDICTIONS = "predictions.jsonl"
 LEFT_OUT = "left_out.json"
 """Beside a model's predictions, if it wrote none for some posts because they were learnt or `NOT_DRAWN`."""
 NOT_DRAWN = "not_drawn"
-UNFINISHED = ".unfinished"
-"""Names the files of a report while they are being written."""
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,13 @@ from visp_trl.data.rows import Row
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.generation.withholding import withhold
+from visp_trl.jobs.folder import JobFolder
 from visp_trl.reports.figures import evaluate_systems
 from visp_trl.reports.independence import dependent_metrics, learnt_by_detector
 from visp_trl.reports.page import gallery_posts, render_page
 from visp_trl.reports.predictions import Predictions as Predictions
 from visp_trl.reports.predictions import detector_in as detector_in
-from visp_trl.reports.scored_rows import LEFT_OUT, NOT_DRAWN, PREDICTIONS, UNFINISHED
+from visp_trl.reports.scored_rows import LEFT_OUT, NOT_DRAWN, PREDICTIONS
 from visp_trl.reports.screening import Screen, write_shown
 from visp_trl.reports.verdict import verdict
 from visp_trl.sarcasm.dip.reward import DIPReward
@@ -90,15 +91,16 @@ def write_report(
         report["withheld"] = counts | {"quotes": screen.count}
     page = render_page(evaluation, gallery, metrics_file)
     is_model = "model" in subject.systems and "policy" in subject.facts
-    write_text(folder / UNFINISHED, " ".join(["report.json", "report.html", *[PREDICTIONS, LEFT_OUT] * is_model]))
-    if is_model:
-        write_shown(folder / PREDICTIONS, rows, shown, subject.toxicity_filter is not None)
-        remove(folder / LEFT_OUT)
-        if report["left_out"]["posts"] or subject.undrawn:
-            write_json(folder / LEFT_OUT, report["left_out"] | {NOT_DRAWN: subject.undrawn})
-    write_text(folder / "report.html", page)
-    write_json(folder / "report.json", report)
-    remove(folder / UNFINISHED)
+    with JobFolder(folder, "report").writing_results(
+        ["report.json", "report.html", *[PREDICTIONS, LEFT_OUT] * is_model]
+    ):
+        if is_model:
+            write_shown(folder / PREDICTIONS, rows, shown, subject.toxicity_filter is not None)
+            remove(folder / LEFT_OUT)
+            if report["left_out"]["posts"] or subject.undrawn:
+                write_json(folder / LEFT_OUT, report["left_out"] | {NOT_DRAWN: subject.undrawn})
+        write_text(folder / "report.html", page)
+        write_json(folder / "report.json", report)
     return report
 
 

@@ -6,58 +6,50 @@ from typing import Any
 
 from visp_trl.errors import UserError
 from visp_trl.jobs.damage import model_damage
+from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.scoring.reward_models import RECORD, REPORT
-from visp_trl.storage import STAMP, check_format, read_json, remove, write_json
+from visp_trl.storage import remove
 from visp_trl.trainers.checkpoints import checkpoints_in, discard, flush, last_checkpoint
 
-_SCRATCH = ".result"
+
+def job_folder(path: Path) -> JobFolder:
+    """Return a reward model's folder as a job's."""
+    advice = "Choose another --output_dir, or pass --overwrite_output_dir to start again."
+    return JobFolder(path, "reward", RECORD, end_mark=REPORT, advice=advice)
 
 
-def job_in(folder: Path, overwrite: bool) -> dict[str, Any] | None:
-    """The record of the job that this command goes on with, if any. A folder that holds other files is refused."""
-    if not (folder / RECORD).exists():
-        if taken := sorted(path.name for path in folder.glob("[!.]*")):
-            raise UserError(f"{folder} holds {taken[0]}, and is not a reward's folder. Choose another --output_dir.")
-        return None
-    record = read_json(folder / RECORD)
-    if not (isinstance(record, dict) and record.keys() >= {"format_version", "job", "files"}):
-        raise UserError(f"{folder / RECORD} is not of `visp train-reward`. Choose another --output_dir.")
-    check_format(record["format_version"], folder)
-    return record if not overwrite and ((folder / REPORT).exists() or last_checkpoint(folder)) else None
+def job_in(folder: JobFolder, overwrite: bool) -> dict[str, Any] | None:
+    """Return the record of the job that this command resumes, if any. A folder that holds other files is refused."""
+    record = folder.existing_record("job", "files")
+    return record if record and not overwrite and (folder.is_finished() or last_checkpoint(folder.path)) else None
 
 
-def begin(folder: Path, job: Mapping[str, Any]) -> None:
+def begin(folder: JobFolder, job: Mapping[str, Any]) -> None:
     """Delete the last job's files from the locked folder, and record this one. Every check comes before it."""
-    for checkpoint in checkpoints_in(folder):
+    for checkpoint in checkpoints_in(folder.path):
         discard(checkpoint)
-    files = read_json(folder / RECORD)["files"] if (folder / RECORD).exists() else []
-    for path in list(folder.iterdir()):
+    files = folder.read_record().get("files", [])
+    for path in list(folder.path.iterdir()):
         if path.name in files:
             remove(path)
-    write_json(folder / RECORD, {**STAMP, "job": job, "files": []})
+    folder.write_record(job=job, files=[])
 
 
-def is_finished(folder: Path, record: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
-    """It refuses a `job` that is not the recorded one."""
-    advice = "Choose another --output_dir, or pass --overwrite_output_dir to start again."
-    if changed := [f"--{name}" for name in job if job[name] != record["job"].get(name)]:
-        raise UserError(f"{folder} holds a reward that was trained with another {', '.join(changed)}. {advice}")
-    if (folder / REPORT).exists() and (problem := model_damage(folder, *record["files"])):
-        raise UserError(f"{problem}. {advice}")
-    return (folder / REPORT).exists()
+def is_finished(folder: JobFolder, record: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
+    """Whether the recorded job is finished. Refuses another `job` than that one, and a damaged result."""
+    if changed := differences({name: record["job"].get(name) for name in job}, job):
+        flags = ", ".join(f"--{name}" for name in changed)
+        raise UserError(f"{folder.path} holds a reward that was trained with another {flags}. {folder.advice}")
+    if folder.is_finished() and (problem := model_damage(folder.path, *record["files"])):
+        raise UserError(f"{problem}. {folder.advice}")
+    return folder.is_finished()
 
 
-def finish(folder: Path, write: Callable[[Path], None]) -> None:
-    """`write` makes the files. The config, by which it loads, and the report, which ends the job, come last."""
-    scratch = folder / _SCRATCH
-    remove(scratch)
-    scratch.mkdir()
-    write(scratch)
-    flush(scratch)
-    names = sorted((path.name for path in scratch.iterdir()), key=lambda name: (name == REPORT, name == "config.json"))
-    write_json(folder / RECORD, read_json(folder / RECORD) | {"files": names})
-    for name in names:
-        remove(folder / name)
-        (scratch / name).replace(folder / name)
-    for path in (scratch, *checkpoints_in(folder)):
-        remove(path)
+def finish(folder: JobFolder, write: Callable[[Path], None]) -> None:
+    """End the job with the files that `write` makes, and drop its checkpoints."""
+    with folder.finishing() as scratch:
+        write(scratch)
+        flush(scratch)
+        folder.update_record(files=folder.in_finishing_order(scratch))
+    for checkpoint in checkpoints_in(folder.path):
+        remove(checkpoint)

@@ -21,12 +21,12 @@ from visp_trl.data.tables.user_split import as_read_before_0_3
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import reward_card
+from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations import comparisons as release_0_2
 from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.models.text_scorer import TextScorer
-from visp_trl.pipeline.run_folder import locked
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training import data
 from visp_trl.reward_training import folder as reward_folder
@@ -36,7 +36,7 @@ from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
 from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
 from visp_trl.scoring.reward_models import REPORT, scores_by_post
 from visp_trl.settings.learning import PICTURE_MODEL, TEXT_MODEL, LearningSettings
-from visp_trl.storage import STAMP, digest, file_digest, read_json, write_json, write_text
+from visp_trl.storage import STAMP, digest, read_json, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,8 @@ def learn_reward(
     pictures = data.has_pictures(posts, template)
     tools = data.prompt_extractors(posts, template, extractors or {}) if pictures else {}
     judgements = data.with_context(judgements, tools, device)
-    record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+    job_folder = reward_folder.job_folder(folder)
+    record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
     sides = None
     if record and record["format_version"] == 1:
         sides = _as_begun_by_0_2(record["job"]["data"], judgements, settings, how, tools, device)
@@ -76,10 +77,12 @@ def learn_reward(
     settings = _with_defaults(settings, training, pictures)
     recipe = settings.model_dump(exclude=_FREE) | {"mixed_precision": precision}
     job = recipe | {"data": _fingerprint([*training, *held_out], tools)}
-    with locked(folder):
-        record = reward_folder.job_in(folder, settings.overwrite_output_dir)
+    with job_folder.locked():
+        record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
         # This only refuses comments, where 0.2.0 cut them.
-        if record and reward_folder.is_finished(folder, record, job | {"max_length": record["job"].get("max_length")}):
+        if record and reward_folder.is_finished(
+            job_folder, record, job | {"max_length": record["job"].get("max_length")}
+        ):
             logger.info("%s is trained already.", folder)
             return read_json(folder / REPORT)
         scorer = _new_scorer(settings, pictures, data.saved_extractors(tools), precision)
@@ -89,7 +92,7 @@ def learn_reward(
         )
         config, baseline = _trainer_config(settings, device, precision), fit_baseline(training)
         if not record:
-            reward_folder.begin(folder, job)
+            reward_folder.begin(job_folder, job)
         pairs = sum(len(comparison.pairs) for comparison in training)
         logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
         ScorerTrainer(scorer, config, training).train(resume_from_checkpoint=True)
@@ -106,7 +109,7 @@ def learn_reward(
             write_text(scratch / "README.md", card)
             write_json(scratch / REPORT, report)
 
-        reward_folder.finish(folder, write)
+        reward_folder.finish(job_folder, write)
     return report
 
 
@@ -224,5 +227,4 @@ def _rows(comparisons: Sequence[Comparison]) -> list[Row]:
 
 
 def _fingerprint(comparisons: Sequence[Comparison], extractors: Mapping[str, str]) -> str:
-    rows = [row | {"image": row.get("image") and file_digest(row["image"])} for row in _rows(comparisons)]
-    return digest(rows, [one.pairs for one in comparisons], list(extractors))
+    return digest(with_image_hashes(_rows(comparisons)), [one.pairs for one in comparisons], list(extractors))

@@ -11,12 +11,13 @@ from visp_trl.data.tables.reading import read_text
 from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.evaluation.scorers import JUDGE_RESULT
+from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.models.texts import longest_input, trying_out
 from visp_trl.sarcasm.dip.metrics import classification_metrics
 from visp_trl.scoring.classifier import TextClassifier
-from visp_trl.storage import STAMP, atomic, write_json
+from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 Example = tuple[str, int]
@@ -40,8 +41,8 @@ def train_judge(
 ) -> dict[str, Any]:
     """`data` has TweetEval's layout: `train_text.txt` and `train_labels.txt`, and the same for `val` and `test`."""
     check_outputs(folders=[folder], inputs=[])  # an empty folder holds no input
-    if folder.exists() and any(folder.iterdir()):
-        raise UserError(f"{folder} is not empty. Choose another --output_dir.")
+    job = JobFolder(folder, "new judge", end_mark=JUDGE_RESULT)
+    job.refuse_other_files()
     train, validation, test = (_read_split(data, split) for split in ("train", "val", "test"))
     if len({label for _, label in train}) < 2:
         raise UserError(f"{data / 'train_labels.txt'} needs both ironic (1) and plain (0) texts.")
@@ -65,7 +66,8 @@ def train_judge(
     with trying_out(name, "a judge"):
         model(**collate(train[:2]))
 
-    with atomic(folder.resolve()) as scratch:
+    with job.locked(), job.finishing() as scratch:
+        job.refuse_other_files()  # another command may have finished while the model loaded
         values: dict[str, Any] = {"output_dir": str(scratch), "seed": seed}
         values |= {"num_train_epochs": epochs, "learning_rate": learning_rate}
         values |= {"per_device_train_batch_size": 32, "warmup_steps": 0.1, "logging_steps": 20, "save_strategy": "no"}

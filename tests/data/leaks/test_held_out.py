@@ -14,9 +14,9 @@ from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks import image_copies
 from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.splits import why_empty
+from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations import rows_0_1
 from visp_trl.pipeline.run_data import run_extractors
-from visp_trl.pipeline.run_folder import fingerprint
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
 
@@ -29,7 +29,7 @@ def test_comments_on_one_picture_share_a_split(tmp_path):
 
 def test_a_table_with_no_leak_keeps_the_rows_that_it_had_in_format_1(tmp_path):
     path = write_posts(tmp_path, 30)
-    assert fingerprint(load_posts(path, seed=7)) == fingerprint(rows_0_1.split_posts(read_posts(path), 7))
+    assert fingerprint_splits(load_posts(path, seed=7)) == fingerprint_splits(rows_0_1.split_posts(read_posts(path), 7))
 
 
 def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
