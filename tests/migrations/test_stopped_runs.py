@@ -12,7 +12,7 @@ from visp_trl import (
 )
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_posts
-from visp_trl.data.leaks.image_copies import picture_hashes
+from visp_trl.data.leaks.image_copies import perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
@@ -76,7 +76,7 @@ def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split
     run = stopped_in_format_1(tmp_path / "run", data=old)
     posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].posts
     assert list(posts["train"]) == list(old["train"])
-    learnt = ExampleHashes(pictures=frozenset(picture_hashes([row["image"] for row in old.train])))
+    learnt = ExampleHashes(pictures=frozenset(perceptual_hashes([row["image"] for row in old.train])))
     assert [row["id"] for row in ScoredPosts.of("t", read_posts(data), "test", 42, learnt).rows] == TEST_IDS_OF_0_2
 
 

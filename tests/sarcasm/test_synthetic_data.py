@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from visp_trl import SarcasmGenerator, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.descriptions import description_card
-from visp_trl.data.leaks.image_copies import picture_groups
+from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.sarcasm import synthetic
 from visp_trl.scoring import wording
@@ -48,7 +48,7 @@ def test_the_sets_are_whole_and_no_picture_is_both_written_and_rated():
 
 def test_cards_are_told_apart_by_their_pictures():
     cards = [description_card(f"A cat on sofa number {number}.") for number in range(40)]
-    assert len(set(picture_groups(cards))) == 40
+    assert len(set(image_groups(cards))) == 40
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen-vl", "gemma3"])

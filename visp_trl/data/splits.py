@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from visp_trl.data.leaks.answers import without_giveaways
-from visp_trl.data.leaks.image_copies import picture_groups
+from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.data.leaks.near_duplicates import (
     LINKED_BY,
     ExampleHashes,
-    comment_key,
-    comments_of,
-    has_own_picture,
+    completion_key,
+    completions_of,
+    has_own_image,
     linked_groups,
     question,
 )
@@ -103,8 +103,8 @@ def refuse_losing_most(rows: Sequence[Row], leaks: Sequence[bool]) -> None:
 
 def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
     """Copies of a post count once, so a table is split alike before and after `visp prepare` merges them."""
-    keys = [(example_key(row), picture) for row, picture in zip(rows, own_pictures(rows), strict=True)]
-    groups = dict(zip(keys, post_groups(rows), strict=True))
+    keys = [(example_key(row), picture) for row, picture in zip(rows, own_image_groups(rows), strict=True)]
+    groups = dict(zip(keys, linked_rows(rows), strict=True))
     splits = dict(zip(groups, assign_splits(list(groups.values()), seed), strict=True))
     return [row | {"split": splits[key]} for row, key in zip(rows, keys, strict=True)]
 
@@ -122,16 +122,16 @@ def example_key(row: Row) -> Hashable:
     return (copy_key(text), question(row)) if isinstance(text := row.get("text"), str) and text else row["id"]
 
 
-def post_groups(rows: Sequence[Row]) -> list[int]:
+def linked_rows(rows: Sequence[Row]) -> list[int]:
     """A number for each row, shared by those that must share a split."""
-    texts = [comment_key(said[0], row) if (said := comments_of(row)) else place for place, row in enumerate(rows)]
-    return linked_groups(texts) if rows[0].get(LINKED_BY) == BY_TEXT else linked_groups(texts, own_pictures(rows))
+    texts = [completion_key(said[0], row) if (said := completions_of(row)) else place for place, row in enumerate(rows)]
+    return linked_groups(texts) if rows[0].get(LINKED_BY) == BY_TEXT else linked_groups(texts, own_image_groups(rows))
 
 
-def own_pictures(rows: Sequence[Row]) -> list[Hashable]:
+def own_image_groups(rows: Sequence[Row]) -> list[Hashable]:
     """A value for each row, shared by those with near-identical pictures of their own."""
-    groups = iter(picture_groups([row["image"] for row in rows if has_own_picture(row)]))
-    return [next(groups) if has_own_picture(row) else f"none {index}" for index, row in enumerate(rows)]
+    groups = iter(image_groups([row["image"] for row in rows if has_own_image(row)]))
+    return [next(groups) if has_own_image(row) else f"none {index}" for index, row in enumerate(rows)]
 
 
 def assign_splits(groups: Sequence[Hashable], seed: int) -> list[str]:
@@ -158,7 +158,7 @@ def why_empty(rows: Sequence[Row], split: str) -> str:
         if any(row["split"] == split for row in rows):
             return f"Each of its {split} rows has the text or the picture of a held-out row. {_LAXER}"
         return f"The table's own split puts no row in {split}. Mark some, or remove the split to get 8:1:1."
-    groups = len(set(post_groups(rows)))
+    groups = len(set(linked_rows(rows)))
     if groups == len(rows):
         return f"It has only {len(rows)} posts, and three splits need at least 3. Add posts."
     return (

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from visp_trl.data.rows import object_names
-from visp_trl.data.tables.cells import Shown
+from visp_trl.data.tables.cells import FormattedValue
 from visp_trl.data.tables.reading import Record
 
 
@@ -18,7 +18,7 @@ def as_released(records: Sequence[Record]) -> list[Record]:
 
 
 def _released_cell(name: str, cell: Any) -> Any:
-    if isinstance(cell, Shown):
+    if isinstance(cell, FormattedValue):
         cell = str(int(cell.value) if isinstance(cell.value, float) and cell.value.is_integer() else cell.value)
     if name == "objects" and isinstance(cell, str):
         cell = object_names(cell)

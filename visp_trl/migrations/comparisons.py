@@ -26,7 +26,7 @@ def comparisons(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
 
 def _linked(judgements: Sequence[Judgement]) -> list[int]:
     return linked_by_keys(
-        judgements, rows_0_2.picture_groups, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
+        judgements, rows_0_2.image_groups, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
     )
 
 

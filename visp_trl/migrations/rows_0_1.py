@@ -13,7 +13,7 @@ from visp_trl.data.examples import COLUMNS, REQUIRED
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.splits import Splits, assign_splits
 from visp_trl.data.tables.reading import SPLITS, Record, read_table
-from visp_trl.data.tables.user_split import as_read_before_0_3
+from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import EMOJI_CODE
 from visp_trl.migrations.cells import as_released
 from visp_trl.sarcasm.dip import data
@@ -23,7 +23,7 @@ _RECORD = "_record"
 
 
 def read_posts(source: str | Path, columns: Mapping[str, str], skip_bad_rows: bool) -> list[Row]:
-    with as_read_before_0_3():
+    with without_inferred_splits():
         records = as_released(read_table(source, REQUIRED, COLUMNS, columns))
     return _as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=skip_bad_rows))
 
@@ -57,7 +57,7 @@ def detector_data(
     source: str | Path, images: str | None, held_out: Iterable[Row], *, seed: int, borrow: bool, skip_bad_rows: bool
 ) -> Splits:
     """Any picture in the folder may be borrowed, and only the training split loses the `held_out` posts."""
-    with as_read_before_0_3():
+    with without_inferred_splits():
         records = as_released(data.read_labelled(source, images))
     if borrow and (missing := data.without_image(records)):
         pool, choice = data.usable_images(data.lending_folder(missing, images)), random.Random(seed).choice
@@ -70,7 +70,7 @@ def detector_data(
 
 def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> list[Row]:
     is_known = _matcher(post for split in posts.values() for post in split)
-    with as_read_before_0_3():
+    with without_inferred_splits():
         records = as_released(data.read_texts(source))
     texts = data.sarcastic_training(_as_typed(records, lambda: data.labelled_rows(records)))
     return as_posts([row for row in texts if not is_known(row)], posts["train"], seed, _subjects)

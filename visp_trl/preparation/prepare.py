@@ -10,8 +10,8 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.leaks.answers import giveaways
-from visp_trl.data.leaks.counts import overlap
-from visp_trl.data.leaks.image_copies import picture_groups
+from visp_trl.data.leaks.between_splits import overlap
+from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.splits import (
@@ -20,7 +20,7 @@ from visp_trl.data.splits import (
     LINKED_BY,
     assign_splits,
     example_key,
-    post_groups,
+    linked_rows,
     refuse_losing_most,
     training_leaks,
     with_splits,
@@ -83,7 +83,7 @@ def prepare(options: Preparation, device: Any = None) -> str:
     made_from = _made_from(options, rows, extractors)
     check_folder(options.output_dir, [row["image"] for row in rows], options.overwrite, made_from)
     was_prepared = any(file.name == PREPARED_TABLE for file in _input_files(options))
-    for row, picture in zip(rows, picture_groups([row["image"] for row in rows]), strict=True):
+    for row, picture in zip(rows, image_groups([row["image"] for row in rows]), strict=True):
         row["_picture"] = picture
         if was_prepared:  # an earlier preparation's choice lapses, and the user's own stays
             row.pop(LINKED_BY, None)
@@ -92,7 +92,7 @@ def prepare(options: Preparation, device: Any = None) -> str:
     if not options.random_split:
         rows = _merge_copies(rows, funnel.public)
         funnel.record("left after merging copies", rows)
-    largest = max(Counter(post_groups(rows)).values())
+    largest = max(Counter(linked_rows(rows)).values())
     rows, method = _split(rows, options, funnel)
     if options.dip:  # after the split, so that a filter moves no post to another split
         rows = _filter_by_dip(rows, options.dip, options.dip_threshold, device)

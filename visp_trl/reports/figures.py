@@ -8,7 +8,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from visp_trl.data.leaks.left_out import describe
-from visp_trl.data.leaks.near_duplicates import comment_key
+from visp_trl.data.leaks.near_duplicates import completion_key
 from visp_trl.data.rows import Row
 from visp_trl.data.text import words
 from visp_trl.evaluation.baselines import floor_comments
@@ -229,8 +229,8 @@ def _subsets(rows: Sequence[Row], training: Sequence[Row], learnt: Sequence[bool
     subsets = {f"source: {name}": sources == name for name in sorted(set(sources.tolist()) - {""})}
     subsets["reference holds the target"] = has_both & holds_target
     subsets["reference lacks the target"] = has_both & ~holds_target
-    known = {comment_key(post["text"], post) for post in training if post.get("text")}
-    is_copy = [bool(row.get("text")) and comment_key(row["text"], row) in known for row in rows]
+    known = {completion_key(post["text"], post) for post in training if post.get("text")}
+    is_copy = [bool(row.get("text")) and completion_key(row["text"], row) in known for row in rows]
     if (seen := np.array(is_copy) | np.array(learnt)).any():
         subsets |= {"reference is in training": seen, "reference is new": ~seen}
     return {label: chosen for label, chosen in subsets.items() if chosen.any()}

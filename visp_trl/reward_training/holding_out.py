@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from visp_trl.data.leaks.image_copies import copies_of, picture_groups
+from visp_trl.data.leaks.image_copies import copies_of, image_groups
 from visp_trl.data.leaks.near_duplicates import is_short
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.text import text_key
@@ -37,7 +37,7 @@ def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgeme
 
 def linked(judgements: Sequence[Judgement]) -> list[int]:
     """A number for each, shared by those that are not independent of one another."""
-    return linked_by_keys(judgements, picture_groups, _text_keys)
+    return linked_by_keys(judgements, image_groups, _text_keys)
 
 
 def linked_by_keys(

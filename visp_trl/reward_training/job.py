@@ -17,7 +17,7 @@ from visp_trl.data.listing import listed
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.reading import table_files
-from visp_trl.data.tables.user_split import as_read_before_0_3
+from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import reward_card
@@ -122,7 +122,7 @@ def _as_begun_by_0_2(
     device: torch.device,
 ) -> tuple[list[Comparison], list[Comparison]] | None:
     """The comparisons of the job that goes on, if they are what 0.2.0 made of this data."""
-    with as_read_before_0_3():
+    with without_inferred_splits():
         as_read = data.with_context(read_judgements(settings.data, how), tools, device)
     training, held_out = data.by_side(release_0_2.comparisons(as_read, settings.seed), settings)
     if _fingerprint([*training, *held_out], tools) != recorded:

@@ -5,7 +5,7 @@ from files import answers, read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
 
 from visp_trl import UserError
-from visp_trl.data.leaks.image_copies import copies_of, picture_groups, picture_hashes
+from visp_trl.data.leaks.image_copies import copies_of, image_groups, perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
@@ -66,8 +66,8 @@ def test_a_table_that_would_lose_most_of_its_training_rows_is_refused(tmp_path):
 
 def test_receipts_of_one_shop_differ_and_their_copies_are_found(tmp_path):
     receipts = [receipt(tmp_path, number) for number in range(1, 9)]
-    assert len(set(rows_0_2.picture_groups(receipts))) == 1
-    groups = picture_groups([*receipts, smaller_copy(receipts[2])])
+    assert len(set(rows_0_2.image_groups(receipts))) == 1
+    groups = image_groups([*receipts, smaller_copy(receipts[2])])
     assert len(set(groups)) == 8 and groups[2] == groups[8]
     assert copies_of(receipts[:4], [smaller_copy(receipts[0]), *receipts[3:6]]) == [True, True, False, False]
 
@@ -80,8 +80,11 @@ def test_a_record_knows_learnt_pictures_and_no_unseen_receipt(tmp_path):
 
 def test_a_record_of_hashes_alone_needs_an_equal_one_for_a_document(tmp_path):
     paths = [receipt(tmp_path, 1), answers(tmp_path, 1)[0]["image"]]
-    assert ExampleHashes(pictures=frozenset(picture_hashes(paths))).shows(paths) == [True, True]
-    assert ExampleHashes(pictures=frozenset(value ^ 3 for value in picture_hashes(paths))).shows(paths) == [False, True]
+    assert ExampleHashes(pictures=frozenset(perceptual_hashes(paths))).shows(paths) == [True, True]
+    assert ExampleHashes(pictures=frozenset(value ^ 3 for value in perceptual_hashes(paths))).shows(paths) == [
+        False,
+        True,
+    ]
 
 
 def test_a_reading_task_keeps_the_ocr_text_that_holds_its_answer(tmp_path):

@@ -65,7 +65,7 @@ def test_no_two_demo_pictures_match():
 def test_flat_pictures_are_alike_only_in_one_colour(tmp_path):
     for name, (colour, size) in enumerate([("blue", 8), ("green", 8), ("blue", 50)]):
         Image.new("RGB", (size, size), colour).save(tmp_path / f"{name}.png")
-    blue, green, larger = image_copies.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
+    blue, green, larger = image_copies.image_groups([str(tmp_path / f"{name}.png") for name in range(3)])
     assert blue == larger != green
 
 
@@ -74,7 +74,7 @@ def test_plain_pictures_with_one_layout_are_told_apart_by_colour(tmp_path):
         image = Image.new("RGB", (size, size), "white")
         image.paste(colour, (0, 0, size, size // 2))
         image.save(tmp_path / f"{name}.png")
-    navy, green, larger = image_copies.picture_groups([str(tmp_path / f"{name}.png") for name in range(3)])
+    navy, green, larger = image_copies.image_groups([str(tmp_path / f"{name}.png") for name in range(3)])
     assert navy == larger != green
 
 
@@ -83,7 +83,7 @@ def test_a_damaged_store_of_hashes_is_made_again(tmp_path, monkeypatch):
     (tmp_path / "pictures").mkdir()
     (tmp_path / "pictures/marks.json").write_text('{"a": 1')
     path = tmp_path / picture(tmp_path / "new.png", 12345)
-    assert image_copies.picture_hashes([str(path)]) == [int(str(phash(Image.open(path))), 16)]
+    assert image_copies.perceptual_hashes([str(path)]) == [int(str(phash(Image.open(path))), 16)]
 
 
 def test_two_tables_that_are_both_numbered_from_1_lose_no_row(tmp_path):

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 
-from visp_trl.data.leaks.near_duplicates import comments_of
+from visp_trl.data.leaks.near_duplicates import completions_of
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import as_text
@@ -19,7 +19,7 @@ _MIN_WORDS_TO_LEAK = 3
 
 def giveaways(row: Row) -> list[str]:
     """The parts that hold the row's comment. Spaces are ignored, since OCR often loses them."""
-    return sorted({part for comment in comments_of(row) for part in _parts_with(comment, row)}, reverse=True)
+    return sorted({part for comment in completions_of(row) for part in _parts_with(comment, row)}, reverse=True)
 
 
 def _parts_with(comment: str, row: Row) -> list[str]:

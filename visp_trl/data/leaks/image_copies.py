@@ -38,14 +38,14 @@ class _Look(NamedTuple):
 _looks_by_digest: dict[str, _Look] = {}
 
 
-def picture_marks(paths: Sequence[str]) -> list[int]:
+def image_signatures(paths: Sequence[str]) -> list[int]:
     """For each image, the hashes by which it is known again without its pixels."""
     return [look.mark for look in _looks(paths)]
 
 
-def picture_hashes(paths: Sequence[str]) -> list[int]:
+def perceptual_hashes(paths: Sequence[str]) -> list[int]:
     """Each image's 64-bit perceptual hash, which is all that releases before 0.3.0 compared and stored."""
-    return [mark % 2**64 for mark in picture_marks(paths)]
+    return [mark % 2**64 for mark in image_signatures(paths)]
 
 
 def near_hashes(value: int, hashes: np.ndarray) -> list[int]:
@@ -53,9 +53,9 @@ def near_hashes(value: int, hashes: np.ndarray) -> list[int]:
     return hashes[np.bitwise_count(hashes ^ np.uint64(value)) <= _MAX_DISTANCE_OF_HASH_ALONE].tolist()
 
 
-def picture_groups(paths: Sequence[str]) -> list[int]:
+def image_groups(paths: Sequence[str]) -> list[int]:
     """A number for each image, shared by copies of one picture."""
-    marks = picture_marks(paths)
+    marks = image_signatures(paths)
     files, linked = dict(sorted(zip(marks, paths, strict=True))), DisjointSet(marks)
     for mark, other in _likely_copies(files, files):
         if not linked.connected(mark, other) and _same_pixels(files[mark], files[other]):
@@ -67,9 +67,9 @@ def copies_of(originals: Collection[str], paths: Sequence[str]) -> list[bool]:
     """Whether each image is a copy of one of the `originals`."""
     if not originals:
         return [False] * len(paths)
-    marks = picture_marks(paths)
+    marks = image_signatures(paths)
     files = dict(zip(marks, paths, strict=True))
-    known = dict(sorted(zip(picture_marks(list(originals)), originals, strict=True)))
+    known = dict(sorted(zip(image_signatures(list(originals)), originals, strict=True)))
     found = set(known)
     for mark, other in _likely_copies(files.keys() - found, known):
         if mark not in found and _same_pixels(files[mark], known[other]):

@@ -9,7 +9,7 @@ from typing import Self
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from visp_trl.data.leaks.image_copies import copies_of, picture_marks, recorded_in
+from visp_trl.data.leaks.image_copies import copies_of, image_signatures, recorded_in
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import fold, is_blank
 from visp_trl.data.text import letters_key, spaced_words, text_key
@@ -37,10 +37,12 @@ class ExampleHashes:
     @classmethod
     def of(cls, posts: Iterable[Row]) -> Self:
         rows = list(posts)
-        files = [row["image"] for row in rows if has_own_picture(row)]
-        keys = (key for row in rows for text in comments_of(row) for key in (text_key(text), comment_key(text, row)))
+        files = [row["image"] for row in rows if has_own_image(row)]
+        keys = (
+            key for row in rows for text in completions_of(row) for key in (text_key(text), completion_key(text, row))
+        )
         ids = (name for row in rows for name in network_ids(row))
-        return cls(frozenset(map(_hash, keys)), frozenset(picture_marks(files)), frozenset(ids), frozenset(files))
+        return cls(frozenset(map(_hash, keys)), frozenset(image_signatures(files)), frozenset(ids), frozenset(files))
 
     def __or__(self, other: Self) -> Self:
         return type(self)(**{name: marks | getattr(other, name) for name, marks in vars(self).items()})
@@ -49,33 +51,33 @@ class ExampleHashes:
         """Whether each row has the text, the picture or the id of one of the posts."""
         if by_text_alone:
             return [self._has_comment_of(row) for row in rows]
-        paths = [row["image"] for row in rows if has_own_picture(row)]
+        paths = [row["image"] for row in rows if has_own_image(row)]
         seen = {path for path, is_near in zip(paths, self.shows(paths), strict=True) if is_near}
         return [
             self._has_comment_of(row)
-            or (has_own_picture(row) and row["image"] in seen)
+            or (has_own_image(row) and row["image"] in seen)
             or not self.ids.isdisjoint(network_ids(row))
             for row in rows
         ]
 
     def shows(self, paths: Sequence[str]) -> list[bool]:
         """Whether each image is a copy of the picture of one of the posts."""
-        recorded = recorded_in(self.pictures.difference(picture_marks(list(self.files))), paths)
+        recorded = recorded_in(self.pictures.difference(image_signatures(list(self.files))), paths)
         return [any(found) for found in zip(copies_of(self.files, paths), recorded, strict=True)]
 
     def _has_comment_of(self, row: Row) -> bool:
-        for text in comments_of(row):
-            if _hash(comment_key(text, row)) in self.texts:
+        for text in completions_of(row):
+            if _hash(completion_key(text, row)) in self.texts:
                 return True
             # Releases before 0.3.0 stored this key of a text, and a picture's hash, but no question.
             if _hash(letters_key(text)) in self.texts and (
-                not _is_answer(text, row) or picture_marks([row["image"]])[0] % 2**64 in self.pictures
+                not _is_answer(text, row) or image_signatures([row["image"]])[0] % 2**64 in self.pictures
             ):
                 return True
         return False
 
 
-def comment_key(text: str, row: Row) -> str:
+def completion_key(text: str, row: Row) -> str:
     """Equal for copies of a comment. A short answer to another picture or question is no copy."""
     return repr((text_key(text), file_digest(row["image"]), question(row))) if _is_answer(text, row) else text_key(text)
 
@@ -96,15 +98,15 @@ def is_short(text: str, row: Row) -> bool:
 
 
 def _is_answer(text: str, row: Row) -> bool:
-    return has_own_picture(row) and is_short(text, row)
+    return has_own_image(row) and is_short(text, row)
 
 
-def comments_of(row: Row) -> list[str]:
+def completions_of(row: Row) -> list[str]:
     """Those that a model would learn to write. One stock `rejected` would link every row, so it is not among them."""
     return [row[name] for name in ("text", "chosen") if row.get(name) and isinstance(row[name], str)]
 
 
-def has_own_picture(row: Row) -> bool:
+def has_own_image(row: Row) -> bool:
     """A borrowed picture says nothing about its row."""
     return bool(row.get("image")) and row.get("borrowed") is not True
 
@@ -121,7 +123,7 @@ def linked_groups(*keys: Iterable[Hashable]) -> list[int]:
 
 
 def network_ids(row: Row) -> set[int]:
-    names = [row.get("id"), row.get("source_ids"), Path(row["image"]).stem if has_own_picture(row) else ""]
+    names = [row.get("id"), row.get("source_ids"), Path(row["image"]).stem if has_own_image(row) else ""]
     return {_hash(number) for number in _NETWORK_ID.findall(" ".join(map(str, names)))}
 
 

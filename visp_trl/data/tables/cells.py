@@ -21,7 +21,7 @@ class SpreadsheetError(str):
     """What a spreadsheet left in place of a value, such as #NAME?."""
 
 
-class Shown(str):
+class FormattedValue(str):
     """A workbook's number, date or switch as the spreadsheet shows it."""
 
     value: Any

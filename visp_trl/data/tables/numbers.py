@@ -7,7 +7,7 @@ from typing import Any
 
 import regex
 
-from visp_trl.data.tables.cells import Shown, trimmed
+from visp_trl.data.tables.cells import FormattedValue, trimmed
 from visp_trl.errors import UserError
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u2019": "'", "\u066b": ".", "\u066c": " "})
@@ -26,14 +26,14 @@ class NumberColumn:
     """Reads the numbers of one column. Where a cell can be read two ways, the column's other cells decide."""
 
     def __init__(self, name: str, cells: Iterable[Any] = ()) -> None:
-        typed = [_readings(cell) for cell in cells if isinstance(cell, str) and not isinstance(cell, Shown)]
+        typed = [_readings(cell) for cell in cells if isinstance(cell, str) and not isinstance(cell, FormattedValue)]
         self.name = name
         self.decimal_marks = {mark for readings in typed if len(readings) == 1 for mark in readings}
         self.has_hundreds = any(100 <= abs(max(readings.values(), default=0)) < 1000 for readings in typed)
 
     def read(self, cell: Any) -> float:
         """A workbook's number is read whole, however few digits its format shows."""
-        cell = cell.value if isinstance(cell, Shown) else cell
+        cell = cell.value if isinstance(cell, FormattedValue) else cell
         readings = _readings(str(cell))
         if not readings:
             raise UserError(f"`{self.name}` is {cell!r}, not a number")

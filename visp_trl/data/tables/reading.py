@@ -20,7 +20,7 @@ from visp_trl.data.tables.sources import (
     table_files,
 )
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
-from visp_trl.data.tables.user_split import mark_own_split
+from visp_trl.data.tables.user_split import infer_split
 from visp_trl.errors import UserError, did_you_mean
 
 __all__ = ["PREPARED_TABLE", "SPLITS", "Record", "is_blank", "read_table", "read_text", "table_files"]
@@ -76,7 +76,7 @@ def read_table(
         if not own:
             logger.warning("%s has no rows.", part.label)
     if "split" in known:
-        mark_own_split({part.label: found for part, found in zip(parts, records, strict=True)})
+        infer_split({part.label: found for part, found in zip(parts, records, strict=True)})
         _check_all_or_none_split(parts, records)
     return [record for own in records for record in own]
 

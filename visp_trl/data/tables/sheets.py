@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from visp_trl.data.tables.cells import MAX_CELL_LENGTH, Rows, Shown, SpreadsheetError, fold, is_blank, trimmed
+from visp_trl.data.tables.cells import MAX_CELL_LENGTH, FormattedValue, Rows, SpreadsheetError, fold, is_blank, trimmed
 from visp_trl.data.tables.split_names import split_named
 from visp_trl.errors import UserError, first_line
 
@@ -109,7 +109,7 @@ def _as_shown(cell: Any) -> str:
 
     if cell.value is None or isinstance(cell.value, str):
         return cell.value or ""
-    shown = Shown(formatted(cell.value, cell.number_format))
+    shown = FormattedValue(formatted(cell.value, cell.number_format))
     shown.value = cell.value
     return shown
 

@@ -31,7 +31,7 @@ class _Record(Protocol):
 
 
 @contextmanager
-def as_read_before_0_3() -> Iterator[None]:
+def without_inferred_splits() -> Iterator[None]:
     """Tables are read with only those splits that have exactly our names, as a stored run's were."""
     token = _is_ignored.set(True)
     try:
@@ -40,7 +40,7 @@ def as_read_before_0_3() -> Iterator[None]:
         _is_ignored.reset(token)
 
 
-def mark_own_split(tables: Mapping[str, Sequence[_Record]]) -> None:
+def infer_split(tables: Mapping[str, Sequence[_Record]]) -> None:
     """Give the records of these tables, which are known by their paths, the `split` that their owner meant."""
     if _is_ignored.get():
         return

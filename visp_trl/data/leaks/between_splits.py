@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from visp_trl.data.leaks.near_duplicates import comment_key, comments_of
+from visp_trl.data.leaks.near_duplicates import completion_key, completions_of
 from visp_trl.data.rows import Row
 
 
 def overlap(rows: Sequence[Row], pictures: Sequence[int]) -> dict[str, dict[str, int]]:
     """For each held-out split, how many of its posts have a training post's text, or its picture."""
     keyed = [
-        (row["split"], next((comment_key(text, row) for text in comments_of(row)), ""), picture)
+        (row["split"], next((completion_key(text, row) for text in completions_of(row)), ""), picture)
         for row, picture in zip(rows, pictures, strict=True)
     ]
     texts = {text for split, text, _ in keyed if split == "train" and text}
