@@ -13,7 +13,8 @@ from visp_trl import SarcasmGenerator, UserError, load_posts, load_settings
 from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.task import checked_template, is_sarcasm
+from visp_trl.data.prompt_templates import checked_template
+from visp_trl.data.task import choose_task
 from visp_trl.pipeline import task
 from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.policies.loading import load_processor
@@ -124,7 +125,8 @@ def test_dip_stays_only_if_the_task_asks_for_it(config, changes, reward):
 
 
 def test_a_fields_name_does_not_make_a_task_sarcastic():
-    assert not is_sarcasm("Describe the iron {sarcasm_level}.") and is_sarcasm("Describe it.", uses_dip=True)
+    assert choose_task(None, "Describe the iron {sarcasm_level}.").name == "custom"
+    assert choose_task(None, "Describe it.", ["dip"]).name == "sarcasm"
 
 
 @pytest.mark.parametrize(
@@ -247,4 +249,4 @@ def test_a_loss_file_imports_its_sibling(tmp_path):
     [("Write alt text. No sarcasm.", False), ("Don't be sarcastic.", False), ("Not rude, but sarcastic.", True)],
 )
 def test_a_template_that_forbids_sarcasm_does_not_ask_for_it(template, asks):
-    assert is_sarcasm(template) == asks
+    assert (choose_task(None, template).name == "sarcasm") == asks

@@ -22,6 +22,9 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
+OTHER_TEXTS = "other_texts"
+"""A column of further reference completions for the same prompt, which SFT learns beside `text`."""
+
 _ALWAYS_TEXT = ("id", "image", "target", "split")
 _USUALLY_TEXT = ("text", "ocr", "caption")
 _BETWEEN_NAMES = re.compile("[,;\u060c\u061b\u3001\uff0c\uff1b]")  # Arabic and Chinese have their own commas

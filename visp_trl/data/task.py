@@ -1,44 +1,163 @@
-"""What a prompt template says about the task."""
+"""What a policy is trained to write: a task's prompt, data, default rewards, metrics, baselines and wording.
 
-import re
-from collections.abc import Collection, Sequence
-from string import Formatter
+To add a task, subclass `Task` in a file of its own, and give it a line in `TASKS`.
+"""
 
-from visp_trl.data.prompt_templates import template_fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pkgutil import resolve_name
+from typing import ClassVar, NamedTuple
+
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.cells import fold
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, did_you_mean
 
-_OURS = ("id", "target", "ocr", "caption", "objects")
-_NO_FIELDS = {
-    "image": "The model is shown the picture anyway.",
-    **dict.fromkeys(("text", "chosen", "rejected"), "That is the answer, which a prompt must not give away."),
+TASKS = {
+    "sarcasm": "visp_trl.sarcasm.task:Sarcasm",
+    "custom": "visp_trl.data.task:Task",
 }
+"""Each name that `--task` takes, with its class as `module:Class`. A class is imported when it is first needed."""
+DEFAULT_TASK = next(iter(TASKS))
+"""The task that the presets and the default settings are written for."""
+
+HIGHER, LOWER, NEITHER = 1, -1, 0
+
+
+class Term(NamedTuple):
+    """A metric's entry in a report's glossary. `better` is `HIGHER`, `LOWER` or `NEITHER`."""
+
+    name: str
+    meaning: str
+    better: int
+
+
+class Metric(NamedTuple):
+    """A task's metric. `score` takes one completion for each row, and returns one number for each."""
+
+    score: Callable[[Sequence[str]], Sequence[float]]
+    description: str
+
+
+@dataclass(frozen=True)
+class BundledData:
+    """A data source that comes with a task, chosen by `--written_set`.
+
+    Args:
+        description: What a model card calls it.
+        add_to: Takes the split rows of `--data`, and returns the rows that the run uses.
+        rows: Returns the split rows of a run with no `--data`. None if the source cannot stand alone.
+    """
+
+    description: str
+    add_to: Callable[[Sequence[Row]], list[Row]]
+    rows: Callable[[], list[Row]] | None = None
+
+
+class Task:
+    """As it stands, the task of a user who gives a prompt template and a reward. A subclass overrides what it needs.
+
+    Example:
+        ```python
+        class Slogans(Task):
+            name = "slogans"
+            default_template = "Write a slogan for this {product}."
+            default_rewards = ("image_relevance",)
+        ```
+    """
+
+    name: ClassVar[str] = "custom"
+    """Its key in `TASKS`."""
+    default_template: ClassVar[str | None] = None
+    """The prompt where `--prompt_template` is not given, with columns in braces. None leaves it to `prompt`."""
+    default_data: ClassVar[str | None] = None
+    """The table where `--data` is not given. None is the demo set."""
+    default_rewards: ClassVar[tuple[str, ...]] = ()
+    """A `SPEC[=WEIGHT]` for each reward, where `--reward` is not given."""
+    bundled_data: ClassVar[Mapping[str, BundledData]] = {}
+    hides_answers: ClassVar[bool] = False
+    """Whether OCR text or a caption that holds the reference completion is kept out of the prompt."""
+
+    fixed_sentence: ClassVar[str] = "A photo of an everyday scene."
+    """The trivial baseline that gives one completion for every image."""
+    terms: ClassVar[Mapping[str, Term]] = {}
+    """Glossary entries for the task's metrics, and for shared metrics that mean something else in this task."""
+    judged_quality: ClassVar[str] = "its class"
+    """What a report says that a classifier given as `--judge` measures."""
+    no_judge_advice: ClassVar[str] = "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
+    expects_judge: ClassVar[bool] = False
+    """Whether a model card says so if no judge was run."""
+    card_title: ClassVar[str] = "Text for images"
+    card_tags: ClassVar[tuple[str, ...]] = ()
+
+    def matches(self, template: str | None, reward_kinds: Collection[str]) -> bool:
+        """Whether a run or a model that names no task is one of this task.
+
+        Args:
+            template: Its prompt template, if it has one.
+            reward_kinds: The kinds of its rewards, as `ranker.json` stores them.
+        """
+        return False
+
+    def prompt(self, row: Row) -> str:
+        """The instruction for a row where there is no template. What was read from the image is added after it."""
+        raise UserError(f"The task `{self.name}` has no prompt of its own. Give one with --prompt_template.")
+
+    def metrics(self, rows: Sequence[Row], rewards: Sequence[object]) -> dict[str, Metric | str]:
+        """The metrics that a report has beside the shared ones.
+
+        Args:
+            rows: The rows that are scored.
+            rewards: The loaded reward models that may serve as metrics.
+
+        Returns:
+            By its key in the report, each metric, or a sentence on why it cannot be computed.
+        """
+        return {}
+
+    def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
+        """The trivial baselines that a report has beside the shared ones.
+
+        Args:
+            rows: The rows that are scored.
+            training: The training rows, which a baseline may copy from.
+
+        Returns:
+            By each baseline's name, one completion for each of `rows`.
+        """
+        return {"fixed": [self.fixed_sentence] * len(rows)}
+
+    def card_summary(self, needs_target: bool) -> str:
+        """The first paragraph of a model card."""
+        return "This model writes a text for an image. It was trained with visp-trl."
+
+    def card_models_note(self, repos: Collection[str | None]) -> str:
+        """What a model card remarks on the Hub repositories that a ViSP policy was built from, if anything."""
+        return ""
+
+
+@cache
+def load_task(name: str = DEFAULT_TASK) -> Task:
+    """The task of that name in `TASKS`."""
+    if name not in TASKS:
+        raise UserError(f"There is no task `{name}`.{did_you_mean(name, list(TASKS))} Choose from {', '.join(TASKS)}.")
+    return resolve_name(TASKS[name])()
+
+
+def choose_task(name: str | None, template: str | None, reward_kinds: Collection[str] = ()) -> Task:
+    """The task of a run, a model or an evaluation.
+
+    Args:
+        name: What `--task` gave, if anything.
+        template: The prompt template, if there is one.
+        reward_kinds: The kinds of the rewards. They have a say only in how a model is reported on.
+
+    Returns:
+        The named task; else the first in `TASKS` that matches; else the plain `Task`.
+    """
+    if name:
+        return load_task(name)
+    return next((task for task in map(load_task, TASKS) if task.matches(template, reward_kinds)), load_task(Task.name))
 
 
 def is_sarcasm(template: str | None, uses_dip: bool = False) -> bool:
-    """Whether the prompt asks for sarcasm, as the paper's does, or a sarcasm detector pays for it."""
-    if template is None or uses_dip:
-        return True
-    wording = " ".join(text for text, *_ in Formatter().parse(template))
-    wording = re.sub(r"\b(no|not|non|never|without|avoid|don't)\b[^.!?,;]*", "", wording, flags=re.IGNORECASE)
-    return bool(re.search(r"\b(sarcas|irony\b|ironic)", wording, re.IGNORECASE))
-
-
-def with_fields(rows: Sequence[Row], fields: Collection[str]) -> list[Row]:
-    """Each column that is one of the fields in another letter case also goes by the field's name."""
-    names = {fold(field): field for field in fields}
-    return [{names[fold(title)]: cell for title, cell in row.items() if fold(title) in names} | row for row in rows]
-
-
-def checked_template(template: str) -> str:
-    """With one spelling for each field, and ours for the columns that we know: {Target} is {target}."""
-    spellings = {name: name for name in _OURS}
-    for field in template_fields(template):
-        if why := _NO_FIELDS.get(fold(field)):
-            raise UserError(f"--prompt_template cannot have the field {{{field}}}. {why} Remove it.")
-        spellings.setdefault(fold(field), field)
-    return "".join(
-        text.replace("{", "{{").replace("}", "}}") + (f"{{{spellings[fold(field)]}}}" if field else "")
-        for text, field, _, _ in Formatter().parse(template)
-    )
+    return choose_task(None, template, ["dip"] * uses_dip).name == DEFAULT_TASK

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from visp_trl.data.examples import PAIR
-from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.prompt_templates import checked_template, template_fields
 from visp_trl.data.rows import Row
-from visp_trl.data.task import checked_template, is_sarcasm
+from visp_trl.data.task import is_sarcasm
 from visp_trl.errors import UserError
 from visp_trl.pipeline.policies import kept_limits
 from visp_trl.pipeline.run_folder import goes_on_from_format_1

@@ -29,6 +29,7 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
     parts = settings.prompt_parts if template is None else [one for one in template_fields(template) if one in PARTS]
     fields = settings.model_dump(include={*LIMITS, "prompt_template"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
+    fields["task_name"] = settings.task
     fields["needs_target"] = template is None or "target" in template_fields(template)
     if name := settings.policy_model:
         policy = VLMPolicy.from_base(

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from transformers.utils import PushToHubMixin
 
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.tables.cells import as_text
+from visp_trl.data.task import Task, choose_task
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading
 from visp_trl.policies.distribution import SamplingRules
@@ -26,7 +28,7 @@ PROCESSOR_FILE = "visp_processor.json"
 DEFAULT_IMAGE_TOKENS: int = PolicySettings().max_image_tokens
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
-    *("controls", "prompt_template", "needs_target", "max_image_tokens"),
+    *("controls", "prompt_template", "needs_target", "max_image_tokens", "task_name"),
 )
 
 Rows = Sequence[Mapping[str, Any]]
@@ -70,11 +72,13 @@ class PolicyProcessor(PushToHubMixin):
     controls: list[str] = field(default_factory=list)
     """What a prompt may ask of this model."""
     prompt_template: str | None = None
-    """None is the paper's prompt."""
+    """None leaves the prompt to the task."""
     needs_target: bool = True
     """Whether every post that the model learnt from had one, and its prompt shows it."""
     max_image_tokens: int = field(default=DEFAULT_IMAGE_TOKENS, kw_only=True)
     """The setting that gave the pictures' resolution, which the family saves."""
+    task_name: str | None = field(default=None, kw_only=True)
+    """What `--task` gave, if anything."""
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
     """Those of the model's decoder, without any that open every comment."""
 
@@ -117,13 +121,18 @@ class PolicyProcessor(PushToHubMixin):
         """The policy's `prompt`, for rows with `image` and the prompt's other parts."""
         return self.assemble(rows, [self.preprocess_image(row) for row in rows])
 
+    @cached_property
+    def task(self) -> Task:
+        """The task that the policy is trained for."""
+        return choose_task(self.task_name, self.prompt_template)
+
     @property
     def prompt_columns(self) -> list[str]:
         """The template's fields that a row must bring, since no tool reads them from its picture."""
         return [name for name in template_fields(self.prompt_template or "") if name not in PARTS]
 
     def prompt(self, row: Mapping[str, Any]) -> str:
-        return build_prompt(row, self.extractors, self.controls, self.prompt_template)
+        return build_prompt(row, self.extractors, self.controls, self.prompt_template, self.task)
 
     def fitted_prompt(self, row: Mapping[str, Any]) -> str:
         """The prompt within its length limit: the longest of what was read from the picture loses its end."""
@@ -142,7 +151,7 @@ class PolicyProcessor(PushToHubMixin):
 
     def overlong(self, rows: Rows) -> list[int]:
         """The places of the rows whose prompts pass the length limit with nothing read from the picture."""
-        bare = (build_prompt(row, (), self.controls, self.prompt_template) for row in rows)
+        bare = (build_prompt(row, (), self.controls, self.prompt_template, self.task) for row in rows)
         return [place for place, prompt in enumerate(bare) if self.count_tokens(prompt) > self.max_prompt_length]
 
     def check_targets(self, rows: Rows) -> None:

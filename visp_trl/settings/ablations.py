@@ -19,7 +19,7 @@ _CHANGEABLE = {
     *CHANGE_PPO,
     *PolicySettings.model_fields,
     *(name for name in flat_fields() if name.startswith("sft_")),
-} - {"sft_model", *(f"{part}_extractor" for part in PARTS)}
+} - {"sft_model", "task", *(f"{part}_extractor" for part in PARTS)}
 
 # With no loss on the candidates, drawing five would change nothing but the time.
 _CE = {"ppo_ce_weight": 1.0, "ppo_weight": 0.0, "ppo_contrastive_weight": 0.0, "ppo_k": 1, "k": 1}

@@ -171,6 +171,7 @@ class PolicySettings(Section):
     max_image_tokens: int = setting(
         256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
     )
+    task: str | None = setting(None, "sarcasm, custom or an added task. By default the prompt and the rewards decide.")
     prompt_template: str | None = setting(None, "The prompt, with columns in braces. By default the paper's.")
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.data.descriptions import description_card
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import OTHER_TEXTS, Row
 
 logger = logging.getLogger(__name__)
 
-OTHER_TEXTS = "other_texts"
-"""A column of further comments for the same prompt, which SFT learns beside `text`."""
 FOLDER = Path(__file__).parent
 
 

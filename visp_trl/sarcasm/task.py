@@ -1,0 +1,90 @@
+"""The paper's task: a sarcastic comment on a picture, aimed at a target if the post has one."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from string import Formatter
+from typing import ClassVar
+
+from visp_trl.data.prompt_templates import on_one_line
+from visp_trl.data.rows import Row
+from visp_trl.data.task import HIGHER, NEITHER, BundledData, Metric, Task, Term
+from visp_trl.sarcasm import synthetic
+
+TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
+
+_DETECTOR_KINDS = {"dip", "dip_logit"}
+_PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
+
+
+class Sarcasm(Task):
+    """Sarcasm generation as in "ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning"."""
+
+    name = "sarcasm"
+    default_rewards = ("dip",)
+    bundled_data: ClassVar[Mapping[str, BundledData]] = {
+        "scenes": BundledData(
+            "visp-trl's written set `scenes`: descriptions that stand in for photos, with model-written comments",
+            add_to=synthetic.with_scenes,
+            rows=synthetic.scene_posts,
+        ),
+        "posts": BundledData(
+            "its maker's table, with the model-written comments of visp-trl's written set `posts` for their own",
+            add_to=synthetic.with_written_comments,
+        ),
+    }
+    hides_answers = True  # a meme often shows its own comment, and a model would score well by copying it
+
+    fixed_sentence = "Oh great, just what I needed today."
+    terms: ClassVar[Mapping[str, Term]] = {
+        "dip": Term(
+            "DIP score", "How likely the DIP detector finds it that picture and comment are sarcastic.", HIGHER
+        ),
+        "incongruity": Term(
+            "Incongruity", "How far a comment is from its picture. Sarcasm is, and so is noise.", NEITHER
+        ),
+    }
+    judged_quality = "irony"
+    no_judge_advice = "Train one with `visp train-judge`, and pass it, or any text classifier, as --judge."
+    expects_judge = True
+    card_title = "Sarcastic comments on images"
+    card_tags = ("sarcasm-generation",)
+
+    def matches(self, template: str | None, reward_kinds: Collection[str]) -> bool:
+        """Whether the prompt asks for sarcasm, as the paper's does, or a sarcasm detector pays for it."""
+        if template is None or _DETECTOR_KINDS.intersection(reward_kinds):
+            return True
+        wording = " ".join(text for text, *_ in Formatter().parse(template))
+        affirmed = re.sub(r"\b(no|not|non|never|without|avoid|don't)\b[^.!?,;]*", "", wording, flags=re.IGNORECASE)
+        return bool(re.search(r"\b(sarcas|irony\b|ironic)", affirmed, re.IGNORECASE))
+
+    def prompt(self, row: Row) -> str:
+        if target := on_one_line(row.get("target")):
+            return f"The target of sarcasm is {target}. Write a sarcastic comment based on this."
+        return "Write a sarcastic comment on this picture."
+
+    def metrics(self, rows: Sequence[Row], rewards: Sequence[object]) -> dict[str, Metric | str]:
+        from visp_trl.sarcasm.dip.reward import DIPReward  # here, so that choosing a task loads no torch
+
+        detector = next((reward for reward in rewards if isinstance(reward, DIPReward)), None)
+        if detector is None:
+            return {"dip": "No DIP is at hand. Give a trained one to `visp evaluate` as --detector."}
+        images = [row["image"] for row in rows]
+        description = "mean probability by DIP; no evidence of quality where DIP was the reward"
+        return {"dip": Metric(lambda comments: detector.score(comments, images), description)}
+
+    def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
+        if all(row.get("target") for row in rows):
+            return {"template": [TEMPLATE_BASELINE.format(row["target"]) for row in rows]}
+        return super().baselines(rows, training)
+
+    def card_summary(self, needs_target: bool) -> str:
+        return (
+            f"Given an image{' and a target' if needs_target else ''}, this model writes a sarcastic comment. "
+            "It was trained with visp-trl, which implements "
+            '"ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning".'
+        )
+
+    def card_models_note(self, repos: Collection[str | None]) -> str:
+        if set(repos) == _PAPERS_MODELS:
+            return ""
+        return "These stand in for the paper's pretrained ViLT and BART-base, where they differ from them."
