@@ -11,8 +11,8 @@ import torch
 from harness import Clock, alternate, parse_arguments, report
 from workload import K, add_flags, fill_caches, load_job
 
+from visp_trl.generation.completions import generate_completions
 from visp_trl.generation.selection import rank
-from visp_trl.generation.writing import write_comments
 from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.policies.processor import Decoding
 from visp_trl.runtime import autocast
@@ -28,7 +28,9 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     )
     for seed, rows in enumerate(job.batches()):
         with clock.phase("writing"):
-            comments = write_comments(collator, rows, Decoding(k=K), seed, arguments.precision, job.min_new_tokens)
+            comments = generate_completions(
+                collator, rows, Decoding(k=K), seed, arguments.precision, job.min_new_tokens
+            )
         with clock.phase("ranking"):
             rank(ranker, rows, [job.processor.prompt(row) for row in rows], comments)
         clock.totals["generated_tokens"] += sum(map(len, comments.ids))

@@ -9,7 +9,7 @@ from typing import Any
 import vlm_workload as job
 from harness import Clock, alternate, parse_arguments, report
 
-from visp_trl.generation.writing import write_comments
+from visp_trl.generation.completions import generate_completions
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
 
@@ -28,7 +28,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     reader = PromptEncoder(policy, processor, arguments.precision, use_cache=False)
     for seed, row in enumerate(_posts(arguments)):
         with clock.timing(reader, "read", "tower"):
-            comments = write_comments(reader, [row], Decoding(k=K), seed, arguments.precision)
+            comments = generate_completions(reader, [row], Decoding(k=K), seed, arguments.precision)
         clock.totals["generated_tokens"] += sum(map(len, comments.ids))
         clock.on_step_end()
     return clock.means()

@@ -16,7 +16,7 @@ from tiny_models import classifier, tiny_policy
 
 from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, load_settings
 from visp_trl.cli import main
-from visp_trl.generation.withholding import Candidates
+from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import partial_output
 from visp_trl.pipeline import space
 from visp_trl.pipeline.rewards import RunRanker

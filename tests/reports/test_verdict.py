@@ -18,8 +18,8 @@ from visp_trl.data.descriptions import description_card
 from visp_trl.evaluation import scorers
 from visp_trl.evaluation.baselines import floor_comments
 from visp_trl.evaluation.rewarded import reward_lead
+from visp_trl.generation.completions import Completions
 from visp_trl.generation.selection import Candidate, rank
-from visp_trl.generation.writing import Comments
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.reports.figures import caveats
@@ -170,7 +170,7 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
 
     def batch(rows, seed):
         texts = [text for row in rows for text in write(row, [photo["image"] for photo in photos])]
-        return rank(ranker, rows, [""] * len(rows), Comments(texts, None, len(texts) // len(rows)))
+        return rank(ranker, rows, [""] * len(rows), Completions(texts, None, len(texts) // len(rows)))
 
     ranker = RewardMix.of(names_its_picture)
     processor = SimpleNamespace(extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str)

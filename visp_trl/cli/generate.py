@@ -58,8 +58,8 @@ def generate(arguments: Namespace) -> None:
 def _generate_for_image(arguments: Namespace) -> None:
     refuse_flags(arguments, _TABLE_FLAGS, "goes with --data. --image takes one picture, and prints its comment.")
     model = saved_model(arguments)
-    from visp_trl.generation.tables import generate_for_image
-    from visp_trl.generation.withholding import withheld_note
+    from visp_trl.generation.saved_model import generate_for_image
+    from visp_trl.generation.selection import withheld_note
 
     row = {name: getattr(arguments, name) for name in ("image", "target", *PARTS)}
     candidates = generate_for_image(model, row, arguments.field, arguments.seed)
@@ -67,7 +67,7 @@ def _generate_for_image(arguments: Namespace) -> None:
         print(json.dumps(candidates.as_prediction(with_candidates=True), ensure_ascii=False, indent=2))
     best = candidates.best()  # with none left the command fails, once the JSON has given the count
     if candidates.is_filtered:
-        logger.info(withheld_note(candidates.withheld, candidates.written))
+        logger.info(withheld_note(candidates.withheld, candidates.generated))
     if not arguments.json:
         print(best.text)
 
@@ -77,7 +77,7 @@ def _generate_for_table(arguments: Namespace) -> None:
     if not arguments.output:
         raise UserError("--data goes with --output, the file for the comments.")
     model, select = saved_model(arguments), None
-    from visp_trl.generation.tables import generate_for_table
+    from visp_trl.generation.saved_model import generate_for_table
 
     if arguments.split:
         from visp_trl.reports.evaluate import rows_of_split

@@ -13,7 +13,7 @@ from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
 if TYPE_CHECKING:
     import torch
 
-    from visp_trl.generation.tables import SavedModel
+    from visp_trl.generation.saved_model import SavedModel
 
 
 def run_settings(arguments: Namespace) -> Settings:
@@ -65,7 +65,7 @@ def saved_model(arguments: Namespace) -> "SavedModel":
     """The model of --model, with the flags of `add_generator` and any of `add_inference`."""
     decoding = decoding_options(arguments)
     quiet_libraries()
-    from visp_trl.generation.tables import SavedModel
+    from visp_trl.generation.saved_model import SavedModel
 
     return SavedModel(
         arguments.model,

@@ -8,7 +8,7 @@ import numpy as np
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.cheating import variety
 from visp_trl.evaluation.statistics import defined, mean_of_known, paired, resample_counts
-from visp_trl.generation.writing import write_comments
+from visp_trl.generation.completions import generate_completions
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
 from visp_trl.scoring.mix import RewardMix, or_none
@@ -21,7 +21,7 @@ def single_samples(
     reader: PromptEncoder, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
 ) -> tuple[dict[str, float], list[str], Rewards]:
     """Figures for one plain sample (temperature 1, no top-k) for each post, the samples, and their rewards."""
-    comments = write_comments(reader, rows, Decoding(k=1), seed, precision)
+    comments = generate_completions(reader, rows, Decoding(k=1), seed, precision)
     prompts = [reader.processor.prompt(row) for row in rows]
     totals = reward.score(rows, prompts, comments.texts, comments.ids).total if reward else [np.nan] * len(rows)
     figures = {}

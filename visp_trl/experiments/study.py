@@ -16,9 +16,8 @@ from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.errors import UserError
-from visp_trl.generation.selection import Candidate, rank
-from visp_trl.generation.withholding import withhold
-from visp_trl.generation.writing import Comments, as_prompted, write_comments
+from visp_trl.generation.completions import Completions, generate_completions, prepare_rows
+from visp_trl.generation.selection import Candidate, filter_toxic, rank
 from visp_trl.jobs.damage import is_damaged
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
@@ -142,13 +141,13 @@ class Study:
         key = (candidates, tuple(settings.ranker))
         if key not in self.ranked:
             self.ranked[key] = self._rank(model, settings, seed, candidates)
-        shown, is_filtered = withhold(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
+        shown, is_filtered = filter_toxic(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
         write_shown(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, shown, is_filtered)
         return [of_post[0].text for of_post in self.ranked[key]]
 
     def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:
         processor, decoding, device = load_processor(model), Decoding.of(settings), launch.state().device
-        posts = as_prompted(self.scored_posts, processor, decoding, device)
+        posts = prepare_rows(self.scored_posts, processor, decoding, device)
         posts = without_giveaways(posts, processor.prompt_template)
         ranker = self._ranker(settings, processor, posts) if decoding.k > 1 and decoding.method != "greedy" else None
         if ranker is None and decoding.method == "sample":  # nothing could choose among several
@@ -156,13 +155,13 @@ class Study:
 
         def write() -> dict[str, Any]:
             reader = PromptEncoder(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
-            return write_comments(reader, posts, decoding, seed, self.precision)._asdict()
+            return generate_completions(reader, posts, decoding, seed, self.precision)._asdict()
 
         if candidates.exists() and is_damaged(candidates):
             logger.warning("%s is damaged, so its comments are written again.", candidates)
         prompts = [processor.prompt(post) for post in posts]
         key = digest(fingerprint(str(model)), asdict(decoding), prompts, file_digest(self.shared["data"]))
-        comments = Comments(**CompletionCache(candidates, key).get("comments", write))
+        comments = Completions(**CompletionCache(candidates, key).get("comments", write))
         return rank(ranker, as_at_inference(posts, processor), prompts, comments)
 
     def _ranker(self, settings: Settings, processor: PolicyProcessor, posts: Sequence[Row]) -> RewardMix | None:

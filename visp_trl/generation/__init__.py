@@ -1,1 +1,1 @@
-"""The rollout sampler and best-of-k selection."""
+"""Generate completions from a policy, rank them with a reward, and filter out the toxic ones."""

@@ -1,4 +1,4 @@
-"""Inference: write k comments, return the best."""
+"""Inference: generate k completions for an image, and return the best."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,8 @@ from visp_trl.context.specs import check_name, shareable
 from visp_trl.data.images import ImageLike, load_image
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.selection import rank
-from visp_trl.generation.withholding import Candidates, withhold
-from visp_trl.generation.writing import Comments, as_prompted, refuse_unread, write_comments
+from visp_trl.generation.completions import Completions, generate_completions, prepare_rows, refuse_unused_columns
+from visp_trl.generation.selection import Candidates, filter_toxic, rank
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
@@ -34,14 +33,30 @@ _NO_RANKER = "There is no reward to rank several comments with. Pass one (--rewa
 
 
 class SarcasmGenerator:
-    """A policy, its processor, the reward that ranks its comments and any filter that withholds toxic ones."""
+    """Generates completions for images, ranks them with a reward, and filters out the toxic ones.
+
+    It serves a model of any task. Most callers make one with `from_pretrained`.
+
+    Args:
+        model: The policy. It is put in eval mode.
+        processor: The policy's processor, which holds the prompt and the saved decoding options.
+        ranker: Picks the best of k: a reward function, or what `load_rewards` returns. None samples one completion.
+        precision: The mixed precision: "auto", "no", "bf16" or "fp16".
+
+    Example:
+        ```python
+        generator = SarcasmGenerator.from_pretrained("runs/demo/model")
+        best = generator("photo.jpg", target="the weather")
+        scored = generator.candidates("photo.jpg", "the weather", k=10, seed=0)
+        ```
+    """
 
     def __init__(self, model: Policy, processor: PolicyProcessor, ranker: Any = None, precision: str = "auto") -> None:
         self.model, self.processor = model.eval(), processor
         self.ranker = None if ranker is None else self._usable(ranker)
         self.toxicity_filter: ToxicityFilter | None = None
         self.precision = resolve_precision(precision, model.device)
-        self._reader = PromptEncoder(model, processor, self.precision, use_cache=False)
+        self._encoder = PromptEncoder(model, processor, self.precision, use_cache=False)
         self._missing_ranker: str | None = None
         """What the user must give, if the model has a ranker that it could not save whole."""
 
@@ -57,13 +72,21 @@ class SarcasmGenerator:
         precision: str = "auto",
         show_toxic: bool = False,
     ) -> Self:
-        """From a folder or a Hub id.
+        """Load a saved model, with its ranker and its toxicity filter.
 
-        `reward` is SPECs or a function: the model's plug-ins again, or another ranker. `reward_options` are laid
-        over the saved ones. `extractors` replaces the tools that the model was trained with, as in
-        `{"ocr": "rapidocr"}`. `show_toxic` keeps the comments that the model would withhold.
+        Args:
+            name: A folder or a Hub id.
+            reward: SPECs or a reward function: the model's plug-ins again, which are not saved, or another ranker.
+            reward_options: Each reward's options, by its name. They are laid over the saved ones.
+            extractors: Replaces the tools that the model was trained with, as in `{"ocr": "rapidocr"}`.
+            device: By default the GPU, if there is one.
+            precision: The mixed precision: "auto", "no", "bf16" or "fp16".
+            show_toxic: Keep the completions that the model would filter out.
+
+        Returns:
+            The generator.
         """
-        folder, place = local_folder(name), torch.device(device or default_device())
+        folder, device = local_folder(name), torch.device(device or default_device())
         processor = load_processor(folder)
         for part, spec in (extractors or {}).items():
             if part not in processor.extractors:
@@ -75,10 +98,10 @@ class SarcasmGenerator:
             part: (extractors or {}).get(part) or shareable(spec) for part, spec in processor.extractors.items()
         }
         generator = cls(
-            load_policy(folder, resolve_precision(precision, place), device=place), processor, precision=precision
+            load_policy(folder, resolve_precision(precision, device), device=device), processor, precision=precision
         )
         if not show_toxic:
-            generator.toxicity_filter = load_filter(folder, place, generator.precision)
+            generator.toxicity_filter = load_filter(folder, device, generator.precision)
         specs = [reward] if isinstance(reward, str) else reward
         if not isinstance(specs, list | tuple) or not all(isinstance(spec, str) for spec in specs):
             if reward_options:
@@ -86,7 +109,7 @@ class SarcasmGenerator:
             generator.ranker = generator._usable(reward)
         elif specs or reward_options or saved_rewards(folder):
             try:
-                ranker = load_ranker(folder, specs, place, generator.precision, reward_options, processor=processor)
+                ranker = load_ranker(folder, specs, device, generator.precision, reward_options, processor=processor)
                 generator.ranker = ranker if ranker.rewards else None
             except IncompleteRanker as error:
                 generator._missing_ranker = str(error)
@@ -94,13 +117,25 @@ class SarcasmGenerator:
 
     def cache_images(self) -> None:
         """Keep a frozen encoder's outputs on disk, for images that are given as paths and met again."""
-        self._reader = PromptEncoder(self.model, self.processor, self.precision)
+        self._encoder = PromptEncoder(self.model, self.processor, self.precision)
         for reward in self.ranker.rewards if self.ranker else ():
             if isinstance(reward.function, PictureReward):
                 reward.function.cache_images()
 
     def __call__(self, image: ImageLike, target: str | None = None, **options: Any) -> str:
-        """The best comment, or a `UserError` if all are withheld. The options are those of `candidates`."""
+        """Generate the best completion for an image.
+
+        Args:
+            image: A path or a PIL image.
+            target: What the completion is about, if the model's prompt has a target.
+            **options: Those of `candidates`.
+
+        Returns:
+            Its text.
+
+        Raises:
+            UserError: If every completion was filtered out as toxic.
+        """
         return self.candidates(image, target, **options).best().text
 
     def candidates(
@@ -114,15 +149,24 @@ class SarcasmGenerator:
         fields: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Candidates:
-        """The k comments, best first, without those withheld as toxic, which the list's `withheld` counts.
+        """Generate k completions for an image, with their scores.
 
-        What the prompt needs and is not given is read from the image. `fields` are the other columns of a model's
-        prompt template.
+        Args:
+            image: A path or a PIL image.
+            target: What the completions are about, if the model's prompt has a target.
+            ocr: The text in the image. This and the next two are extracted if the prompt needs them and they are None.
+            caption: A caption of the image.
+            objects: The names of the objects in it.
+            fields: The other columns of the model's prompt template.
+            **options: Those of `batch`.
+
+        Returns:
+            A list of `Candidate`, best first, without those filtered out as toxic, which its `withheld` counts.
         """
         load_image(image)
         row = {"image": image, "target": target, "ocr": ocr, "caption": caption, "objects": objects}
         row |= fields or {}
-        refuse_unread(row, self.processor)
+        refuse_unused_columns(row, self.processor)
         return self.batch([row], **options)[0]
 
     def batch(
@@ -138,21 +182,37 @@ class SarcasmGenerator:
         seed: int | None = None,
         first_row: int = 0,
     ) -> list[Candidates]:
-        """`candidates` for each row. Options left out are those saved with the model; no seed means a random one.
+        """Generate and rank completions for many rows. A decoding option that is None is as saved with the model.
 
-        `first_row` is the place of `rows[0]` in a table that is written in parts.
+        Args:
+            rows: Each has an `image`, and the columns that the model's prompt needs.
+            k: Completions for each row.
+            decoding: "sample", "beam" or "greedy".
+            temperature: The temperature of sampling.
+            top_k: Sample from this many likeliest tokens; 0 is all.
+            length: The length to ask for, of a model trained with `--controls length`.
+            strength: The strength to ask for, of a model trained with `--controls strength`.
+            seed: Seeds the sampling. None draws one.
+            first_row: The index of `rows[0]` in a table that is given in parts, so that they sample as the whole would.
+
+        Returns:
+            What `candidates` returns, for each row.
         """
         chosen = self.decoding(
             k=k, decoding=decoding, temperature=temperature, top_k=top_k, length=length, strength=strength
         )
         if seed is not None and seed < 0:
             raise UserError("The seed must not be negative.")
-        return self.choose(*self.write(rows, chosen, secrets.randbits(32) if seed is None else seed, first_row))
+        return self.select(*self.generate(rows, chosen, secrets.randbits(32) if seed is None else seed, first_row))
 
     def decoding(self, **given: Any) -> Decoding:
-        """The saved decoding, with those of `batch`'s options that are not None laid over it.
+        """Resolve the decoding options. Without a ranker, sampling gives one completion, as nothing could choose.
 
-        A model that has no ranker samples one comment, since nothing could choose among more.
+        Args:
+            **given: Options of `batch`. Those that are not None replace the saved ones.
+
+        Returns:
+            The checked options, for `generate`.
         """
         saved = asdict(self.processor.decoding)
         saved["decoding"] = saved.pop("method")
@@ -166,18 +226,38 @@ class SarcasmGenerator:
             raise UserError(self._missing_ranker or _NO_RANKER)
         return chosen
 
-    def write(
+    def generate(
         self, rows: Sequence[Mapping[str, Any]], decoding: Decoding, seed: int, first_row: int = 0
-    ) -> tuple[list[Row], Comments]:
-        """The first half of `batch`: the posts as they were prompted, and their comments."""
-        posts = as_prompted(rows, self.processor, decoding, self.model.device)
-        return posts, write_comments(self._reader, posts, decoding, seed, self.precision, first_row=first_row)
+    ) -> tuple[list[Row], Completions]:
+        """Generate completions without ranking them: the first half of `batch`.
 
-    def choose(self, posts: Sequence[Row], comments: Comments) -> list[Candidates]:
-        """The second half: each post's comments, ranked and filtered."""
-        prompts = [self.processor.prompt(post) for post in posts]
-        ranked = rank(self.ranker, as_at_inference(posts, self.processor), prompts, comments)
-        return withhold(self.toxicity_filter, ranked)
+        Args:
+            rows: As for `batch`.
+            decoding: What `decoding` returns.
+            seed: Seeds the sampling.
+            first_row: As for `batch`.
+
+        Returns:
+            The rows with their image context and controls filled in, and their completions.
+        """
+        prepared = prepare_rows(rows, self.processor, decoding, self.model.device)
+        return prepared, generate_completions(
+            self._encoder, prepared, decoding, seed, self.precision, first_row=first_row
+        )
+
+    def select(self, rows: Sequence[Row], completions: Completions) -> list[Candidates]:
+        """Rank and filter completions: the second half of `batch`.
+
+        Args:
+            rows: The rows that `generate` returned.
+            completions: Their completions.
+
+        Returns:
+            Each row's candidates, best first.
+        """
+        prompts = [self.processor.prompt(row) for row in rows]
+        ranked = rank(self.ranker, as_at_inference(rows, self.processor), prompts, completions)
+        return filter_toxic(self.toxicity_filter, ranked)
 
     def _usable(self, ranker: Any) -> RewardMix | None:
         mix = usable_ranker(RewardMix.of(ranker), self.processor, is_named=True)

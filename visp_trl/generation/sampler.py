@@ -1,4 +1,4 @@
-"""Draw k comments for each prompt, exactly from the policy's distribution."""
+"""Sample k completions for each prompt, exactly from the policy's distribution."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,35 +18,47 @@ _STEPS_BETWEEN_ACCELERATOR_DROPS = 8
 
 
 class Samples(NamedTuple):
-    """`logprobs` and `values` are (prompts, k, tokens), like the candidates, and 0 at padding."""
+    """Sampled completions, with what the policy gave at each of their tokens.
+
+    Attributes:
+        candidates: Their token ids and mask, (prompts, k, tokens).
+        logprobs: Each token's log-probability, (prompts, k, tokens), and 0 at padding.
+        values: The value head's estimates, shaped and padded likewise, or None without one.
+    """
 
     candidates: Targets
     logprobs: Tensor
     values: Tensor | None
 
     def split(self, prompts: int) -> list["Samples"]:
-        """Parts of so many prompts each, padded to their own longest comments."""
+        """Cut into parts of so many prompts, each padded to its own longest completion."""
         parts, whole = [], self.candidates
         longest = whole.mask.sum(-1).amax(1).tolist()
         for start in range(0, len(longest), prompts):
-            own = slice(start, start + prompts), slice(None), slice(max(longest[start : start + prompts]))
-            support, values = (None if one is None else one[own] for one in (whole.support, self.values))
-            parts.append(
-                Samples(Targets(whole.ids[own], whole.mask[own], whole.rules, support), self.logprobs[own], values)
-            )
+            index = slice(start, start + prompts), slice(None), slice(max(longest[start : start + prompts]))
+            support, values = (None if tensor is None else tensor[index] for tensor in (whole.support, self.values))
+            candidates = Targets(whole.ids[index], whole.mask[index], whole.rules, support)
+            parts.append(Samples(candidates, self.logprobs[index], values))
         return parts
 
     def token_lists(self) -> list[list[int]]:
-        return [comment for own in self.candidates.token_lists() for comment in own]
+        return [ids for group in self.candidates.token_lists() for ids in group]
 
 
 @torch.no_grad()
 def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules, seeds: Sequence[int]) -> Samples:
-    """A prompt's comments depend on its own seed alone. One that reaches the length limit is cut, with no end token."""
+    """Sample k completions for each prompt. One that reaches the length limit is cut, with no end token.
+
+    Args:
+        policy: The policy to sample from.
+        prompt: A batch of prompts, as `policy.start` takes them.
+        k: Completions for each prompt.
+        rules: The temperature, top-k, length limits and end tokens.
+        seeds: A seed for each prompt, on which alone its completions depend.
+    """
     device, prompts, limit = policy.device, len(seeds), rules.max_new_tokens
-    noise = torch.cat([torch.rand(k, limit, 2, generator=torch.Generator().manual_seed(seed)) for seed in seeds]).to(
-        device
-    )
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    noise = torch.cat([torch.rand(k, limit, 2, generator=generator) for generator in generators]).to(device)
     ids = torch.zeros(prompts * k, limit, dtype=torch.long, device=device)
     logprobs, values = torch.zeros(2, *ids.shape, device=device)
     support = ids.new_zeros(*ids.shape, rules.top_k)
@@ -70,12 +82,12 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
             values[active, position] = policy.values(states)
         if (position + 1) % drop_every == 0:
             refuse_nan(logprobs)
-            going = (~rules.is_end(ids[active, : position + 1]).any(1)).nonzero().squeeze(1)
-            if not len(going):
+            unfinished = (~rules.is_end(ids[active, : position + 1]).any(1)).nonzero().squeeze(1)
+            if not len(unfinished):
                 break
-            if len(going) < len(active):
-                stepper.select(going)
-                active, tokens = active[going], tokens[going]
+            if len(unfinished) < len(active):
+                stepper.select(unfinished)
+                active, tokens = active[unfinished], tokens[unfinished]
         if position + 1 < limit:
             logits, states = stepper.step(tokens)
 
@@ -92,7 +104,7 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
 
 
 def refuse_nan(logprobs: Tensor) -> None:
-    """One logit that is NaN or +∞ makes all its row's log-probabilities NaN."""
+    """Stop if the policy's logits were not finite: one NaN or +∞ makes its whole row of `logprobs` NaN."""
     if logprobs.isnan().any():
         raise UserError(
             "The model's logits are not finite (NaN), so it cannot write. In fp16 it has overflowed: use "

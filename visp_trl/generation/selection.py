@@ -1,36 +1,103 @@
-"""Best-of-k selection."""
+"""Best-of-k selection: rank each row's completions, and filter out the toxic ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import compress
+from typing import Any
 
 from visp_trl.data.rows import Row
-from visp_trl.generation.writing import Comments
+from visp_trl.errors import UserError
+from visp_trl.generation.completions import Completions
 from visp_trl.scoring.mix import RewardMix, or_none
+from visp_trl.scoring.toxicity_filter import ToxicityFilter
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A completion and its scores.
+
+    Attributes:
+        text: The completion.
+        score: The ranker's weighted sum. It is None, which ranks last, if there is no ranker or no reward applies.
+        rewards: Each reward's unweighted score, by the reward's name; None where it does not apply.
+    """
+
     text: str
     score: float | None = None
-    """The ranker's weighted total; None, which ranks last, if no reward applies."""
     rewards: dict[str, float | None] = field(default_factory=dict)
 
 
+class Candidates(list[Candidate]):
+    """One row's completions, as a list of `Candidate` with the best first.
+
+    Attributes:
+        withheld: How many more were generated, and filtered out as toxic.
+        is_filtered: Whether a toxicity filter has seen them.
+    """
+
+    def __init__(self, shown: Iterable[Candidate] = (), withheld: int = 0, is_filtered: bool = False) -> None:
+        super().__init__(shown)
+        self.withheld, self.is_filtered = withheld, is_filtered
+
+    @property
+    def generated(self) -> int:
+        return len(self) + self.withheld
+
+    def best(self) -> Candidate:
+        """The first candidate. Raises `UserError` if all were filtered out."""
+        if not self:
+            raise UserError(
+                f"{withheld_note(self.withheld, self.generated)} None is left. Write others (--decoding sample, with "
+                "another --seed or a larger --k), or pass --show_toxic."
+            )
+        return self[0]
+
+    def as_prediction(self, with_candidates: bool = False) -> dict[str, Any]:
+        """The JSON that `visp generate` gives for a row."""
+        record: dict[str, Any] = {"prediction": self[0].text if self else ""}
+        if self.is_filtered:  # a count of 0 would say that the completions had passed a filter
+            record["withheld"] = self.withheld
+        if with_candidates:
+            record["candidates"] = [asdict(candidate) for candidate in self]
+        return record
+
+
 def rank(
-    ranker: RewardMix | None, rows: Sequence[Row], prompts: Sequence[str], comments: Comments
+    ranker: RewardMix | None, rows: Sequence[Row], prompts: Sequence[str], completions: Completions
 ) -> list[list[Candidate]]:
-    """Each post's candidates, best first. `rows` must be `as_at_inference` leaves them."""
-    candidates = [Candidate(text) for text in comments.texts]
+    """Score each row's completions, and sort them best first. Pass `rows` as `as_at_inference` leaves them."""
+    candidates = [Candidate(text) for text in completions.texts]
     if ranker is not None:
-        scores = ranker.score(rows, prompts, comments.texts, comments.ids)
+        scores = ranker.score(rows, prompts, completions.texts, completions.ids)
         candidates = [
-            Candidate(text, or_none(scores.total[at]), {name: or_none(part[at]) for name, part in scores.parts.items()})
-            for at, text in enumerate(comments.texts)
+            Candidate(
+                text, or_none(scores.total[index]), {name: or_none(part[index]) for name, part in scores.parts.items()}
+            )
+            for index, text in enumerate(completions.texts)
         ]
     return [
         sorted(
-            candidates[start : start + comments.k],
+            candidates[start : start + completions.k],
             key=lambda candidate: (candidate.score is None, -(candidate.score or 0)),
         )
-        for start in range(0, len(candidates), comments.k)
+        for start in range(0, len(candidates), completions.k)
     ]
+
+
+def filter_toxic(toxicity_filter: ToxicityFilter | None, ranked: Sequence[Sequence[Candidate]]) -> list[Candidates]:
+    """Remove the candidates that the filter flags, and count them.
+
+    Call it after `rank`, so that a reward which compares a row's completions scores them as it does in a report.
+    """
+    if toxicity_filter is None:
+        return [Candidates(group) for group in ranked]
+    texts = [candidate.text for group in ranked for candidate in group]
+    flagged = set(compress(texts, toxicity_filter.flags(texts)))
+    shown = [[candidate for candidate in group if candidate.text not in flagged] for group in ranked]
+    return [
+        Candidates(kept, len(group) - len(kept), is_filtered=True) for group, kept in zip(ranked, shown, strict=True)
+    ]
+
+
+def withheld_note(withheld: int, generated: int) -> str:
+    return f"Withheld as toxic: {withheld} of {generated} comment{'' if generated == 1 else 's'}."

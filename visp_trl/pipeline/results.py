@@ -14,8 +14,7 @@ from visp_trl.data.leaks.left_out import describe, drawn, undrawn_ids, without_l
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.rewarded import reward_lead, single_samples
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate
-from visp_trl.generation.withholding import withhold
+from visp_trl.generation.selection import Candidate, filter_toxic
 from visp_trl.pipeline.export import write_card
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import starting_policy
@@ -161,7 +160,7 @@ def _subject(
         | {name: texts[index] for name, (_, texts, _) in samples.items()}
         | {
             f"best of {len(subject.ranked[index])}": best_shown(
-                *withhold(subject.toxicity_filter, [subject.ranked[index]])
+                *filter_toxic(subject.toxicity_filter, [subject.ranked[index]])
             )
         }
         for index in range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]

@@ -2,7 +2,7 @@
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.tables import SavedModel
+from visp_trl.generation.saved_model import SavedModel
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.reports.scored_rows import ScoredPosts
 from visp_trl.settings.schema import RunSettings

@@ -12,7 +12,7 @@ from visp_trl.data.images import load_image
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.baselines import FLOORS, fixed_sentence
-from visp_trl.generation.withholding import Candidates
+from visp_trl.generation.selection import Candidates
 from visp_trl.reports import plots
 from visp_trl.reports.figures import Evaluation, all_values, caveats, headline, provenance, shown_warnings
 from visp_trl.reports.glossary import glossary, number

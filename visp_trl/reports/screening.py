@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from visp_trl.data.rows import Row
-from visp_trl.generation.withholding import Candidates
+from visp_trl.generation.selection import Candidates
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.storage import json_lines, write_text
 

@@ -17,7 +17,7 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.scorers import Scorers
-from visp_trl.generation.withholding import withhold
+from visp_trl.generation.selection import filter_toxic
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.reports.figures import evaluate_systems
 from visp_trl.reports.independence import dependent_metrics, learnt_by_detector
@@ -82,12 +82,12 @@ def write_report(
         report["second_stage"] = {"name": report["algorithm"], "differences": evaluation.differences(*samples[::-1])}
     report["described"] = sum(_is_description(row["image"]) for row in rows)
     report["verdict"] = verdict(report)
-    shown, screen = withhold(subject.toxicity_filter, subject.ranked), Screen(subject.toxicity_filter)
+    shown, screen = filter_toxic(subject.toxicity_filter, subject.ranked), Screen(subject.toxicity_filter)
     gallery = gallery_posts(report, rows, subject.systems, shown, screen)
     if "examples" in report:
         report["examples"] = [{name: screen(text) for name, text in example.items()} for example in report["examples"]]
     if subject.toxicity_filter:
-        counts = {"comments": sum(post.withheld for post in shown), "written": sum(post.written for post in shown)}
+        counts = {"comments": sum(post.withheld for post in shown), "written": sum(post.generated for post in shown)}
         report["withheld"] = counts | {"quotes": screen.count}
     page = render_page(evaluation, gallery, metrics_file)
     is_model = "model" in subject.systems and "policy" in subject.facts

@@ -10,8 +10,7 @@ from visp_trl.data.controls import control_column
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate
-from visp_trl.generation.withholding import withheld_note
+from visp_trl.generation.selection import Candidate, withheld_note
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.serving.feedback import FeedbackFile, as_stored
 
@@ -97,5 +96,5 @@ def write_round(
         for one in candidates:
             comments.setdefault(as_stored(one.text), one)
     asked = {control_column(control): label for control, label in controls.items() if label != "any"}
-    note = withheld_note(sum(own.withheld for own in written), sum(own.written for own in written))
+    note = withheld_note(sum(own.withheld for own in written), sum(own.generated for own in written))
     return Round(post | asked, list(comments.values()), "" if generator.toxicity_filter is None else note)

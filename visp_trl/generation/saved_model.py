@@ -18,9 +18,9 @@ from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import fold
 from visp_trl.errors import UserError
+from visp_trl.generation.completions import Completions, completions_per_row, refuse_unused_columns, rows_per_batch
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.withholding import Candidates
-from visp_trl.generation.writing import Comments, comments_each, posts_per_batch, refuse_unread
+from visp_trl.generation.selection import Candidates
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.loading import load_processor
 from visp_trl.policies.processor import PolicyProcessor
@@ -96,7 +96,7 @@ def generate_for_image(model: SavedModel, row: Row, fields: Sequence[str] = (), 
             raise UserError(f"--{part}_extractor has nothing to read, since --{part} is given. Leave one out.")
     if model.processor.needs_target and not row.get("target"):
         raise UserError("This model needs a target: --image goes with --target, such as --target 'the weather'.")
-    refuse_unread(row, model.processor)
+    refuse_unused_columns(row, model.processor)
     return model.load().batch([row], seed=seed, **model.decoding)[0]
 
 
@@ -178,21 +178,21 @@ def _generate_in_parts(
 ) -> None:
     """Generate a whole batch at a time, which is faster, and rank and save it in smaller parts."""
     processor, device, decoding = generator.processor, generator.model.device, generator.decoding(**options)
-    k = comments_each(decoding)
-    batch_size = posts_per_batch(generator.model, k)
+    k = completions_per_row(decoding)
+    batch_size = rows_per_batch(generator.model, k)
     largest = part_size(generator.ranker, device, k)
     size = next(size for size in range(largest, 0, -1) if batch_size % size == 0)
 
     @lru_cache(maxsize=1)
-    def generate_batch(start: int, seed: int) -> tuple[list[Row], Comments]:
+    def generate_batch(start: int, seed: int) -> tuple[list[Row], Completions]:
         batch = fill_context(rows[start : start + batch_size], processor.extractors, device)
-        return generator.write(without_giveaways(batch, processor.prompt_template), decoding, seed, start)
+        return generator.generate(without_giveaways(batch, processor.prompt_template), decoding, seed, start)
 
     def lines(part: slice, seed: int) -> list[dict[str, Any]]:
         offset = part.start % batch_size
         batch, completions = generate_batch(part.start - offset, seed)
         in_batch = slice(offset, offset + size)
-        ranked = generator.choose(batch[in_batch], completions.of_posts(in_batch))
+        ranked = generator.select(batch[in_batch], completions.of_rows(in_batch))
         return [
             {"id": row["id"]} | candidates.as_prediction(with_candidates)
             for row, candidates in zip(rows[part], ranked, strict=True)

@@ -1,0 +1,111 @@
+"""Generate completions for any number of rows: by sampling, greedily or with beams."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.controls import control_column
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
+from visp_trl.generation.beams import beam_search
+from visp_trl.generation.sampler import sample
+from visp_trl.policies.collation import PromptEncoder
+from visp_trl.policies.interface import Policy
+from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.runtime import autocast, derive_seed
+from visp_trl.scoring.inference import known_columns
+
+_ROWS_PER_BATCH, _SEQUENCES_PER_BATCH = 32, 160
+
+
+class Completions(NamedTuple):
+    """The completions of some rows, as texts and as token ids, with `k` consecutive entries for each row."""
+
+    texts: list[str]
+    ids: list[list[int]]
+    k: int
+
+    def of_rows(self, rows: slice) -> "Completions":
+        entries = slice(rows.start * self.k, rows.stop * self.k)
+        return Completions(self.texts[entries], self.ids[entries], self.k)
+
+
+def completions_per_row(decoding: Decoding) -> int:
+    return 1 if decoding.method == "greedy" else decoding.k
+
+
+def rows_per_batch(policy: Policy, k: int) -> int:
+    limit = policy.rows_per_cpu_batch if policy.device.type == "cpu" else _ROWS_PER_BATCH
+    return min(limit, max(1, _SEQUENCES_PER_BATCH // k))
+
+
+def refuse_unused_columns(given: Mapping[str, Any], processor: PolicyProcessor) -> None:
+    """Refuse a value that the prompt has no place for, since it would change nothing."""
+    known = known_columns(processor)
+    if unused := [name for name, value in given.items() if value not in (None, "", []) and name not in known]:
+        raise UserError(
+            f"This model's prompt has no `{unused[0]}`, so that would have no effect. Leave it out. "
+            f"The prompt is made of: {', '.join(known)}."
+        )
+
+
+def prepare_rows(
+    rows: Sequence[Mapping[str, Any]],
+    processor: PolicyProcessor,
+    decoding: Decoding,
+    device: torch.device | None = None,
+) -> list[Row]:
+    """Check the rows, and add what their prompts need: the controls asked for, and the image context."""
+    decoding.check_controls(processor.controls)
+    asked = {control_column(control): getattr(decoding, control) for control in processor.controls}
+    prepared = [{**row, **asked} for row in rows]
+    for column in processor.prompt_columns:
+        if not all(column in row for row in prepared):
+            raise UserError(f"This model's prompt needs `{column}`. It is: {processor.prompt_template}")
+    if processor.needs_target and not all(str(row.get("target") or "").strip() for row in prepared):
+        raise UserError("The target is empty. Say what the comment should be about, such as `the weather`.")
+    processor.check_targets(prepared)
+    return fill_context(prepared, processor.extractors, device)
+
+
+@torch.no_grad()
+def generate_completions(
+    encoder: PromptEncoder,
+    rows: Sequence[Row],
+    decoding: Decoding,
+    seed: int,
+    precision: str,
+    min_new_tokens: int = 1,
+    first_row: int = 0,
+) -> Completions:
+    """Generate `completions_per_row(decoding)` completions for each row, a batch at a time.
+
+    Args:
+        encoder: Holds the policy, and turns rows into its inputs.
+        rows: As `prepare_rows` returns them.
+        decoding: The method, k, temperature and top-k.
+        seed: Each row's own seed is derived from this and its index, so batching changes nothing.
+        precision: The mixed precision.
+        min_new_tokens: No completion ends before it has so many tokens.
+        first_row: The index of `rows[0]` in a table that is processed in parts.
+    """
+    policy, processor = encoder.policy, encoder.processor
+    greedy = decoding.method == "greedy"
+    k = completions_per_row(decoding)
+    temperature = decoding.temperature if decoding.method == "sample" else 1.0
+    rules = processor.sampling_rules(temperature, 1 if greedy else decoding.top_k, min_new_tokens)
+    size = rows_per_batch(policy, k)
+    ids: list[list[int]] = []
+    for start in tqdm(range(0, len(rows), size), desc="Writing comments", delay=5, leave=False):
+        batch = rows[start : start + size]
+        inputs = encoder(batch)
+        with autocast(policy.device, precision):
+            if decoding.method == "beam":
+                ids += beam_search(policy, inputs, k, rules)
+            else:
+                seeds = [derive_seed(seed, first_row + start + offset) for offset in range(len(batch))]
+                ids += sample(policy, inputs, k, rules, seeds).token_lists()
+    return Completions(processor.decode(ids) if ids else [], ids, k)
