@@ -11,20 +11,23 @@ import sys
 import pytest
 import torch
 from filelock import FileLock
-from files import ROOT, read_lines, write_lines
+from files import picture, read_lines, write_lines
+from peft import LoraConfig
 from safetensors.torch import save_file
+from tiny_models import save_tiny_policy
+from tiny_trainers import sft_trainer
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from visp_trl import SarcasmGenerator, UserError, load_posts
+from visp_trl import SarcasmGenerator, UserError, VispModel, VispProcessor, load_posts
 from visp_trl.cli import generate, main
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.jobs import partial_output
 from visp_trl.jobs.outputs import check_outputs
+from visp_trl.models.tiny import tiny_model
 from visp_trl.storage import atomic
 
-FORMAT_1 = ROOT / "tests/fixtures/release_0_1"
 # It notes each row that it meets, and sends its own process the signal in `signal` at the sixth.
 REWARD = """
 import os, pathlib
@@ -40,16 +43,24 @@ SCORE = ["score", "--model", "model", "--reward", "own.py", "--data", "data", "-
 both = pytest.mark.parametrize("command", [GENERATE, SCORE], ids=["generate", "score"])
 
 
+@pytest.fixture(scope="module")
+def saved_policy(tmp_path_factory):
+    return save_tiny_policy(tmp_path_factory.mktemp("policy"))
+
+
 @pytest.fixture
-def rows(tmp_path, monkeypatch):
+def rows(tmp_path, monkeypatch, saved_policy):
     """Seven posts in `data/`, written two at a time, beside `model/` and the reward."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(partial_output, "PART_SIZE", 2)
-    shutil.copytree(FORMAT_1 / "work/stopped/sft", "model")
-    shutil.copytree(FORMAT_1 / "work/images", "data/images")
+    shutil.copytree(saved_policy, "model")
+    (tmp_path / "data/images").mkdir(parents=True)
     (tmp_path / "own.py").write_text(REWARD)
-    posts = read_lines(FORMAT_1 / "work/posts.jsonl")[:7]
-    posts = [post | {"id": str(place), "target": str(place)} for place, post in enumerate(posts)]
+    posts = []
+    for place, thing in enumerate(("rain", "queue", "bus", "printer", "meeting", "bill", "wifi")):
+        image = f"images/{picture(tmp_path / f'data/images/{thing}.png', place, size=32)}"
+        cells = {"image": image, "text": f"i just love the {thing}", "ocr": "out of order" if place % 2 else "closed"}
+        posts.append({"id": str(place), "split": "train", "target": str(place), **cells})
     write_lines("data/posts.jsonl", posts)
     return posts
 
@@ -129,11 +140,13 @@ def test_no_input_is_written_over(rows, refused, tmp_path, command):
 
 
 def test_nor_is_an_adapters_base(rows, refused, tmp_path):
-    shutil.copytree(FORMAT_1 / "work", "work")
-    base = tmp_path / "work/adapter/adapter_base.json"
-    base.write_text(base.read_text().replace("/WORK", str(tmp_path / "work")))
-    command = ["generate", "--model", "work/adapter", "--data", "data", "--overwrite"]
-    assert "which is an input" in refused(*command, "--output", "work/base/bart/model.safetensors")
+    base = shutil.copytree(tiny_model("bart"), tmp_path / "base")
+    policy = VispModel.from_parts(str(base), "tiny:vit", vilt_tokenizer="tiny:bert")
+    lora = {"peft_config": LoraConfig(r=2)}
+    examples = list(load_posts("data")["train"])
+    sft_trainer(tmp_path / "adapter", examples, (policy, VispProcessor.for_model(policy)), lora).save_model()
+    command = ["generate", "--model", "adapter", "--data", "data", "--overwrite"]
+    assert "which is an input" in refused(*command, "--output", "base/model.safetensors")
 
 
 @both

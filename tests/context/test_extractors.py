@@ -10,9 +10,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from files import ROOT, read_lines, write_lines
+from files import read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
 from smoke_runs import SMOKE
+from tiny_models import save_tiny_policy
 
 from visp_trl import SarcasmGenerator, UserError, runtime
 from visp_trl.context import backends, extraction, specs
@@ -195,7 +196,7 @@ def test_use_cpu_and_threads_reach_the_extractors(visp, tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "default_device", lambda: torch.device("cuda"))
     torch.set_num_threads(2)
     machine = ["--use_cpu", "--threads", 1, "--ocr_extractor", "rapidocr"]
-    model = ["generate", "--model", ROOT / "tests/fixtures/release_0_1/model"]
+    model = ["generate", "--model", save_tiny_policy(tmp_path / "model")]
     for number, command in enumerate([["prepare", "--output_dir"], [*model, "--output"], model]):
         extraction._build.cache_clear()
         row = {"image": screenshot(tmp_path / f"{number}.png", f"Platform {number}"), "target": "it", "text": "great"}

@@ -6,14 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from files import ROOT
+from files import ROOT, picture, write_lines
+from smoke_runs import FAST_METRICS
 
-WORK = ROOT / "tests/fixtures/release_0_1/work"
 FAMILIES = {"visp": [], "vlm": ["--policy_model", "tiny:smolvlm"]}
-COMMON = ["--data", WORK / "posts.jsonl", "--mixed_precision", "no", "--threads", 1]
+COMMON = ["--data", "posts.jsonl", "--mixed_precision", "no", "--threads", 1]
 TRAIN = ["train", "--config", "smoke", *COMMON, "--max_new_tokens", 4, "--sft_max_steps", 1, "--ppo_max_steps", 2]
-WITH_DIP = ["--reward_data", WORK / "labelled.jsonl", "--dip_max_steps", 1]
-NO_DOWNLOADS = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
+WITH_DIP = ["--reward_data", "labelled.jsonl", "--dip_max_steps", 1]
 CARELESS = """
 import torch
 def reward(completions, **_):
@@ -22,19 +21,31 @@ def reward(completions, **_):
 """
 
 
+def write_tables(folder):
+    """Twelve rows to train on and twelve labelled ones, with no image or text in common."""
+    splits = ["train"] * 8 + ["validation"] * 2 + ["test"] * 2
+    rows = [
+        {"id": str(index), "split": split, "image": picture(folder / f"{index}.png", index), "text": f"so fun {index}"}
+        for index, split in enumerate(splits * 2)
+    ]
+    write_lines(folder / "posts.jsonl", [row | {"target": "the rain", "ocr": "closed"} for row in rows[:12]])
+    write_lines(folder / "labelled.jsonl", [row | {"label": index % 2} for index, row in enumerate(rows[12:])])
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretended")
+    write_tables(folder)
     commands = {}
     for family, flags in FAMILIES.items():
         model = ["--model", f"{family}/model", *COMMON]
         commands[f"train {family}"] = [*TRAIN, *WITH_DIP, *flags, "--output_dir", family]
         commands[f"generate {family}"] = ["generate", *model, "--output", f"{family}.jsonl"]
-        commands[f"evaluate {family}"] = ["evaluate", *model, *NO_DOWNLOADS, "--output_dir", f"{family}-report"]
-    commands["use_cpu"] = [*TRAIN, "--reward", WORK / "stopped/reward", "--use_cpu", "--output_dir", "cpu"]
+        commands[f"evaluate {family}"] = ["evaluate", *model, *FAST_METRICS, "--output_dir", f"{family}-report"]
+    commands["use_cpu"] = [*TRAIN, "--reward", "visp/reward", "--use_cpu", "--output_dir", "cpu"]
     commands["careless"] = ["score", *COMMON, "--reward", "careless.py"]
     (folder / "careless.py").write_text(CARELESS)
-    (folder / "commands.json").write_text(json.dumps({name: list(map(str, own)) for name, own in commands.items()}))
+    (folder / "commands.json").write_text(json.dumps({name: list(map(str, flags)) for name, flags in commands.items()}))
     # Importing the package here has set this, and the child must set it for itself.
     environment = {name: value for name, value in os.environ.items() if name != "USE_HUB_KERNELS"}
     done = subprocess.run(

@@ -30,6 +30,13 @@ def tiny_policy(text="bart", encoder="vit", fusion="cls", frozen=False, lively=F
     return model, VispProcessor.for_model(model, **{"max_new_tokens": 10} | processor)
 
 
+def save_tiny_policy(folder):
+    """A model folder with no ranker, for the commands to load."""
+    for part in tiny_policy(encoder="vilt", lively=True):
+        part.save_pretrained(folder)
+    return folder
+
+
 def tiny_vlm(name="smolvlm", frozen=True, **processor):
     """Its comments end at varied lengths."""
     model = VLMPolicy.from_base(f"tiny:{name}", freeze_image_encoder=frozen)
