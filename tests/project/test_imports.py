@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 from files import ROOT
-from layers import DEPTH, PACKAGE, imported_by
+from layers import LAYERS, PACKAGE, depth, imported_by
 
 MAX_MODULES = 15
 
@@ -32,16 +32,17 @@ def top(name, parts=1):
 
 
 def test_every_package_has_a_layer():
-    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("[a-z]*.py")} == set(DEPTH)
+    names = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("[a-z]*.py")}
+    assert names == set().union(*LAYERS)
 
 
 def test_no_module_imports_a_higher_layer(internal_imports):
-    assert [(module, name) for module, name in internal_imports if DEPTH[top(name)] < DEPTH[top(module)]] == []
+    assert [(module, name) for module, name in internal_imports if depth(name) < depth(module)] == []
 
 
 def test_nothing_below_the_sarcasm_task_imports_it(internal_imports):
     importers = {module for module, name in internal_imports if top(name) == "sarcasm"}
-    assert {module for module in importers if DEPTH[top(module)] > DEPTH["sarcasm"]} == set()
+    assert {module for module in importers if depth(module) > depth("sarcasm")} == set()
 
 
 def test_only_the_loaders_know_a_family(internal_imports):

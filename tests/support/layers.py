@@ -23,7 +23,14 @@ LAYERS = [
     {"data"},
     {"jobs", "settings", "errors", "storage", "runtime", "launch", "gpu_support"},
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def depth(name):
+    """The row of a dotted name within the package, as `pipeline.stages`."""
+    parts = name.split(".")
+    if parts[:2] == ["migrations", "formats"]:  # it updates plain dicts, for any module that reads a stored file
+        return len(LAYERS) - 1
+    return next(row for row, layer in enumerate(LAYERS) if parts[0] in layer)
 
 
 def imported_by(path):
