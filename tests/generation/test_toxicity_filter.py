@@ -26,7 +26,7 @@ from visp_trl.reward_training.reading import Reading, read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
 from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.page import Page, Visit
+from visp_trl.serving.page import Page, Session
 
 CPU = torch.device("cpu")
 TOXIC = ["rain rain", "more rain", "rain again"]
@@ -171,11 +171,11 @@ def test_a_resumed_table_counts_every_row_and_stays_filtered(model, posts, visp,
 def test_the_page_says_how_many(toxic, posts, writes, tmp_path):
     generator = SarcasmGenerator(*tiny_policy(extractors={}))  # with no ranker, each sample is a row of its own
     generator.toxicity_filter = ToxicityFilter(str(toxic), CPU)
-    page, visit = Page(generator, FeedbackFile(tmp_path / "liked.jsonl"), tmp_path), Visit(Path(posts[0]["image"]))
+    page, visit = Page(generator, FeedbackFile(tmp_path / "liked.jsonl"), tmp_path), Session(Path(posts[0]["image"]))
 
     def press():
-        page.take_press(visit, "it", 3)
-        page.write(visit)
+        page.take_request(visit, "it", 3)
+        page.generate(visit)
         return page.show(visit)
 
     writes(*MIXED)

@@ -21,10 +21,10 @@ from visp_trl import SarcasmGenerator, UserError
 from visp_trl.generation.selection import Candidate
 from visp_trl.serving import page as page_module
 from visp_trl.serving import server
-from visp_trl.serving.examples import EXAMPLES
 from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.rounds import Press, Round, typed_fields, write_round
+from visp_trl.serving.rounds import Request, Round, generate_round, typed_fields
 from visp_trl.serving.server import running, serve
+from visp_trl.serving.views import EXAMPLES
 from visp_trl.storage import cache_dir
 
 # ruff: noqa: F811
@@ -192,7 +192,7 @@ def test_the_last_press_of_write_wins_and_a_pair_keeps_what_it_was_written_for(t
         tab.get_by_role("button", name="Pick as best").first.click()
         expect(tab.get_by_text("Your pick")).to_be_visible()
 
-    monkeypatch.setattr(page_module, "write_round", held_up)
+    monkeypatch.setattr(page_module, "generate_round", held_up)
     Image.new("RGB", (8, 8), "red").save(red := tmp_path / "red.png")
     target, best, uploads = tab.get_by_label("Target", exact=True), tab.locator(".best .comment"), []
     with running(SarcasmGenerator(*tiny_policy(extractors={})), free_port(), FeedbackFile(file)) as address:
@@ -255,38 +255,40 @@ def test_the_boxes_are_those_that_the_prompt_needs(settings, expected):
 
 def test_a_model_with_no_ranker_gives_several_comments_to_pick_from():
     generator = SarcasmGenerator(*tiny_policy(extractors={}, controls=["length"]))
-    written = write_round(generator, EXAMPLES[0].path, {"target": " it "}, 3, {"length": "long"})
-    assert [one.score for one in written.comments] == [None] * 3
-    assert written.post == {"image": str(EXAMPLES[0].path), "target": "it", "asked_length": "long"}
+    written = generate_round(generator, EXAMPLES[0].path, {"target": " it "}, 3, {"length": "long"})
+    assert [one.score for one in written.candidates] == [None] * 3
+    assert written.row == {"image": str(EXAMPLES[0].path), "target": "it", "asked_length": "long"}
     with pytest.raises(UserError, match="does not fit in a prompt of 256 tokens"):
-        write_round(generator, EXAMPLES[0].path, {"target": "rain " * 300}, 1, {})
+        generate_round(generator, EXAMPLES[0].path, {"target": "rain " * 300}, 1, {})
 
 
 def test_each_of_several_rewards_is_shown():
     comments = [Candidate("a", 1.5, {"dip": 0.75, "<short>": None})]
     page = page_module.Page(excited(tiny_policy(extractors={}), []), None, Path())
     shown = " ".join(
-        Markup(page._results(page_module.Visit(press=Press(None, {}, 1, {}, Round({}, comments))))).striptags().split()
+        Markup(page._results(page_module.Session(request=Request(None, {}, 1, {}, Round({}, comments)))))
+        .striptags()
+        .split()
     )
     assert "Score 1.500 · dip 0.750 · <short> does not apply" in shown
 
 
 def test_only_an_upload_is_opened_and_only_the_comments_on_show_are_judged(tmp_path):
     generator, file = excited(tiny_policy(extractors={}), []), tmp_path / "liked.jsonl"
-    page, visit = page_module.Page(generator, FeedbackFile(file), tmp_path / "uploads"), page_module.Visit()
+    page, visit = page_module.Page(generator, FeedbackFile(file), tmp_path / "uploads"), page_module.Session()
     Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
 
     def event(**data):
         return page_module.gr.EventData(None, data | {"choice": 1})
 
     picture, _ = page.take_upload(visit, event(name="a.png", path=f"{tmp_path}/uploads/../private.png"))
-    assert "was not uploaded" in picture and visit.picture is None
+    assert "was not uploaded" in picture and visit.image is None
     page.take_example(visit, event(place=0))
-    page.take_press(visit, "it", 2)
-    page.write(visit)
+    page.take_request(visit, "it", 2)
+    page.generate(visit)
     earlier = visit.round.id
-    page.take_press(visit, "it", 2)
-    page.write(visit)
+    page.take_request(visit, "it", 2)
+    page.generate(visit)
     assert "have been replaced" in page.prefer(visit, event(round=earlier, place=1, text=""))
     assert not file.exists()
 

@@ -1,1 +1,1 @@
-"""Text read from an image: OCR, captions and objects."""
+"""Image context for prompts: the text in an image (OCR), its caption and its objects."""

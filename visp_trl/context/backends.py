@@ -1,4 +1,4 @@
-"""The tools that read an image. Each is built from optional weights and a device, and maps pictures to results."""
+"""The extractors. Each function takes optional weights and a device, and returns an `Extractor`."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ from visp_trl.models.pretrained import load_weights, loading
 from visp_trl.runtime import autocast, resolve_precision
 from visp_trl.storage import cache_dir
 
-Extractor = Callable[[Sequence[Image.Image]], list[Any]]
+Extractor = Callable[[Sequence[Image.Image]], Sequence[str | list[str]]]
+"""From a batch of images to the text, the caption or the objects' names of each."""
 
 _CAPTION_TOKENS = 40
 _DETR_THRESHOLD = 0.9
@@ -22,7 +23,7 @@ _MAX_ASPECT = 8
 
 
 def easyocr(weights: str | None, device: torch.device) -> Extractor:
-    """`weights` is a folder with EasyOCR's two English checkpoints."""
+    """OCR with EasyOCR. `weights` is a folder with its two English checkpoints."""
     from easyocr import Reader
 
     reader = Reader(
@@ -39,7 +40,7 @@ def easyocr(weights: str | None, device: torch.device) -> Extractor:
 
 
 def rapidocr(weights: str | None, device: torch.device) -> Extractor:
-    """Runs on the CPU, whatever the device."""
+    """OCR with RapidOCR, which runs on the CPU whatever the device."""
     from rapidocr import RapidOCR
 
     threads = {"EngineConfig.onnxruntime.intra_op_num_threads": torch.get_num_threads()}
@@ -48,6 +49,7 @@ def rapidocr(weights: str | None, device: torch.device) -> Extractor:
 
 
 def blip(weights: str | None, device: torch.device) -> Extractor:
+    """Captions with BLIP."""
     from transformers import BlipForConditionalGeneration
 
     model, processor = _load(BlipForConditionalGeneration, weights or "Salesforce/blip-image-captioning-base", device)
@@ -55,6 +57,7 @@ def blip(weights: str | None, device: torch.device) -> Extractor:
 
 
 def smolvlm(weights: str | None, device: torch.device) -> Extractor:
+    """Captions with SmolVLM."""
     from transformers import AutoModelForImageTextToText
 
     model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct", device)
@@ -70,6 +73,7 @@ def smolvlm(weights: str | None, device: torch.device) -> Extractor:
 
 
 def yolo(weights: str | None, device: torch.device) -> Extractor:
+    """Object detection with YOLO."""
     # Unless told otherwise, ultralytics sends analytics, installs packages and replaces PIL's `open`.
     os.environ.update(
         YOLO_AUTOINSTALL="false",
@@ -88,7 +92,7 @@ def yolo(weights: str | None, device: torch.device) -> Extractor:
     model = ultralytics.YOLO(weights or Path(cache_dir("ultralytics"), "yolo11n.pt"))
 
     def detect(images: Sequence[Image.Image]) -> list[list[str]]:
-        # Letterboxing to a square keeps a result independent of the other pictures' shapes.
+        # Letterboxing to a square keeps a result independent of the other images' shapes.
         results = model.predict(list(images), verbose=False, rect=False, device=device)
         torch.set_num_threads(threads)
         return [list(dict.fromkeys(result.names[int(label)] for label in result.boxes.cls)) for result in results]
@@ -97,6 +101,7 @@ def yolo(weights: str | None, device: torch.device) -> Extractor:
 
 
 def detr(weights: str | None, device: torch.device) -> Extractor:
+    """Object detection with DETR."""
     from transformers import AutoModelForObjectDetection
 
     model, processor = _load(AutoModelForObjectDetection, weights or "facebook/detr-resnet-50", device)
@@ -129,7 +134,7 @@ def _generate(model: Any, processor: Any, inputs: Any, skip: int = 0) -> list[st
 
 
 def _pad_strip(image: Image.Image) -> Image.Image:
-    """These tools scale by the short side, which a thin strip would make huge or empty."""
+    """Pad a thin image: the tools scale by the short side, which would make it huge or empty."""
     size = (max(image.width, image.height // _MAX_ASPECT, 32), max(image.height, image.width // _MAX_ASPECT, 32))
     padded = Image.new("RGB", size, "white")
     padded.paste(image)
@@ -137,5 +142,5 @@ def _pad_strip(image: Image.Image) -> Image.Image:
 
 
 def _for_ocr(image: Image.Image) -> np.ndarray:
-    """Both OCR libraries read an array as BGR."""
+    """The image as a BGR array, which is how both OCR libraries read one."""
     return np.ascontiguousarray(np.asarray(_pad_strip(image))[..., ::-1])

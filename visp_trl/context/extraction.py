@@ -20,6 +20,8 @@ from visp_trl.storage import cache_dir, digest, file_digest, write_json
 if TYPE_CHECKING:
     import torch
 
+    from visp_trl.context.backends import Extractor
+
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE, _PIXELS_PER_BATCH = 8, 8_000_000
@@ -29,13 +31,23 @@ _FEW_IMAGES = 32
 def fill_context(
     rows: Sequence[Row], extractors: Mapping[str, str], device: "torch.device | None" = None, *, keep: bool = True
 ) -> list[Row]:
-    """Copies of the rows with each null part extracted, and its extractor noted. An empty part stays empty."""
+    """Fill in the image context that the rows lack. A part that is None is extracted, and an empty one stays empty.
+
+    Args:
+        rows: Each has an `image`.
+        extractors: The `TOOL[:WEIGHTS]` for each part to fill: "ocr", "caption" or "objects".
+        device: Where the extractors run. By default the GPU, if there is one.
+        keep: Cache the results on disk. Pass False for images that should leave no trace.
+
+    Returns:
+        Copies of the rows. Beside each extracted part, `PART_extractor` names its tool.
+    """
     filled = [dict(row) for row in rows]
     for part, spec in extractors.items():
-        lacking = [row for row in filled if row.get(part) is None]
-        if lacking:
-            values = extract(part, spec, [row["image"] for row in lacking], device, keep=keep)
-            for row, value in zip(lacking, values, strict=True):
+        missing = [row for row in filled if row.get(part) is None]
+        if missing:
+            values = extract(part, spec, [row["image"] for row in missing], device, keep=keep)
+            for row, value in zip(missing, values, strict=True):
                 row.update({part: value, f"{part}_extractor": shareable(spec)})
     return filled
 
@@ -43,13 +55,13 @@ def fill_context(
 def extract(
     part: str, spec: str, images: Sequence[ImageLike], device: "torch.device | None" = None, *, keep: bool = True
 ) -> list[Any]:
-    """Each result is stored as soon as its batch ends, so a killed extraction goes on from there.
+    """Extract one part from each image, or read it from the cache. The arguments are as for `fill_context`.
 
-    Without `keep` nothing is stored, for pictures that should leave no trace.
+    Each result is cached as soon as its batch ends, so a killed extraction goes on from there.
     """
     folder = cache_dir("context", f"{part}-{_identity(spec)}")
     files = [folder / f"{_content_digest(image)}.json" for image in images]
-    values = {file: _stored(file, part) for file in files}
+    values = {file: _cached(file, part) for file in files}
     to_do = {file: image for file, image in zip(files, images, strict=True) if values[file] is None}
     if to_do:
         extractor = _build(part, spec, _identity(spec), device)
@@ -65,18 +77,18 @@ def extract(
 
 
 def _batches(images: Iterable[ImageLike]) -> Iterator[list[Image.Image]]:
-    """Large photos go in smaller batches, since a tool holds all of a batch at full size."""
+    """Load the images in batches, smaller for large photos, since a tool holds a whole batch at full size."""
     batch = []
     for image in images:
         batch.append(load_image(image))
-        if len(batch) == _BATCH_SIZE or sum(picture.width * picture.height for picture in batch) >= _PIXELS_PER_BATCH:
+        if len(batch) == _BATCH_SIZE or sum(loaded.width * loaded.height for loaded in batch) >= _PIXELS_PER_BATCH:
             yield batch
             batch = []
     if batch:
         yield batch
 
 
-def _stored(file: Path, part: str) -> Any:
+def _cached(file: Path, part: str) -> str | list[str] | None:
     """None if the entry is missing or damaged."""
     try:
         value = json.loads(file.read_bytes())
@@ -92,15 +104,16 @@ def _content_digest(image: ImageLike) -> str:
 
 
 def _identity(spec: str) -> str:
-    """Changes when local weights do."""
+    """A digest of the extractor, which changes when its local weights do."""
     weights = Path(spec.partition(":")[2] or "\0")
     files = sorted(weights.iterdir()) if weights.is_dir() else [weights]
     return digest(spec, [file_digest(file) for file in files if file.is_file()])
 
 
 @lru_cache(maxsize=3)
-def _build(part: str, spec: str, identity: str, device: "torch.device | None") -> Any:
+def _build(part: str, spec: str, identity: str, device: "torch.device | None") -> "Extractor":
     check_usable(part, spec)
+    # Imported here, so that rows which need no extraction need no torch.
     from visp_trl.context import backends
     from visp_trl.runtime import default_device
 

@@ -1,21 +1,26 @@
-"""An extractor is named `TOOL` or `TOOL:WEIGHTS`. Nothing here imports the tools."""
+"""Choose and check extractors, which are named `TOOL` or `TOOL:WEIGHTS`. Nothing here imports the tools."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.settings.schema import DEFAULT_EXTRACTORS
 
 OWN_WEIGHTS = "<own weights>"
+"""Stands for private weights in a saved model or table."""
 
 
 class Tool(NamedTuple):
+    """An extractor: the part that it gives, the modules that it needs, and the pip extra that installs them."""
+
     part: str
     modules: tuple[str, ...] = ()
     extra: str = ""
     unpickles: bool = False
+    """Whether loading its weights can run code."""
 
 
 TOOLS = {
@@ -29,6 +34,7 @@ TOOLS = {
 
 
 def check_name(part: str, spec: str) -> None:
+    """Refuse a spec that names no tool for this part."""
     choices = [name for name, tool in TOOLS.items() if tool.part == part]
     name, _, weights = spec.partition(":")
     if name not in choices:
@@ -38,6 +44,7 @@ def check_name(part: str, spec: str) -> None:
 
 
 def check_usable(part: str, spec: str) -> None:
+    """Refuse a spec that cannot run here: an unknown tool, unnamed weights or a missing package."""
     check_name(part, spec)
     name, _, weights = spec.partition(":")
     if weights == OWN_WEIGHTS:
@@ -53,7 +60,7 @@ def check_usable(part: str, spec: str) -> None:
 
 
 def shareable(spec: str) -> str:
-    """The spec as a saved model or table may hold it: no local path, and nothing that a reader would unpickle."""
+    """The spec as a saved model or table may hold it: no local path, and no weights that would be unpickled."""
     name, _, weights = spec.partition(":")
     is_private = weights and (name not in TOOLS or TOOLS[name].unpickles or Path(weights).exists())
     return f"{name}:{OWN_WEIGHTS}" if is_private else spec
@@ -62,10 +69,10 @@ def shareable(spec: str) -> str:
 def choose_extractors(
     parts: Sequence[str],
     asked: Mapping[str, str | None],
-    rows: Sequence[Any],
+    rows: Sequence[Row],
     default_ocr: str = DEFAULT_EXTRACTORS["ocr"],
 ) -> dict[str, str]:
-    """For each part: the user's choice, else the tool that `visp prepare` noted in the table, else the default."""
+    """Choose each part's tool: the one asked for, else the one that `visp prepare` noted, else the default."""
     chosen, defaults = {}, DEFAULT_EXTRACTORS | {"ocr": default_ocr}
     for part in parts:
         noted = next((row[f"{part}_extractor"] for row in rows if row.get(f"{part}_extractor")), None)

@@ -1,4 +1,4 @@
-"""The file of preferences that the page adds to, and the pictures kept beside it."""
+"""The table of preference pairs that the page adds to, and the images kept beside it."""
 
 import json
 import os
@@ -23,57 +23,59 @@ _ALL_OR_NONE = ("split",)
 
 
 class FeedbackFile:
-    """JSON Lines of a post, `chosen` and `rejected`. Opening it checks it, and creates nothing."""
+    """A JSON Lines table of rows with `chosen` and `rejected`. Making one checks the file, and creates nothing."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         if self.path.suffix.lower() != ".jsonl":
             raise UserError(f"--feedback writes JSON Lines. Name a .jsonl file, such as feedback.jsonl, not `{path}`.")
-        self.pictures = self.path.with_name(f"{self.path.stem}_pictures")
-        check_outputs([self.path], [self.pictures], inputs=(), flag="--feedback")
+        self.images = self.path.with_name(f"{self.path.stem}_pictures")
+        check_outputs([self.path], [self.images], inputs=(), flag="--feedback")
         if self.path.exists() and (text := read_text(self.path)).strip():
             self._check_lines(text)
 
     def check_fields(self, fields: Collection[str]) -> None:
+        """Refuse a prompt whose fields clash with the table's columns."""
         if taken := [name for name in fields if name in (*_PAIR, *_ALL_OR_NONE)]:
             raise UserError(
                 f"This model's prompt has a field `{taken[0]}`, which means something else in a table of preferences. "
                 "Serve it without --feedback."
             )
 
-    def add(self, post: Mapping[str, Any], chosen: str, rejected: str) -> None:
+    def add(self, row: Mapping[str, Any], chosen: str, rejected: str) -> None:
+        """Append a preference pair, and keep a copy of the row's image."""
         chosen, rejected = as_stored(chosen), as_stored(rejected)
         if not (chosen and rejected) or chosen == rejected:
             raise UserError("A pair needs two different comments, and neither may be empty.")
-        cells = {name: cell for name, cell in post.items() if name != "target" or not is_blank(cell)}
+        cells = {name: cell for name, cell in row.items() if name != "target" or not is_blank(cell)}
         cells |= {"chosen": chosen, "rejected": rejected}
-        if long := [name for name, cell in cells.items() if len(str(cell)) > MAX_CELL_LENGTH]:
-            raise UserError(f"`{long[0]}` is over the limit of {MAX_CELL_LENGTH:,} characters. Shorten it.")
+        if overlong := [name for name, cell in cells.items() if len(str(cell)) > MAX_CELL_LENGTH]:
+            raise UserError(f"`{overlong[0]}` is over the limit of {MAX_CELL_LENGTH:,} characters. Shorten it.")
         try:
-            self.pictures.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.pictures / ".lock"):  # two servers may share the file
-                self._append(json_lines([cells | {"image": self._keep(Path(post["image"]))}]).encode())
+            self.images.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.images / ".lock"):  # two servers may share the file
+                self._append(json_lines([cells | {"image": self._copy_image(Path(row["image"]))}]).encode())
         except OSError as error:
             raise UserError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from None
 
     def _check_lines(self, text: str) -> None:
         advice = "Name another --feedback."
         for place, row in read_json_table(self.path, text):
-            if lacking := [name for name in ("image", *_PAIR) if name not in row]:
-                raise UserError(f"{self.path} {place} has no `{lacking[0]}`, so it is not a preference. {advice}")
+            if missing := [name for name in ("image", *_PAIR) if name not in row]:
+                raise UserError(f"{self.path} {place} has no `{missing[0]}`, so it is not a preference. {advice}")
             if extra := [name for name in _ALL_OR_NONE if not is_blank(row.get(name))]:
                 raise UserError(f"{self.path} {place} has a `{extra[0]}`, which new lines would lack. {advice}")
         if not _is_object(text.strip().partition("\n")[0]):
             raise UserError(f"{self.path} is JSON, but not one object a line, so no line can be added. {advice}")
 
-    def _keep(self, picture: Path) -> str:
-        """The upload's own bytes, once however often it is used."""
-        name, suffix = file_digest(picture), picture.suffix.lower()
-        kept = self.pictures / (name + suffix if suffix in SUFFIXES else name)
+    def _copy_image(self, image: Path) -> str:
+        """Store the upload's bytes, once however often it is used. Returns the path from the table's folder."""
+        name, suffix = file_digest(image), image.suffix.lower()
+        kept = self.images / (name + suffix if suffix in SUFFIXES else name)
         if not kept.exists() or file_digest(kept) != name:
             with atomic(kept) as scratch:
-                shutil.copyfile(picture, scratch)
-        return f"{self.pictures.name}/{kept.name}"
+                shutil.copyfile(image, scratch)
+        return f"{self.images.name}/{kept.name}"
 
     def _append(self, line: bytes) -> None:
         with self.path.open("a+b", buffering=0) as file:
@@ -91,7 +93,7 @@ class FeedbackFile:
 
 
 def as_stored(text: str) -> str:
-    """Typed text as the table reader would give it back."""
+    """Normalise typed text to what reading the table would give back."""
     return trimmed(plain_spaces(whole_characters(text)))
 
 

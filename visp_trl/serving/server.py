@@ -21,7 +21,7 @@ _UPLOADS_VARIABLE = "GRADIO_TEMP_DIR"
 
 
 def serve(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | None = None) -> None:
-    """Until Ctrl-C, `kill` or the closing of the terminal."""
+    """Serve the page until Ctrl-C, `kill` or the closing of the terminal."""
     with suppress(KeyboardInterrupt), _stopping_as_on_ctrl_c(), running(generator, port, feedback) as address:
         print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
         stop = Event()
@@ -31,8 +31,8 @@ def serve(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | None 
 
 @contextmanager
 def running(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | None = None) -> Iterator[str]:
-    """Yields the page's address."""
-    with _own_uploads() as uploads:
+    """Serve the page in the background for the length of the block, and yield its address."""
+    with _private_uploads() as uploads:
         blocks = Page(generator, feedback, uploads).build()
         try:
             blocks.launch(
@@ -42,7 +42,7 @@ def running(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | Non
                 ssr_mode=False,
                 quiet=True,
                 footer_links=[],
-                run_history=False,  # or the browser would store each picture and comment
+                run_history=False,  # or the browser would store each image and completion
                 max_file_size=MAX_BYTES,
                 theme=gr.themes.Base(font=["sans-serif"], font_mono=["monospace"]),  # the default fetches web fonts
                 css=asset("page.css"),
@@ -57,8 +57,8 @@ def running(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | Non
 
 
 @contextmanager
-def _own_uploads() -> Iterator[Path]:
-    """Gradio's usual folder is shared between users and programs, and outlives them."""
+def _private_uploads() -> Iterator[Path]:
+    """Give Gradio a temporary folder: its usual one is shared between users and programs, and outlives them."""
     before = os.environ.get(_UPLOADS_VARIABLE)
     with tempfile.TemporaryDirectory(prefix="visp-serve-") as folder:
         os.environ[_UPLOADS_VARIABLE] = folder
@@ -73,7 +73,7 @@ def _own_uploads() -> Iterator[Path]:
 @contextmanager
 def _stopping_as_on_ctrl_c() -> Iterator[None]:
     with ExitStack() as restore:
-        for number in (one for one in signal.Signals if one.name in ("SIGTERM", "SIGHUP")):
+        for number in (known for known in signal.Signals if known.name in ("SIGTERM", "SIGHUP")):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 restore.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield

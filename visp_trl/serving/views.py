@@ -1,10 +1,10 @@
-"""The parts of the page that are our own HTML. The templates escape all that they are given."""
+"""The page's own HTML, scripts and images. The templates escape all that they are given."""
 
 import base64
 import io
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -15,7 +15,27 @@ _TEMPLATES = Environment(
 )
 
 
-def render(name: str, **values: Any) -> str:
+class ExampleImage(NamedTuple):
+    """An image to try, from the files that scikit-image installs."""
+
+    file: str
+    shows: str
+    target: str
+    credit: str
+
+    @property
+    def path(self) -> Path:
+        return Path(str(files("skimage") / "data" / self.file))
+
+
+EXAMPLES = (
+    ExampleImage("coffee.png", "A cup of coffee", "the size of this coffee", "Rachel Michetti, CC0"),
+    ExampleImage("chelsea.png", "A cat", "the cat's enthusiasm", "Stefan van der Walt, CC0"),
+    ExampleImage("rocket.jpg", "A rocket", "another delayed launch", "SpaceX, public domain"),
+)
+
+
+def render(name: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{name}.html.jinja").render(**values)
 
 
@@ -24,8 +44,8 @@ def asset(name: str) -> str:
 
 
 def preview(path: Path, side: int) -> str:
-    """The picture as the model gets it, in an address that any browser shows."""
-    picture, content = load_image(path), io.BytesIO()
-    picture.thumbnail((side, side))
-    picture.save(content, "JPEG", quality=85)
+    """A thumbnail of the image as the model gets it, as a data URL that any browser shows."""
+    image, content = load_image(path), io.BytesIO()
+    image.thumbnail((side, side))
+    image.save(content, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
