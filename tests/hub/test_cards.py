@@ -6,11 +6,11 @@ from markdown_it import MarkdownIt
 from tiny_models import tiny_policy
 
 from visp_trl import load_settings
+from visp_trl.data.rows import OTHER_TEXTS
 from visp_trl.hub.card_data import training_data
 from visp_trl.hub.cards import policy_card
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.loading import policy_summary
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_the_header_of_a_sheet_with_no_comments_is_found_under_its_title(tmp_pat
 )
 def test_dip_stays_only_if_the_task_asks_for_it(config, changes, reward):
     rows = [{"id": "1", "target": "a", "text": "b", "chosen": "c", "rejected": "d"}]
-    assert task.fitted_to(rows, load_settings(config, controls=[], **changes)).reward == reward
+    assert task.fitted_to(rows, *task.with_task(load_settings(config, controls=[], **changes))).reward == reward
 
 
 def test_a_fields_name_does_not_make_a_task_sarcastic():

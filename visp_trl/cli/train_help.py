@@ -34,6 +34,7 @@ _COMMON = {
         "or a Hub data set. By default the demo set.",
         "--columns OURS=YOURS": "Your table's names for our columns.",
         "--skip_bad_rows": "Leave out, and list, the rows that cannot be used.",
+        "--task NAME": "sarcasm, custom or an added task. By default the prompt decides.",
         "--prompt_template TEXT": "The prompt, with columns in braces. By default it asks for sarcasm about {target}.",
     },
     "model": {

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.schema import PolicySettings
 
 TASKS = {
     "sarcasm": "visp_trl.sarcasm.task:Sarcasm",
@@ -44,8 +45,8 @@ class BundledData:
 
     Args:
         description: What a model card calls it.
-        add_to: Takes the split rows of `--data`, and returns the rows that the run uses.
-        rows: Returns the split rows of a run with no `--data`. None if the source cannot stand alone.
+        add_to: Takes the split rows of a table, and returns the rows that the run uses.
+        rows: Returns its own split rows, whose images are descriptions. None if it only adds to a table's rows.
     """
 
     description: str
@@ -157,6 +158,17 @@ def choose_task(name: str | None, template: str | None, reward_kinds: Collection
     if name:
         return load_task(name)
     return next((task for task in map(load_task, TASKS) if task.matches(template, reward_kinds)), load_task(Task.name))
+
+
+def bundled_source(settings: PolicySettings) -> BundledData | None:
+    """The bundled data whose reference completions the run learns, if any."""
+    offered = load_task(settings.task or DEFAULT_TASK).bundled_data
+    return None if settings.own_comments else offered.get(settings.written_set)
+
+
+def brings_rows(settings: PolicySettings) -> bool:
+    """Whether that data has rows of its own, so that the run needs no table and no references in one."""
+    return bool((source := bundled_source(settings)) and source.rows)
 
 
 def is_sarcasm(template: str | None, uses_dip: bool = False) -> bool:

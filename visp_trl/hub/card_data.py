@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from visp_trl.data.examples import PAIR
-from visp_trl.data.rows import Row
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
+from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import Settings
 

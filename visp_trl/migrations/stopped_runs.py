@@ -8,11 +8,11 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
+from visp_trl.data.task import bundled_source
 from visp_trl.errors import UserError
 from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations import rows_0_2
-from visp_trl.pipeline.task import adds_scenes, has_nothing_to_score
-from visp_trl.sarcasm import synthetic
+from visp_trl.pipeline.task import has_nothing_to_score
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
@@ -56,8 +56,9 @@ def prompt_fields(settings: RunSettings) -> list[str]:
 
 def rows_of_0_2(settings: RunSettings) -> list[Row]:
     """The run's posts as 0.2.0 split them, before any written set joined them."""
-    if isinstance(settings, Settings) and settings.data is None and adds_scenes(settings):
-        return rows_0_2.split_rows(synthetic.scene_posts(), settings.seed)
+    source = bundled_source(settings) if isinstance(settings, Settings) and settings.data is None else None
+    if source and source.rows:
+        return rows_0_2.split_rows(source.rows(), settings.seed)
     rows = rows_0_2.read_posts(
         settings.data or demo_folder() / "posts.jsonl",
         prompt_fields(settings),

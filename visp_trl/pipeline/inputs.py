@@ -8,7 +8,7 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline import checks, idle_settings, task
@@ -22,15 +22,15 @@ from visp_trl.pipeline.run_data import (
     load_run_posts,
     recorded_content,
     run_extractors,
+    starting_rows,
+    with_bundled_rows,
     with_one_prompt,
-    with_written_set,
 )
 from visp_trl.pipeline.space import Size, companions_size, size_of
 from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge, learnt_by_rewards
 from visp_trl.sarcasm import synthetic_rows
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.scoring.loading import option_names, parse_spec
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
@@ -71,10 +71,10 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         settings.reward_options, option_names(settings.reward, settings.ranker, judge=settings.judge)
     )
     asked = settings
-    settings, fields = task.with_prompt(settings)
+    settings, run_task = task.with_task(settings)
     settings = with_kept_filter(settings)
-    read = synthetic_rows.starting_posts(settings, fields)
-    settings = task.fitted_to(read, settings)
+    read = starting_rows(settings)
+    settings = task.fitted_to(read, settings, run_task)
     table = idle_settings.Table(
         task.has_comments(read, settings),
         task.learns_from_pairs(read, settings),
@@ -90,7 +90,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
         checks.check_splits(empty, validates, settings.report_split)
-    rated, rows = synthetic_rows.rated_prompts(rows, settings), with_written_set(rows, settings)
+    rated, rows = synthetic_rows.rated_prompts(rows, settings), with_bundled_rows(rows, settings)
     wants_dip = any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
         raise UserError(

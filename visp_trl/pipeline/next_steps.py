@@ -7,9 +7,9 @@ from pathlib import Path
 from visp_trl.context.specs import check_usable, shareable
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import as_text
+from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.task import adds_scenes
 from visp_trl.scoring.inference import known_columns
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.ranker import saved_rewards
@@ -25,7 +25,7 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
     """It writes about one of the run's own pictures, a held-out one if there is any."""
     settings, processor = inputs.settings, inputs.processor
     row = next(split[0] for name in ("test", "validation", "train") if len(split := inputs.posts[name]))
-    if settings.data is None and adds_scenes(settings):  # it has only descriptions
+    if settings.data is None and brings_rows(settings):  # it has only descriptions
         row = row | {"image": str(files("sklearn.datasets.images") / "china.jpg"), "target": None}
     words = ["visp", "generate", "--model", str(model), "--image", row["image"]]
     if row.get("target") and "target" in known_columns(processor):

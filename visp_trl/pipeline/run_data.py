@@ -15,13 +15,13 @@ from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
+from visp_trl.data.task import bundled_source
 from visp_trl.errors import UserError
 from visp_trl.migrations import rows_0_1, rows_0_2
 from visp_trl.migrations.stopped_runs import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
 from visp_trl.pipeline.rewards import starting_detector
 from visp_trl.pipeline.run_folder import starts_again
 from visp_trl.pipeline.run_record import read_record
-from visp_trl.pipeline.task import adds_scenes
 from visp_trl.sarcasm import synthetic
 from visp_trl.sarcasm.dip.data import labelled_rows, load_labelled, read_texts, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
@@ -45,12 +45,20 @@ def read_generator_rows(
     )
 
 
-def with_written_set(rows: list[Row], settings: Settings) -> list[Row]:
-    if settings.data and adds_scenes(settings):
-        return synthetic.with_scenes(rows)
-    if settings.written_set == "posts" and not settings.own_comments:
-        return synthetic.with_written_comments(rows)
-    return rows
+def starting_rows(settings: Settings) -> list[Row]:
+    """The rows of `--data`; or else those of the bundled data, or of the demo set."""
+    if settings.data is None and (source := bundled_source(settings)) and source.rows:
+        logger.info("Using the package's scenes: model-written comments on descriptions that stand in for photos.")
+        return source.rows()
+    if settings.data is None:
+        logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")
+    return read_generator_rows(settings, fields=prompt_fields(settings))
+
+
+def with_bundled_rows(rows: list[Row], settings: Settings) -> list[Row]:
+    """The split `starting_rows` with the bundled data, unless they are that data."""
+    source = bundled_source(settings)
+    return source.add_to(rows) if source and (settings.data or not source.rows) else rows
 
 
 def format_1_rows(settings: RunSettings) -> list[Row]:
@@ -74,7 +82,7 @@ def load_run_posts(
     """`rows`, which are split already, with all that their prompts need."""
 
     def in_0_2() -> Splits:
-        old = fill_context(with_written_set(rows_of_0_2(settings), settings), extractors, device)
+        old = fill_context(with_bundled_rows(rows_of_0_2(settings), settings), extractors, device)
         return rows_0_1.released_datasets(without_giveaways(old))
 
     def in_0_1() -> Splits:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from visp_trl.data.examples import PAIR
-from visp_trl.data.prompt_templates import checked_template, template_fields
+from visp_trl.data.prompt_templates import checked_template
 from visp_trl.data.rows import Row
-from visp_trl.data.task import is_sarcasm
+from visp_trl.data.task import DEFAULT_TASK, Task, brings_rows, choose_task, load_task
 from visp_trl.errors import UserError
 from visp_trl.pipeline.policies import kept_limits
 from visp_trl.pipeline.run_folder import goes_on_from_format_1
 from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.loading import parse_spec
-from visp_trl.settings.schema import PARTS, Settings
+from visp_trl.settings.schema import Settings
 from visp_trl.trainers.rl import uses_table_pairs
 
 logger = logging.getLogger(__name__)
@@ -22,32 +22,43 @@ NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no referen
 NAME_A_REWARD = "Name one with --reward: a .py file, a built-in reward, a text classifier or a learnt reward."
 
 
-def with_prompt(settings: Settings) -> tuple[Settings, list[str]]:
-    """The settings with the template that the policy will use, and the columns that it needs."""
+def with_task(settings: Settings) -> tuple[Settings, Task]:
+    """Choose the run's task, and give the settings its prompt template and its data."""
+    if settings.task and not (settings.prompt_template is not None or settings.sft_model):
+        settings = settings.model_copy(update={"prompt_template": load_task(settings.task).default_template})
     template = None if settings.prompt_template is None else checked_template(settings.prompt_template)
-    changes: dict[str, Any] = {}
+    settings = settings.model_copy(update={"prompt_template": template})
     if settings.sft_model:
-        processor = load_processor(settings.sft_model)
-        saved, changes = processor.prompt_template, kept_limits(settings, processor)
-        if goes_on_from_format_1(settings):  # it began with the model's limits, whatever it was given
-            changes = {name: getattr(processor, name) for name in LIMITS}
-        if template not in (None, saved):
-            raise UserError(
-                f"--sft_model {settings.sft_model} keeps the prompt that it was trained with. Drop --prompt_template, "
-                "or start from a base model."
-            )
-        template = saved
-    fields = [name for name in template_fields(template or "") if name not in PARTS]
-    changes["prompt_template"] = template
-    if template is not None and settings.written_set != "none":
+        settings = _as_in_sft_model(settings, settings.sft_model)
+    task = choose_task(settings.task, settings.prompt_template)
+    changes: dict[str, Any] = {"data": settings.data or task.default_data}
+    if settings.written_set != "none" and (settings.prompt_template is not None or not task.bundled_data):
         logger.info("The package's comments and ratings are for its own prompt, so this task goes without them.")
         changes["written_set"] = "none"
         if any(parse_spec(spec).uses_own_reader for spec in settings.ranker):
             changes["ranker"] = []
-    return settings.model_copy(update=changes), fields
+    return settings.model_copy(update=changes), task
 
 
-def fitted_to(rows: Sequence[Row], settings: Settings) -> Settings:
+def _as_in_sft_model(settings: Settings, sft_model: str) -> Settings:
+    processor = load_processor(sft_model)
+    limits = kept_limits(settings, processor)
+    if goes_on_from_format_1(settings):  # it began with the model's limits, whatever it was given
+        limits = {name: getattr(processor, name) for name in LIMITS}
+    if settings.prompt_template not in (None, processor.prompt_template):
+        raise UserError(
+            f"--sft_model {sft_model} keeps the prompt that it was trained with. Drop --prompt_template, "
+            "or start from a base model."
+        )
+    if settings.task not in (None, processor.task.name):
+        raise UserError(
+            f"--sft_model {sft_model} keeps its task, `{processor.task.name}`. Drop --task, or start from a base model."
+        )
+    kept = {"prompt_template": processor.prompt_template, "task": settings.task or processor.task_name}
+    return settings.model_copy(update=limits | kept)
+
+
+def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
     """Without the stages, terms and rewards that these rows and this prompt give no meaning."""
     on_pairs = learns_from_pairs(rows, settings)
     if on_pairs:
@@ -59,16 +70,12 @@ def fitted_to(rows: Sequence[Row], settings: Settings) -> Settings:
     if settings.algorithm == "dpo" and not (on_pairs or settings.reward or settings.ppo.skipped):
         raise UserError(f"DPO needs the columns `chosen` and `rejected`, or a reward. {NAME_A_REWARD}")
     if "reward" not in settings.model_fields_set and not settings.reward_data:
-        settings = _without_unasked_rewards(settings, on_pairs)
+        settings = _with_default_rewards(settings, task, on_pairs)
     return settings if settings.reward else _without_reward(settings)
 
 
-def adds_scenes(settings: Settings) -> bool:
-    return settings.written_set == "scenes" and not settings.own_comments
-
-
 def has_comments(rows: Sequence[Row], settings: Settings) -> bool:
-    return "text" in rows[0] or adds_scenes(settings)
+    return "text" in rows[0] or brings_rows(settings)
 
 
 def has_nothing_to_score(rows: Sequence[Row], settings: Settings) -> bool:
@@ -106,17 +113,19 @@ def _without_comments(settings: Settings, rows: Sequence[Row]) -> Settings:
     return settings.model_copy(update={"sft": sft, "ppo": settings.ppo.model_copy(update={"ce_weight": 0.0})})
 
 
-def _without_unasked_rewards(settings: Settings, on_pairs: bool) -> Settings:
-    """The default rewards, and a preset's, are for sampled sarcastic comments."""
-    if not (own := [spec for spec in map(parse_spec, settings.reward) if spec.is_trained_by_run]):
+def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Settings:
+    """The settings' default rewards, and a preset's, are for completions that are sampled for the default task."""
+    if task.default_rewards and task.name != DEFAULT_TASK and not on_pairs:
+        return settings.model_copy(update={"reward": list(task.default_rewards)})
+    if not (presets := [spec for spec in map(parse_spec, settings.reward) if spec.is_trained_by_run]):
         return settings
-    if is_sarcasm(settings.prompt_template) and not on_pairs:
+    if task.name == DEFAULT_TASK and not on_pairs:
         return settings
     if not (on_pairs or settings.ppo.skipped):
         raise UserError(
-            f"Your --prompt_template does not ask for sarcasm, and no reward is named: the default, `{own[0].name}`, "
-            f"pays for sarcasm. {NAME_A_REWARD} For SFT alone, pass --ppo_max_steps 0. For a recipe that brings its "
-            "own reward, pass --reward with nothing after it."
+            f"Your {'--task' if settings.task else '--prompt_template'} does not ask for {DEFAULT_TASK}, and no reward "
+            f"is named: the default, `{presets[0].name}`, pays for {DEFAULT_TASK}. {NAME_A_REWARD} For SFT alone, pass "
+            "--ppo_max_steps 0. For a recipe that brings its own reward, pass --reward with nothing after it."
         )
     return settings.model_copy(update={"reward": []})
 

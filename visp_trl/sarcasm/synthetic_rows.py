@@ -1,28 +1,15 @@
 """What a run takes from the package's written sets: comments for SFT, and ratings for `reader`."""
 
-import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from visp_trl.data.rows import Row
+from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
-from visp_trl.pipeline.run_data import read_generator_rows
-from visp_trl.pipeline.task import NAME_A_REWARD, adds_scenes
+from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.sarcasm import synthetic
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import Settings
-
-logger = logging.getLogger(__name__)
-
-
-def starting_posts(settings: Settings, fields: Collection[str]) -> list[Row]:
-    """Those of `--data`, or else the package's."""
-    if settings.data is None and adds_scenes(settings):
-        logger.info("Using the package's scenes: model-written comments on descriptions that stand in for photos.")
-        return synthetic.scene_posts()
-    if settings.data is None:
-        logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")
-    return read_generator_rows(settings, fields=fields)
 
 
 def rated_prompts(rows: Sequence[Row], settings: Settings) -> list[Row]:
@@ -42,5 +29,5 @@ def rated_prompts(rows: Sequence[Row], settings: Settings) -> list[Row]:
 
 
 def check_policy_suits(processor: PolicyProcessor, settings: Settings, learns_reader: bool) -> None:
-    if (learns_reader or adds_scenes(settings)) and not processor.reads_descriptions:
+    if (learns_reader or brings_rows(settings)) and not processor.reads_descriptions:
         raise UserError("`reader` and the described scenes need a vision-language model. Give a --policy_model.")

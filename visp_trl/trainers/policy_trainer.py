@@ -9,13 +9,13 @@ import torch
 from peft import PeftModel
 from tqdm.auto import tqdm
 
+from visp_trl.data.rows import OTHER_TEXTS
 from visp_trl.errors import UserError
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import add_lora, base_policy, save_policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 

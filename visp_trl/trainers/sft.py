@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from visp_trl.data.rows import OTHER_TEXTS
 from visp_trl.losses.cross_entropy import cross_entropy
 from visp_trl.policies.interface import IGNORED
-from visp_trl.sarcasm.synthetic import OTHER_TEXTS
 from visp_trl.trainers.policy_trainer import PolicyConfig, PolicyTrainer
 
 
