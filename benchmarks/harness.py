@@ -10,7 +10,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,13 +21,27 @@ import transformers
 
 from visp_trl.runtime import DTYPES, default_device, resolve_precision, set_threads, tune_allocator
 
-Side = Callable[[argparse.Namespace], dict[str, Any]]
+Figures = dict[str, float]
+# One of the implementations that a benchmark compares: it does the job and returns its figures.
+Side = Callable[[argparse.Namespace], Figures]
 
 
 def parse_arguments(
     description: str | None, sides: Mapping[str, Side], steps: int, add_flags: Callable[[argparse.ArgumentParser], None]
 ) -> argparse.Namespace:
-    """Every side gets its threads, precision and allocator settings here, so all get the same."""
+    """Read a benchmark's flags, and give every side the same threads, precision and allocator.
+
+    With `--side`, as `run_side` passes it, this runs that side, prints its figures and exits.
+
+    Args:
+        description: The text of `--help`.
+        sides: The implementations to compare, by name.
+        steps: The default number of timed steps.
+        add_flags: Adds the benchmark's further flags to the parser.
+
+    Returns:
+        The flags, with the `device`, `precision` and `threads` that were chosen.
+    """
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="One short round.")
     parser.add_argument("--rounds", type=int, default=2, help="Turns for each side.")
@@ -51,8 +65,8 @@ def parse_arguments(
     return arguments
 
 
-def run_side(side: str, *flags: str) -> dict[str, Any]:
-    """One side's figures, from a fresh process that has this one's flags and then `flags`."""
+def run_side(side: str, *flags: str) -> Figures:
+    """Run one side in a fresh process, which gets this one's flags and then `flags`, and return its figures."""
     command = [sys.executable, *sys.argv, *flags, "--side", side]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -60,29 +74,31 @@ def run_side(side: str, *flags: str) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def alternate(sides: Sequence[str], rounds: int) -> dict[str, dict[str, Any]]:
-    """Each side's figures, averaged over its turns; memory is the highest."""
-    turns = defaultdict(list)
+def alternate(sides: Sequence[str], rounds: int) -> dict[str, Figures]:
+    """Run the sides in turn, `rounds` times. Returns each side's mean figures, and its highest memory."""
+    turns: dict[str, list[Figures]] = defaultdict(list)
     for side in [*sides] * rounds:
         turns[side].append(run_side(side))
         print(f"{side}: {turns[side][-1]['seconds']:.2f} s a step", file=sys.stderr)
-    return {
-        side: {name: round((max if "memory" in name else fmean)([turn[name] for turn in own]), 3) for name in own[0]}
-        for side, own in turns.items()
-    }
+    return {side: _summary(turns[side]) for side in turns}
 
 
-def report(arguments: argparse.Namespace, sides: Mapping[str, Mapping[str, Any]], ratios: Mapping[str, float]) -> None:
-    """A table, then one line of JSON."""
-    names = list(dict.fromkeys(name for own in sides.values() for name in own))
+def _summary(turns: Sequence[Figures]) -> Figures:
+    return {name: round((max if "memory" in name else fmean)([turn[name] for turn in turns]), 3) for name in turns[0]}
+
+
+def report(arguments: argparse.Namespace, sides: Mapping[str, Figures], ratios: Mapping[str, float]) -> None:
+    """Print a table of the sides, and then one line of JSON that opens with the ratios."""
+    names = list(dict.fromkeys(name for figures in sides.values() for name in figures))
     print(f"{'':24}" + "".join(f"{side:>12}" for side in sides))
     for name in names:
-        print(f"{name:24}" + "".join(f"{own.get(name, '-'):>12}" for own in sides.values()))
+        print(f"{name:24}" + "".join(f"{figures.get(name, '-'):>12}" for figures in sides.values()))
     rounded = {name: round(value, 2) for name, value in ratios.items()}
     print(json.dumps(rounded | {"sides": sides, "setup": setup(arguments)}))
 
 
 def setup(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Describe the machine and the options, for the record of a measurement."""
     return {
         "hardware": _hardware(arguments.device),
         "threads": arguments.threads,
@@ -104,26 +120,28 @@ class Clock(transformers.TrainerCallback):
         self.steps, self.started = 0, self.now()
 
     def now(self) -> float:
+        """The time, once the device has finished its queued work."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Add the time inside this context to `NAME_seconds`."""
         started = self.now()
         yield
         self.totals[f"{name}_seconds"] += self.now() - started
 
-    def timing(self, owner: Any, method: str, phase: str) -> Any:
+    def timing(self, owner: object, method: str, phase: str) -> AbstractContextManager:
         """A context in which calls of that method count towards a phase."""
         original = getattr(owner, method)
         return mock.patch.object(owner, method, lambda *args, **kwargs: self.phase(phase)(original)(*args, **kwargs))
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.totals.clear()
         self.steps, self.started = 0, self.now()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         if self.warm:
             self.steps += 1
             self.totals["seconds"] = self.now() - self.started
@@ -131,7 +149,8 @@ class Clock(transformers.TrainerCallback):
             self.totals.clear()
             self.warm, self.started = True, self.now()
 
-    def means(self) -> dict[str, float]:
+    def means(self) -> Figures:
+        """Each total, divided by the number of timed steps."""
         return {name: total / self.steps for name, total in self.totals.items()}
 
 
@@ -148,7 +167,7 @@ def matmul_peak(device: torch.device, precision: str) -> float:
 
 
 def training_options(arguments: argparse.Namespace, folder: str) -> dict[str, Any]:
-    """The same for every `Trainer`. The rate is too low to change how long the comments are."""
+    """The options that every side's `Trainer` gets. The learning rate is too low to change completions' lengths."""
     return {
         "output_dir": folder,
         "max_steps": arguments.steps + 1,

@@ -1,4 +1,4 @@
-"""Does the image vector damage the pretrained model? Cross-entropy at step 0, with and without it."""
+"""Measure how much the image vector disturbs the pretrained model: cross-entropy at step 0, with and without it."""
 
 import argparse
 import json
@@ -22,9 +22,9 @@ def main() -> None:
     for fusion in ("none", "cls"):
         model = VispModel.from_parts(arguments.text_model, VIT, fusion=fusion, freeze_image_encoder=True)
         processor = VispProcessor.for_model(model)
-        collator, total, tokens = PromptEncoder(model, processor, precision), 0.0, 0
+        encoder, total, tokens = PromptEncoder(model, processor, precision), 0.0, 0
         for batch in (rows[start : start + 16] for start in range(0, len(rows), 16)):
-            labels, prompt = processor.completion_labels([row["text"] for row in batch]), collator(batch)
+            labels, prompt = processor.completion_labels([row["text"] for row in batch]), encoder(batch)
             with autocast(device, precision):
                 total -= model(labels=labels, **prompt).label_logprobs.sum().item()
             tokens += int((labels >= 0).sum())

@@ -1,14 +1,13 @@
-"""Time best-of-5 inference on batches of 16 posts against `generate` and one padded scoring pass.
+"""Time best-of-5 inference on batches of 16 examples against `generate` and one padded scoring pass.
 
 Both sides read cached image features.
 """
 
 import argparse
-from typing import Any
 
 import stock
 import torch
-from harness import Clock, alternate, parse_arguments, report
+from harness import Clock, Figures, alternate, parse_arguments, report
 from workload import K, add_flags, fill_caches, load_job
 
 from visp_trl.generation.completions import generate_completions
@@ -19,33 +18,31 @@ from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
 
 
-def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The two calls that `SarcasmGenerator` makes."""
+def tuned_side(arguments: argparse.Namespace) -> Figures:
+    """Time the two calls that `SarcasmGenerator` makes: generating and ranking."""
     job, clock = load_job(arguments), Clock(arguments.device)
-    collator, ranker = (
-        PromptEncoder(job.policy, job.processor, arguments.precision),
-        RewardMix([Reward("dip", job.reward)]),
-    )
+    encoder = PromptEncoder(job.policy, job.processor, arguments.precision)
+    ranker = RewardMix([Reward("dip", job.reward)])
     for seed, rows in enumerate(job.batches()):
         with clock.phase("writing"):
-            comments = generate_completions(
-                collator, rows, Decoding(k=K), seed, arguments.precision, job.min_new_tokens
+            completions = generate_completions(
+                encoder, rows, Decoding(k=K), seed, arguments.precision, job.min_new_tokens
             )
         with clock.phase("ranking"):
-            rank(ranker, rows, [job.processor.prompt(row) for row in rows], comments)
-        clock.totals["generated_tokens"] += sum(map(len, comments.ids))
+            rank(ranker, rows, [job.processor.prompt(row) for row in rows], completions)
+        clock.totals["generated_tokens"] += sum(map(len, completions.ids))
         clock.on_step_end()
     return clock.means()
 
 
-def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
+def stock_side(arguments: argparse.Namespace) -> Figures:
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
-    collator, cache = PromptEncoder(job.policy, job.processor, arguments.precision), job.reward.cache
+    encoder, cache = PromptEncoder(job.policy, job.processor, arguments.precision), job.reward.cache
     assert cache
     rules = job.processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     for rows in job.batches():
         with clock.phase("writing"), autocast(device, arguments.precision):
-            ids, mask = stock.generate(job.policy, to_device(collator(rows), device), K, rules)
+            ids, mask = stock.generate(job.policy, to_device(encoder(rows), device), K, rules)
             texts = job.processor.decode(ids.flatten(0, 1).tolist())
         with clock.phase("ranking"), autocast(device, arguments.precision):
             stock.dip_scores(job.reward, texts, torch.stack(cache([row["image"] for row in rows])).to(device)).argmax(1)

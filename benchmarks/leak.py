@@ -1,4 +1,4 @@
-"""What is the leak of the paper's random split worth? One model's scores on posts that it has and has not seen.
+"""Measure the leak in the paper's random split: one model's scores on posts that it has and has not seen.
 
 MSTI and MORE+ share many posts, with different targets, and a random split can train on one copy and test on the
 other. So this scores the copies that --data does not use: those of its training posts, and those of the rest.
@@ -24,21 +24,21 @@ METRICS = ("bleu1", "bleu4", "cider")
 
 
 def other_copies(rows: Sequence[Row], published: Sequence[Row]) -> list[Row]:
-    """Each post that is published with another target, with that target."""
-    targets = {text_key(one["text"]): one["target"] for one in published if one["target"]}
+    """Keep the posts that are published with another target, and give them that target."""
+    targets = {text_key(row["text"]): row["target"] for row in published if row["target"]}
     copies = [{**row, "target": targets.get(text_key(row["text"]), row["target"])} for row in rows]
     return [copy for copy, row in zip(copies, rows, strict=True) if words(copy["target"]) != words(row["target"])]
 
 
 def compare(texts: Sequence[str], rows: Sequence[Row], seen: int, seed: int) -> dict[str, Any]:
-    """The first `seen` posts against the others. The groups hold different posts, so each is resampled by itself."""
+    """Compare the metrics of the first `seen` posts with those of the rest, resampling each group by itself."""
     groups = {"seen": slice(seen), "new": slice(seen, None)}
     values, draws = {}, {}
     for offset, (name, group) in enumerate(groups.items()):
-        measures = overlap_measures(texts[group], [row["text"] for row in rows[group]])
+        metrics = overlap_measures(texts[group], [row["text"] for row in rows[group]])
         counts = resample_counts(len(texts[group]), seed + offset)
-        values[name] = {key: measures[key].value() for key in METRICS}
-        draws[name] = {key: measures[key].resampled(counts) for key in METRICS}
+        values[name] = {key: metrics[key].value() for key in METRICS}
+        draws[name] = {key: metrics[key].resampled(counts) for key in METRICS}
     differences = {
         key: {
             "difference": values["seen"][key] - values["new"][key],
@@ -67,8 +67,8 @@ def main() -> None:
     generator = SarcasmGenerator.from_pretrained(arguments.model, show_toxic=True)
     generator.ranker = None
     generator.cache_images()
-    written = [candidates[0].text for candidates in generator.batch(rows, k=1, seed=arguments.seed)]
-    systems = {"model": written} | floor_comments(rows, posts["train"])
+    completions = [candidates[0].text for candidates in generator.batch(rows, k=1, seed=arguments.seed)]
+    systems = {"model": completions} | floor_comments(rows, posts["train"])
     scores = {name: compare(texts, rows, count, arguments.seed) for name, texts in systems.items()}
     print(json.dumps({"posts_in_each_group": count, "systems": scores}))
 

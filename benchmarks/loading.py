@@ -1,4 +1,4 @@
-"""Time `load_posts` and `visp prepare` on n and on ten times n posts, each with a picture of its own."""
+"""Time `load_posts` and `visp prepare` on n and on ten times n rows, each with an image of its own."""
 
 import argparse
 import json
@@ -33,11 +33,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=500)
     small = parser.parse_args().rows
-    chance, lines, sides = np.random.default_rng(0), [], {}
+    rng, lines, sides = np.random.default_rng(0), [], {}
     with TemporaryDirectory() as name:
         folder = Path(name)
         for index in range(10 * small):
-            blotches = Image.fromarray(chance.integers(0, 256, (8, 8, 3), dtype=np.uint8))
+            blotches = Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype=np.uint8))
             blotches.resize((384, 384), Image.Resampling.BILINEAR).save(folder / f"{index}.jpg")
             lines.append(json.dumps({"image": f"{index}.jpg", "target": "it", "text": f"post {index}", "ocr": ""}))
         for rows in (small, 10 * small):

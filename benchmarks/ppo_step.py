@@ -13,7 +13,7 @@ from typing import Any
 
 import stock
 import torch
-from harness import Clock, alternate, matmul_peak, parse_arguments, report, training_options
+from harness import Clock, Figures, Side, alternate, matmul_peak, parse_arguments, report, training_options
 from peft import LoraConfig
 from workload import Job, K, add_flags, fill_caches, load_job
 
@@ -23,19 +23,21 @@ from visp_trl.runtime import autocast
 from visp_trl.scoring.mix import Reward, RewardMix
 from visp_trl.settings.schema import RLSettings
 from visp_trl.trainers.reference import MovingAverageReference
+from visp_trl.trainers.rollout import Rollout
 
 ALGORITHM = RLSettings(k=K, num_passes=1, ramp=0)
 
 
-def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[str, Any]:
-    """The main job's own trainer."""
+def tuned_side(arguments: argparse.Namespace, peft_config: LoraConfig | None = None) -> Figures:
+    """Time `PPOTrainer`, as a run uses it."""
     job, clock = load_job(arguments), Clock(arguments.device)
 
     class CountingTrainer(PPOTrainer):
-        def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> Any:
+        def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> list[Rollout]:
             with clock.phase("collect"):
                 (rollout,) = super().collect_rollouts(batches)
-            _count(clock, job, rollout.prompt, rollout.labels, rollout.candidates.mask)
+            assert rollout.labels is not None
+            _count_work(clock, job, rollout.prompt, rollout.labels, rollout.candidates.mask)
             return [rollout]
 
     with (
@@ -59,11 +61,12 @@ def tuned_side(arguments: argparse.Namespace, peft_config: Any = None) -> dict[s
     return {"rollout_seconds": rollout, **means, "update_seconds": means["seconds"] - collect}
 
 
-def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
+def stock_side(arguments: argparse.Namespace) -> Figures:
+    """Time the same steps in a plain loop over `stock.py`."""
     job, clock, device = load_job(arguments), Clock(arguments.device), arguments.device
     policy, processor, cache = job.policy.eval(), job.processor, job.reward.cache
     assert cache
-    collator = PromptEncoder(policy, processor, arguments.precision)
+    encoder = PromptEncoder(policy, processor, arguments.precision)
     rules = processor.sampling_rules(min_new_tokens=job.min_new_tokens)
     reference = copy.deepcopy(policy, {id(policy.image_encoder): policy.image_encoder})
     pairs = [pair for pair in zip(policy.parameters(), reference.parameters(), strict=True) if pair[0].requires_grad]
@@ -73,10 +76,8 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
 
     for rows in job.batches():
         with clock.phase("rollout"), precision():
-            prompt, labels = (
-                to_device(collator(rows), device),
-                processor.completion_labels([row["text"] for row in rows]),
-            )
+            prompt = to_device(encoder(rows), device)
+            labels = processor.completion_labels([row["text"] for row in rows])
             ids, mask = stock.generate(policy, prompt, K, rules)
             texts = processor.decode(ids.flatten(0, 1).tolist())
         with clock.phase("reward"), precision():
@@ -94,29 +95,30 @@ def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
             optimizer.zero_grad()
             for weight, average in pairs:
                 average.data.lerp_(weight.data, 1 - ALGORITHM.reference_momentum)
-        _count(clock, job, prompt, labels, mask)
+        _count_work(clock, job, prompt, labels, mask)
         clock.on_step_end()
     return clock.means()
 
 
-def _count(clock: Clock, job: Job, prompt: dict[str, Any], labels: Any, mask: torch.Tensor) -> None:
-    """The matrix products that the step needs, at real tokens only: 2 FLOPs a weight forward, 4 more backward."""
+def _count_work(clock: Clock, job: Job, prompt: dict[str, Any], labels: torch.Tensor, mask: torch.Tensor) -> None:
+    """Count the step's tokens and its matrix products on real tokens: 2 FLOPs a weight forward, 4 more backward."""
 
-    def size(module: Any, shared: bool = False) -> int:
+    def size(module: torch.nn.Module, shared: bool = False) -> int:
         once_a_prompt = ("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight")
-        return sum(
-            w.numel() for name, w in module.named_parameters() if w.ndim == 2 and name.endswith(once_a_prompt) == shared
-        )
+        matrices = {name: weight for name, weight in module.named_parameters() if weight.ndim == 2}
+        return sum(weight.numel() for name, weight in matrices.items() if name.endswith(once_a_prompt) == shared)
 
     bart, generated = job.policy.text_model, int(mask.sum())
-    read = size(bart.get_encoder().layers) + size(bart.get_decoder().layers, shared=True)
-    write = size(bart.get_decoder().layers) + size(bart.lm_head)
-    flops = 10 * (read * int(prompt["attention_mask"].sum()) + write * generated) + 6 * write * int((labels >= 0).sum())
+    per_prompt_token = size(bart.get_encoder().layers) + size(bart.get_decoder().layers, shared=True)
+    per_completion_token = size(bart.get_decoder().layers) + size(bart.lm_head)
+    # The rollout and the reference policy each make a forward pass, and the update goes forward and backward.
+    flops = 10 * (per_prompt_token * int(prompt["attention_mask"].sum()) + per_completion_token * generated)
+    flops += 6 * per_completion_token * int((labels >= 0).sum())
     clock.totals["useful_gflop"] += (flops + 2 * size(job.reward.model.text_tower.encoder) * generated) / 1e9
     clock.totals["generated_tokens"] += generated
 
 
-SIDES: dict[str, Any] = {"tuned": tuned_side, "stock": stock_side}
+SIDES: dict[str, Side] = {"tuned": tuned_side, "stock": stock_side}
 
 if __name__ == "__main__":
     options = parse_arguments(
@@ -125,9 +127,9 @@ if __name__ == "__main__":
     fill_caches(options)
     peak = matmul_peak(options.device, options.precision)
     results = alternate(list(SIDES), options.rounds)
-    for own in results.values():
-        own["tokens_per_second"] = round(own["generated_tokens"] / own["seconds"], 1)
-        own["share_of_matmul_peak"] = round(own["useful_gflop"] / own["seconds"] / peak, 3)
+    for figures in results.values():
+        figures["tokens_per_second"] = round(figures["generated_tokens"] / figures["seconds"], 1)
+        figures["share_of_matmul_peak"] = round(figures["useful_gflop"] / figures["seconds"] / peak, 3)
     tuned = results["tuned"]
     ratios = {
         "vs_stock": results["stock"]["seconds"] / tuned["seconds"],

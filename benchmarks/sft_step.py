@@ -2,16 +2,15 @@
 
 import argparse
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from harness import Clock, alternate, parse_arguments, report, training_options
+from harness import Clock, Figures, alternate, parse_arguments, report, training_options
 from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments
 from workload import add_flags, fill_caches, load_job
 
 from visp_trl import SFTConfig, SFTTrainer
 
 
-def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
+def tuned_side(arguments: argparse.Namespace) -> Figures:
     job, clock = load_job(arguments), Clock(arguments.device)
     with TemporaryDirectory() as folder:
         config = SFTConfig(**training_options(arguments, folder))
@@ -21,7 +20,7 @@ def tuned_side(arguments: argparse.Namespace) -> dict[str, Any]:
     return clock.means()
 
 
-def stock_side(arguments: argparse.Namespace) -> dict[str, Any]:
+def stock_side(arguments: argparse.Namespace) -> Figures:
     job, clock = load_job(arguments), Clock(arguments.device)
     tokenizer, model = job.processor.tokenizer, job.policy.text_model
     dataset = [

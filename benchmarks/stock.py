@@ -12,22 +12,28 @@ from torch.nn import functional as F
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
+from visp_trl import VispModel
+from visp_trl.policies.distribution import SamplingRules
+from visp_trl.sarcasm.dip.reward import DIPReward
+from visp_trl.settings.schema import RLSettings
+
 
 class Scored(NamedTuple):
-    """(prompts, comments, tokens), and the decoder's states with one more dimension."""
+    """What a teacher-forced pass gives for each of a completion's tokens."""
 
-    logprobs: Tensor
-    states: Tensor
+    logprobs: Tensor  # (prompts, completions, tokens)
+    states: Tensor  # the decoder's last: (prompts, completions, tokens, hidden)
 
 
-def encode(policy: Any, prompt: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def encode(policy: VispModel, prompt: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Run the text encoder on the fused image and prompt. Returns its states and their mask."""
     embeddings, mask = policy.fuse(**prompt)
     return policy.text_model.get_encoder()(inputs_embeds=embeddings, attention_mask=mask.long())[0], mask.long()
 
 
 @torch.no_grad()
-def generate(policy: Any, prompt: dict[str, Any], k: int, rules: Any) -> tuple[Tensor, Tensor]:
-    """Ids and their mask, (prompts, k, tokens)."""
+def generate(policy: VispModel, prompt: dict[str, Any], k: int, rules: SamplingRules) -> tuple[Tensor, Tensor]:
+    """Sample `k` completions for each prompt. Returns their ids and mask, each (prompts, k, tokens)."""
     states, mask = encode(policy, prompt)
     prefix = policy.config.decoder_prefix
     policy.text_model.generation_config = GenerationConfig(
@@ -51,7 +57,10 @@ def generate(policy: Any, prompt: dict[str, Any], k: int, rules: Any) -> tuple[T
     return ids, ends.cumsum(-1) - ends == 0
 
 
-def teacher_force(policy: Any, encoded: tuple[Tensor, Tensor], ids: Tensor, rules: Any = None) -> Scored:
+def teacher_force(
+    policy: VispModel, encoded: tuple[Tensor, Tensor], ids: Tensor, rules: SamplingRules | None = None
+) -> Scored:
+    """Score the completions `ids`, under the sampling `rules` if they are given."""
     states, mask = encoded
     prefix, flat = policy.config.decoder_prefix, ids.flatten(0, 1)
     outputs = policy.text_model(
@@ -71,25 +80,25 @@ def teacher_force(policy: Any, encoded: tuple[Tensor, Tensor], ids: Tensor, rule
 
 
 @torch.no_grad()
-def dip_scores(reward: Any, texts: list[str], image_states: Tensor) -> Tensor:
-    """(prompts, k), from one padded batch."""
+def dip_scores(reward: DIPReward, texts: list[str], image_states: Tensor) -> Tensor:
+    """Score all the completions with DIP in one padded batch. Returns (prompts, k)."""
     inputs = {name: tensor.to(image_states.device) for name, tensor in reward.processor.encode_texts(texts).items()}
     repeated = image_states.repeat_interleave(len(texts) // len(image_states), 0)
     return reward.model(**inputs, image_states=repeated).logits.sigmoid().view(len(image_states), -1)
 
 
 def losses(
-    policy: Any,
+    policy: VispModel,
     prompt: dict[str, Any],
     labels: Tensor,
     candidates: tuple[Tensor, Tensor],
     texts: list[str],
     rewards: Tensor,
     reference_logprobs: Tensor,
-    rules: Any,
-    config: Any,
+    rules: SamplingRules,
+    config: RLSettings,
 ) -> dict[str, Tensor]:
-    """Leave-one-out PPO, cross-entropy and the contrastive term."""
+    """Compute the leave-one-out PPO loss, the cross-entropy and the contrastive loss of one rollout."""
     ids, mask = candidates
     encoded, k = encode(policy, prompt), ids.shape[1]
     logprobs, states = teacher_force(policy, encoded, ids, rules)
@@ -105,8 +114,8 @@ def losses(
 
     embeddings = (states.float() * mask[..., None]).sum(2) / mask.sum(2, keepdim=True)
     contrastive = ppo.new_zeros(())
-    for post, best in enumerate(rewards.argmax(1).tolist()):
-        if others := [index for index in range(k) if texts[post * k + index] != texts[post * k + best]]:
-            cosines = F.cosine_similarity(embeddings[post, best, None], embeddings[post, others])
+    for row, best in enumerate(rewards.argmax(1).tolist()):
+        if others := [index for index in range(k) if texts[row * k + index] != texts[row * k + best]]:
+            cosines = F.cosine_similarity(embeddings[row, best, None], embeddings[row, others])
             contrastive = contrastive + ((cosines - 1) / config.contrastive_temperature).logsumexp(0) / len(ids)
     return {"ppo": ppo, "ce": ce, "contrastive": contrastive}

@@ -1,6 +1,6 @@
 """Count the times that the host would wait for a GPU in one step of `vlm_step.py`. It needs no GPU.
 
-The device is pretended and the model is tiny: the count depends on the comments' lengths, and not on the model's size.
+The device is pretended and the model is tiny: the count depends on the completions' lengths, not on the model's size.
 """
 
 import argparse
@@ -24,10 +24,10 @@ from pretended_gpu import GPU, PretendedGPU, on_gpu, pretend, tensors_in
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "bincount", "unique", "equal"}
 
 
-class Waits(PretendedGPU):
-    """The host waits to read a value or a size from the device, and to copy to it from memory that is not pinned."""
+class WaitCounter(PretendedGPU):
+    """Counts the waits: reading a value or a size from the device, and copying to it from unpinned memory."""
 
-    def __init__(self, totals: Any) -> None:
+    def __init__(self, totals: dict[str, float]) -> None:
         super().__init__()
         self.totals = totals
 
@@ -39,7 +39,7 @@ class Waits(PretendedGPU):
         if name in ("to", "cpu") and from_device != on_gpu(outputs[0]):
             self.totals["reads" if from_device else "copies_to_the_device"] += 1
         elif from_device and (
-            name in _READS or (is_indexing and any(i.dtype == torch.bool for i in tensors_in(arguments[1])))
+            name in _READS or (is_indexing and any(index.dtype == torch.bool for index in tensors_in(arguments[1])))
         ):
             self.totals["reads"] += 1
         elif (is_indexing and isinstance(arguments[1], list)) or (
@@ -52,15 +52,15 @@ class Waits(PretendedGPU):
 if __name__ == "__main__":
     pretend()
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(GPU)
-    given = argparse.Namespace(model="tiny:smolvlm", random_weights=False, precision="no", device=GPU, steps=1)
+    flags = argparse.Namespace(model="tiny:smolvlm", random_weights=False, precision="no", device=GPU, steps=1)
     clock, rows = Clock(torch.device("cpu")), job.posts(PROMPTS, 1)
-    with TemporaryDirectory() as folder, Waits(clock.totals):
-        policy, processor = job.load_ours(given)
+    with TemporaryDirectory() as folder, WaitCounter(clock.totals):
+        policy, processor = job.load_ours(flags)
         job.end_ours_on_time(policy, processor)
         sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": PROMPTS, "dataloader_num_workers": 0}
         PPOTrainer(
             policy,
-            PPOConfig(**training_options(given, folder) | sizes, algorithm="grpo", k=K),
+            PPOConfig(**training_options(flags, folder) | sizes, algorithm="grpo", k=K),
             reward=lambda completions, **_: list(map(len, completions)),
             processing_class=processor,
             peft_config=job.lora(),

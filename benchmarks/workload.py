@@ -1,10 +1,10 @@
-"""The job that every side does: full-size models, and posts as long as real ones. It needs no download."""
+"""The job that every side does: full-size models, and examples as long as real ones. It needs no download."""
 
 import argparse
 import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +21,10 @@ from visp_trl.storage import atomic, cache_dir, write_json
 from visp_trl.trainers.batching import WindowSampler
 
 BATCH, K, MAX_NEW_TOKENS, SEED = 16, 5, 48, 42
-# With random weights, a comment has at least this many tokens and then ends with a fixed chance at each.
+# With random weights, a completion has at least this many tokens and then ends with a fixed chance at each.
 # That gives the real mean of about 25 tokens.
 MIN_NEW_TOKENS, END_CHANCE = 10, 1 / 16
-# Token counts at these percentiles, in 2,144 real posts with their OCR text.
+# Token counts at these percentiles, in 2,144 real examples with their OCR text.
 _PERCENTILES = (0, 10, 50, 75, 90, 96, 100)
 PROMPT_TOKENS = (18, 26, 51, 91, 155, 256, 256)
 COMMENT_TOKENS = (3, 11, 24, 31, 37, 43, 47)
@@ -32,6 +32,8 @@ _TEMPLATE_TOKENS = 17
 
 
 class Job(NamedTuple):
+    """The models and rows that a side works on."""
+
     policy: VispModel
     processor: VispProcessor
     reward: DIPReward
@@ -39,22 +41,23 @@ class Job(NamedTuple):
     min_new_tokens: int
 
     def batches(self) -> list[list[Row]]:
-        """In the order in which our trainers take them."""
+        """The rows in batches, in the order in which our trainers take them."""
         sampler = WindowSampler(len(self.rows), BATCH, 1, 0, 1, SEED, lambda: 0)
         return [[self.rows[index] for index in batch] for batch in sampler]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="A run's model/ with a frozen encoder and a DIP, in place of random weights.")
-    parser.add_argument("--data", help="Posts for --model.")
+    parser.add_argument("--data", help="A table of examples for --model.")
 
 
-def spread(lengths: tuple[int, ...], count: int, chance: np.random.Generator) -> np.ndarray:
-    """`count` lengths at even steps through the real ones, shuffled."""
-    return np.interp(chance.permutation((np.arange(count) + 0.5) * 100 / count), _PERCENTILES, lengths)
+def spread(lengths: tuple[int, ...], count: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw `count` lengths at even steps through the percentiles in `lengths`, in a random order."""
+    return np.interp(rng.permutation((np.arange(count) + 0.5) * 100 / count), _PERCENTILES, lengths)
 
 
 def load_job(arguments: argparse.Namespace) -> Job:
+    """Load --model and --data, or else build the model with random weights and rows of random words."""
     if bool(arguments.model) != bool(arguments.data):
         raise SystemExit("--model and --data go together")
     folder = Path(arguments.model or _random_model())
@@ -62,20 +65,20 @@ def load_job(arguments: argparse.Namespace) -> Job:
     reward = DIPReward.from_pretrained(saved_dip(folder) or folder / "dip", arguments.device, arguments.precision)
     reward.cache_images()
     count = BATCH * (arguments.steps + 1)
-    rows = list(load_posts(arguments.data)["train"].shuffle(SEED))[:count] if arguments.data else _random_posts(count)
+    rows = list(load_posts(arguments.data)["train"].shuffle(SEED))[:count] if arguments.data else _random_rows(count)
     return Job(policy, processor, reward, rows, 1 if arguments.model else MIN_NEW_TOKENS)
 
 
 def fill_caches(arguments: argparse.Namespace) -> None:
-    """Done once, outside the sides' processes: every side starts from cached image features."""
+    """Cache the image features before any side runs, so that no side's time includes them."""
     job = load_job(arguments)
     PromptEncoder(job.policy, job.processor, arguments.precision).prepare(job.rows)
     assert job.reward.cache
     job.reward.cache.fill([row["image"] for row in job.rows])
 
 
-def word_tokenizer(size: int, template: str = "<s> $A </s>") -> Any:
-    """One token for each word `w4`, `w5` and so on."""
+def word_tokenizer(size: int, template: str = "<s> $A </s>") -> transformers.PreTrainedTokenizerFast:
+    """Build a tokenizer of `size` tokens, one for each of the words `w4`, `w5` and so on."""
     specials = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     vocabulary = {word: index for index, word in enumerate([*specials.values(), *(f"w{n}" for n in range(4, size))])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
@@ -85,18 +88,18 @@ def word_tokenizer(size: int, template: str = "<s> $A </s>") -> Any:
 
 
 def end_logit(embeddings: torch.Tensor) -> float:
-    """The logit that has `END_CHANCE` against those of random embeddings and a normalised state."""
+    """The logit at which a model with these random embeddings draws its end token with `END_CHANCE`."""
     variance = embeddings.var().item() * embeddings.shape[1]
     return math.log(len(embeddings) * END_CHANCE / (1 - END_CHANCE)) + variance / 2
 
 
-def _random_posts(count: int) -> list[Row]:
-    chance = np.random.default_rng(SEED)
+def _random_rows(count: int) -> list[Row]:
+    rng = np.random.default_rng(SEED)
     images = sorted((demo_folder() / "images").iterdir())
 
-    def texts(lengths: tuple[int, ...], less: int) -> list[str]:
-        counts = spread(lengths, count, chance) - less
-        return [" ".join(f"w{n}" for n in chance.integers(4, 30000, round(size))) for size in counts]
+    def texts(lengths: tuple[int, ...], fixed_tokens: int) -> list[str]:
+        counts = spread(lengths, count, rng) - fixed_tokens
+        return [" ".join(f"w{n}" for n in rng.integers(4, 30000, round(size))) for size in counts]
 
     pairs = zip(texts(PROMPT_TOKENS, _TEMPLATE_TOKENS), texts(COMMENT_TOKENS, 0), strict=True)
     return [

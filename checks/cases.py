@@ -6,7 +6,7 @@ import math
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,19 +27,21 @@ from visp_trl.storage import cache_dir, digest, remove
 _STEPS = 4
 _FP16_STEPS = 16  # its first steps overflow and are skipped, until the loss's scale has come down
 _REWARD = Path(__file__).parent / "checksum_reward.py"
-_TOWERS = ("text_model", "image_encoder", "vilt_tokenizer")
+_VISP_PARTS = ("text_model", "image_encoder", "vilt_tokenizer")
 _OTHER_MODELS = ("dip_text_model", "dip_image_model", "toxicity_model")
 
 _detectors: dict[str, Path] = {}
 
 
 class Passed(NamedTuple):
+    """What the table shows of a case that passed."""
+
     note: str
     memory_gb: float | None = None
 
 
 def attempt(case: str, *arguments: Any) -> tuple | str:
-    """The figures of the case with that name, or the reason to leave it out."""
+    """Run the case with that name. Returns its `Passed` as a plain tuple, or the reason to leave it out."""
     try:
         return tuple(globals()[case](*arguments))
     except CannotBuild as reason:
@@ -47,14 +49,14 @@ def attempt(case: str, *arguments: Any) -> tuple | str:
 
 
 def run_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
-    """The whole job, to its report."""
+    """Run a preset from its first stage to its report."""
     with _job(preset, precision, tiny) as settings:
         train(settings)
         return Passed(check_run(Path(str(settings.output_dir))), _peak_memory(settings))
 
 
 def run_family(family: str, precision: str, in_4_bits: bool, tiny: bool = False) -> Passed:
-    """The `vlm` preset with another kind of model, and a reward that needs no training."""
+    """Run the `vlm` preset with another architecture, and a reward that needs no training."""
     changes = {"policy_model": random_vlm(family, tiny), "load_in_4bit": in_4_bits, "gradient_checkpointing": in_4_bits}
     changes |= {"written_set": "none", "reward": [str(_REWARD)], "ranker": []}
     with _job("vlm", precision, tiny, **changes) as settings:
@@ -63,17 +65,20 @@ def run_family(family: str, precision: str, in_4_bits: bool, tiny: bool = False)
 
 
 def resume_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
-    """A GPU does not repeat its sums exactly, so this compares the state at the stop with that at the new start."""
-    step, starts = PPOTrainer.training_step, []
-    trainers: list[Any] = []
+    """Stop a preset in its RL stage, and resume it.
 
-    def stop(trainer: Any, *arguments: Any, **options: Any) -> Any:
+    A GPU does not repeat its sums exactly, so this compares the state at the stop with that at the new start.
+    """
+    step, starts = PPOTrainer.training_step, []
+    trainers: list[PPOTrainer] = []
+
+    def stop(trainer: PPOTrainer, *arguments: Any, **options: Any) -> torch.Tensor:
         if not trainers and trainer.state.global_step:
             trainers.append(trainer)
             signal.raise_signal(signal.SIGINT)
         return step(trainer, *arguments, **options)
 
-    def watch(trainer: Any, *arguments: Any, **options: Any) -> Any:
+    def watch(trainer: PPOTrainer, *arguments: Any, **options: Any) -> torch.Tensor:
         starts.append(_training_state(trainer))
         return step(trainer, *arguments, **options)
 
@@ -91,6 +96,7 @@ def resume_preset(preset: str, precision: str, tiny: bool = False) -> Passed:
 
 
 def run_benchmark(script: Path, *flags: str) -> Passed:
+    """Run a benchmark's script, and read the ratios from its last line."""
     printed = subprocess.run([sys.executable, script, *flags], stdout=subprocess.PIPE, text=True, check=True).stdout
     figures = json.loads(printed.splitlines()[-1])
     ratios = ", ".join(f"{name} {value}" for name, value in figures.items() if name.startswith("vs_"))
@@ -98,6 +104,7 @@ def run_benchmark(script: Path, *flags: str) -> Passed:
 
 
 def check_run(folder: Path) -> str:
+    """Raise unless a run has finite losses and a report. Returns a note on its stages."""
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
     steps = [line for line in lines if "loss" in line]
     for line in steps:
@@ -106,18 +113,17 @@ def check_run(folder: Path) -> str:
     if not steps or not (folder / "report.json").exists():
         raise AssertionError("the run left no losses or no report")
     gaps = [line["logprob_gap"] for line in lines if "logprob_gap" in line]
-    return " + ".join(dict.fromkeys(line["stage"] for line in steps)) + (
-        f", logprob_gap {max(gaps):.1g}" if gaps else ""
-    )
+    stages = " + ".join(dict.fromkeys(line["stage"] for line in steps))
+    return f"{stages}, logprob_gap {max(gaps):.1g}" if gaps else stages
 
 
 @contextmanager
 def _job(preset: str, precision: str, tiny: bool, **overrides: Any) -> Iterator[Settings]:
-    """The preset, cut to a few steps. Presets with the same detector train it once in each precision, to save time."""
-    own = with_changes(flatten(load_settings(preset)), **overrides)
-    changes = _few_steps(own, precision, tiny) | _stand_ins(own, tiny)
+    """Yield a preset's settings, cut to a few steps. Presets with the same detector train it once a precision."""
+    settings = with_changes(flatten(load_settings(preset)), **overrides)
+    changes = _few_steps(settings, precision, tiny) | _stand_ins(settings, tiny)
     specs = [parse_spec(spec) for spec in changes["reward"] + changes["ranker"]]
-    key = digest(own.dip.model_dump(), precision, tiny)
+    key = digest(settings.dip.model_dump(), precision, tiny)
     trains_dip = any(spec.uses_own_dip for spec in specs) and key not in _detectors
     if trains_dip:
         changes["reward_data"] = random_table("labelled", tiny)
@@ -127,7 +133,7 @@ def _job(preset: str, precision: str, tiny: bool, **overrides: Any) -> Iterator[
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     with TemporaryDirectory(dir=cache_dir("check")) as folder:
-        yield with_changes(flatten(own), **changes, output_dir=Path(folder, "run"))
+        yield with_changes(flatten(settings), **changes, output_dir=Path(folder, "run"))
         if trains_dip:
             for checkpoint in Path(folder, "run/reward").glob("checkpoint-*"):
                 remove(checkpoint)
@@ -138,18 +144,20 @@ def _job(preset: str, precision: str, tiny: bool, **overrides: Any) -> Iterator[
     torch.cuda.empty_cache()
 
 
-def _few_steps(own: Settings, precision: str, tiny: bool) -> dict[str, Any]:
+def _few_steps(settings: Settings, precision: str, tiny: bool) -> dict[str, Any]:
     changes: dict[str, Any] = {"data": random_table("posts", tiny), "mixed_precision": precision, "use_cpu": tiny}
     changes["skip_metrics"] = ["meteor", "sent_bert", "incongruity", "toxicity"]
     steps = _FP16_STEPS if precision == "fp16" else _STEPS
     for stage in STAGES:
-        if not getattr(own, stage).skipped:
+        if not getattr(settings, stage).skipped:
             changes |= {f"{stage}_max_steps": steps, f"{stage}_save_steps": steps, f"{stage}_logging_steps": 1}
             changes |= {f"{stage}_per_device_train_batch_size": 2} if tiny else {}
     return changes | ({"max_new_tokens": 4, "threads": 1} if tiny else {})
 
 
-def _stand_ins(own: Settings, tiny: bool) -> dict[str, Any]:
+def _stand_ins(settings: Settings, tiny: bool) -> dict[str, Any]:
+    """The changes that replace each pretrained model with one of random weights."""
+
     def reward(text: str) -> str:
         spec = parse_spec(text)
         if not spec.builtin or spec.uses_own_dip or spec.builtin[0] not in WITH_A_MODEL:
@@ -157,14 +165,14 @@ def _stand_ins(own: Settings, tiny: bool) -> dict[str, Any]:
         name, model = spec.builtin
         return f"{name}:{random_model(model or str(WITH_A_MODEL[name].default_model), tiny)}={spec.weight}"
 
-    flat = flatten(own)
-    policy = ("policy_model",) if flat.get("policy_model") else _TOWERS
+    flat = flatten(settings)
+    policy = ("policy_model",) if flat.get("policy_model") else _VISP_PARTS
     models = {name: random_model(flat[name], tiny) for name in (*policy, *_OTHER_MODELS)}
     return models | {name: [reward(spec) for spec in flat[name]] for name in ("reward", "ranker")}
 
 
-def _training_state(trainer: Any) -> dict[str, Any]:
-    def sums(tensors: Any) -> list[float]:
+def _training_state(trainer: PPOTrainer) -> dict[str, Any]:
+    def sums(tensors: Iterable[torch.Tensor]) -> list[float]:
         return sorted(float(tensor.detach().cpu().double().abs().sum()) for tensor in tensors)
 
     return {

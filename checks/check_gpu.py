@@ -26,12 +26,16 @@ _attempt = partial(call_by_name, "cases", "attempt")
 
 
 class Case(NamedTuple):
+    """One thing to try, in one precision."""
+
     name: str
     precision: str
-    run: Callable[[], Any]
+    run: Callable[[], Any]  # returns what `cases.attempt` does
 
 
 class Row(NamedTuple):
+    """One line of the table of results."""
+
     check: str
     precision: str
     result: str
@@ -41,7 +45,7 @@ class Row(NamedTuple):
 
 
 def plan(has_bf16: bool) -> list[Case]:
-    """What matters most comes first, in case the time runs out."""
+    """List the cases for a card, the most important first in case the time runs out."""
     usual, *others = ("bf16", "no", "fp16") if has_bf16 else ("no", "fp16")
     names = sorted(presets(), key=lambda name: name != "paper")
 
@@ -64,6 +68,7 @@ def plan(has_bf16: bool) -> list[Case]:
 
 
 def run_cases(cases: Sequence[Case], worker: Worker, deadline: float) -> Iterator[Row]:
+    """Run the cases in the worker until the deadline, and yield a row for each."""
     for name, precision, run in cases:
         started = time.monotonic()
         if started >= deadline:
@@ -85,19 +90,20 @@ def run_cases(cases: Sequence[Case], worker: Worker, deadline: float) -> Iterato
 
 
 def table(rows: Sequence[Row]) -> str:
-    """In Markdown."""
+    """Format the results as a Markdown table."""
     header = ["check", "precision", "result", "seconds", "peak GB", "note"]
     cells = [[" ".join(cell.replace("|", "/").split())[:200] for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *cells])
 
 
 def passed(rows: Sequence[Row]) -> bool:
+    """Whether something passed, and nothing failed or ran out of time."""
     results = {row.result for row in rows}
     return _OK in results and results <= {_OK, _LEFT_OUT}
 
 
 def describe_gpu() -> tuple[str, bool]:
-    """The machine in a line, and whether its card has bf16. Ends the check if there is no GPU to use."""
+    """Describe the machine in a line, and say whether its card has bf16. Exits if there is no GPU to use."""
     import torch
 
     from visp_trl.gpu_support import gpu_problem

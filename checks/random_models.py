@@ -1,4 +1,4 @@
-"""The presets' pretrained models, rebuilt from their sizes with random weights, and posts for them to read."""
+"""The presets' pretrained models, rebuilt from their sizes with random weights, and rows for them to read."""
 
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,11 @@ _TINY_SIZES = {
 
 
 class CannotBuild(Exception):
-    pass
+    """A model has no stand-in here, so its case is left out."""
 
 
-def architecture(name: str, tiny: bool = False) -> Any:
+def architecture(name: str, tiny: bool = False) -> transformers.PreTrainedModel:
+    """Build the architecture of the Hub's `name`, with random weights."""
     if name not in ARCHITECTURES:
         raise CannotBuild(f"{name} cannot be built without a download")
     class_name, changes = ARCHITECTURES[name]
@@ -66,7 +67,7 @@ def architecture(name: str, tiny: bool = False) -> Any:
 
 
 def random_model(name: str, tiny: bool) -> str:
-    """A folder that stands for the Hub's `name`."""
+    """Build, once, a folder that stands in for the Hub's `name`. A local or tiny model stands for itself."""
     if name.startswith("tiny:") or Path(name).is_dir():
         return name
     if name in SHAPES:
@@ -83,7 +84,7 @@ def random_model(name: str, tiny: bool) -> str:
 
 
 def random_vlm(family: str, tiny: bool) -> str:
-    """A folder with the family's tiny model, whose two decoder layers have a published model's width."""
+    """Build, once, a folder with the family's tiny model, whose two decoder layers have a published model's width."""
     folder = cache_dir("check", "tiny" if tiny else "full") / family
     if not folder.exists():
         config, processor = FAMILIES[family](list(demo_texts()))
@@ -100,21 +101,21 @@ def random_vlm(family: str, tiny: bool) -> str:
 
 
 def random_table(name: str, tiny: bool) -> Path:
-    """Labelled posts with pictures of both shapes, and OCR text from none to more than a prompt holds."""
+    """Write, once, labelled rows with wide and tall images, and OCR text from none to more than a prompt holds."""
     folder = cache_dir("check", "tiny" if tiny else "full") / name
     if folder.exists():
         return folder / "table.jsonl"
-    chance = np.random.default_rng(list(name.encode()))
+    rng = np.random.default_rng(list(name.encode()))
     splits = ["train"] * (6 if tiny else 64) + ["validation", "test"] * (2 if tiny else 4)
 
     def words(fewest: int, most: int) -> str:
-        return " ".join(f"w{n}" for n in chance.integers(4, _WORDS, chance.integers(fewest, most)))
+        return " ".join(f"w{n}" for n in rng.integers(4, _WORDS, rng.integers(fewest, most)))
 
     with atomic(folder) as scratch:
         scratch.mkdir()
         rows = []
         for index, split in enumerate(splits):
-            blotches = Image.fromarray(chance.integers(0, 256, (8, 8, 3), dtype=np.uint8))
+            blotches = Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype=np.uint8))
             blotches.resize((640, 480) if index % 2 else (480, 640)).save(scratch / f"{name}-{index}.jpg")
             row = {"id": f"{name}-{index}", "split": split, "image": f"{name}-{index}.jpg", "label": index // 2 % 2}
             context = {"ocr": words(0, 260), "caption": words(5, 15), "objects": ["w4"]}

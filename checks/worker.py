@@ -14,16 +14,21 @@ from typing import Any
 
 
 class Failed(Exception):
-    pass
+    """A call raised, crashed its process or ran out of time."""
 
 
 class Worker:
+    """Runs calls in a child process, whose output goes to `log`."""
+
     def __init__(self, log: Path) -> None:
         self._log = log
         self._process: subprocess.Popen | None = None
 
     def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """After a failure the next call gets a new process, since a CUDA error spoils all that follows it."""
+        """Run a picklable function in the child and return its result, or raise `Failed`.
+
+        After a failure the next call gets a new process, since a CUDA error spoils all that follows it.
+        """
         process = self._process = self._process or self._start()
         try:
             self._pipe.send(function)
@@ -36,6 +41,7 @@ class Worker:
         return result
 
     def stop(self) -> None:
+        """Kill the child and all that it started."""
         if self._process:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # a benchmark's own children too
@@ -44,19 +50,19 @@ class Worker:
             self._process = None
 
     def _start(self) -> subprocess.Popen:
-        self._pipe, theirs = Pipe()
-        with theirs, self._log.open("a") as log:
+        self._pipe, child_end = Pipe()
+        with child_end, self._log.open("a") as log:
             return subprocess.Popen(
-                [sys.executable, "-u", __file__, str(theirs.fileno())],
+                [sys.executable, "-u", __file__, str(child_end.fileno())],
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 start_new_session=True,
             )
 
 
 def call_by_name(module: str, function: str, *arguments: Any) -> Any:
-    """So that only the worker imports the module."""
+    """Call a function by its name, so that only the worker has to import its module."""
     return getattr(import_module(module), function)(*arguments)
 
 

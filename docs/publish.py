@@ -13,15 +13,15 @@ from typing import Any
 import jinja2
 
 DOCS = Path(__file__).parent
-_QUOTES_POSTS = "examples"
+_QUOTED_DATA = "examples"  # the key under which a report quotes its data
 
 
 def public(value: Any) -> Any:
-    """Without posts, local folders, or digits that mean nothing."""
+    """Make a record fit to commit: drop quoted examples and local folders, and round to five digits."""
     if isinstance(value, dict):
-        return {key: public(one) for key, one in value.items() if key != _QUOTES_POSTS}
+        return {key: public(item) for key, item in value.items() if key != _QUOTED_DATA}
     if isinstance(value, list):
-        return [public(one) for one in value]
+        return [public(item) for item in value]
     if isinstance(value, str) and Path(value).is_absolute():
         return Path(value).name
     return float(f"{value:.5g}") if isinstance(value, float) else value
@@ -31,7 +31,7 @@ class Watched(Mapping[str, Any]):
     """A mapping that notes which of its entries are read, at every depth."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self._entries = {key: _watched(one) for key, one in entries.items()}
+        self._entries = {key: _watched(item) for key, item in entries.items()}
         self._read: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
@@ -46,46 +46,50 @@ class Watched(Mapping[str, Any]):
         return len(list(iter(self)))
 
     def what_was_read(self) -> dict[str, Any]:
-        return {key: _what_was_read(one) for key, one in self._entries.items() if key in self._read}
+        return {key: _what_was_read(item) for key, item in self._entries.items() if key in self._read}
 
 
 def _watched(value: Any) -> Any:
     if isinstance(value, list):
-        return [_watched(one) for one in value]
+        return [_watched(item) for item in value]
     return Watched(value) if isinstance(value, dict) else value
 
 
 def _what_was_read(value: Any) -> Any:
     if isinstance(value, list):
-        return [_what_was_read(one) for one in value]
+        return [_what_was_read(item) for item in value]
     return value.what_was_read() if isinstance(value, Watched) else value
 
 
 def verdict(gain: Mapping[str, Any]) -> str:
-    """On a claim that this difference is positive."""
+    """Judge the claim that a difference is positive, by its confidence interval."""
     low, high = gain["interval"]
     return "held" if low > 0 else "failed" if high < 0 else "within noise"
 
 
 def with_interval(gain: Mapping[str, Any], digits: int = 1) -> str:
+    """Format a difference as `+1.2 (+0.3 to +2.0)`."""
     low, high = gain["interval"]
     return f"{gain['difference']:+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
 
 
 def cells(metrics: Mapping[str, float], formats: Sequence[tuple[str, str]]) -> str:
+    """Format one row of a Markdown table from (metric, format) pairs. A missing metric leaves its cell empty."""
     return " | ".join(format(metrics[key], spec) if key in metrics else "" for key, spec in formats)
 
 
 def templates() -> dict[str, str]:
+    """The text of each template, by its page's file name."""
     return {path.stem: path.read_text(encoding="utf-8") for path in (DOCS / "templates").glob("*.jinja")}
 
 
 def recorded() -> dict[str, Any]:
+    """Each committed record, by the name that templates know it by."""
     return {path.stem: json.loads(path.read_bytes()) for path in (DOCS / "results").glob("*.json")}
 
 
 def render(sources: Mapping[str, str], figures: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-    """The pages, and the part of each record that they show."""
+    """Fill in the templates. Returns the pages, and the part of each record that they show."""
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"f": format, "with_interval": with_interval, "cells": cells}
     watched = {name: Watched(record) for name, record in figures.items()}
