@@ -1,1 +1,1 @@
-"""Reading tables and images, splits, prompts and the demo set."""
+"""Examples and what they are made of: tables, images, splits, prompt templates, the task and the demo set."""

@@ -1,4 +1,4 @@
-"""The embedded demo set: synthetic, with model-written comments on pictures drawn by code."""
+"""The embedded demo set: synthetic, with model-written completions on images drawn by code."""
 
 import random
 import re
@@ -24,13 +24,15 @@ def _scenes() -> list[dict[str, Any]]:
 
 
 def demo_texts() -> list[str]:
-    return [text for scene in _scenes() for post in scene["posts"] for text in post]
+    """Every text of the demo set, from which tiny models learn a vocabulary."""
+    return [text for scene in _scenes() for example in scene["posts"] for text in example]
 
 
 def demo_folder(format_1: bool = False) -> Path:
-    """Holds `posts.jsonl` for the generator, `labelled.jsonl` for the detector, and their pictures.
+    """The demo set's folder in the cache, which is written on first use.
 
-    `format_1` gives the pictures with no wallpaper, on which runs of that format were trained.
+    It holds `posts.jsonl` for the policy, `labelled.jsonl` for a detector, and their images. `format_1` gives the
+    images with no wallpaper, on which runs of that format were trained.
     """
     folder = cache_dir("demo") / f"{file_digest(_SCENES)[:8]}{'' if format_1 else '-wallpaper'}"
     with FileLock(folder.with_suffix(".lock")):
@@ -42,15 +44,15 @@ def demo_folder(format_1: bool = False) -> Path:
 
 def _write(folder: Path, with_wallpaper: bool) -> None:
     (folder / "images").mkdir(parents=True)
-    chance = random.Random(0)
-    posts, labelled = [], []
+    rng = random.Random(0)
+    examples, labelled = [], []
     for scene in _scenes():
-        for index, (target, sarcastic, plain) in enumerate(scene["posts"]):
+        for index, (target, reference, plain) in enumerate(scene["posts"]):
             name = f"{scene['icon']}-{index}"
-            lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], chance), line) for line in scene["lines"]]
+            lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], rng), line) for line in scene["lines"]]
             wallpaper = random.Random(name) if with_wallpaper else None
-            picture = draw_picture(scene["title"], scene["icon"], scene["colour"], lines, chance, wallpaper)
-            picture.save(folder / f"images/{name}.png")
+            image = draw_picture(scene["title"], scene["icon"], scene["colour"], lines, rng, wallpaper)
+            image.save(folder / f"images/{name}.png")
             row = {
                 "id": name,
                 "split": _HELD_OUT.get(index, "train"),
@@ -62,18 +64,18 @@ def _write(folder: Path, with_wallpaper: bool) -> None:
                 "caption": f"a screen titled {scene['title'].lower()}",
                 "objects": [scene["icon"]],
             }
-            posts.append(row | {"target": target, "text": sarcastic} | context)
+            examples.append(row | {"target": target, "text": reference} | context)
             labelled += [
-                row | {"text": sarcastic, "label": 1},
+                row | {"text": reference, "label": 1},
                 row | {"id": f"{name}-plain", "text": plain, "label": 0},
             ]
-    (folder / "posts.jsonl").write_text(json_lines(posts), encoding="utf-8")
+    (folder / "posts.jsonl").write_text(json_lines(examples), encoding="utf-8")
     (folder / "labelled.jsonl").write_text(json_lines(labelled), encoding="utf-8")
 
 
-def _fill(slot: str, chance: random.Random) -> str:
+def _fill(slot: str, rng: random.Random) -> str:
     low, dots, high = slot.partition("..")
-    return str(chance.randint(int(low), int(high))) if dots else chance.choice(slot.split("|"))
+    return str(rng.randint(int(low), int(high))) if dots else rng.choice(slot.split("|"))
 
 
 _SIZE = 320
@@ -100,17 +102,18 @@ _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
 
 
 def draw_picture(
-    title: str, icon: str, colour: str, lines: Sequence[str], chance: random.Random, wallpaper: random.Random | None
+    title: str, icon: str, colour: str, lines: Sequence[str], rng: random.Random, wallpaper: random.Random | None
 ) -> Image.Image:
-    image = Image.new("RGB", (_SIZE, _SIZE), tuple(chance.randint(228, 255) for _ in range(3)))
+    """Draw a phone's screen with a title, an icon and lines of text."""
+    image = Image.new("RGB", (_SIZE, _SIZE), tuple(rng.randint(228, 255) for _ in range(3)))
     pen = ImageDraw.Draw(image)
-    if wallpaper:  # without it, the pictures of a scene are near-identical by their perceptual hashes
+    if wallpaper:  # without it, the images of a scene are near-identical by their perceptual hashes
         for x, y in product(range(0, _SIZE, _TILE), repeat=2):
             light = wallpaper.choice((185, 245))
             pen.rectangle((x, y, x + _TILE, y + _TILE), fill=tuple(light + wallpaper.randint(0, 10) for _ in range(3)))
     pen.rectangle((0, 0, _SIZE, 52), fill=colour)
     pen.text((16, 12), title, fill="white", font=ImageFont.load_default(26))
-    left, top = chance.randint(30, 190), chance.randint(64, 80)
+    left, top = rng.randint(30, 190), rng.randint(64, 80)
     for shape, (x0, y0, x1, y1), is_red in _ICONS[icon]:
         box = (left + x0, top + y0, left + x1, top + y1)
         getattr(pen, shape)(box, fill="#e5484d" if is_red else colour, width=6)

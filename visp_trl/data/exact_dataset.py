@@ -13,13 +13,14 @@ _MAX_ARROW_DEPTH = 10  # the library hashes a column's type by recursion
 
 
 class ExactJson(Json):
-    """The library's own parser makes 0.30000000000000004 of 0.3, and fails on a long integer."""
+    """A JSON column that Python parses: the library's parser alters 0.3, and fails on a long integer."""
 
     def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
         return None if example_data is None else json.loads(example_data)
 
 
 def exact_dataset(columns: Mapping[str, Sequence[Any]]) -> Dataset:
+    """A `Dataset` of these columns. One that Arrow would alter is stored as JSON."""
     table = pyarrow.table({name: _array(cells) for name, cells in columns.items()})
     features = Features.from_arrow_schema(table.schema)
     features.update({name: ExactJson() for name, feature in features.items() if isinstance(feature, Json)})

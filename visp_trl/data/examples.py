@@ -1,4 +1,4 @@
-"""The generator's data: an image and, where the task has them, a target, a reference comment and other columns."""
+"""Read a policy's examples: an image and, where the task has them, a target, a reference and other columns."""
 
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from datasets import DatasetDict
 
 REQUIRED = ("image", "target", "text")
-"""What every post of the paper's task has."""
+"""What every row of the paper's task has."""
 COLUMNS = ("id", "split", *REQUIRED, "ocr", "caption", "objects")
 PAIR = ("chosen", "rejected")
 
@@ -33,9 +33,19 @@ def read_posts(
     images: str | Path | None = None,
     skip_bad_rows: bool = False,
 ) -> list[Row]:
-    """Checked rows, in the table's order. `fields` are the columns that a prompt template names.
+    """Read and check the examples in a table, a folder of photos or a Hub data set.
 
-    Unless the `required` columns are given, a table has `target` and `text` in every row or in none.
+    Args:
+        source: What `--data` names.
+        required: The columns that every row must fill. By default `image`, and `target` and `text` if any row has them.
+        fields: The columns that a prompt template names.
+        optional_target: Whether some rows may lack a target.
+        columns: The table's name for each of our columns, where it differs.
+        images: The folder that image paths start from. By default the table's.
+        skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
+
+    Returns:
+        The rows, in the table's order.
     """
     records = read_records(source, required or ("image",), fields, columns)
     filled = columns_to_fill(source, records, fields, optional_target) if required is None else required
@@ -57,9 +67,18 @@ def load_posts(
     optional_target: bool = False,
     prompt_template: str | None = None,
 ) -> "DatasetDict":
-    """A `DatasetDict` of `train`, `validation` and `test` from tables, a folder of photos or a Hub data set.
+    """Load examples for the trainers, split with no leak from a held-out row into training.
 
-    Posts with targets are taken to be for sarcasm, unless `prompt_template` asks for something else.
+    Args:
+        source: A table, a folder of tables or of photos, or a Hub data set.
+        seed: Seeds the 8:1:1 split of data that has none.
+        columns: The table's name for each of our columns, where it differs.
+        skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
+        optional_target: Whether some rows may lack a target.
+        prompt_template: The prompt, which decides the task. Without one, rows with targets are the default task's.
+
+    Returns:
+        A `DatasetDict` of `train`, `validation` and `test`.
     """
     from datasets import DatasetDict
 
@@ -74,6 +93,7 @@ def load_posts(
 def read_records(
     source: str | Path, required: Collection[str], fields: Collection[str], columns: Mapping[str, str] | None
 ) -> list[Record]:
+    """The unchecked records of a table or a folder of photos."""
     if not is_photo_folder(source):
         return read_table(source, required, (*COLUMNS, *PAIR), columns, expected=REQUIRED, fields=fields)
     if lacking := [name for name in (*required, *fields, *(columns or ())) if name not in ("image", "id")]:
@@ -88,7 +108,7 @@ def read_records(
 def columns_to_fill(
     source: str | Path, records: Sequence[Record], fields: Collection[str] = (), optional_target: bool = False
 ) -> list[str]:
-    """Those that may have no blank cell. A `target` or `text` that is blank throughout is taken out of the records."""
+    """The columns that may have no blank cell. Takes a `target` or `text` that is all blank out of the records."""
     filled = {name for record in records for name, cell in record.cells.items() if not is_blank(cell)}
     for name in (name for name in _OTHER_NAMES if name not in filled and name not in fields):
         _refuse_misnamed(source, name, sorted(filled - {*COLUMNS, *fields}))
@@ -100,7 +120,7 @@ def columns_to_fill(
 
 
 def _refuse_misnamed(source: str | Path, name: str, titles: Sequence[str]) -> None:
-    """Or a slip in a title would change the task."""
+    """Refuse a title that is nearly `name`, since that slip would change the task."""
     for title in titles:
         if get_close_matches(fold(title), _OTHER_NAMES[name], cutoff=0.75):
             raise UserError(

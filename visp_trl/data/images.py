@@ -24,10 +24,10 @@ MAX_BYTES = 200_000_000
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"}
 
 DESCRIPTION = "visp_description"
-"""The metadata of a card that stands in for a picture."""
+"""The metadata of a card that stands in for an image."""
 _MAX_DESCRIPTION = 300
 
-# Image libraries copy a picture several times, and resize a strip through a picture as long as it and far wider.
+# Image libraries copy an image several times, and resize a strip through an image as long as it and far wider.
 _MOST_PIXELS_READ, _LONGEST_SIDE_READ = 52_000_000, 16_384
 _TILE_SIDE = 1024
 
@@ -50,9 +50,14 @@ register_heif_opener()
 
 
 def load_image(source: ImageLike, *, full_size: bool = False) -> Image.Image:
-    """An upright 8-bit RGB picture of the caller's own: the first frame, with transparency on white.
+    """Open an image as a viewer shows it: upright, in 8-bit RGB, the first frame, and with transparency on white.
 
-    Without `full_size`, a huge picture or a very long strip is divided by a whole number.
+    Args:
+        source: A path, or an image, which is left unchanged.
+        full_size: Whether to keep the size of a huge image or a very long strip, which is otherwise reduced.
+
+    Returns:
+        A new image.
     """
     image = source if isinstance(source, Image.Image) else _decode(Path(source))
     image.load()
@@ -94,7 +99,7 @@ class LazyImage(Image.Image):
 
 
 def pixel_digest(image: Image.Image) -> str:
-    """Equal for pictures with the same size and pixels."""
+    """A hash that is equal for images with the same size and pixels."""
     content = hashlib.sha256(repr((image.mode, image.size)).encode())
     for box in _tiles(image.size, _TILE_SIDE):
         content.update(image.crop(box).tobytes())
@@ -111,11 +116,12 @@ def image_problem(path: str) -> str | None:
 
 
 def list_images(folder: Path) -> list[str]:
+    """The sorted paths of the folder's visible image files."""
     return sorted(str(path) for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """`ImageOps.exif_transpose` also writes the other tags back, and fails on a damaged one."""
+    """What makes the image upright, if anything. `ImageOps.exif_transpose` would fail on a damaged tag."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -131,7 +137,7 @@ def _tiles(size: tuple[int, int], side: int) -> Iterator[tuple[int, int, int, in
 
 
 def _rgb(image: Image.Image, divisor: int) -> Image.Image:
-    """A tile at a time, since each step of the conversion makes a copy of up to eight bytes a pixel."""
+    """Convert and reduce a tile at a time, since each step makes a copy of up to eight bytes a pixel."""
     if image.mode == "RGB" and not image.has_transparency_data:
         return image.reduce(divisor)
     # `convert` would clip deep grey to black or white.
@@ -148,7 +154,7 @@ def _rgb(image: Image.Image, divisor: int) -> Image.Image:
 
 
 def _grey_scale(image: Image.Image) -> Callable[[Image.Image], np.ndarray]:
-    """From a tile of a deep grey picture to its levels from 0 to 255."""
+    """From a tile of a deep grey image to its levels from 0 to 255."""
     if image.mode.startswith("I;16"):
         return lambda tile: np.asarray(tile) >> 8
     sample_format = getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat, (1,))
@@ -214,7 +220,7 @@ def _open(content: bytes) -> Image.Image:
 
 
 def _lacks_only_its_end(jpeg: bytes) -> bool:
-    """A whole picture is the same whatever follows it, while a truncated one takes that for its missing part."""
+    """Whether a JPEG has all its pixels: only a truncated one changes with the bytes that follow it."""
 
     def pixels(filler: bytes) -> str:
         restarts = b"".join(filler + bytes([0xFF, marker]) for marker in range(0xD0, 0xD8))

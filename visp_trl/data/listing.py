@@ -8,7 +8,7 @@ _MAX_SHOWN = 20
 
 
 def listed(items: Sequence[str], separator: str = "\n") -> str:
-    """The first items. Where there are more, all are written to a file, which it names."""
+    """Join the first items for a message. If there are more, write all to a file, and name that."""
     if len(items) <= _MAX_SHOWN:
         return separator.join(items)
     path = cache_dir("messages") / f"{digest(items)[:12]}.txt"

@@ -39,7 +39,19 @@ def clean_rows(
     finish: Callable[[Row], None] | None = None,
     offers_optional_target: bool = False,
 ) -> list[Row]:
-    """Rows with string ids, absolute image paths and canonical splits. `finish` may change a row or refuse it."""
+    """Check a table's records, and refuse all the bad ones in one message.
+
+    Args:
+        records: The records as they were read.
+        required: The columns that every row must fill.
+        images: The folder that image paths start from. By default the table's.
+        skip_bad_rows: Whether to leave out bad rows, with a warning.
+        finish: Changes a row in place, or refuses it with a `UserError`.
+        offers_optional_target: Whether the message may suggest `--optional_target`.
+
+    Returns:
+        Rows with string ids, absolute image paths and canonical split names.
+    """
     rows, problems = [], []
     places: dict[str, str] = {}
     check_image = cache(image_problem)
@@ -75,14 +87,14 @@ def clean_rows(
 
 
 def image_path(folder: str | Path, typed: str) -> str:
-    """Spaces around a name are stray unless the file has them. A CSV's reader drops one before the name."""
+    """The absolute path that a cell names. Spaces around the name are dropped, unless the file has them."""
     start, name = Path(folder).absolute(), trimmed(typed).replace("\\", "/")
     paths = [str(start / spelling) for spelling in (typed, name, f" {name}")]
     return next(filter(os.path.isfile, paths), paths[1])
 
 
 def _clean_cells(row: Row, required: Collection[str]) -> None:
-    """A column that need not be text is left as it is, since the run may never read it."""
+    """Clean a row in place. A column that need not be text is left as it is, since the run may never read it."""
     for name, cell in row.items():
         if isinstance(cell, list | dict) and is_too_deep(cell):
             raise UserError(f"`{name}` {TOO_DEEP}")
@@ -105,7 +117,7 @@ def _clean_cells(row: Row, required: Collection[str]) -> None:
 
 
 def object_names(cell: str) -> list[str] | str:
-    """From text such as `dog, ball` or `['dog', 'ball']`. A count, or a detector's boxes, stay as they are."""
+    """Split text such as `dog, ball` or `['dog', 'ball']` into names. A count, or a list of boxes, stays as it is."""
     names = plain_spaces(cell_text("objects", cell)).strip().strip("[]")
     if re.search(r"[{\[]", names) or re.fullmatch(r"[\d\s.,-]+", names):
         return cell

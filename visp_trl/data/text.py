@@ -1,4 +1,4 @@
-"""Compare posts by their words, in any script and whichever way a source tokenised them."""
+"""Compare rows by their words, in any script and whichever way a source tokenised them."""
 
 import re
 import unicodedata
@@ -38,22 +38,24 @@ def words(text: str) -> list[str]:
 
 
 def spaced_words(text: str) -> list[str]:
-    """What stands between spaces, as the paper counts words; in a script without spaces, each character."""
+    """Words as the paper counts them: what stands between spaces, or each character of a script without them."""
     return [word for piece in text.split() for word in (words(piece) if _UNSPACED_CHARACTER.search(piece) else [piece])]
 
 
 def is_latin(word: str) -> bool:
+    """Whether the word is ASCII, or has a Latin letter."""
     return word.isascii() or bool(_LATIN.search(word))
 
 
 def ngrams(tokens: Sequence[str], n: int) -> list[tuple[str, ...]]:
+    """Every run of `n` tokens, in order."""
     return [tuple(tokens[start : start + n]) for start in range(len(tokens) - n + 1)]
 
 
 def text_key(text: str) -> str:
-    """Equal for two texts that differ in case, spacing, punctuation, closing hashtags, or emoji beside their words.
+    """A key for matching texts, which ignores case, spacing, punctuation, closing hashtags and emoji beside words.
 
-    Sources drop or encode emoji, and a post that lost them is still a leak. A number keeps its sign and its point.
+    Sources drop or encode emoji, and a row that lost them is still a leak. A number keeps its sign and its point.
     """
     spelt = unicodedata.normalize("NFKC", _compared_part(text)).translate(_DASHES)
     numbers = _NUMBER_PART.findall(_THOUSANDS_COMMA.sub("", spelt))
@@ -82,7 +84,7 @@ def _compared_part(text: str) -> str:
 
 
 def copy_key(text: str) -> str:
-    """`text_key` for dropping a row as a copy: another emoji makes another comment."""
+    """The key by which a row is dropped as a copy: `text_key`, except that another emoji makes another text."""
     return text_key(text) + "".join(word for word in words(text) if _EMOJI.match(word))
 
 
@@ -101,11 +103,11 @@ _HASHTAG_WORD = regex.compile(r"(?<!\w)# ?\d*[[\p{L}_]--[\p{Han}\p{Hiragana}\p{K
 
 
 def plain_text(text: str) -> str:
-    """Without case, punctuation and hashtags. A text of hashtags alone keeps their words."""
+    """The text without case, punctuation and hashtags. A text of hashtags alone keeps their words."""
     text = EMOJI_CODE.sub(" ", text)
     return " ".join(words(_HASHTAG_WORD.sub(" ", text)) or words(text))
 
 
 def as_read_by(config: Any, texts: Sequence[str]) -> list[str]:
-    """A model that learnt from plain text says so in its config."""
+    """The texts as a model reads them: as `plain_text`, if its config says that it learnt from that."""
     return [plain_text(text) for text in texts] if getattr(config, "plain_text", False) else list(texts)

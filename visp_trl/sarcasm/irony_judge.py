@@ -39,7 +39,21 @@ def train_judge(
     device: torch.device,
     precision: str,
 ) -> dict[str, Any]:
-    """`data` has TweetEval's layout: `train_text.txt` and `train_labels.txt`, and the same for `val` and `test`."""
+    """Fine-tune a text classifier to detect irony, and save it.
+
+    Args:
+        data: A folder in TweetEval's layout: `train_text.txt` and `train_labels.txt`, and so for `val` and `test`.
+        folder: Where the judge is saved.
+        name: The folder or Hub id of the pretrained model.
+        epochs: Passes over the training texts.
+        learning_rate: AdamW's peak rate.
+        seed: Seeds the new head and the batches.
+        device: Where it trains.
+        precision: `no`, `bf16` or `fp16`.
+
+    Returns:
+        What `judge.json` stores, with the figures on the validation and test splits.
+    """
     check_outputs(folders=[folder], inputs=[])  # an empty folder holds no input
     job = JobFolder(folder, "new judge", end_mark=JUDGE_RESULT)
     job.refuse_other_files()

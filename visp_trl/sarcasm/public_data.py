@@ -9,6 +9,7 @@ from visp_trl.errors import UserError
 
 
 def read_more_plus(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
+    """The posts of MORE+'s three tables, each with its picture from the first of `image_folders` that has it."""
     records = []
     for name in ("train_df.tsv", "val_df.tsv", "test_df.tsv"):
         for record in read_table(
@@ -24,7 +25,7 @@ def read_more_plus(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
 
 
 def read_msti(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
-    """An `image_ids.csv` of `msti_id` and `post_id` in the folder lets images be found by post id too."""
+    """MSTI's posts. An `image_ids.csv` of `msti_id` and `post_id` in the folder finds pictures by post id too."""
     post_ids = {}
     if (folder / "image_ids.csv").exists():
         pairs = read_table(folder / "image_ids.csv", ("msti_id", "post_id"), has_columns_flag=False)
@@ -71,7 +72,7 @@ def _msti_posts(path: Path) -> list[tuple[int, str, list[tuple[str, str]]]]:
 
 
 def _spans(tagged: list[tuple[str, str]]) -> Iterator[str]:
-    """An `I-S` with no `B-S` before it opens a span too."""
+    """The tagged targets. An `I-S` with no `B-S` before it opens one too."""
     span: list[str] = []
     for token, tag in [*tagged, ("", "O")]:
         if span and tag != "I-S":

@@ -35,7 +35,7 @@ def paper_spelling(text: str) -> str:
 
 
 def natural_spelling(text: str) -> str:
-    """As a person would post it. The emoji codes have no published key, so they go; `<num>` cannot be restored."""
+    """The text as a person would post it. Emoji codes go, as they have no published key; `<num>` stays."""
     text = paper_spelling(html.unescape(EMOJI_CODE.sub(" ", paper_spelling(text))))
     for pattern, joined in _JOINS:
         text = pattern.sub(joined, text)

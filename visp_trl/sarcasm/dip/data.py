@@ -34,9 +34,18 @@ def load_labelled(
     skip_bad_rows: bool = False,
     held_out: Iterable[Row] = (),
 ) -> Splits:
-    """Rows of `id`, `image`, `text`, `label` and `borrowed`, from a table or MMSD2.0's folder.
+    """Load and split the detector's data.
 
-    No post borrows the picture of one in `held_out`, or of the table's own validation and test posts.
+    Args:
+        source: A table, or MMSD2.0's folder.
+        images: The folder of its pictures. By default the table's.
+        seed: Seeds the split, and the choice of borrowed pictures.
+        borrow_missing_images: Whether a post whose picture is missing gets a random one of that folder.
+        skip_bad_rows: Whether to leave out the rows that cannot be used.
+        held_out: Posts whose pictures are never borrowed, like those of the table's own validation and test posts.
+
+    Returns:
+        Rows of `id`, `image`, `text`, `label` and `borrowed`.
     """
     records = read_labelled(source, images)
     missing = without_image(records)
@@ -70,6 +79,7 @@ def read_labelled(source: str | Path, images: str | Path | None) -> list[Record]
 
 
 def labelled_rows(records: Sequence[Record], skip_bad_rows: bool = False) -> list[Row]:
+    """Check the records, and read each label as 1 or 0."""
     return clean_rows(records, ("text", "label"), skip_bad_rows=skip_bad_rows, finish=_read_label)
 
 
@@ -78,6 +88,7 @@ def without_image(records: Sequence[Record]) -> list[Record]:
 
 
 def lending_folder(missing: Sequence[Record], images: str | Path | None) -> Path:
+    """The folder from which the `missing` records borrow pictures."""
     return Path(images or Path(missing[0].cells["image"]).parent).absolute()
 
 
@@ -101,7 +112,7 @@ def sarcastic_training(rows: Sequence[Row]) -> list[Row]:
 
 
 def without_posts(labelled: Sequence[Row], posts: Iterable[Row]) -> list[Row]:
-    """A detector learns a text whatever its picture, so even a short one counts as a copy here."""
+    """The labelled rows that are no copy of any of `posts`. A short text counts too, as a detector would learn it."""
     posts = list(posts)
     texts = {text_key(post["text"]) for post in posts if post.get("text")}
     is_copy = ExampleHashes.of(posts).match(labelled)

@@ -32,6 +32,8 @@ def _weighted_mean(states: Tensor, weights: Tensor) -> Tensor:
 
 
 class SentimentHead(nn.Module):
+    """Gives a state's sentiment embedding and its polarity."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.embed = nn.Linear(width, width)

@@ -23,20 +23,24 @@ def classification_metrics(labels: Sequence[int], scores: Sequence[float]) -> di
 
 
 def detector_metrics(score: Scorer, rows: Sequence[Row], seed: int) -> dict[str, float]:
-    """`same_image_ranking` is how often a sarcastic post, on its own image, beats a plain text on that image."""
+    """Measure a detector on labelled rows.
+
+    Beside `classification_metrics`, `same_image_ranking` is how often a sarcastic post, on its own picture, beats a
+    plain text on that picture.
+    """
     scores = score([row["text"] for row in rows], [row["image"] for row in rows])
     metrics = classification_metrics([row["label"] for row in rows], scores)
     plain = [row["text"] for row in rows if not row["label"]]
     choose = random.Random(seed).sample
     duels = [
-        (own, row["image"], rival)
-        for row, own in zip(rows, scores, strict=True)
+        (post_score, row["image"], rival)
+        for row, post_score in zip(rows, scores, strict=True)
         if row["label"] and not row.get("borrowed")
         for rival in choose(plain, min(_PLAIN_RIVALS, len(plain)))
     ]
     if duels:
-        own_scores, images, rivals = zip(*duels, strict=True)
-        margins = np.asarray(own_scores) - np.asarray(score(rivals, images))
+        post_scores, images, rivals = zip(*duels, strict=True)
+        margins = np.asarray(post_scores) - np.asarray(score(rivals, images))
         metrics["same_image_ranking"] = float((np.sign(margins).mean() + 1) / 2)
         metrics["same_image_pairs"] = len(duels)
     return metrics | {"posts": len(rows), "borrowed_images": sum(bool(row.get("borrowed")) for row in rows)}

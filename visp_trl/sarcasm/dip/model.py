@@ -28,6 +28,8 @@ from visp_trl.sarcasm.dip.losses import polarity_loss, sentiment_contrast_loss
 
 
 class DIPConfig(StampedConfig):
+    """The shape of a `DIPModel`. `text_tower` and `image_tower` are its two encoders' configs."""
+
     model_type = "visp_dip"
 
     text_tower: dict[str, Any] | None = None
@@ -42,6 +44,8 @@ class DIPConfig(StampedConfig):
 
 @dataclass
 class DIPOutput(ModelOutput):
+    """What `DIPModel` returns. The loss and its terms need labels."""
+
     loss: Tensor | None = None
     logits: Tensor | None = None
     """(posts,); its sigmoid is the probability of sarcasm."""
@@ -49,6 +53,14 @@ class DIPOutput(ModelOutput):
 
 
 class DIPModel(CompositeModel):
+    """Scores how sarcastic a text is on an image, by their mismatch in sentiment and in meaning.
+
+    Args:
+        config: Its shape.
+        text_tower: A pretrained text encoder. By default one is built from `config`, with random weights.
+        image_tower: A pretrained vision encoder, likewise.
+    """
+
     config_class = DIPConfig
     base_model_prefix = "dip"
 
@@ -70,7 +82,13 @@ class DIPModel(CompositeModel):
 
     @classmethod
     def from_parts(cls, text_model: str, image_model: str, *, freeze_image_tower: bool = False) -> Self:
-        """An untrained detector on two pretrained towers, such as BERT and ViT."""
+        """An untrained detector on two pretrained encoders of equal width.
+
+        Args:
+            text_model: The folder or Hub id of a text encoder, such as BERT.
+            image_model: That of a ViT.
+            freeze_image_tower: Whether the ViT stays as it is in training.
+        """
         refuse_quantised(text_model, image_model)
         text, image = _tower_configs(text_model, image_model)
         config = DIPConfig(
@@ -102,7 +120,16 @@ class DIPModel(CompositeModel):
         labels: Tensor | None = None,
         word_polarities: Tensor | None = None,
     ) -> DIPOutput:
-        """Give `pixel_values`, or `image_states` from `encode_images`. `labels` and `word_polarities` add the loss."""
+        """Score a batch of posts.
+
+        Args:
+            input_ids: The texts, (posts, tokens).
+            attention_mask: 0 on padding, (posts, tokens).
+            pixel_values: The pictures, (posts, 3, height, width).
+            image_states: What `encode_images` returns, in place of `pixel_values`.
+            labels: 1 for a sarcastic post and 0 for a plain one, (posts,). They add the loss.
+            word_polarities: Each token's sentiment from -1 to 1, (posts, tokens). The loss needs it.
+        """
         if image_states is None:
             assert pixel_values is not None, "give pixel_values or image_states"
             image_states = self.encode_images(pixel_values)
@@ -152,7 +179,7 @@ def _tower_configs(text_model: str, image_model: str) -> tuple[Any, Any]:
 
 
 def _check_text_tower(name: str, tower: Any) -> None:
-    """A text's states must not depend on the padding that the rest of its batch calls for."""
+    """Refuse an encoder whose states depend on the padding that the rest of a batch calls for."""
     tokenizer = load_tokenizer(name)
     if not tokenizer.is_fast:
         raise UserError(f"DIP needs to know which word a token is part of, and the tokenizer of `{name}` cannot say.")

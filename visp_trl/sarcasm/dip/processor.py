@@ -23,12 +23,21 @@ _FILE = "dip_processor.json"
 
 @dataclass
 class DIPProcessor(PushToHubMixin):
+    """Turns texts and pictures into the inputs of a `DIPModel`.
+
+    Args:
+        tokenizer: The text encoder's fast tokenizer.
+        pixels: How the vision encoder's pictures are resized and normalised.
+        max_length: The tokens of a text that are read.
+    """
+
     tokenizer: Any
     pixels: PixelSpec
     max_length: int = 128
 
     @classmethod
     def from_parts(cls, text_model: str, image_model: str) -> Self:
+        """The processor for `DIPModel.from_parts` with the same two encoders."""
         tokenizer, text = load_tokenizer(text_model), load_config(text_model)
         with loading(text_model), torch.device("meta"):
             length = min(cls.max_length, longest_input(AutoModel.from_config(text), tokenizer))
@@ -36,6 +45,7 @@ class DIPProcessor(PushToHubMixin):
 
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
+        """Load the processor of a trained detector, from its folder or Hub id."""
         folder = local_folder(name)
         with loading(name):
             saved = read_json(folder / _FILE)
@@ -54,6 +64,7 @@ class DIPProcessor(PushToHubMixin):
         return torch.stack([self.pixels(image) for image in images])
 
     def encode_texts(self, texts: Sequence[str], with_polarities: bool = False) -> dict[str, torch.Tensor]:
+        """`input_ids` and `attention_mask`; and, for training, the `word_polarities`."""
         encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)
         spare = spare_token(self.tokenizer)
         ids = [row or [spare] for row in encoded["input_ids"]]
@@ -72,7 +83,7 @@ class DIPProcessor(PushToHubMixin):
 
 
 def image_state_cache(model: DIPModel, processor: DIPProcessor, precision: str) -> FeatureCache[str]:
-    """Patch states by image path, for a tower that no longer changes."""
+    """A cache of patch states by a picture's path, for a vision encoder that no longer changes."""
 
     def compute(paths: Sequence[str]) -> list[torch.Tensor]:
         return list(model.encode_images(processor.encode_images(paths).to(model.device)))

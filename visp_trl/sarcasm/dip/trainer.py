@@ -20,7 +20,13 @@ from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 @dataclass
 class DIPTrainingConfig(BaseConfig):
-    """`TrainingArguments`, where `learning_rate` is that of the two towers."""
+    """`TrainingArguments` for `DIPTrainer`.
+
+    Args:
+        learning_rate: The rate of the two pretrained encoders.
+        head_learning_rate: The rate of DIP's own layers.
+        calibrate: Whether to fit the classifier's bias to `eval_dataset` after training.
+    """
 
     learning_rate: float = 2e-5
     head_learning_rate: float = 5e-5
@@ -28,7 +34,14 @@ class DIPTrainingConfig(BaseConfig):
 
 
 class DIPTrainer(BaseTrainer):
-    """Rows have `image` (a path), `text` and `label`."""
+    """Trains a `DIPModel` on rows of `image` (a path), `text` and `label` (1 for sarcastic, 0 for plain).
+
+    Args:
+        model: The detector.
+        args: The training arguments.
+        processing_class: The detector's processor.
+        **options: `train_dataset`, `eval_dataset` and `Trainer`'s other arguments.
+    """
 
     def __init__(self, model: DIPModel, args: DIPTrainingConfig, *, processing_class: DIPProcessor, **options: Any):
         super().__init__(model.train(), args, processing_class=processing_class, data_collator=self.collate, **options)
@@ -46,7 +59,7 @@ class DIPTrainer(BaseTrainer):
         return result
 
     def _calibrate(self, rows: list[Row]) -> None:
-        """The likeliest bias is the one at which the mean score is the share of sarcastic posts."""
+        """Shift the bias to its likeliest value, at which the mean score is the share of sarcastic posts."""
         self.model.eval()
         scores = self.scorer.score([row["text"] for row in rows], [row["image"] for row in rows])
         logits, share = logit(np.clip(scores, 1e-7, 1 - 1e-7)), np.mean([row["label"] for row in rows])
