@@ -28,7 +28,7 @@ MACHINE = ["--use_cpu", "--threads", "1", "--mixed_precision", "no"]
 def work(tmp_path, monkeypatch):
     """A copy of a user's folder. Its absolute paths are committed as `/WORK`, and a checkpoint's seal covers them."""
     folder = shutil.copytree(STORED, tmp_path / "work")
-    for file in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
+    for file in [*folder.rglob("*.json"), *folder.rglob("*.yaml"), folder / "study/split.jsonl"]:
         file.write_text(file.read_text().replace("/WORK", str(folder)))
     for seal in folder.rglob("sealed"):
         checksum = zlib.crc32(seal.with_name("adapter_base.json").read_bytes())
@@ -141,3 +141,33 @@ def test_rewards_and_fields_from_python(work):
     generator = SarcasmGenerator.from_pretrained("model", show_toxic=True, reward_options={})
     candidates = generator.candidates("images/rain.png", "the rain", k=2, seed=0, ocr="", fields={})
     assert (len(candidates), candidates.withheld) == (2, 0)
+
+
+def experiment_flags(work):
+    skipped = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
+    return [*MACHINE, "--data", work / "posts.jsonl", "--max_new_tokens", 6, *skipped]
+
+
+def test_a_baseline_that_stopped_before_its_report_keeps_what_it_generated(visp, refused, work):
+    folder = work / "baseline"
+    command = ["baselines", "--config", "llava-1.5-7b", "--model", work / "base", "--output_dir", folder]
+    command += experiment_flags(work)
+    kept = {name: f"kept for {name}" for name in json.loads((folder / "comments-test.json").read_text())}
+    (folder / "comments-test.json").write_text(json.dumps(kept))
+    assert "--top_k: was " in refused(*command, "--top_k", 3)
+    visp(*command)
+    assert {line["id"]: line["prediction"] for line in read_lines(folder / "predictions.jsonl")} == kept
+
+
+@pytest.mark.slow
+def test_a_study_trains_its_next_case_on_the_sft_that_it_has(visp, work):
+    folder = work / "study"
+    command = ["ablations", "--config", "vlm", "--policy_model", work / "base", "--output_dir", folder]
+    command += ["--reward", "variety", "--ranker", "--withhold_toxic", "false", "--written_set", "none", "--controls"]
+    command += ["--lora_r", 2, "--k", 2, "--sft_max_steps", 2, "--ppo_max_steps", 1, *experiment_flags(work)]
+    kept = [folder / "split.jsonl", folder / "seed-42/sft/sft/adapter_model.safetensors"]
+    before = [file.read_bytes() for file in kept]
+    log = visp(*command, "--cases_file", work / "cases.yaml", "--cases", "stages:grpo").err
+    assert "GRPO against" in log and "Supervised fine-tuning" not in log
+    assert [file.read_bytes() for file in kept] == before
+    assert list(json.loads((folder / "ablations.json").read_text())["parts"]["stages"]) == ["sft", "grpo"]
