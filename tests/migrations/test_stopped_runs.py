@@ -37,7 +37,7 @@ def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_le
     settings, inputs = inputs_of(**flags)
     assert list(inputs.posts["train"]) == list(old["train"])
     record_policy(tmp_path / "model", "model", settings, inputs)
-    assert without_learnt(list(old["test"]), Provenance.read(tmp_path / "model"), "test")[1]["trained_on"] == 3
+    assert without_learnt(list(old["test"]), Provenance.read(tmp_path / "model"), "test")[1].trained_on == 3
     again = inputs_of(**flags, overwrite_output_dir=True)[1].posts
     assert not set(again["train"]["image"]) & set(again["test"]["image"])
 

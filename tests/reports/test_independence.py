@@ -14,10 +14,10 @@ from visp_trl import SarcasmGenerator, UserError, load_posts, load_rewards, load
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.models.pretrained import load_tokenizer, locate
-from visp_trl.pipeline import results
-from visp_trl.reports import writing
-from visp_trl.reports.figures import summary
+from visp_trl.reports import runs
 from visp_trl.reports.independence import check_judge, dependent_metrics, reward_models
+from visp_trl.reports.report import Report
+from visp_trl.reports.summary import summary
 from visp_trl.settings.schema import ReportSettings
 
 FAST = ["--skip_metrics", "meteor", "sent_bert", "incongruity", "toxicity"]
@@ -67,8 +67,8 @@ def test_a_metric_is_dependent_if_its_model_is_a_reward_under_any_name(tmp_path)
 def test_the_rewards_dip_stays_out_of_the_summary_and_the_card(run):
     report = json.loads((run / "report.json").read_text())
     assert list(report["not_independent"]) == ["dip"] and "dip" in report["metrics"]
-    assert "dip" not in summary(report).splitlines()[0]
-    assert "dip" in summary(report | {"not_independent": {}}).splitlines()[0]
+    assert "dip" not in summary(Report.model_validate(report)).splitlines()[0]
+    assert "dip" in summary(Report.model_validate(report | {"not_independent": {}})).splitlines()[0]
     (header,) = [line for line in (run / "model/README.md").read_text().splitlines() if line.startswith("| system")]
     assert "cider" in header and "dip" not in header
 
@@ -77,7 +77,7 @@ def test_the_rewards_dip_stays_out_of_the_summary_and_the_card(run):
 def test_scoring_a_run_again_writes_no_comment_twice(visp, run, tmp_path, monkeypatch):
     copy = shutil.copytree(run, tmp_path / "run")
     (copy / "report.json").unlink()
-    for owner, name in ((SarcasmGenerator, "batch"), (results, "single_samples")):
+    for owner, name in ((SarcasmGenerator, "batch"), (runs, "single_samples")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("it wrote again"))
     visp(*SMOKE, "--output_dir", copy)
     ours, theirs = (json.loads((folder / "report.json").read_text()) for folder in (copy, run))
@@ -114,7 +114,7 @@ def test_a_killed_evaluation_runs_again_and_a_finished_one_is_kept(visp, refused
 
     command = ["evaluate", "--predictions", scored, "--data", scored, *FAST, "--output_dir", tmp_path / "out"]
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(writing, "write_json", kill)
+        patch.setattr(Report, "save", kill)
         visp(*command)
     assert (tmp_path / "out/report.html").exists()
     visp(*command)

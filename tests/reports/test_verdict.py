@@ -17,15 +17,16 @@ from smoke_runs import SMOKE
 from visp_trl.data.descriptions import description_card
 from visp_trl.evaluation import scorers
 from visp_trl.evaluation.baselines import floor_comments
-from visp_trl.evaluation.rewarded import reward_lead
+from visp_trl.evaluation.statistics import Difference, reward_lead
 from visp_trl.generation.completions import Completions
 from visp_trl.generation.selection import Candidate, rank
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
-from visp_trl.reports.figures import caveats
 from visp_trl.reports.glossary import glossary
-from visp_trl.reports.predictions import Predictions, files_subject, model_subject
-from visp_trl.reports.verdict import SHUFFLED, verdict, verdict_lines
+from visp_trl.reports.predictions import Predictions, file_predictions, model_predictions
+from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, Report
+from visp_trl.reports.summary import caveats, verdict_lines
+from visp_trl.reports.verdict import verdict
 from visp_trl.reports.writing import write_report
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.mix import RewardMix
@@ -41,7 +42,7 @@ def reported(subject, rows, folder, training=(), **settings):
 
 
 def findings(report, about):
-    return [finding for finding in report["verdict"] if finding["about"] == about]
+    return [finding for finding in report.verdict if finding.about == about]
 
 
 @pytest.fixture
@@ -52,51 +53,52 @@ def photos(posts):
 def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     rows = posts[:12]
     systems = {"mine": [row["target"] for row in rows], "perfect": [row["text"] for row in rows], "mute": ["zz"] * 12}
-    report = reported(files_subject(systems), rows, tmp_path)
-    assert findings(report, "floor")[0]["claim"] == (
+    report = reported(file_predictions(systems), rows, tmp_path)
+    assert findings(report, "floor")[0].claim == (
         "Against the echo floor (the target alone), it ties on CIDEr and BLEU-1."
     )
     perfect, mute = findings(report, "system")
-    assert (perfect["tone"], mute["tone"]) == ("bad", "good")
-    assert perfect["claim"] == "Against perfect, it loses on CIDEr and BLEU-1."
-    low, high = report["differences"]["perfect"]["bleu1"]["interval"]
-    assert f"BLEU-1 {report['metrics']['bleu1'] - 100:.2f} ({low:.2f} to {high:.2f})" in perfect["figures"]
+    assert (perfect.tone, mute.tone) == ("bad", "good")
+    assert perfect.claim == "Against perfect, it loses on CIDEr and BLEU-1."
+    low, high = report.differences["perfect"]["bleu1"].interval
+    assert f"BLEU-1 {report.metrics['bleu1'] - 100:.2f} ({low:.2f} to {high:.2f})" in perfect.figures
 
-    few = reported(files_subject(systems), rows, tmp_path, report_posts=9)
+    few = reported(file_predictions(systems), rows, tmp_path, report_posts=9)
     assert not findings(few, "floor") + findings(few, "system") and "fewer than 10 posts" in verdict_lines(few)[-1]
-    assert (few["posts"], few["drawn_from"]) == (9, 12)
-    assert few["systems"]["perfect"]["bleu1"] == approx(100)
+    assert (few.posts, few.drawn_from) == (9, 12)
+    assert few.systems["perfect"]["bleu1"] == approx(100)
 
 
 def test_no_win_is_called_good_beside_a_clear_loss(posts, tmp_path):
     report = reported(
-        files_subject({"mine": [row["text"] for row in posts[:12]], "rival": ["zz"] * 12}), posts[:12], tmp_path
+        file_predictions({"mine": [row["text"] for row in posts[:12]], "rival": ["zz"] * 12}), posts[:12], tmp_path
     )
-    assert [finding["tone"] for finding in findings(report, "system")] == ["good"]
+    assert [finding.tone for finding in findings(report, "system")] == ["good"]
     for key in ("rouge1", "rougeL"):
-        report["differences"]["rival"][key] = {"difference": -2, "interval": [-3, -1], "posts": 12}
-    (finding,) = findings({"verdict": verdict(report)}, "system")
-    assert finding["tone"] == "mixed" and "ROUGE-L -2.00 (-3.00 to -1.00)" in finding["figures"]
-    assert finding["claim"] == "Against rival, it wins on CIDEr and BLEU-1; loses on ROUGE-1 and ROUGE-L."
+        report.differences["rival"][key] = Difference(difference=-2, interval=[-3, -1], posts=12)
+    report.verdict = verdict(report)
+    (finding,) = findings(report, "system")
+    assert finding.tone == "mixed" and "ROUGE-L -2.00 (-3.00 to -1.00)" in finding.figures
+    assert finding.claim == "Against rival, it wins on CIDEr and BLEU-1; loses on ROUGE-1 and ROUGE-L."
 
 
 def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
     rows = [{"id": str(n), "image": description_card(f"Scene {n}"), "text": f"all about scene{n}"} for n in range(12)]
     texts = [row["text"] for row in rows]
-    facts = {"policy": "A stand-in", "decoding": {"method": "greedy", "k": 1}, "changed_by_shuffling": 1.0}
+    metadata = Metadata(policy="A stand-in", decoding=DecodingUsed(method="greedy", k=1), changed_by_shuffling=1.0)
     subject = Predictions(
-        {"model": texts, SHUFFLED: texts[1:] + texts[:1]}, [[Candidate(text)] for text in texts], None, facts
+        {"model": texts, SHUFFLED: texts[1:] + texts[:1]}, [[Candidate(text)] for text in texts], None, metadata
     )
     report = reported(subject, rows, tmp_path)
     (finding,) = findings(report, "picture")
-    assert finding["tone"] == "note" and finding["claim"].startswith("It uses the description: ")
+    assert finding.tone == "note" and finding.claim.startswith("It uses the description: ")
     assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
 
 
 def test_a_short_answer_that_training_has_too_is_no_copy(posts, tmp_path):
     rows = [{"id": row["id"], "image": row["image"], "text": "red"} for row in posts[:4]]
-    report = reported(files_subject({"mine": ["red"] * 2}), rows[:2], tmp_path, training=rows[2:])
-    assert report["metrics"]["training_duplicates"] == 0 and "reference is in training" not in report["subsets"]
+    report = reported(file_predictions({"mine": ["red"] * 2}), rows[:2], tmp_path, training=rows[2:])
+    assert report.metrics["training_duplicates"] == 0 and "reference is in training" not in report.subsets
 
 
 def test_the_nearest_floor_needs_little_memory():
@@ -110,18 +112,24 @@ def test_the_nearest_floor_needs_little_memory():
 
 
 def test_a_measure_that_is_not_independent_stays_out_of_the_verdict(run):
-    report = json.loads((run / "report.json").read_text())
-    assert report["verdict"] == verdict(report) and report["metrics"].keys() <= glossary(True).keys()
+    report = Report.model_validate_json((run / "report.json").read_text())
+    assert report.verdict == verdict(report) and report.metrics.keys() <= glossary(True).keys()
     assert not [line for line in verdict_lines(report) if "DIP" in line or "reward" in line]
-    assert "DIP score" in verdict(report | {"not_independent": {}})[0]["figures"]
-    systems, gain = report["systems"], report["second_stage"]["differences"]["bleu1"]["difference"]
+    assert "DIP score" in verdict(report.model_copy(update={"not_independent": {}}))[0].figures
+    systems, gain = report.systems, report.second_stage.differences["bleu1"].difference
     assert gain == approx(systems["one sample after PPO"]["bleu1"] - systems["one sample before PPO"]["bleu1"])
 
 
 def test_rewards_are_paired_on_the_posts_where_both_apply():
     before = [float(100 * index) for index in range(11)]
     lead = reward_lead([*(score + 1 for score in before[:10]), None, 5.0], [*before, None], seed=0)
-    assert lead == {"from": 450, "to": 451, "difference": 1, "interval": approx([1, 1]), "posts": 10}
+    assert lead.model_dump(by_alias=True) == {
+        "from": 450,
+        "to": 451,
+        "difference": 1,
+        "interval": approx([1, 1]),
+        "posts": 10,
+    }
     assert reward_lead([1.0, None], [None, 2.0], seed=0) is None
 
 
@@ -136,9 +144,9 @@ def test_floors_need_no_target(posts, photos):
 
 def test_reference_metrics_are_on_the_posts_that_have_one(posts, photos, tmp_path):
     rows = [*posts[:4], *photos[4:]]
-    report = reported(files_subject({"mine": [row.get("text", "zz") for row in rows]}), rows, tmp_path)
-    assert report["metrics"]["bleu4"] == approx(100) and report["metrics"]["rouge1"] == approx(100)
-    assert report["differences"]["references"]["words"] == {"difference": 0, "interval": [0, 0], "posts": 4}
+    report = reported(file_predictions({"mine": [row.get("text", "zz") for row in rows]}), rows, tmp_path)
+    assert report.metrics["bleu4"] == approx(100) and report.metrics["rouge1"] == approx(100)
+    assert report.differences["references"]["words"] == Difference(difference=0, interval=[0, 0], posts=4)
     assert "on the 4 posts that have one" in (tmp_path / "report.html").read_text()
 
 
@@ -146,8 +154,8 @@ def test_a_judge_is_compared_on_the_comments_that_it_rated(photos, tmp_path, mon
     ratings = {"fine": 0.75, "odd": None, "A photo of an everyday scene.": 0.25}
     judge = Mock(LLMJudge, on_rows=lambda rows, texts: [ratings[text] for text in texts], describe=lambda: "a stand-in")
     monkeypatch.setattr(scorers, "load_judge", lambda *_: judge)
-    report = reported(files_subject({"mine": ["fine"] * 11 + ["odd"]}), photos, tmp_path, judge="llm_judge:any")
-    assert (report["metrics"]["judge"], report["metrics"]["judge_unparsed"]) == approx((0.75, 1 / 12))
+    report = reported(file_predictions({"mine": ["fine"] * 11 + ["odd"]}), photos, tmp_path, judge="llm_judge:any")
+    assert (report.metrics["judge"], report.metrics["judge_unparsed"]) == approx((0.75, 1 / 12))
     assert verdict_lines(report)[0] == (
         "Against the fixed floor (one sentence for every picture), it wins on the judge's score. "
         "Judge's score +0.500 (0.500 to 0.500)."
@@ -177,9 +185,9 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
     processor.tokenize_completions = lambda texts: None
     model = SimpleNamespace(device="cpu", describe=lambda: "A stand-in")
     generator = SimpleNamespace(model=model, processor=processor, ranker=ranker, batch=batch)
-    report = reported(model_subject(generator, photos, seed=0), photos, tmp_path)
-    assert (report["changed_by_shuffling"], report["reward"]["over_shuffled"]["difference"]) == (changed, fall)
-    assert [finding["tone"] for finding in findings(report, "picture")] == [tone]
+    report = reported(model_predictions(generator, photos, seed=0), photos, tmp_path)
+    assert (report.changed_by_shuffling, report.reward.over_shuffled.difference) == (changed, fall)
+    assert [finding.tone for finding in findings(report, "picture")] == [tone]
 
 
 @pytest.mark.slow
@@ -196,15 +204,15 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
     flags += ["--prompt_template", "Write alt text.", "--reward", reward, "--ppo_max_steps", 2]
     flags += ["--ppo_learning_rate", 0.1]
     printed = visp(*SMOKE, *flags, "--data", data, "--report_posts", 10, "--output_dir", run).out
-    report, page = json.loads((run / "report.json").read_text()), (run / "report.html").read_text()
+    report, page = Report.model_validate_json((run / "report.json").read_text()), (run / "report.html").read_text()
     written = json.loads((run / ".comments.json").read_text())
     before, after = (fmean(map(len, written[when][1])) for when in ("before", "after"))
-    assert before != after and report["reward"]["gain"]["difference"] == approx(after - before)
-    assert report["single_samples"]["after GRPO"]["reward"] == approx(after)
-    assert report["reward"]["over_fixed"]["from"] == len("A photo of an everyday scene.")
-    assert "no independent evidence" in findings(report, "reward")[0]["figures"]
+    assert before != after and report.reward.gain.difference == approx(after - before)
+    assert report.single_samples["after GRPO"]["reward"] == approx(after)
+    assert report.reward.over_fixed.theirs == len("A photo of an everyday scene.")
+    assert "no independent evidence" in findings(report, "reward")[0].figures
     assert all(line in printed for line in verdict_lines(report))
-    assert list(report["floors"]) == ["fixed"] and not {"bleu1", "target_words"} & report["metrics"].keys()
+    assert list(report.floors) == ["fixed"] and not {"bleu1", "target_words"} & report.metrics.keys()
     assert all(said in printed and said in page for said in ("no reference comments", "no target", "Only 10 of"))
     words = re.sub(r"base64,[^\"]*", "", page + printed).lower()
     assert not re.findall(r"sarcas|irony|\bdip\b|\bppo\b|none", words.split("</style>")[1])
@@ -221,7 +229,7 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
 def test_the_page_fits_a_phone_asks_for_nothing_and_keeps_text_as_text(tab, run, posts, tmp_path):  # noqa: F811
     markup = "<img src=gone.png><script>document.title = 'ran'</script>" + "w" * 200
     rows = [row | {"target": markup, "source": markup} for row in posts[:10]]
-    reported(files_subject({markup: [markup] * 10, "other": [row["text"] for row in rows]}), rows, tmp_path)
+    reported(file_predictions({markup: [markup] * 10, "other": [row["text"] for row in rows]}), rows, tmp_path)
     asked = []
     tab.on("request", lambda request: asked.append(request.url))
     tab.set_viewport_size(PHONE)

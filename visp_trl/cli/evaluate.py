@@ -62,7 +62,7 @@ def evaluate(arguments: Namespace) -> None:
         raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
     quiet_libraries()
     from visp_trl.reports import writing as steps
-    from visp_trl.reports.figures import summary
+    from visp_trl.reports.summary import summary
 
     device, precision = chosen_machine(arguments)
     detector = steps.load_detector(arguments.detector, device, precision) if arguments.detector else None
@@ -72,9 +72,9 @@ def evaluate(arguments: Namespace) -> None:
         scored, subject, seed = _files_subject(arguments, rows)
         subject.toxicity_filter = _filter_of_files(arguments, settings.toxicity_model, device, precision)
     subject.detector = detector or subject.detector
-    subject.facts["left_out"], subject.undrawn = scored.left_out, scored.undrawn
+    subject.left_out, subject.undrawn = scored.left_out, scored.undrawn
     log = Path(arguments.model).absolute().parent / "metrics.jsonl" if arguments.model else None
-    options = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
+    options: dict[str, Any] = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
     with job.locked():
         report = steps.write_report(subject, scored.posts, scored.split, settings, folder, **options)
     print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
@@ -83,7 +83,7 @@ def evaluate(arguments: Namespace) -> None:
 def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettings) -> tuple[Any, Any, int]:
     from visp_trl.pipeline.provenance import learnt_by_saved_policy
     from visp_trl.reports.independence import check_judge, learnt_by_rewards
-    from visp_trl.reports.predictions import model_subject
+    from visp_trl.reports.predictions import model_predictions
     from visp_trl.reports.scored_rows import ScoredPosts
 
     decoding, generator = decoding_options(arguments), saved_model(arguments).load()
@@ -98,17 +98,17 @@ def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettin
     if not arguments.score_learnt:
         scored = scored.without(learnt)
     scored = scored.drawn(settings.report_posts, seed)
-    subject = model_subject(generator, scored.rows, seed, **decoding)
+    subject = model_predictions(generator, scored.rows, seed, **decoding)
     subject.learnt, subject.toxicity_filter = learnt, toxicity_filter
     return scored, subject, seed
 
 
 def _files_subject(arguments: Namespace, rows: list[Any]) -> tuple[Any, Any, int]:
     from visp_trl.data.leaks.provenance import Provenance
-    from visp_trl.reports.predictions import files_subject
+    from visp_trl.reports.predictions import file_predictions
 
     scored, systems = _predicted_posts(arguments, rows)
-    subject = files_subject(systems)
+    subject = file_predictions(systems)
     subject.learnt = Provenance(scored.own_training)
     return scored, subject, _first_seed(arguments.seed)
 
@@ -149,8 +149,8 @@ def rating_sheet(arguments: Namespace) -> None:
             raise UserError(f"{note} To have them rated, pass --show_toxic.")
         print(note)
     count = write_sheet(systems, rows, arguments.posts, _first_seed(arguments.seed), folder)
-    if scored.left_out["posts"]:
-        print(f"{scored.left_out['posts']} posts are left out, since one of the models has learnt them.")
+    if scored.left_out.posts:
+        print(f"{scored.left_out.posts} posts are left out, since one of the models has learnt them.")
     print(f"Give each rater a copy of {folder / SHEET} ({count} comments), and keep {KEY} from them.")
 
 

@@ -22,10 +22,10 @@ def baselines(arguments: Namespace) -> None:
     settings = load_baseline(arguments.config, **given_flags(arguments, BaselineSettings))
     quiet_libraries()
     from visp_trl.experiments.baselines import run_baseline
-    from visp_trl.reports.figures import summary
+    from visp_trl.reports.summary import summary
 
     report = run_baseline(settings)
-    print(f"{report['posts']} posts ({report['split']}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
+    print(f"{report.posts} posts ({report.split}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
 
 
 def ablations_flags(parser: ArgumentParser) -> None:

@@ -2,13 +2,33 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 RESAMPLES = 1000
 # BLEU is smoothed, so two systems that both match nothing differ by a speck. This much is shown as 0.000.
 _NEGLIGIBLE = 5e-4
+
+Values = dict[str, float]
+"""The value of each metric, by its key."""
+Interval = list[float]
+"""The low and the high end of a 95% interval."""
+
+
+class Difference(BaseModel):
+    """One system's metric minus another's, on the `posts` examples that both cover."""
+
+    difference: float
+    interval: Interval
+    posts: int
+
+
+class RewardLead(Difference, populate_by_name=True):
+    """A difference in mean reward, with the two means."""
+
+    theirs: float = Field(validation_alias="from", serialization_alias="from")
+    ours: float = Field(validation_alias="to", serialization_alias="to")
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,7 @@ class Measure:
         statistics[posts] = self.statistics
         return Measure(statistics, self.combine, posts)
 
-    def value(self, posts: Any = slice(None)) -> float:
+    def value(self, posts: np.ndarray | slice = slice(None)) -> float:
         return float(self.combine(self.statistics[posts].sum(0)))
 
     def resampled(self, counts: np.ndarray) -> np.ndarray:
@@ -75,14 +95,23 @@ def interval(draws: np.ndarray) -> list[float]:
     return np.nanpercentile(draws, [2.5, 97.5]).tolist()
 
 
-def paired(own: Measure, other: Measure, counts: np.ndarray) -> dict[str, Any] | None:
-    """`own` minus `other` on the posts that both cover, or None if that is undefined."""
-    both = own.covered & other.covered
-    own, other = own.only(both), other.only(both)
-    if np.isnan(difference := own.value() - other.value()):
+def paired(ours: Measure, theirs: Measure, counts: np.ndarray) -> Difference | None:
+    """`ours` minus `theirs` on the examples that both cover, or None if that is undefined."""
+    both = ours.covered & theirs.covered
+    ours, theirs = ours.only(both), theirs.only(both)
+    if np.isnan(difference := ours.value() - theirs.value()):
         return None
-    draws = own.resampled(counts) - other.resampled(counts)
-    return {"difference": difference, "interval": interval(draws), "posts": int(both.sum())}
+    draws = ours.resampled(counts) - theirs.resampled(counts)
+    return Difference(difference=difference, interval=interval(draws), posts=int(both.sum()))
+
+
+def reward_lead(rewards: Sequence[float | None], others: Sequence[float | None], seed: int) -> RewardLead | None:
+    """The mean of `rewards` against that of `others`, on the examples where both have one."""
+    ours, theirs = mean_of_known(rewards), mean_of_known(others)
+    if not (lead := paired(ours, theirs, resample_counts(len(rewards), seed))):
+        return None
+    both = ours.covered & theirs.covered
+    return RewardLead(ours=ours.value(both), theirs=theirs.value(both), **lead.model_dump())
 
 
 def direction(bounds: Sequence[float]) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from visp_trl import launch
-from visp_trl.data.leaks.left_out import describe, drawn, without_learnt
+from visp_trl.data.leaks.left_out import drawn, without_learnt
 from visp_trl.errors import UserError
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.experiments.comparison import compare_cases
@@ -19,7 +19,7 @@ from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.reports.independence import dependent_metrics, learnt_by_rewards
-from visp_trl.reports.writing import detector_in
+from visp_trl.reports.predictions import detector_in
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
@@ -106,7 +106,7 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> di
         learnt |= learnt_by_saved_policy(model)
     rows, left_out = without_learnt(study.scored_posts, learnt, settings.report_split)
     if not rows:
-        raise UserError(f"No {settings.report_split} post is left to compare the cases on ({describe(left_out)}).")
+        raise UserError(f"No {settings.report_split} post is left to compare the cases on ({left_out.reasons}).")
     rows = drawn(rows, settings.report_posts, settings.seed)
     scored = {row["id"] for row in rows}
 
@@ -121,7 +121,7 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> di
         **STAMP,
         "split": settings.report_split,
         "posts": len(rows),
-        "left_out": left_out,
+        "left_out": left_out.model_dump(exclude_unset=True),
         "not_independent": dependent_metrics(settings, ranked_by, detector),
         "seeds": list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
     }

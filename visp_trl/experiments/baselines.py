@@ -13,7 +13,7 @@ from transformers import set_seed
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import REQUIRED, read_posts
-from visp_trl.data.leaks.left_out import describe, without_learnt
+from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
@@ -34,8 +34,10 @@ from visp_trl.models.pretrained import public_name
 from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.reports.independence import check_judge
+from visp_trl.reports.predictions import Predictions
+from visp_trl.reports.report import DecodingUsed, Metadata, Report
 from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
-from visp_trl.reports.writing import Predictions, load_detector, write_report
+from visp_trl.reports.writing import load_detector, write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
 from visp_trl.scoring.loading import option_names
@@ -63,7 +65,7 @@ _WEIGHTS = "model (the content of its files)"
 _FREE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
 
 
-def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
+def run_baseline(settings: BaselineSettings) -> Report:
     """A second call reuses the fine-tuned model and each finished batch of comments."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("A baseline runs in one process. Launch it with --num_processes 1.")
@@ -78,7 +80,7 @@ def run_baseline(settings: BaselineSettings) -> dict[str, Any]:
         return _run(job, settings, device)
 
 
-def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> dict[str, Any]:
+def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Report:
     folder, split, precision = job.path, settings.report_split, settings.mixed_precision
     before = job.existing_record("settings").get("settings", {})
     posts = _load_posts(settings, before.get("data"), device)
@@ -98,7 +100,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> di
         list(posts[split]), Provenance(ExampleHashes.of(posts["train"] if is_trained else ())), split
     )
     if not rows:
-        raise UserError(f"No {split} post is left to score ({describe(left_out)}). Choose another --output_dir.")
+        raise UserError(f"No {split} post is left to score ({left_out.reasons}). Choose another --output_dir.")
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(posts)
@@ -120,15 +122,16 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> di
     written = _write(writer, list(posts[split]), progress)
     texts = [written[row["id"]] for row in rows]
 
-    facts = {
-        "policy": f"{public_name(settings.model)}, {'fine-tuned' if is_trained else 'prompted'} as a baseline",
-        "decoding": {"method": settings.decoding, "k": 1} | settings.model_dump(include={"temperature", "top_k"}),
-        "training": settings.model_dump(include=SCHEDULE) if is_trained else None,
-        "max_prompt_length": settings.max_prompt_length,
-        "synthetic": settings.data is None,
-        "left_out": left_out,
-    }
-    subject = Predictions({"model": texts}, [[Candidate(text)] for text in texts], detector, facts)
+    metadata = Metadata(
+        policy=f"{public_name(settings.model)}, {'fine-tuned' if is_trained else 'prompted'} as a baseline",
+        decoding=DecodingUsed(method=settings.decoding, k=1, temperature=settings.temperature, top_k=settings.top_k),
+        training=settings.model_dump(include=SCHEDULE) if is_trained else None,
+        max_prompt_length=settings.max_prompt_length,
+        synthetic=settings.data is None,
+    )
+    subject = Predictions(
+        {"model": texts}, [[Candidate(text)] for text in texts], detector, metadata, left_out=left_out
+    )
     return write_report(
         subject, {**posts, split: rows}, split, settings, folder, seed=settings.seed, device=device, precision=precision
     )

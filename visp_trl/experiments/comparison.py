@@ -13,7 +13,7 @@ from visp_trl.evaluation.cheating import variety
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
 from visp_trl.evaluation.statistics import defined, interval, resample_counts
 from visp_trl.evaluation.undefined import why_undefined
-from visp_trl.reports.figures import HEADLINE
+from visp_trl.reports.report import HEADLINE
 
 BySeed = Mapping[int, Sequence[str]]
 

@@ -13,8 +13,8 @@ from visp_trl.hub.card_data import DEMO_SET, training_data
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reports.figures import all_values, caveats, headline
-from visp_trl.reports.verdict import verdict_lines
+from visp_trl.reports.report import Report
+from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.scoring.builtin import DIP, DIP_LOGIT
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import flatten
@@ -36,7 +36,7 @@ def policy_card(
     processor: PolicyProcessor,
     settings: Settings,
     ranker: Sequence[Mapping[str, Any]],
-    report: Mapping[str, Any] | None,
+    report: Report | None,
     withholds: bool = False,
     training: Sequence[Row] = (),
 ) -> str:
@@ -49,7 +49,7 @@ def policy_card(
     )
     uses_dip = any(entry["kind"] in (DIP, DIP_LOGIT) for entry in ranker)
     uses_dip |= any(parse_spec(spec).uses_own_dip for spec in settings.reward)
-    sarcasm = is_sarcasm(processor.prompt_template, uses_dip) or bool(report and report.get("sarcasm"))
+    sarcasm = is_sarcasm(processor.prompt_template, uses_dip) or bool(report and report.sarcasm)
     models = {"policy": policy.description, "ranked by": [f"{entry['name']} x {entry['weight']}" for entry in ranker]}
     stands_in = sarcasm and not policy.stock_usage and set(map(_repo, policy.sources.values())) != _PAPERS_MODELS
     tags = [*(["sarcasm-generation"] if sarcasm else []), "sft" if settings.ppo.skipped else settings.algorithm]
@@ -158,23 +158,23 @@ def _stock_usage(code: str | None) -> list[str]:
     ]
 
 
-def _results(report: Mapping[str, Any]) -> str:
-    names = headline(report)
+def _results(report: Report) -> str:
+    names = report.headline
     rows = [["system", *names], ["---"] * (len(names) + 1)]
     rows += [
         [system, *(f"{own[name]:.2f}" if name in own else "-" for name in names)]
-        for system, own in all_values(report).items()
+        for system, own in report.all_values.items()
     ]
-    decoding = report["decoding"]
-    floors = report.get("floors")
+    decoding, floors = report.decoding, report.floors
+    assert decoding, "only a report on prediction files has none"
     return _join(
-        f"On {report['posts']} {report['split']} posts, with {decoding['method']} decoding "
-        f"and the best of {decoding['k']}."
+        f"On {report.posts} {report.split} posts, with {decoding.method} decoding "
+        f"and the best of {decoding.k}."
         + (f" The floors, which learn nothing, are: {', '.join(floors)}." if floors else ""),
         *verdict_lines(report),
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         *caveats(report),
-        "" if "judge" in names or not report.get("sarcasm", True) else "No independent judge was run.",
+        "" if "judge" in names or not report.sarcasm else "No independent judge was run.",
     ).rstrip()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.integrations import get_available_reporting_integrations
 
-from visp_trl.data.leaks.left_out import describe, without_learnt
+from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import why_empty
@@ -69,11 +69,11 @@ def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> N
 def warn_of_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> None:
     """`learnt` is what the saved models that the run starts from know already."""
     kept, left_out = without_learnt(rows, learnt, split)
-    if left_out["posts"]:
+    if left_out.posts:
         logger.warning(
             "The models that this run starts from know %d of its %d %s posts (%s), so it will %s. To keep them out of "
             "a detector, train it with `visp train-dip --data`, and use one --seed throughout.",
-            *(left_out["posts"], len(rows), split, describe(left_out)),
+            *(left_out.posts, len(rows), split, left_out.reasons),
             "leave them out of its report" if kept else "end without a report",
         )
 

@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
@@ -19,6 +18,7 @@ from visp_trl.pipeline.run_folder import COMMENTS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards, note, read_record
 from visp_trl.pipeline.withholding import asked_filter, update_filter
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
+from visp_trl.reports.report import Report
 from visp_trl.scoring.ranker import RANKER_FILE, save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import save_filter, withholds
 from visp_trl.settings.schema import Settings
@@ -53,7 +53,7 @@ def export_model(run: Run) -> Path:
     return model
 
 
-def write_card(folder: Path, settings: Settings, report: dict[str, Any] | None, inputs: Inputs | None = None) -> None:
+def write_card(folder: Path, settings: Settings, report: Report | None, inputs: Inputs | None = None) -> None:
     policy, processor = policy_summary(folder), load_processor(folder)
     trained_on = inputs.posts["train"] if inputs else ()
     card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder), trained_on)

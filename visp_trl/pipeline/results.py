@@ -5,16 +5,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from visp_trl import launch
-from visp_trl.data.leaks.left_out import describe, drawn, undrawn_ids, without_learnt
+from visp_trl.data.leaks.left_out import drawn, undrawn_ids, without_learnt
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.rewarded import reward_lead, single_samples
-from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate, filter_toxic
 from visp_trl.pipeline.export import write_card
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import starting_policy
@@ -23,27 +19,24 @@ from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards
-from visp_trl.policies.collation import PromptEncoder
+from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy
-from visp_trl.policies.processor import Decoding
-from visp_trl.reports.figures import conclusions
-from visp_trl.reports.glossary import stage_name
 from visp_trl.reports.independence import learnt_by_rewards
-from visp_trl.reports.predictions import CompletionCache, Predictions, detector_in, model_subject
-from visp_trl.reports.screening import best_shown
+from visp_trl.reports.predictions import CompletionCache
+from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
+from visp_trl.reports.runs import run_predictions
+from visp_trl.reports.summary import run_summary
 from visp_trl.reports.writing import write_report
 from visp_trl.sarcasm.dip.report import detector_line, score_detector
 from visp_trl.sarcasm.linear_probe import reader_line
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardFunction, RewardMix
-from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, load_filter, withholds
+from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, withholds
 from visp_trl.settings.reward_options import JUDGE, RewardOptions, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
-from visp_trl.storage import DamagedFile, digest, file_digest, read_json, write_json
+from visp_trl.storage import DamagedFile, digest, file_digest, read_json
 
 logger = logging.getLogger(__name__)
-
-_EXAMPLES = 5
 
 
 def report_run(
@@ -58,23 +51,26 @@ def report_run(
     asked = settings.model_dump(include={"report_split", *ReportSettings.model_fields}, exclude={"reward_options"})
     if options := deciding(settings.reward_options).get(JUDGE):
         asked["judge_options"] = digest(options)
-    report: dict[str, Any] = {}
+    saved: dict[str, Any] = {}  # of any release, and perhaps of the detector alone
     with suppress(DamagedFile):
-        report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
+        saved = read_json(folder / REPORT_JSON) if (folder / REPORT_JSON).exists() else {}
     made_with = _made_with(settings)
-    if report.get("settings") != asked or report.get("made_with") != made_with:
-        if not (report := _score_run(settings, inputs, rewards or settings.reward, report.get("stages", {}))):
-            return
-        report |= {"settings": asked, "made_with": made_with}
-        report["run"] = {"seconds": round(time.monotonic() - started), "peak_memory_gb": _peak_memory()}
-        write_json(folder / "report.json", report)
+    if saved.get("settings") == asked and saved.get("made_with") == made_with:
+        report = Report.model_validate(saved)
+    elif scored := _score_run(settings, inputs, rewards or settings.reward, saved.get("stages", {})):
+        report = scored
+        report.settings, report.made_with = asked, made_with
+        report.run = RunCost(seconds=round(time.monotonic() - started), peak_memory_gb=_peak_memory())
+        report.save(folder)
+    else:
+        return
     write_card(folder / "model", settings, report, inputs)
-    print(run_summary(report))
+    print(run_summary(report, _reward_model_line(report)))
 
 
 def _score_run(
-    settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction], stages: dict[str, Any]
-) -> dict[str, Any]:
+    settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction], stages: StageResults
+) -> Report | None:
     """`stages` are those of the last report, since their folders may have been removed."""
     folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
 
@@ -90,19 +86,21 @@ def _score_run(
         logger.warning(
             "There is no report: the model or its reward has learnt every %s post (%s). Score it on other posts with "
             "`visp evaluate`.",
-            *(split, describe(left_out)),
+            *(split, left_out.reasons),
         )
-        return {}
+        return None
     rows = drawn(held_out, settings.report_posts, settings.seed)
     logger.info("Scoring %d posts of the %s split.", len(rows), split)
     finished = {name: read_json(folder / name / RESULT) for name in STAGE_FOLDERS if is_finished(folder / name)}
     if "reward" in finished and inputs.labelled is not None:
         finished["reward"]["metrics"] = score_detector(settings, inputs.labelled)
 
-    subject = _subject(settings, inputs, rows, reward, ranker)
-    subject.learnt, subject.undrawn = learnt, undrawn_ids(held_out, rows)
-    subject.detector = subject.detector or detector_in(reward)
-    subject.facts |= {"synthetic": settings.data is None, "stages": stages | finished, "left_out": left_out}
+    cache = CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward))
+    subject = run_predictions(
+        settings, inputs.processor, rows, reward, ranker, cache, lambda: _initial_policy(settings)
+    )
+    subject.learnt, subject.left_out, subject.undrawn = learnt, left_out, undrawn_ids(held_out, rows)
+    subject.metadata.stages = stages | finished
     return write_report(
         subject,
         {**inputs.posts, split: rows},
@@ -116,56 +114,12 @@ def _score_run(
     )
 
 
-def _subject(
-    settings: Settings, inputs: Inputs, rows: list[Row], reward: RewardMix | None, ranker: RewardMix | None
-) -> Predictions:
-    """The model's best comments, beside one plain sample from before the second stage and one from after."""
-    folder, device, precision = Path(str(settings.output_dir)), launch.state().device, settings.mixed_precision
-    written, stage = (
-        CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward)),
-        stage_name(settings.algorithm),
-    )
-
-    def sample(policy: Any) -> Any:
-        reader = PromptEncoder(policy.to(device).eval(), inputs.processor, precision)
-        return single_samples(reader, reward, rows, settings.seed, precision)
-
-    def sample_before() -> Any:
-        if settings.sft.skipped or settings.sft_model:
-            return sample(starting_policy(settings)[0])
-        return sample(load_policy(folder / "sft", precision)) if is_finished(folder / "sft") else None
-
-    before = None if settings.ppo.skipped else written.get("before", sample_before)
-    policy = load_policy(folder / "model", precision).to(device)
-    after = None if settings.ppo.skipped else written.get("after", lambda: sample(policy))
-    decoding = inputs.processor.decoding
-    if ranker is None and decoding.method == "sample":  # nothing could choose among several
-        decoding = replace(decoding, k=1)
-    if after and decoding == Decoding(k=1) and not inputs.processor.controls:
-        written.get("model", lambda: [[asdict(Candidate(text))] for text in after[1]])  # these are its comments too
-    generator = SarcasmGenerator(policy, inputs.processor, ranker, precision)
-    generator.cache_images()
-    trained_on = None if settings.ppo.skipped else reward
-    subject = model_subject(generator, rows, settings.seed, written, trained_on, k=decoding.k)
-
-    samples = {name: one for name, one in ((f"before {stage}", before), (f"after {stage}", after)) if one}
-    subject.systems |= {f"one sample {name}": texts for name, (_, texts, _) in samples.items()}
-    subject.facts["algorithm"] = None if settings.ppo.skipped else stage
-    subject.facts["single_samples"] = {name: figures for name, (figures, _, _) in samples.items()}
-    if before and after and (gain := reward_lead(after[2], before[2], settings.seed)):
-        subject.facts["reward"] = subject.facts.get("reward", {}) | {"is_training_reward": True, "gain": gain}
-    subject.toxicity_filter = load_filter(folder / "model", device, precision)
-    subject.facts["examples"] = [
-        ({"target": rows[index]["target"]} if rows[index].get("target") else {"post": rows[index]["id"]})
-        | {name: texts[index] for name, (_, texts, _) in samples.items()}
-        | {
-            f"best of {len(subject.ranked[index])}": best_shown(
-                *filter_toxic(subject.toxicity_filter, [subject.ranked[index]])
-            )
-        }
-        for index in range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]
-    ]
-    return subject
+def _initial_policy(settings: Settings) -> Policy | None:
+    """The policy from before the RL stage, unless its folder has been removed."""
+    if settings.sft.skipped or settings.sft_model:
+        return starting_policy(settings)[0]
+    sft = Path(str(settings.output_dir), "sft")
+    return load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
 
 
 def _written_key(settings: Settings, rows: Sequence[Row], reward: RewardMix | None) -> str:
@@ -204,23 +158,7 @@ def _peak_memory() -> float | None:
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
 
 
-_PRINTED_EXAMPLES = 3
-
-
-def run_summary(report: dict[str, Any]) -> str:
-    lines = []
-    for example in report["examples"][:_PRINTED_EXAMPLES]:
-        width = max(map(len, example))
-        lines += ["", *(f"{name:>{width}}: {text}" for name, text in example.items())]
-    lines.append("")
-    if "metrics" in (reward := report["stages"].get("reward", {})):
-        lines.append(detector_line(reward["metrics"], report["split"]))
-    elif reward:
-        lines.append(reader_line(reward))
-    if not any(finding["about"] == "reward" for finding in report["verdict"]):
-        lines += [
-            f"Single samples {name}: training reward {figures['reward']:.3f} ± {figures['reward_standard_error']:.3f}"
-            for name, figures in report["single_samples"].items()
-            if "reward" in figures
-        ]
-    return "\n".join([*lines, "", conclusions(report)]).replace("\n\n\n", "\n\n")
+def _reward_model_line(report: Report) -> str | None:
+    if "metrics" in (result := report.stages.get("reward", {})):
+        return detector_line(result["metrics"], report.split)
+    return reader_line(result) if result else None

@@ -1,87 +1,153 @@
-"""`report.html`: one file that needs no network and runs no script."""
+"""The report's page, with its gallery and plots: one HTML file that needs no network and runs no script."""
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from visp_trl.data.images import load_image
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.baselines import FLOORS, fixed_sentence
-from visp_trl.generation.selection import Candidates
-from visp_trl.reports import plots
-from visp_trl.reports.figures import Evaluation, all_values, caveats, headline, provenance, shown_warnings
+from visp_trl.generation.selection import Candidate, Candidates
+from visp_trl.reports.figures import Measurements
 from visp_trl.reports.glossary import glossary, number
+from visp_trl.reports.report import REFERENCES, SHUFFLED, Report
 from visp_trl.reports.screening import Screen, best_shown
-from visp_trl.reports.verdict import SHUFFLED, way_of
+from visp_trl.reports.summary import caveats, shown_warnings, synthetic_warning
+from visp_trl.reports.verdict import outcome_of
 
-_GALLERY_POSTS = 24
+_GALLERY_SIZE = 24
 _THUMBNAIL = (448, 448)
+_STAGE_TITLES = {"reward": "DIP", "sft": "Supervised fine-tuning"}
+_CURVES = {
+    ("reward", "loss"): "Loss",
+    ("sft", "loss"): "Loss",
+    ("ppo", "reward"): "Training reward",
+    ("ppo", "loss"): "Loss",
+    ("ppo", "kl"): "KL from the reference (nats)",
+    ("ppo", "entropy"): "Entropy (nats)",
+    ("ppo", "distinct_2"): "Variety of word pairs",
+}
 
 
-def render_page(evaluation: Evaluation, gallery: Sequence[Mapping[str, Any]], metrics_file: Path | None) -> str:
-    report = evaluation.report
+class GalleryEntry(NamedTuple):
+    """One example, as the page shows it."""
+
+    id: str
+    jpeg: bytes
+    prompt_fields: dict[str, str]
+    completion: str
+    others: list[tuple[str, str]]
+    """The reference completion and those of the other systems, each with its label."""
+    candidates: Sequence[Candidate]
+
+
+class Plot(NamedTuple):
+    """Each plot is a separate image, so that they stack on a narrow screen."""
+
+    description: str
+    png: bytes
+
+
+def render_page(report: Report, measured: Measurements, gallery: Sequence[GalleryEntry], log: Path | None) -> str:
+    """The HTML of `report.html`. It has training curves if `log`, a run's `metrics.jsonl`, exists."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader("visp_trl.reports", "."), autoescape=True)
     environment.filters |= {"number": number, "base64": lambda data: base64.b64encode(data).decode()}
-    has_log = metrics_file is not None and metrics_file.exists()
     return environment.get_template("report.html.jinja").render(
         report=report,
-        values=all_values(report),
         warnings=shown_warnings(report),
-        headline=headline(report),
-        provenance=provenance(report),
+        synthetic_warning=synthetic_warning(report),
         caveats=caveats(report),
-        terms=glossary(report["sarcasm"]),
-        floors=FLOORS | {"fixed": f"{FLOORS['fixed']}, “{fixed_sentence(report['sarcasm'])}”"},
-        way_of=way_of,
-        distributions=list(plots.distributions(evaluation)),
-        curves=list(plots.curves(metrics_file, report.get("algorithm"))) if metrics_file and has_log else [],
+        terms=glossary(report.sarcasm),
+        floors=FLOORS | {"fixed": f"{FLOORS['fixed']}, “{fixed_sentence(report.sarcasm)}”"},
+        outcome_of=outcome_of,
+        distributions=list(_distributions(report, measured)),
+        curves=list(_curves(log, report.algorithm)) if log and log.exists() else [],
         gallery=gallery,
     )
 
 
-def gallery_posts(
-    report: Mapping[str, Any],
+def gallery_entries(
+    report: Report,
     rows: Sequence[Row],
     systems: Mapping[str, Sequence[str]],
     shown: Sequence[Candidates],
     screen: Screen,
-) -> list[dict[str, Any]]:
-    """`shown` has a model's candidates, without those that it withholds. All other texts pass the `screen`."""
-    return [
-        _post(report, row, {name: texts[index] for name, texts in systems.items()}, shown[index], screen)
-        for index, row in enumerate(rows[:_GALLERY_POSTS])
-    ]
-
-
-def _post(
-    report: Mapping[str, Any], row: Row, comments: Mapping[str, str], shown: Candidates, screen: Screen
-) -> dict[str, Any]:
-    subject, is_model = report["subject"], "policy" in report
-    fields = dict.fromkeys(["target", *template_fields(report.get("prompt_template") or "")])
-    others = [("reference", row["text"])] if row.get("text") else []
-    others += [
-        ("with another picture" if name == SHUFFLED else name, text)
-        for name, text in comments.items()
-        # Where one comment is written, the sample from after training is that comment.
-        if name != subject and not (name.startswith("one sample after") and text == comments[subject])
-    ]
-    return {
-        "id": row["id"],
-        "jpeg": _thumbnail(row["image"]),
-        "asked": {name: screen(str(row[name])) for name in fields if row.get(name) not in (None, "", [])},
-        "comment": best_shown(shown) if is_model else screen(comments[subject]),
-        "others": [(name, screen(text)) for name, text in others],
-        "candidates": shown if is_model else [],
-    }
+) -> Iterator[GalleryEntry]:
+    """The first examples. `shown` has a model's candidates, already filtered, and other texts pass the `screen`."""
+    fields = dict.fromkeys(["target", *template_fields(report.prompt_template or "")])
+    for index, row in enumerate(rows[:_GALLERY_SIZE]):
+        completion = systems[report.subject][index]
+        others = [("reference", row["text"])] if row.get("text") else []
+        others += [
+            ("with another picture" if name == SHUFFLED else name, texts[index])
+            for name, texts in systems.items()
+            # Where one candidate is generated, the sample from after training is that completion.
+            if name != report.subject and not (name.startswith("one sample after") and texts[index] == completion)
+        ]
+        yield GalleryEntry(
+            id=row["id"],
+            jpeg=_thumbnail(row["image"]),
+            prompt_fields={name: screen(str(row[name])) for name in fields if row.get(name) not in (None, "", [])},
+            completion=best_shown(shown[index]) if report.policy else screen(completion),
+            others=[(label, screen(text)) for label, text in others],
+            candidates=shown[index] if report.policy else [],
+        )
 
 
 def _thumbnail(path: str) -> bytes:
     image, buffer = load_image(path), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(buffer, "JPEG")
+    return buffer.getvalue()
+
+
+def _distributions(report: Report, measured: Measurements) -> Iterator[Plot]:
+    """Histograms of the completions' scores beside the references', as in the paper's Figure 4."""
+    sides = {"written": measured.by_system[report.subject], REFERENCES: measured.by_system.get(REFERENCES, {})}
+    for metric in ("judge", "dip", "incongruity"):
+        if metric in sides["written"]:
+            name = glossary(report.sarcasm)[metric].name
+            measures = {side: sides[side][metric] for side in sides if metric in sides[side]}
+            scores = [measure.statistics[measure.covered, 0] for measure in measures.values()]
+            figure, axes = _figure(name, "Posts")
+            axes.hist(scores, bins=12, label=list(measures))
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(4))
+            figure.legend(loc="outside upper center", ncols=2, frameon=False)
+            yield Plot(f"Posts by {name}", _png(figure))
+
+
+def _curves(log: Path, algorithm: str | None) -> Iterator[Plot]:
+    lines = [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]]
+    for (stage, key), label in _CURVES.items():
+        points = [(line["step"], line[key]) for line in lines if line["stage"] == stage and line.get(key) is not None]
+        if points:
+            title = _STAGE_TITLES.get(stage) or algorithm or "Second stage"
+            figure, axes = _figure("Optimizer step", label)
+            axes.plot(*zip(*points, strict=True), marker=".")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+            axes.set_title(title)
+            yield Plot(f"{title}: {label}, by step", _png(figure))
+
+
+def _figure(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(3.8, 2.8), layout="constrained")
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(useOffset=False)
+    return figure, axes
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=160)
     return buffer.getvalue()

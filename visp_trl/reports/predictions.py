@@ -11,6 +11,7 @@ import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.reading import read_table
@@ -18,11 +19,11 @@ from visp_trl.data.task import is_sarcasm
 from visp_trl.errors import UserError
 from visp_trl.evaluation.baselines import fixed_sentence
 from visp_trl.evaluation.columns import having
-from visp_trl.evaluation.rewarded import Rewards, reward_lead
+from visp_trl.evaluation.statistics import reward_lead
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
+from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, RewardLeads
 from visp_trl.reports.scored_rows import PREDICTIONS
-from visp_trl.reports.verdict import SHUFFLED
 from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.mix import RewardMix, or_none
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
@@ -48,12 +49,14 @@ class CompletionCache:
 
 @dataclass
 class Predictions:
-    """`ranked` holds the first system's candidates, and `facts` join the report's JSON."""
+    """The completions that a report scores. The first system is its subject, whose candidates are `ranked`."""
 
     systems: dict[str, list[str]]
     ranked: list[list[Candidate]]
     detector: DIPReward | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=Metadata)
+    sarcasm: bool | None = None
+    left_out: LeftOut = NOTHING_LEFT_OUT
     learnt: Provenance = field(default_factory=Provenance)
     undrawn: list[str] = field(default_factory=list)
     """The ids of the split's posts that `report_posts` passed over."""
@@ -61,7 +64,7 @@ class Predictions:
     """For what is quoted. The figures are of all that was written."""
 
 
-def model_subject(
+def model_predictions(
     generator: SarcasmGenerator,
     rows: Sequence[Row],
     seed: int,
@@ -86,18 +89,21 @@ def model_subject(
         "method" if name == "decoding" else name: value for name, value in decoding.items()
     }
     detector = detector_in(generator.ranker) or detector_in(reward)
-    facts: dict[str, Any] = {"policy": generator.model.describe(), "decoding": used | {"k": len(ranked["model"][0])}}
-    facts["prompt_template"] = processor.prompt_template
-    facts |= {"sarcasm": is_sarcasm(processor.prompt_template, uses_dip=detector is not None)}
+    metadata = Metadata(
+        policy=generator.model.describe(),
+        decoding=DecodingUsed.model_validate(used | {"k": len(ranked["model"][0])}),
+        prompt_template=processor.prompt_template,
+    )
+    sarcasm = is_sarcasm(processor.prompt_template, uses_dip=detector is not None)
     shuffled = _with_pictures_shuffled(posts, seed)
     pairs = enumerate(zip(posts, shuffled, strict=True))
     if moved := [at for at, (own, other) in pairs if file_digest(own["image"]) != file_digest(other["image"])]:
         ranked[SHUFFLED] = write(SHUFFLED, shuffled)
         changes = [_unranked(ranked["model"][at]) != _unranked(ranked[SHUFFLED][at]) for at in moved]
-        facts["changed_by_shuffling"] = float(np.mean(changes))
+        metadata.changed_by_shuffling = float(np.mean(changes))
     if reward and not having(posts, "text").all():
         texts = {name: _one_of_each(own, seed) for name, own in ranked.items()}
-        texts["fixed"] = [fixed_sentence(facts["sarcasm"])] * len(posts)
+        texts["fixed"] = [fixed_sentence(sarcasm)] * len(posts)
         scores = memory.get(
             "rewards", lambda: {name: _rewards(generator, reward, posts, texts[name]) for name in texts}
         )
@@ -105,12 +111,12 @@ def model_subject(
         leads = {
             key: reward_lead(scores["model"], scores[name], seed) for key, name in others.items() if name in scores
         }
-        facts["reward"] = {"is_training_reward": training_reward is not None} | leads
+        metadata.reward = RewardLeads(is_training_reward=training_reward is not None, **leads)
     systems = {name: [candidates[0].text for candidates in own] for name, own in ranked.items()}
-    return Predictions(systems, ranked["model"], detector, facts)
+    return Predictions(systems, ranked["model"], detector, metadata, sarcasm)
 
 
-def files_subject(systems: dict[str, list[str]]) -> Predictions:
+def file_predictions(systems: dict[str, list[str]]) -> Predictions:
     return Predictions(systems, [[Candidate(text) for text in texts] for texts in zip(*systems.values(), strict=True)])
 
 
@@ -155,7 +161,9 @@ def _one_of_each(ranked: Sequence[Sequence[Candidate]], seed: int) -> list[str]:
     return [_unranked(candidates)[lot] for candidates, lot in zip(ranked, lots, strict=True)]
 
 
-def _rewards(generator: SarcasmGenerator, reward: RewardMix, posts: Sequence[Row], texts: list[str]) -> Rewards:
+def _rewards(
+    generator: SarcasmGenerator, reward: RewardMix, posts: Sequence[Row], texts: list[str]
+) -> list[float | None]:
     """On each post's own picture."""
     prompts, ids = [generator.processor.prompt(post) for post in posts], generator.processor.tokenize_completions(texts)
     return [or_none(score) for score in reward.score(posts, prompts, texts, ids).total]

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from visp_trl.data.leaks.answers import without_giveaways
-from visp_trl.data.leaks.left_out import describe, drawn, known, undrawn_ids, without_learnt
+from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut, drawn, known, undrawn_ids, without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
@@ -29,7 +29,7 @@ class ScoredPosts:
     split: str
     own_training: ExampleHashes
     """The table's training rows as it has them, on which a system from elsewhere may have been trained."""
-    left_out: dict[str, Any] = field(default_factory=lambda: without_learnt([], Provenance(), "test")[1])
+    left_out: LeftOut = NOTHING_LEFT_OUT
     undrawn: list[str] = field(default_factory=list)
     """The ids of the posts that `report_posts` passed over."""
 
@@ -64,7 +64,7 @@ class ScoredPosts:
         kept, left_out = without_learnt(self.rows, learnt, self.split)
         if not kept:
             raise UserError(
-                f"The model or its reward has learnt all {len(self.rows)} of these posts ({describe(left_out)}), by "
+                f"The model or its reward has learnt all {len(self.rows)} of these posts ({left_out.reasons}), by "
                 "their text or their picture. Give --data with other posts, or pass --score_learnt for inflated scores."
             )
         return replace(self, posts=self.posts | {self.split: kept}, left_out=left_out)
@@ -85,7 +85,7 @@ class ScoredPosts:
                 "Each of these posts was learnt by one of the models, or passed over by its --report_posts, so none "
                 "is left to compare them on."
             )
-        left_out = {"posts": len(ids), "learnt_by_a_system": len(ids), "ids": ids}
+        left_out = LeftOut(posts=len(ids), learnt_by_a_system=len(ids), ids=ids)
         scored = replace(self, posts=self.posts | {self.split: kept}, left_out=left_out, undrawn=undrawn)
         return scored, read_systems(paths, kept, ids + undrawn)
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +20,15 @@ from visp_trl.generation.selection import filter_toxic
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.reports.figures import evaluate_systems
 from visp_trl.reports.independence import dependent_metrics, learnt_by_detector
-from visp_trl.reports.page import gallery_posts, render_page
-from visp_trl.reports.predictions import Predictions as Predictions
-from visp_trl.reports.predictions import detector_in as detector_in
+from visp_trl.reports.page import gallery_entries, render_page
+from visp_trl.reports.predictions import Predictions
+from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report, StageEffect, Withheld
 from visp_trl.reports.scored_rows import LEFT_OUT, NOT_DRAWN, PREDICTIONS
 from visp_trl.reports.screening import Screen, write_shown
 from visp_trl.reports.verdict import verdict
 from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import remove, write_json, write_text
+from visp_trl.storage import STAMP, remove, write_json, write_text
 
 
 def load_detector(name: str, device: torch.device, precision: str) -> DIPReward:
@@ -49,58 +48,68 @@ def write_report(
     device: torch.device,
     precision: str,
     metrics_file: Path | None = None,
-) -> dict[str, Any]:
+) -> Report:
     """`posts[split]` are the scored posts."""
     rows, training = list(posts[split]), [] if split in ("train", "all") else list(posts["train"])
     subject, rows = _drawn(subject, rows, settings.report_posts, seed)
     # Files of predictions do not name their task, and the paper's is the one with a target and a comment.
     like_the_papers = bool((having(rows, "target") & having(rows, "text")).all())
-    sarcasm = subject.detector is not None or subject.facts.get("sarcasm", like_the_papers)
+    sarcasm = subject.detector is not None or (like_the_papers if subject.sarcasm is None else subject.sarcasm)
     dependent = dependent_metrics(settings, subject.learnt.reward_models, subject.detector)
     # A detector that only measures has no say in which posts are scored, but is not asked about those it knows.
     by_detector = learnt_by_detector(subject.detector) if subject.detector and "dip" not in dependent else Provenance()
-    unasked = set(without_learnt(rows, by_detector, split)[1]["ids"])
+    unasked = set(without_learnt(rows, by_detector, split)[1].ids)
     written = next(iter(subject.systems.values()))
     scorers = Scorers(rows, training, settings, subject.detector, device, precision, sarcasm=sarcasm, written=written)
-    evaluation = evaluate_systems(
+    scores, measured = evaluate_systems(
         subject.systems,
         rows,
         training,
         scorers,
         seed,
-        learnt=known(rows, subject.learnt.trained),
+        trained_on=known(rows, subject.learnt.trained),
         known_to_detector=[row["id"] in unasked for row in rows],
         sarcasm=sarcasm,
     )
-    report = evaluation.report
-    report["left_out"] = without_learnt([], Provenance(), split)[1]
-    report["not_independent"] = {name: why for name, why in dependent.items() if name in report["metrics"]}
-    report["unchecked"] = sorted(subject.learnt.unchecked | by_detector.unchecked)
-    report["drawn_from"] = len(rows) + len(subject.undrawn) if subject.undrawn else None
-    report.update(subject.facts, split=split, seed=seed, sarcasm=sarcasm)
-    if len(samples := [f"one sample {name}" for name in report.get("single_samples", ())]) == 2:
-        report["second_stage"] = {"name": report["algorithm"], "differences": evaluation.differences(*samples[::-1])}
-    report["described"] = sum(_is_description(row["image"]) for row in rows)
-    report["verdict"] = verdict(report)
+    report = Report(
+        **STAMP,
+        **dict(scores),
+        **subject.metadata.model_dump(exclude_unset=True),
+        split=split,
+        seed=seed,
+        sarcasm=sarcasm,
+        left_out=subject.left_out,
+        drawn_from=len(rows) + len(subject.undrawn) if subject.undrawn else None,
+        described=sum(_is_description(row["image"]) for row in rows),
+        not_independent={metric: why for metric, why in dependent.items() if metric in scores.metrics},
+        unchecked=sorted(subject.learnt.unchecked | by_detector.unchecked),
+    )
+    if report.algorithm and len(report.single_samples) == 2:
+        before, after = (f"one sample {when}" for when in report.single_samples)
+        report.second_stage = StageEffect(name=report.algorithm, differences=measured.differences(after, before))
+    report.verdict = verdict(report)
     shown, screen = filter_toxic(subject.toxicity_filter, subject.ranked), Screen(subject.toxicity_filter)
-    gallery = gallery_posts(report, rows, subject.systems, shown, screen)
-    if "examples" in report:
-        report["examples"] = [{name: screen(text) for name, text in example.items()} for example in report["examples"]]
+    gallery = list(gallery_entries(report, rows, subject.systems, shown, screen))
+    if report.examples:
+        report.examples = [{label: screen(text) for label, text in example.items()} for example in report.examples]
     if subject.toxicity_filter:
-        counts = {"comments": sum(post.withheld for post in shown), "written": sum(post.generated for post in shown)}
-        report["withheld"] = counts | {"quotes": screen.count}
-    page = render_page(evaluation, gallery, metrics_file)
-    is_model = "model" in subject.systems and "policy" in subject.facts
+        report.withheld = Withheld(
+            comments=sum(candidates.withheld for candidates in shown),
+            written=sum(candidates.generated for candidates in shown),
+            quotes=screen.count,
+        )
+    page = render_page(report, measured, gallery, metrics_file)
     with JobFolder(folder, "report").writing_results(
-        ["report.json", "report.html", *[PREDICTIONS, LEFT_OUT] * is_model]
+        [REPORT_JSON, REPORT_PAGE, *([PREDICTIONS, LEFT_OUT] if report.policy else [])]
     ):
-        if is_model:
+        if report.policy:
             write_shown(folder / PREDICTIONS, rows, shown, subject.toxicity_filter is not None)
             remove(folder / LEFT_OUT)
-            if report["left_out"]["posts"] or subject.undrawn:
-                write_json(folder / LEFT_OUT, report["left_out"] | {NOT_DRAWN: subject.undrawn})
-        write_text(folder / "report.html", page)
-        write_json(folder / "report.json", report)
+            if report.left_out.posts or subject.undrawn:
+                left_out = report.left_out.model_dump(exclude_unset=True)
+                write_json(folder / LEFT_OUT, left_out | {NOT_DRAWN: subject.undrawn})
+        write_text(folder / REPORT_PAGE, page)
+        report.save(folder)
     return report
 
 

@@ -34,7 +34,7 @@ def test_a_short_answer_to_another_picture_is_no_copy(tmp_path):
     rows = [row | {"split": "train" if at < 9 else "test"} for at, row in enumerate(answers(tmp_path, 12))]
     assert split_rows(rows, 0) == rows
     Provenance(ExampleHashes.of(rows[:9])).save(tmp_path)
-    assert without_learnt(rows[8:], Provenance.read(tmp_path), "test")[1]["ids"] == ["8"]
+    assert without_learnt(rows[8:], Provenance.read(tmp_path), "test")[1].ids == ["8"]
     assert [len(split) for split in by_split(answers(tmp_path, 20), 0).values()] == [16, 2, 2]
 
 

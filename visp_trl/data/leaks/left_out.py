@@ -1,9 +1,9 @@
 """Leave out of a score the posts that were learnt, or that were not drawn, and count them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
@@ -11,7 +11,29 @@ from visp_trl.data.rows import Row
 from visp_trl.data.splits import BY_NOTHING, BY_TEXT, LINKED_BY
 
 
-def without_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> tuple[list[Row], dict[str, Any]]:
+class LeftOut(BaseModel, frozen=True):
+    """The examples that a score leaves out because a model has seen them. One may count under several reasons."""
+
+    posts: int
+    """How many there are."""
+    trained_on: int = 0
+    learnt_by_a_reward: int = 0
+    tuned_on: int = 0
+    learnt_by_a_system: int = 0
+    """By a model behind one of the prediction files."""
+    ids: list[str]
+
+    @property
+    def reasons(self) -> str:
+        """Such as `3 trained on, 2 learnt by a reward`."""
+        counts = self.model_dump(exclude={"posts", "ids"})
+        return ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in counts.items() if count)
+
+
+NOTHING_LEFT_OUT = LeftOut(posts=0, trained_on=0, learnt_by_a_reward=0, tuned_on=0, ids=[])
+
+
+def without_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> tuple[list[Row], LeftOut]:
     """The rows to score, and a report's `left_out`. Whoever asks for the training split or the paper's gets it all."""
     if split == "train" or (rows and rows[0].get(LINKED_BY) == BY_NOTHING):
         learnt = Provenance()
@@ -23,7 +45,7 @@ def without_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> tuple
     }
     is_out = [any(flags) for flags in zip(*found.values(), strict=True)]
     ids = [row["id"] for row, out in zip(rows, is_out, strict=True) if out]
-    counts = {"posts": len(ids), **{reason: sum(flags) for reason, flags in found.items()}, "ids": ids}
+    counts = LeftOut(posts=len(ids), ids=ids, **{reason: sum(flags) for reason, flags in found.items()})
     return [row for row, out in zip(rows, is_out, strict=True) if not out], counts
 
 
@@ -39,9 +61,3 @@ def undrawn_ids(rows: Sequence[Row], kept: Sequence[Row]) -> list[str]:
 
 def known(rows: Sequence[Row], marks: ExampleHashes) -> list[bool]:
     return marks.match(rows, by_text_alone=bool(rows) and rows[0].get(LINKED_BY) == BY_TEXT)
-
-
-def describe(left_out: dict[str, Any]) -> str:
-    """Such as `3 trained on, 2 learnt by a reward`. A post may count under several."""
-    reasons = {name: count for name, count in left_out.items() if name not in ("posts", "ids") and count}
-    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in reasons.items())

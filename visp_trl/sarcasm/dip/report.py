@@ -29,8 +29,8 @@ def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
     detector = load_detector(str(folder), launch.state().device, settings.mixed_precision)
     rows, left_out = without_learnt(list(labelled[split]), learnt_by_detector(detector), split)
     figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
-    if figures and left_out["posts"]:
-        figures["left_out_as_learnt"] = left_out["posts"]
+    if figures and left_out.posts:
+        figures["left_out_as_learnt"] = left_out.posts
     write_text(folder / "README.md", detector_card(DIPConfig.from_pretrained(folder), settings, figures))
     return figures
 

@@ -1,0 +1,191 @@
+"""The typed report: what `report.json` holds.
+
+A field that was never set is left out of the file, so a report on prediction files has none of a model's or a run's
+keys. The keys keep the spelling of the first release: a post is an example, and a floor a trivial baseline.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl.evaluation.statistics import Difference, Interval, RewardLead, Values
+from visp_trl.storage import write_json
+
+REPORT_JSON, REPORT_PAGE = "report.json", "report.html"
+REFERENCES = "references"
+"""The reference completions, scored as a system."""
+SHUFFLED = "shuffled images"
+"""The system of a model's completions when each example has another's image."""
+HEADLINE = ("bleu1", "bleu4", "cider", "dip", "judge", "distinct_2", "commonest_opening")
+"""The metrics of a summary table."""
+
+Tone = Literal["good", "bad", "mixed", "unclear", "note"]
+StageResults = dict[str, dict[str, Any]]
+"""The result file of each finished stage, by the name of its folder."""
+
+
+class Finding(BaseModel):
+    """One sentence of the verdict, and the figures that it rests on."""
+
+    about: Literal["floor", "system", "second stage", "reward", "picture", "variety", "evidence"]
+    tone: Tone
+    claim: str
+    figures: str
+
+
+class Coverage(BaseModel):
+    """How many examples have a reference completion, and how many a target."""
+
+    reference: int
+    target: int
+
+
+class Subset(BaseModel):
+    """Every system's metrics on one kind of example, and how many such examples there are."""
+
+    posts: int
+    systems: dict[str, Values]
+
+
+class DecodingUsed(BaseModel):
+    """How the completions were generated. The fields are those of `Decoding`."""
+
+    method: str
+    k: int
+    temperature: float = 1.0
+    top_k: int = 0
+    length: str = "any"
+    strength: str = "any"
+
+
+class RewardLeads(BaseModel):
+    """How much more reward the model's unranked completions earn than others do."""
+
+    is_training_reward: bool
+    """Otherwise it is the ranker."""
+    over_fixed: RewardLead | None = None
+    over_shuffled: RewardLead | None = None
+    gain: RewardLead | None = None
+    """Over the policy before the RL stage."""
+
+
+class StageEffect(BaseModel):
+    """What the RL stage called `name` did to each metric of one unranked sample: after minus before."""
+
+    name: str
+    differences: dict[str, Difference]
+
+
+class Withheld(BaseModel):
+    """What the toxicity filter removed: `comments` of the `written` completions, and `quotes` of other texts."""
+
+    comments: int
+    written: int
+    quotes: int
+
+
+class RunCost(BaseModel):
+    """The time and memory that the run's last process took."""
+
+    seconds: int
+    peak_memory_gb: float | None
+
+
+class Metadata(BaseModel):
+    """What is known of the model behind the completions. Prediction files have none of it."""
+
+    policy: str | None = None
+    """The model, in words."""
+    decoding: DecodingUsed | None = None
+    prompt_template: str | None = None
+    changed_by_shuffling: float | None = None
+    """The share of examples whose candidates change with the image."""
+    reward: RewardLeads | None = None
+    synthetic: bool = False
+    """Whether the examples are the demo set's."""
+
+    # Of a training run.
+    algorithm: str | None = None
+    single_samples: dict[str, Values] = {}
+    """The metrics of one unranked sample for each example, under `before PPO` and `after PPO` or the like."""
+    examples: list[dict[str, str]] = []
+    """A few completions to print, each under its label."""
+    stages: StageResults = {}
+
+    # Of `visp baselines`.
+    training: dict[str, Any] | None = None
+    """The settings of the fine-tuning."""
+    max_prompt_length: int | None = None
+
+
+class Scores(BaseModel):
+    """The metrics of every system on the same examples. A system is a named set of completions."""
+
+    posts: int
+    posts_with: Coverage
+    subject: str
+    """The system that the report is about."""
+    metrics: Values
+    """The subject's."""
+    floors: dict[str, Values]
+    systems: dict[str, Values]
+    references: Values
+    intervals: dict[str, dict[str, Interval]]
+    """By system and metric."""
+    differences: dict[str, dict[str, Difference]]
+    """The subject minus each other system, by system and metric."""
+    subsets: dict[str, Subset]
+    warnings: dict[str, list[str]]
+    """By system: signs that its scores mislead."""
+    implementations: dict[str, str]
+    """By metric: how it is computed."""
+    missing: dict[str, str]
+    """By metric: why it has no value, and the fix."""
+    left_out_of_dip: int
+    """How many examples the `dip` metric skips, since its model was trained on them."""
+
+    @property
+    def all_values(self) -> dict[str, Values]:
+        """The metrics of the systems, the trivial baselines and the reference completions, by name."""
+        return self.systems | self.floors | ({REFERENCES: self.references} if self.references else {})
+
+
+class Report(Metadata, Scores):
+    """An evaluation's scores and metadata, with the verdict and all that qualifies it."""
+
+    format_version: int
+    visp_trl_version: str | None = None
+    split: str
+    seed: int
+    sarcasm: bool
+    """Whether the task is the paper's."""
+    left_out: LeftOut
+    drawn_from: int | None
+    """How many examples there were, if `report_posts` chose among them."""
+    described: int = 0
+    """How many examples have a description in place of an image."""
+    not_independent: dict[str, str]
+    """By metric: why it is no evidence of quality."""
+    unchecked: list[str]
+    """Sentences on the models that have no record of their training data."""
+    second_stage: StageEffect | None = None
+    verdict: list[Finding] = []
+    withheld: Withheld | None = None
+
+    # A training run keeps its report for as long as the first two stay the same.
+    settings: dict[str, Any] | None = None
+    made_with: str | None = None
+    """A hash of the weights and rewards."""
+    run: RunCost | None = None
+
+    @property
+    def headline(self) -> list[str]:
+        """The metrics by which systems are compared. None has a model that is also a reward or the ranker."""
+        computed = {metric for values in self.all_values.values() for metric in values}
+        return [metric for metric in HEADLINE if metric in computed and metric not in self.not_independent]
+
+    def save(self, folder: Path) -> None:
+        """Write `report.json` in `folder`."""
+        write_json(folder / REPORT_JSON, self.model_dump(exclude_unset=True, by_alias=True))
