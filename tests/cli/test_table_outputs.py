@@ -108,7 +108,9 @@ def test_a_drawn_seed_is_kept_and_the_parts_are_those_of_one_call(rows, visp, tm
     visp(*command)
     generator = SarcasmGenerator.from_pretrained("model", reward="own.py", device="cpu", precision="no")
     ranked = generator.batch([row | {"image": f"data/{row['image']}"} for row in rows], seed=11)
-    assert [line["prediction"] for line in read_lines("model/out.jsonl")] == [own[0].text for own in ranked]
+    assert [line["prediction"] for line in read_lines("model/out.jsonl")] == [
+        candidates[0].text for candidates in ranked
+    ]
 
 
 def test_a_part_from_other_inputs_or_options_is_not_mixed_in(rows, visp, refused, tmp_path):

@@ -44,7 +44,8 @@ def judge(tmp_path_factory):
 
 def test_overlap_by_hand():
     values = {
-        name: one.value() for name, one in overlap_measures(["The cat, the mat!"], ["the cat sat on a mat"]).items()
+        name: metric.value()
+        for name, metric in overlap_measures(["The cat, the mat!"], ["the cat sat on a mat"]).items()
     }
     assert values["bleu1"] == approx(100 * math.exp(1 - 6 / 4) * 3 / 4)
     assert values["bleu2"] == approx(100 * math.exp(1 - 6 / 4) * math.sqrt(3 / 4 * 1 / 3))
@@ -102,7 +103,8 @@ def test_variety_copying_and_floors_by_hand():
     training = [{"target": "bus", "text": "one two three four"}, {"target": "late train", "text": "other"}]
     rows = [{"target": "slow train", "ocr": "delayed"}]
     values = {
-        name: one.value() for name, one in CopyScorer(rows, training)(["one two three four delayed train"]).items()
+        name: metric.value()
+        for name, metric in CopyScorer(rows, training)(["one two three four delayed train"]).items()
     }
     assert values == approx(
         {"target_words": 0.5, "prompt_copying": 2 / 6, "words": 6, "training_copying": 1 / 3, "training_duplicates": 0}

@@ -48,22 +48,28 @@ def test_the_papers_word_count_splits_only_unspaced_scripts_further():
     assert spaced_words("it's fine , 真好 दिन") == ["it's", "fine", ",", "真", "好", "दिन"]
 
 
-@pytest.mark.parametrize(("one", "other"), PAIRS.values(), ids=list(PAIRS))
-def test_a_script_survives_cleaning_keys_and_metrics(one, other):
-    assert natural_spelling(f"{one} !") == f"{one}!"
-    assert text_key(f"{one}! #{words(one)[0]}" if one[0].isalpha() else f"{one}!") == text_key(one) != text_key(other)
+@pytest.mark.parametrize(("first", "other"), PAIRS.values(), ids=list(PAIRS))
+def test_a_script_survives_cleaning_keys_and_metrics(first, other):
+    assert natural_spelling(f"{first} !") == f"{first}!"
+    assert (
+        text_key(f"{first}! #{words(first)[0]}" if first[0].isalpha() else f"{first}!")
+        == text_key(first)
+        != text_key(other)
+    )
 
-    copies, swapped = (overlap_measures(texts, [one, other]) for texts in ([one, other], [other, one]))
+    copies, swapped = (overlap_measures(texts, [first, other]) for texts in ([first, other], [other, first]))
     assert {name: measure.value() for name, measure in copies.items()} == approx(
         dict.fromkeys(copies, 100) | {"cider": 1000}
     )
     assert [measure.value() for measure in swapped.values()] == approx([0] * len(copies), abs=1e-6)
-    assert variety([one, one, other]) == approx({"distinct_1": 8 / 12, "distinct_2": 6 / 9, "commonest_opening": 2 / 3})
+    assert variety([first, first, other]) == approx(
+        {"distinct_1": 8 / 12, "distinct_2": 6 / 9, "commonest_opening": 2 / 3}
+    )
 
-    training = [{"target": text, "text": text} for text in (other, one)]
-    rows = [{"target": " ".join(words(one)[:2])}]
-    assert floor_comments(rows, training)["nearest"] == [one]
-    values = {name: measure.value() for name, measure in CopyScorer(rows, training[:1])([one]).items()}
+    training = [{"target": text, "text": text} for text in (other, first)]
+    rows = [{"target": " ".join(words(first)[:2])}]
+    assert floor_comments(rows, training)["nearest"] == [first]
+    values = {name: measure.value() for name, measure in CopyScorer(rows, training[:1])([first]).items()}
     assert values == {"target_words": 1, "prompt_copying": 0.5, "words": 4} | dict.fromkeys(
         ("training_copying", "training_duplicates"), 0
     )
@@ -73,7 +79,7 @@ def test_english_with_a_stray_accent_has_rouge_scores_own_figures():
     written, wanted = "what a lovely day", "what a lovely café " + "day after day " * 40 + "à la carte"
     theirs = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(wanted, written)
     ours = overlap_measures([written], [wanted])
-    assert [ours[name].value() for name in theirs] == approx([100 * one.fmeasure for one in theirs.values()])
+    assert [ours[name].value() for name in theirs] == approx([100 * metric.fmeasure for metric in theirs.values()])
 
 
 def test_another_emoji_makes_another_comment_of_the_same_post():

@@ -116,8 +116,8 @@ def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
     assert "cannot rank comments" in refused(*command) and not (tmp_path / "study").exists()
     (tmp_path / "cases.yaml").write_text("k: {one: {k: 1}, five: {}}")
     visp(*command)
-    one, five = map(read_lines, (tmp_path / "study/seed-42/sft").glob("predictions-*"))
-    assert one == five
+    single, five = map(read_lines, (tmp_path / "study/seed-42/sft").glob("predictions-*"))
+    assert single == five
 
 
 @pytest.mark.slow
@@ -135,7 +135,7 @@ def test_equal_weights_show_no_effect_and_no_case_is_lost(visp, posts, tmp_path)
         return json.loads((tmp_path / "study/ablations.json").read_text())
 
     first = report("reward")["parts"]["reward"]
-    assert {bound for one in first["short"]["differences"].values() for bound in one["interval"]} == {0}
+    assert {bound for difference in first["short"]["differences"].values() for bound in difference["interval"]} == {0}
     report("k")
     again = report("k:five")["parts"]
     assert list(again) == ["reward", "k"] and again["reward"] == first and again["k"]["five"]["against"] == "one"

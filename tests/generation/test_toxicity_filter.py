@@ -106,7 +106,7 @@ def test_from_python_however_the_comments_are_written(model, posts, writes):
     writes(*MIXED)
     for decoding in ("sample", "beam"):
         shown = generator.candidates(**post, decoding=decoding)
-        assert isinstance(shown, list) and ([one.text for one in shown], shown.withheld) == (["so fun"], 2)
+        assert isinstance(shown, list) and ([candidate.text for candidate in shown], shown.withheld) == (["so fun"], 2)
     assert generator(**post) == "so fun"
     for options in ({"k": 1}, {"decoding": "greedy"}):
         assert generator.candidates(**post, **options) == []
@@ -137,7 +137,7 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     assert "4 in all" in log and "empty prediction: 1 of 2" in log
     first, second = read_lines(output)
     assert first == {"id": posts[0]["id"], "prediction": "", "withheld": 3, "candidates": []}
-    assert second["withheld"] == 1 and {one["text"] for one in second["candidates"]} == {"so fun", "great"}
+    assert second["withheld"] == 1 and {candidate["text"] for candidate in second["candidates"]} == {"so fun", "great"}
 
     (judgement,) = read_judgements([str(output)], Reading(posts=str(table)))
     assert len(judgement.comments) == 2

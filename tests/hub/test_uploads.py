@@ -389,11 +389,11 @@ def test_a_pinned_id_outlives_a_later_push(visp, hub, tmp_path, monkeypatch):
     names = [pinned("lab/base"), pinned("lab/base/sft")]
     assert names == [f"lab/base@{repo.sha}", f"lab/base/sft@{repo.sha}"]
     visp("push", small_model(tmp_path / "later", 1), "lab/base", "--hub_replace")
-    own = AutoModel.from_pretrained(tiny).pooler.dense.weight
+    stock_weight = AutoModel.from_pretrained(tiny).pooler.dense.weight
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         for name in names:
-            assert torch.equal(load_weights(AutoModel, name).pooler.dense.weight, own)
+            assert torch.equal(load_weights(AutoModel, name).pooler.dense.weight, stock_weight)
             assert load_config(name).vocab_size == len(load_tokenizer(name))
             assert pinned(name) == name
     monkeypatch.chdir(tmp_path)

@@ -71,11 +71,11 @@ def policy_outputs(work, model):
     labels = processor.completion_labels([row["text"] for row in posts])
     scored = VispModel.from_pretrained(model)(labels=labels, **processor(posts))
     generator = SarcasmGenerator.from_pretrained(model, precision="no", device="cpu")
-    candidates = [one for own in generator.batch(posts, seed=0) for one in own]
+    candidates = [candidate for candidates in generator.batch(posts, seed=0) for candidate in candidates]
     return {
         "logprobs": scored.label_logprobs.flatten().tolist(),
-        "comments": [one.text for one in candidates],
-        "scores": [one.score for one in candidates],
+        "comments": [candidate.text for candidate in candidates],
+        "scores": [candidate.score for candidate in candidates],
     }
 
 
@@ -89,7 +89,9 @@ def run_outputs(work, run):
     steps = [line for line in read_lines(run / "metrics.jsonl") if line["stage"] == "ppo" and "kl" in line]
     return policy_outputs(work, run / "model") | {
         **{name: [line[name] for line in steps] for name in ("step", "loss", "reward", "kl", "ppo_weight")},
-        "rollouts": [one["text"] for line in read_lines(run / "samples.jsonl") for one in line["candidates"]],
+        "rollouts": [
+            candidate["text"] for line in read_lines(run / "samples.jsonl") for candidate in line["candidates"]
+        ],
         "predictions": [line["prediction"] for line in read_lines(run / "predictions.jsonl")],
     }
 

@@ -65,7 +65,7 @@ def test_generating_from_python_and_from_the_command(visp, tmp_path):
     command = ["generate", "--model", MODEL, "--k", 10, "--seed", 0]
     printed = json.loads(visp(*command, "--image", picture, "--target", "the weather", "--ocr", "closed", "--json").out)
     assert printed["prediction"] == candidates[0].text
-    assert [one["score"] for one in printed["candidates"]] == pytest.approx(scores)
+    assert [candidate["score"] for candidate in printed["candidates"]] == pytest.approx(scores)
 
     shutil.copy(picture, tmp_path)
     (tmp_path / "posts.csv").write_text("image,target,ocr\nrain.png,the weather,closed\n")

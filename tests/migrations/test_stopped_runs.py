@@ -25,7 +25,7 @@ from visp_trl.reports.scored_rows import ScoredPosts
 def stopped_in_format_1(folder, **splits):
     (folder / "sft").mkdir(parents=True)
     (folder / "sft/result.json").write_text("{}")
-    facts = {f"the content of --{name}": fingerprint_splits(own) for name, own in splits.items()}
+    facts = {f"the content of --{name}": fingerprint_splits(rows) for name, rows in splits.items()}
     (folder / "run.json").write_text(json.dumps({"format_version": 1, "facts": facts}))
     return folder
 

@@ -109,8 +109,8 @@ def test_dips_text_tower_gives_its_own_states_after_saving(tmp_path, kind):
     reward = DIPReward.from_pretrained(tmp_path / "dip", CPU, "no")
     states = reward.model.text_tower(**reward.processor.encode_texts(TEXTS[:4])).last_hidden_state
     for text, ours in zip(TEXTS, states, strict=False):
-        own = alone(model, tokenizer, text)
-        assert torch.allclose(ours[: len(own)], own, atol=1e-4)
+        stock_outputs = alone(model, tokenizer, text)
+        assert torch.allclose(ours[: len(stock_outputs)], stock_outputs, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -212,10 +212,10 @@ def test_pixels_are_those_of_the_models_own_processor(tmp_path, kind, published)
     config = AutoConfig.for_model(kind)
     config.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(published))
-    own = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    stock_processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
     spec = PixelSpec.for_model(str(tmp_path), config)
     for image in (picture(201, 77), picture(50, 333), picture(31, 30)):
-        assert torch.allclose(spec(image), own(image, return_tensors="pt")["pixel_values"][0], atol=1e-5)
+        assert torch.allclose(spec(image), stock_processor(image, return_tensors="pt")["pixel_values"][0], atol=1e-5)
     spec.save_for_model(tmp_path)
     assert PixelSpec.for_model(str(tmp_path), config) == spec
 
@@ -224,11 +224,15 @@ def test_pixels_are_those_of_the_models_own_processor(tmp_path, kind, published)
     ("kind", "processor"), [("clip", "CLIPImageProcessorPil"), ("siglip", "SiglipImageProcessorPil")]
 )
 def test_a_ranker_stored_in_format_1_gets_its_own_processors_pixels(tmp_path, kind, processor):
-    own = getattr(transformers, processor)()
-    stored = {"image_mean": own.image_mean, "image_std": own.image_std, "resample": int(own.resample)}
+    stock_processor = getattr(transformers, processor)()
+    stored = {
+        "image_mean": stock_processor.image_mean,
+        "image_std": stock_processor.image_std,
+        "resample": int(stock_processor.resample),
+    }
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(stored))
     spec, wide = PixelSpec.for_model(str(tmp_path), AutoConfig.for_model(kind)), picture(201, 77)
-    assert torch.allclose(spec(wide), own(wide, return_tensors="pt")["pixel_values"][0], atol=1e-5)
+    assert torch.allclose(spec(wide), stock_processor(wide, return_tensors="pt")["pixel_values"][0], atol=1e-5)
 
 
 def test_a_processor_that_we_cannot_repeat_is_refused(tmp_path):
@@ -241,12 +245,12 @@ def test_clips_cosine_is_its_own_on_a_wide_picture(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(locate("tiny:bert"))
     text = SIZES | {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     config = transformers.CLIPConfig(text_config=text, vision_config=SIZES | {"image_size": 64})
-    model, own = transformers.CLIPModel(config), transformers.CLIPImageProcessorPil(size=64, crop_size=64)
-    for part in (model, own, tokenizer):
+    model, stock_processor = transformers.CLIPModel(config), transformers.CLIPImageProcessorPil(size=64, crop_size=64)
+    for part in (model, stock_processor, tokenizer):
         part.save_pretrained(tmp_path / "clip")
     ImageTextEmbedder(str(tmp_path / "clip"), CPU, "no").save_pretrained(tmp_path / "ranker")
     wide = picture(300, 80)
-    outputs = model(**tokenizer("oh good", return_tensors="pt"), **own(wide, return_tensors="pt"))
+    outputs = model(**tokenizer("oh good", return_tensors="pt"), **stock_processor(wide, return_tensors="pt"))
     got = rewards(f"image_relevance:{tmp_path / 'ranker'}", ["oh good", TEXTS[-1]], {"image": wide})
     assert got[0] == approx((outputs.text_embeds @ outputs.image_embeds.T).item(), abs=1e-5)
 

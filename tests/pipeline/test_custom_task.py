@@ -50,7 +50,7 @@ def photos(tmp_path_factory, pictures):
 def table(tmp_path, pictures):
     def write(*rows):
         return write_lines(
-            tmp_path / "posts.jsonl", [{"image": one} | row for one, row in zip(pictures, rows, strict=False)]
+            tmp_path / "posts.jsonl", [{"image": image} | row for image, row in zip(pictures, rows, strict=False)]
         )
 
     return write
@@ -73,7 +73,7 @@ def test_a_folder_of_photos_is_a_table(photos, tmp_path, pictures, caplog):
 
 def test_posts_with_no_text_are_told_apart_by_their_pictures(table, pictures, tmp_path):
     assert [len(split) for split in load_posts(table(*[{}] * 10)).values()] == [8, 1, 1]
-    rows = [{"image": one} for one in pictures]
+    rows = [{"image": image} for image in pictures]
     Provenance(ExampleHashes.of(rows[:2])).save(tmp_path)
     assert Provenance.read(tmp_path).trained.match(rows[1:3]) == [True, False]
 
@@ -148,7 +148,7 @@ def test_a_task_that_cannot_train_is_refused(refused, table, tmp_path, flags, me
 
 
 def test_prepare_keeps_every_row_that_has_no_comment(visp, pictures, tmp_path):
-    rows = [{"image": one, "question": question} for one in pictures for question in ("who", "where")]
+    rows = [{"image": image, "question": question} for image in pictures for question in ("who", "where")]
     visp(
         "prepare",
         "--data",
@@ -207,8 +207,8 @@ def test_a_templates_fields_reach_every_command(visp, refused, table, pictures, 
     assert "NAME=VALUE" in refused("generate", *model, "--image", pictures[0], "--field", "mug")
     (tmp_path / "echo.py").write_text("def reward(prompts, **_):\n    return [len(one) for one in prompts]\n")
     echo = ["--reward", tmp_path / "echo.py"]
-    one = visp("generate", *model, "--image", pictures[0], "--field", "PRODUCT=a=b", "--json", *echo)
-    assert json.loads(one.out)["candidates"][0]["score"] == len("Sell this a=b.")
+    single = visp("generate", *model, "--image", pictures[0], "--field", "PRODUCT=a=b", "--json", *echo)
+    assert json.loads(single.out)["candidates"][0]["score"] == len("Sell this a=b.")
     visp("generate", *model, "--data", data, "--output", tmp_path / "out.jsonl", "--json", *echo)
     assert read_lines(tmp_path / "out.jsonl")[0]["candidates"][0]["score"] == len("Sell this mug 0.")
     assert json.loads(visp("score", *model, "--data", data, *echo).out.split("\n")[0])["score"] == len(

@@ -38,10 +38,10 @@ def test_a_recipes_own_reward_and_loss_are_trained_on_reported_and_recognised(ru
 
     def job(reward, weight):
         changes = {"sft_model": run / "sft", "reward": "variety", "ppo_max_steps": 2, "threads": 1, "use_cpu": True}
-        with open_run(load_settings("smoke", output_dir=tmp_path, **changes)) as own:
-            train_ppo(own, [reward], [AuxLoss("constant", constant, weight)])
-            export_model(own)
-            report_model(own)
+        with open_run(load_settings("smoke", output_dir=tmp_path, **changes)) as opened:
+            train_ppo(opened, [reward], [AuxLoss("constant", constant, weight)])
+            export_model(opened)
+            report_model(opened)
 
     job(seven, 0.5)
     first = read_lines(tmp_path / "metrics.jsonl")[0]

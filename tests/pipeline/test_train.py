@@ -35,7 +35,9 @@ def test_a_runs_folder(run):
     assert {"loss/ppo", "loss/ce", "loss/contrastive", "reward/dip", "kl", "entropy", "distinct_2"} <= first.keys()
     report = json.loads((run / "report.json").read_text())
     assert set(report["floors"]) == {"echo", "template", "nearest"}
-    assert all({"bleu4", "cider", "dip"} <= own.keys() for own in (report["metrics"], *report["floors"].values()))
+    assert all(
+        {"bleu4", "cider", "dip"} <= metrics.keys() for metrics in (report["metrics"], *report["floors"].values())
+    )
     assert {path.suffix for path in (run / "model").rglob("*.*")} == {".json", ".safetensors", ".md"}
     assert "a ViLT started from a ViT" in (run / "model/README.md").read_text()
 

@@ -182,4 +182,4 @@ def test_a_task_that_only_the_pixels_answer(family, tmp_path):
     ).train()
     unseen = coloured_posts(tmp_path, 6, 1)
     written = SarcasmGenerator(policy, processor, precision="no").batch(unseen, decoding="greedy")
-    assert [own[0].text for own in written] == [row["text"] for row in unseen]
+    assert [candidates[0].text for candidates in written] == [row["text"] for row in unseen]

@@ -122,11 +122,11 @@ def test_the_dip_filter_moves_no_post_and_the_recipe_trains_on_the_result(visp, 
         json.loads(line)
         for line in visp("score", "--reward", run / "reward", "--data", tmp_path / "out").out.splitlines()
     ]
-    ranked = sorted(one["score"] for one in scores)
+    ranked = sorted(line["score"] for line in scores)
     threshold = (ranked[9] + ranked[10]) / 2
     visp(*sources, "--skip_bad_rows", "--overwrite", "--dip", run / "reward", "--dip_threshold", threshold)
     after = {row["id"]: row["split"] for row in outputs(tmp_path)[0]}
-    assert after == {one["id"]: before[one["id"]] for one in scores if one["score"] >= threshold}
+    assert after == {line["id"]: before[line["id"]] for line in scores if line["score"] >= threshold}
     flags = ["--data", tmp_path / "out", *NO_CONTEXT, "--reward", run / "reward", "--output_dir", tmp_path / "run"]
     assert f"Posts: {list(after.values()).count('train')} train" in visp(*SMOKE, *flags).err
 
@@ -163,7 +163,10 @@ def test_another_target_is_kept_and_a_comment_inside_its_ocr_is_only_noted(visp,
     }
     path = write_lines(tmp_path / "posts.jsonl", [row, row, row | {"target": "rain", "ocr": "12:01"}])
     visp("prepare", "--data", path, "--output_dir", tmp_path / "out")
-    assert [(one["id"], one["ocr"]) for one in outputs(tmp_path)[0]] == [("row-1", row["ocr"]), ("row-3", "12:01")]
+    assert [(kept["id"], kept["ocr"]) for kept in outputs(tmp_path)[0]] == [
+        ("row-1", row["ocr"]),
+        ("row-3", "12:01"),
+    ]
     assert outputs(tmp_path)[1]["comment_in_ocr"] == ["row-1"]
 
 

@@ -115,8 +115,8 @@ def belongings(tmp_path_factory):
         Image.open(demo / row["image"]).save(folder / f"images/{row['id']}.jpg")
     for split, name in (("train", "train"), ("validation", "valid"), ("test", "test")):
         rows = [{"image_id": row["id"], "text": row["text"], "label": row["label"]} for row in labelled]
-        own = [row for row, source in zip(rows, labelled, strict=True) if source["split"] == split]
-        (folder / f"mmsd2/{name}.json").write_text(json.dumps(own))
+        in_split = [row for row, source in zip(rows, labelled, strict=True) if source["split"] == split]
+        (folder / f"mmsd2/{name}.json").write_text(json.dumps(in_split))
     pairs = zip(labelled[::2], labelled[1::2], strict=True)
     write_table(folder / "pairs.csv", [{"chosen": good["text"], "rejected": bad["text"]} for good, bad in pairs])
     return folder
@@ -174,8 +174,8 @@ def test_a_judge_ranks_and_teaches_as_its_page_says(belongings, tmp_path, monkey
         for command in commands[:-1]:
             run_command(command.replace('"$JUDGE"', options).replace("--k 16", "--k 4"), monkeypatch)
     run_command(commands[-1], monkeypatch)
-    candidates = [one for line in read_lines("judged.jsonl") for one in line["candidates"]]
-    assert len({one["score"] for one in candidates}) > 2
+    candidates = [candidate for line in read_lines("judged.jsonl") for candidate in line["candidates"]]
+    assert len({candidate["score"] for candidate in candidates}) > 2
     assert json.loads(Path("my_reward/report.json").read_text())["training_pairs"] > 10
 
 

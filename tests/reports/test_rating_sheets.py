@@ -38,7 +38,7 @@ def test_a_rating_may_be_in_any_digits_but_must_be_whole(tmp_path):
     sheet, header = tmp_path / "sheet.csv", "item;fluent;on_target;sarcastic\n"
     sheet.write_text(header + "x_0;\uff11;2,00;3E+00\nx_1;\u0664;5.0;3\n", encoding="utf-8")
     criteria = import_ratings(tmp_path, [sheet])["criteria"]
-    assert [one["systems"]["model"]["mean"] for one in criteria.values()] == [2.5, 3.5, 3]
+    assert [criterion["systems"]["model"]["mean"] for criterion in criteria.values()] == [2.5, 3.5, 3]
     sheet.write_text(header + "x_0;2,5;nan;6\n")
     with pytest.raises(UserError, match=r"(?s)'2,5'.*'nan'.*'6'"):
         import_ratings(tmp_path, [sheet])
@@ -66,7 +66,7 @@ def test_ratings_return_to_their_systems_from_a_workbook_or_a_csv(visp, refused,
     (tmp_path / "second.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
     visp("import-ratings", folder, first, tmp_path / "second.csv")
     criteria = json.loads((folder / "ratings.json").read_text())["criteria"]
-    means = {name: one["mean"] for name, one in criteria["fluent"]["systems"].items()}
+    means = {name: system["mean"] for name, system in criteria["fluent"]["systems"].items()}
     assert means == {"formula": 1.5, "copy": 4, "references": 4}
     assert criteria["on_target"]["differences"]["copy"] == {"mean": -4, "interval": [-4, -4]}
 

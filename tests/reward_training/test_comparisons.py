@@ -19,12 +19,12 @@ from visp_trl.reward_training.reading import Reading, read_judgements
 
 def pairs_of(*sources, **how):
     judgements = read_judgements([str(source) for source in sources], Reading(**how))
-    for one in judgements:
-        one.post["split"] = "train"
+    for judgement in judgements:
+        judgement.post["split"] = "train"
     return sorted(
-        (one.rows[better].get("target"), one.rows[better]["text"], one.rows[worse]["text"])
-        for one in compare(judgements, 0)
-        for better, worse in one.pairs
+        (group.rows[better].get("target"), group.rows[better]["text"], group.rows[worse]["text"])
+        for group in compare(judgements, 0)
+        for better, worse in group.pairs
     )
 
 
@@ -81,7 +81,7 @@ def test_comments_with_no_post_in_common_are_compared_with_one_another(tmp_path)
 def test_scored_samples_find_their_posts_by_id(posts, tmp_path, total):
     table = str(write_lines(tmp_path / "posts.jsonl", posts[:2]))
     scored = [("x", 0.1, 9), ("y", 0.7, 2), ("z", None, None)]
-    candidates = [{"text": text, total: score, "rewards": {"Judge": own}} for text, score, own in scored]
+    candidates = [{"text": text, total: score, "rewards": {"Judge": rating}} for text, score, rating in scored]
     samples = write_lines(tmp_path / "samples.jsonl", [{"id": posts[1]["id"], "candidates": candidates}] * 2)
     assert pairs_of(samples, posts=table) == [(posts[1]["target"], "y", "x")]
     assert pairs_of(samples, posts=table, rating=["Judge"]) == [(posts[1]["target"], "x", "y")]
@@ -99,10 +99,10 @@ def test_a_rating_sheets_folder_is_read_as_it_is(posts, tmp_path, ids_only):
     with pytest.raises(UserError, match="import-ratings"):
         pairs_of(folder)
     key = json.loads((folder / "key.json").read_text())
-    lines = [f"{item},{'2,5,5' if own['text'] == 'witty' else '4,1,1'}" for item, own in key["items"].items()]
+    lines = [f"{item},{'2,5,5' if entry['text'] == 'witty' else '4,1,1'}" for item, entry in key["items"].items()]
     (tmp_path / "filled.csv").write_text("\n".join(["item,fluent,on_target,sarcastic", *lines]))
     if ids_only:
-        key["items"] = {item: {"id": own["id"], "systems": own["systems"]} for item, own in key["items"].items()}
+        key["items"] = {item: {"id": entry["id"], "systems": entry["systems"]} for item, entry in key["items"].items()}
         (folder / "key.json").write_text(json.dumps(key))
     (folder / "ratings.json").write_text(json.dumps(import_ratings(folder, [tmp_path / "filled.csv"])))
     how, targets = {"posts": table} if ids_only else {}, sorted(row["target"] for row in posts[:2])
@@ -115,7 +115,7 @@ def test_a_text_stays_on_one_side_and_a_tables_split_is_followed(tmp_path, caplo
 
     def splits():
         judgements = read_judgements([str(write_lines(tmp_path / "t.jsonl", rows))], Reading())
-        return [one.post["split"] for one in split_judgements(judgements, 0)]
+        return [judgement.post["split"] for judgement in split_judgements(judgements, 0)]
 
     drawn = splits()
     assert drawn[::2] == drawn[1::2] and drawn.count("validation") == 12
@@ -127,7 +127,10 @@ def test_a_text_stays_on_one_side_and_a_tables_split_is_followed(tmp_path, caplo
 def test_a_picture_stays_on_one_side(posts, tmp_path):
     rows = [{"image": row["image"], "target": n, "chosen": "a", "rejected": "b"} for row in posts[:40] for n in "xy"]
     split = split_judgements(read_judgements([str(write_lines(tmp_path / "t.jsonl", rows))], Reading()), 0)
-    sides = [{one.post["image"] for one in split if one.post["split"] == name} for name in ("train", "validation")]
+    sides = [
+        {judgement.post["image"] for judgement in split if judgement.post["split"] == name}
+        for name in ("train", "validation")
+    ]
     assert len(split) == 80 and all(sides) and sides[0].isdisjoint(sides[1])
 
 
@@ -143,8 +146,12 @@ def test_accuracy_has_wilsons_interval_by_source_and_a_tie_is_half():
     report = accuracy_report(held_out, {"reward": [1, 0] * 30 + [0, 1] * 10, "baseline": [0, 0] * 40})
     whole = report["test"]
     assert (whole["reward"]["accuracy"], whole["baseline"]["accuracy"], whole["gain"]["accuracy"]) == (0.75, 0.5, 0.25)
-    for own, wins, pairs in ((whole, 30, 40), (whole["sources"]["left"], 10, 10), (whole["sources"]["right"], 20, 30)):
-        assert own["reward"]["interval"] == approx(binomtest(wins, pairs).proportion_ci(method="wilson"), abs=1e-6)
+    for figures, wins, pairs in (
+        (whole, 30, 40),
+        (whole["sources"]["left"], 10, 10),
+        (whole["sources"]["right"], 20, 30),
+    ):
+        assert figures["reward"]["interval"] == approx(binomtest(wins, pairs).proportion_ci(method="wilson"), abs=1e-6)
     assert "do not show" not in accuracy_summary(report)
 
 

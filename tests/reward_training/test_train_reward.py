@@ -201,8 +201,8 @@ def test_both_kinds_train_in_trls_grpo_trainer(text_reward, picture_reward, show
     model = AutoModelForImageTextToText.from_pretrained(base)
     trainer = GRPOTrainer(model, [*mix.rewards, spy], args, dataset, processing_class=processor)
     trainer.train()
-    for name, own in mix.score(shown[:2], ["", ""], seen, None).parts.items():
-        assert trainer.state.log_history[0][f"rewards/{name}/mean"] == approx(fmean(own), abs=1e-4)
+    for name, part_scores in mix.score(shown[:2], ["", ""], seen, None).parts.items():
+        assert trainer.state.log_history[0][f"rewards/{name}/mean"] == approx(fmean(part_scores), abs=1e-4)
 
 
 @pytest.mark.slow

@@ -38,12 +38,12 @@ def photos_run(tmp_path_factory):
 def test_the_sets_are_whole_and_no_picture_is_both_written_and_rated():
     sets = {path.stem: read_lines(path) for path in REAL.glob("*.jsonl")}
     assert sets.keys() == {"scenes", "posts", "scenes_ratings", "posts_ratings"}
-    assert all(len(one["comments"]) > 1 and all(one["comments"]) for one in sets["scenes"] + sets["posts"])
-    for one in sets["scenes_ratings"] + sets["posts_ratings"]:
-        assert one["description"] and bool(one.get("target")) == bool(one.get("aimed"))
-        assert all(text and len(counts) == 4 and set(counts) <= {1, 2, 3, 4, 5} for text, *counts in one["rated"])
+    assert all(len(entry["comments"]) > 1 and all(entry["comments"]) for entry in sets["scenes"] + sets["posts"])
+    for entry in sets["scenes_ratings"] + sets["posts_ratings"]:
+        assert entry["description"] and bool(entry.get("target")) == bool(entry.get("aimed"))
+        assert all(text and len(counts) == 4 and set(counts) <= {1, 2, 3, 4, 5} for text, *counts in entry["rated"])
     for names in combinations(("posts", "posts_ratings", "scenes_ratings"), 2):
-        assert not set.intersection(*({one["picture"] for one in sets[name]} for name in names))
+        assert not set.intersection(*({entry["picture"] for entry in sets[name]} for name in names))
 
 
 def test_cards_are_told_apart_by_their_pictures():
@@ -71,8 +71,11 @@ def test_a_description_is_read_as_the_stock_model_reads_its_words(name, posts):
 
 def test_sft_on_a_prompts_several_comments_is_sft_on_each(posts, tmp_path):
     texts = [["great rain", "lovely traffic today", "rain"], ["what a day"]]
-    grouped = [post | {"text": own[0], "other_texts": own[1:]} for post, own in zip(posts, texts, strict=False)]
-    flat = [post | {"text": text} for post, own in zip(posts, texts, strict=False) for text in own]
+    grouped = [
+        post | {"text": completions[0], "other_texts": completions[1:]}
+        for post, completions in zip(posts, texts, strict=False)
+    ]
+    flat = [post | {"text": text} for post, completions in zip(posts, texts, strict=False) for text in completions]
     figures = []
     for rows in (grouped, flat):
         trainer = sft_trainer(tmp_path, rows, tiny_vlm(), per_device_train_batch_size=len(rows), max_steps=1)
@@ -82,9 +85,10 @@ def test_sft_on_a_prompts_several_comments_is_sft_on_each(posts, tmp_path):
 
 
 def posts_of(name, split):
-    pictures = dict.fromkeys(one["picture"] for one in read_lines(synthetic.FOLDER / f"{name}.jsonl"))
+    pictures = dict.fromkeys(entry["picture"] for entry in read_lines(synthetic.FOLDER / f"{name}.jsonl"))
     return [
-        {"id": f"p{one}", "image": f"x/{one}.jpg", "target": "it", "text": "own", "split": split} for one in pictures
+        {"id": f"p{image}", "image": f"x/{image}.jpg", "target": "it", "text": "own", "split": split}
+        for image in pictures
     ]
 
 
@@ -101,11 +105,13 @@ def test_written_comments_replace_those_of_their_own_training_posts_only():
 def test_a_rating_gets_its_training_post_or_its_description_and_never_a_held_out_post():
     trained, held_out, *lacking = posts_of("posts_ratings", "train")
     prompts = synthetic.rated_prompts("posts", [trained, held_out | {"split": "validation"}])
-    assert [(one["image"], one["target"]) for one in prompts[:2]] == [
+    assert [(prompt["image"], prompt["target"]) for prompt in prompts[:2]] == [
         (trained["image"], "it"),
         (trained["image"], None),
     ]
-    assert [one["image"] for one in prompts[2:]] == [description_card(one["caption"]) for one in prompts[2:]]
+    assert [prompt["image"] for prompt in prompts[2:]] == [
+        description_card(prompt["caption"]) for prompt in prompts[2:]
+    ]
     assert len(prompts) == 2 + 2 * len(lacking)
 
 
@@ -127,10 +133,10 @@ def test_photos_trains_from_the_package_alone_and_ranks_with_no_flag(photos_run,
     image = posts[0]["image"]
     command = ["generate", "--model", photos_run / "model", "--image", image, "--json", "--mixed_precision", "no"]
     written = json.loads(visp(*command).out)["candidates"]
-    texts, scores = [one["text"] for one in written], [one["rewards"]["reader"] for one in written]
-    own = load_rewards([str(photos_run / "reward")], device=torch.device("cpu"))
+    texts, scores = [entry["text"] for entry in written], [entry["rewards"]["reader"] for entry in written]
+    saved_rewards = load_rewards([str(photos_run / "reward")], device=torch.device("cpu"))
     assert len(set(scores)) == 3
-    assert own.score([{"image": image}], [""], texts, None).total == pytest.approx(scores, abs=1e-3)
+    assert saved_rewards.score([{"image": image}], [""], texts, None).total == pytest.approx(scores, abs=1e-3)
 
 
 @pytest.mark.slow

@@ -55,9 +55,9 @@ def test_cider_consensus_is_pycocoevalcaps_cider_when_every_phrase_is_as_rare(po
         "rain rain rain",
         "a b",
     ]
-    for index, own in enumerate(score("cider_consensus", posts[:1], texts)["cider_consensus"]):
+    for index, value in enumerate(score("cider_consensus", posts[:1], texts)["cider_consensus"]):
         references = {0: texts[:index] + texts[index + 1 :], 1: ["unrelated"]}
-        assert own == approx(Cider().compute_score(references, {0: [texts[index]], 1: ["x"]})[1][0] / 10)
+        assert value == approx(Cider().compute_score(references, {0: [texts[index]], 1: ["x"]})[1][0] / 10)
 
 
 def test_variety_by_hand(posts):
@@ -92,7 +92,7 @@ def test_the_word_rewards_are_bounded_and_ignore_order(texts):
     prompts = list("ppqq")
     for reward, low, high in ((variety, -2, 0), (consensus, 0, 1), (cider_consensus, 0, 1 + 1e-9)):
         scores = reward(prompts, texts)
-        assert all(low <= one <= high for one in scores)
+        assert all(low <= score <= high for score in scores)
         assert reward(prompts[::-1], texts[::-1]) == approx(scores[::-1])
 
 
@@ -159,12 +159,12 @@ def test_every_built_in_trains_and_is_saved_with_the_model(visp, posts, toxic_mo
     visp(*SMOKE, "--reward", *specs, "--ppo_ranking_weight", 0.1, "--output_dir", tmp_path / "run")
     mix = load_rewards(specs, dip=tmp_path / "run/reward")
     logged = {key for line in read_lines(tmp_path / "run/metrics.jsonl") for key in line}
-    assert {"loss/ranking", *(f"reward/{one.name}" for one in mix.rewards)} <= logged
+    assert {"loss/ranking", *(f"reward/{reward.name}" for reward in mix.rewards)} <= logged
 
     shutil.rmtree(toxic)
     for name in listed_files(tmp_path / "run/model"):  # what an upload would hold
         (tmp_path / "pushed" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(tmp_path / "run/model" / name, tmp_path / "pushed" / name)
     (ranked,) = SarcasmGenerator.from_pretrained(tmp_path / "pushed", precision="no").batch(posts[:1], seed=0)
-    expected = mix.score(posts[:1], [""], [one.text for one in ranked], None).total
-    assert [one.score for one in ranked] == approx(expected, abs=1e-4)
+    expected = mix.score(posts[:1], [""], [candidate.text for candidate in ranked], None).total
+    assert [candidate.score for candidate in ranked] == approx(expected, abs=1e-4)

@@ -177,7 +177,9 @@ def test_a_run_with_judges_from_training_to_evaluation(visp, refused, posts, tmp
         assert "whose `url` is not saved" in refused(*generate)
         assert len(json.loads(visp(*generate, "--k", 1).out)["candidates"]) == 1
         candidates = json.loads(visp(*generate, "--reward_options", given).out)["candidates"]
-        assert [one["score"] for one in candidates] == [len(one["text"]) % 5 / 4 for one in candidates]
+        assert [candidate["score"] for candidate in candidates] == [
+            len(candidate["text"]) % 5 / 4 for candidate in candidates
+        ]
         assert question(server.requests[-1]["body"]).startswith("Is it kind?")
 
         scored = visp("score", "--reward", "llm_judge:teacher", "--data", data, "--reward_options", given).out

@@ -101,7 +101,7 @@ def test_pictures_and_messages_are_read_as_trl_passes_them(every_reward, posts, 
     pictures = [Image.open(row["image"]) for row in twice]
     shown = [[{"type": "image", "image": picture}] if where == "prompt" else [] for picture in pictures]
     arguments = {
-        "prompts": [[{"role": "user", "content": [*own, {"type": "text", "text": "Comment."}]}] for own in shown],
+        "prompts": [[{"role": "user", "content": [*images, {"type": "text", "text": "Comment."}]}] for images in shown],
         "completions": [[{"role": "assistant", "content": text}] for text in texts],
         "target": [row["target"] for row in twice],
     }

@@ -256,7 +256,7 @@ def test_the_boxes_are_those_that_the_prompt_needs(settings, expected):
 def test_a_model_with_no_ranker_gives_several_comments_to_pick_from():
     generator = SarcasmGenerator(*tiny_policy(extractors={}, controls=["length"]))
     written = generate_round(generator, EXAMPLES[0].path, {"target": " it "}, 3, {"length": "long"})
-    assert [one.score for one in written.candidates] == [None] * 3
+    assert [candidate.score for candidate in written.candidates] == [None] * 3
     assert written.row == {"image": str(EXAMPLES[0].path), "target": "it", "asked_length": "long"}
     with pytest.raises(UserError, match="does not fit in a prompt of 256 tokens"):
         generate_round(generator, EXAMPLES[0].path, {"target": "rain " * 300}, 1, {})

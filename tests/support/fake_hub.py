@@ -103,7 +103,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {
                     "objects": [
-                        one | {"actions": {"upload": {"href": f"{hub.url}/blobs/{one['oid']}"}}} for one in objects
+                        requested | {"actions": {"upload": {"href": f"{hub.url}/blobs/{requested['oid']}"}}}
+                        for requested in objects
                     ]
                 }
             )

@@ -22,7 +22,9 @@ _CONTEXT.set_forkserver_preload(["visp_trl.pipeline.train", "transformers.models
 
 def run_with_fault(arguments, log, fault=None, moment="step", stage="", step=0):
     """The child's exit status."""
-    child = _CONTEXT.Process(target=_child, args=([str(one) for one in arguments], log, fault, moment, stage, step))
+    child = _CONTEXT.Process(
+        target=_child, args=([str(argument) for argument in arguments], log, fault, moment, stage, step)
+    )
     child.start()
     child.join(120)
     child.kill()

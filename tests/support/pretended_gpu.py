@@ -116,8 +116,8 @@ def outcome(command):
     offline = mock.Mock(side_effect=OSError("the tests have no network"))
     connect = socket.socket.connect
 
-    def locally(own, address):  # a loader's workers hand tensors over through a Unix socket
-        return connect(own, address) if own.family == socket.AF_UNIX else offline()
+    def locally(connection, address):  # a loader's workers hand tensors over through a Unix socket
+        return connect(connection, address) if connection.family == socket.AF_UNIX else offline()
 
     with (
         mock.patch.object(socket.socket, "connect", locally),

@@ -87,7 +87,9 @@ def test_grpo_equals_trls_loss_and_gradients(tmp_path, posts):
     loss.backward()
     assert loss.item() == approx(expected.item(), abs=1e-5) and loss.item() > 1e-3
     assert_close(
-        *({name: one.grad for name, one in model.named_parameters()} for model in (policy, stock)), atol=1e-4, rtol=1e-3
+        *({name: weight.grad for name, weight in model.named_parameters()} for model in (policy, stock)),
+        atol=1e-4,
+        rtol=1e-3,
     )
 
 
@@ -129,22 +131,23 @@ def test_losses_on_a_rollout_by_hand(tmp_path, posts, algorithm):
     rewards = [0.0, 2.0, 1.0, 3.0, 3.0, 3.0, None, -1.0, -4.0]  # the second prompt ties, and teaches nothing
     trainer = moved(ppo_trainer(tmp_path, posts, lambda **_: rewards, algorithm=algorithm))
     rollout = one_rollout(trainer, posts[:3])
-    own, reference = rollout.logprobs.sum(-1).tolist(), rollout.reference_logprobs.sum(-1).tolist()
+    current, reference = rollout.logprobs.sum(-1).tolist(), rollout.reference_logprobs.sum(-1).tolist()
     if algorithm == "dpo":
         pairs = [(0, 1, 0), (2, 1, 2)]
         margins = [
-            own[row][won] - reference[row][won] - own[row][lost] + reference[row][lost] for row, won, lost in pairs
+            current[row][won] - reference[row][won] - current[row][lost] + reference[row][lost]
+            for row, won, lost in pairs
         ]
         expected = fmean(math.log(1 + math.exp(-0.1 * margin)) for margin in margins)
     else:
-        expected = -(own[0][1] + own[2][1]) / rollout.candidates.mask[[0, 2], 1].sum().item()
+        expected = -(current[0][1] + current[2][1]) / rollout.candidates.mask[[0, 2], 1].sum().item()
     assert trainer.compute_loss(trainer.model, {"rollout": rollout}).item() == approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "family"),
-    [("grpo", "visp"), ("dpo", "visp"), ("best_of_n", "visp"), *((one, "vlm") for one in ALGORITHMS)],
+    [("grpo", "visp"), ("dpo", "visp"), ("best_of_n", "visp"), *((algorithm, "vlm") for algorithm in ALGORITHMS)],
 )
 def test_each_raises_a_known_reward(tmp_path, posts, algorithm, family):
     def low_tokens(completion_ids, **_):
@@ -173,7 +176,9 @@ def test_dpo_learns_a_tables_pairs_with_no_reward(tmp_path, posts):
 
 
 @pytest.mark.parametrize(
-    "options", [{"estimator": "gae"}, {"best_only": True}, *({"algorithm": one} for one in ALGORITHMS)], ids=str
+    "options",
+    [{"estimator": "gae"}, {"best_only": True}, *({"algorithm": algorithm} for algorithm in ALGORITHMS)],
+    ids=str,
 )
 def test_a_comment_that_no_reward_scores_teaches_nothing(tmp_path, posts, options):
     options = {"ce_weight": 0, "contrastive_weight": 0.5, "ranking_weight": 1} | options
@@ -182,7 +187,7 @@ def test_a_comment_that_no_reward_scores_teaches_nothing(tmp_path, posts, option
     rollout = one_rollout(trainer, posts[:2])
     outputs = trainer.model(**rollout.model_inputs)
     loss = trainer.compute_loss(lambda **_: outputs, {"rollout": rollout})
-    taught = torch.autograd.grad(loss, [one for one in outputs.to_tuple() if one.ndim == 3], allow_unused=True)
+    taught = torch.autograd.grad(loss, [tensor for tensor in outputs.to_tuple() if tensor.ndim == 3], allow_unused=True)
     sizes = sum(gradient.abs().sum(-1) for gradient in taught if gradient is not None)
     assert (sizes > 0).flatten().tolist() == [False, True, True, False, False, False]
     rewards[:] = [None] * 6
@@ -191,7 +196,7 @@ def test_a_comment_that_no_reward_scores_teaches_nothing(tmp_path, posts, option
 
 def test_a_comment_that_no_reward_scores_ranks_last(posts):
     generator = SarcasmGenerator(*tiny_policy(lively=True), lambda **_: [None, -2.0, -1.0], precision="no")
-    assert [one.score for one in generator.batch(posts[:1], k=3)[0]] == [-1, -2, None]
+    assert [candidate.score for candidate in generator.batch(posts[:1], k=3)[0]] == [-1, -2, None]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
@@ -214,7 +219,9 @@ def test_another_algorithm_does_not_inherit_a_runs_ppo_settings(tmp_path):
         with_changes(flatten(load_settings("demo")), algorithm="grpo"),
         Settings(algorithm="grpo"),
     ]
-    assert {(one.ppo.ramp, one.ppo.reference_momentum, one.ppo.ce_weight) for one in changed} == {(0, 1, 0)}
+    assert {(settings.ppo.ramp, settings.ppo.reference_momentum, settings.ppo.ce_weight) for settings in changed} == {
+        (0, 1, 0)
+    }
     assert load_settings(tmp_path / "config.yaml", algorithm="grpo", ppo_ramp=0.3).ppo.ramp == 0.3
     assert with_changes(flatten(changed[0]), algorithm="ppo").ppo.reference_momentum == 0.999
 

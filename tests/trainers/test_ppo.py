@@ -72,7 +72,7 @@ def test_losses_and_gradients_equal_those_of_stock_parts(tmp_path, posts):
 
     ids, mask, rules, _ = rollout.candidates
     old = stock.teacher_force(reference, stock.encode(reference, rollout.prompt), ids, rules).logprobs.detach()
-    texts = [text for own in rollout.texts for text in own]
+    texts = [text for group in rollout.texts for text in group]
     terms = stock.losses(
         model, rollout.prompt, rollout.labels, (ids, mask), texts, rollout.rewards, old, rules, trainer.args
     )
@@ -212,7 +212,10 @@ def test_collapse_is_logged_and_warned_of(tmp_path, posts, caplog):
     trainer.train()
     assert "--ppo_kl_coef" in caplog.text
     assert logged(trainer, "distinct_2")[0] < 0.02
-    assert len({one["text"] for line in read_lines(tmp_path / "samples.jsonl") for one in line["candidates"]}) == 1
+    assert (
+        len({candidate["text"] for line in read_lines(tmp_path / "samples.jsonl") for candidate in line["candidates"]})
+        == 1
+    )
 
 
 def test_a_nan_loss_stops_the_run(tmp_path, posts):

@@ -36,7 +36,10 @@ def test_a_task_that_only_the_pixels_answer(tmp_path, text, fusion, frozen, accu
     unseen = coloured_posts(tmp_path, 10, 1)
     for decoding in ("greedy", "beam"):
         written = SarcasmGenerator(*policy, precision="no").batch(unseen, decoding=decoding, k=1)
-        assert sum(own[0].text == row["text"] for own, row in zip(written, unseen, strict=True)) / 10 == accuracy
+        assert (
+            sum(candidates[0].text == row["text"] for candidates, row in zip(written, unseen, strict=True)) / 10
+            == accuracy
+        )
 
 
 @pytest.mark.slow
@@ -79,7 +82,7 @@ def test_an_epoch_covers_every_row_however_it_is_divided(rows, batch_size, accum
     assert {index for batch in whole for index in batch} == set(range(rows))
     for step, window in enumerate(whole):
         assert [
-            index for own in ranks for batch in own[step * accumulation :][:accumulation] for index in batch
+            index for rank in ranks for batch in rank[step * accumulation :][:accumulation] for index in batch
         ] == window
     if rows > 10:
         assert epoch(1, 1, 0, 1, step=rows) != epoch(1, 1, 0, 1)

@@ -57,9 +57,9 @@ def test_two_processes_make_one_processs_update_and_logs(launched, posts, tmp_pa
 @pytest.mark.slow
 def test_two_processes_train_a_vision_language_model_as_one_does(launched, posts, tmp_path):
     train_vlm(tmp_path, posts[:13], 4)
-    two, one = (load_file(folder / "adapter_model.safetensors") for folder in (launched[0] / "vlm", tmp_path))
-    assert_close(two, one, atol=1e-4, rtol=1e-4)
-    assert max(weight.abs().max() for name, weight in one.items() if "lora_B" in name) > 1e-3
+    two, single = (load_file(folder / "adapter_model.safetensors") for folder in (launched[0] / "vlm", tmp_path))
+    assert_close(two, single, atol=1e-4, rtol=1e-4)
+    assert max(weight.abs().max() for name, weight in single.items() if "lora_B" in name) > 1e-3
 
 
 @pytest.mark.slow
@@ -95,7 +95,8 @@ def test_a_reward_that_fails_or_hangs_in_one_process_saves_and_stops_both(launch
 def test_one_process_writes(launched, run):
     folder, _, done = launched
     steps = [
-        [(line["stage"], line["step"]) for line in read_lines(one / "metrics.jsonl")] for one in (folder / "run", run)
+        [(line["stage"], line["step"]) for line in read_lines(trained / "metrics.jsonl")]
+        for trained in (folder / "run", run)
     ]
     assert steps[0] == steps[1]
     assert done.stdout.count("Single samples after PPO") == 2  # once for each of the two runs
@@ -105,9 +106,11 @@ def test_one_process_writes(launched, run):
 def test_a_run_moves_from_one_process_to_two(launched, run):
     folder, _, done = launched
     assert "moved/ppo/checkpoint-2" in done.stderr
-    assert_close(*(load_file(one / "model/model.safetensors") for one in (folder / "moved", run)), atol=2e-3, rtol=0)
+    assert_close(
+        *(load_file(trained / "model/model.safetensors") for trained in (folder / "moved", run)), atol=2e-3, rtol=0
+    )
     rewards = [
-        [line["reward"] for line in read_lines(one / "metrics.jsonl") if "reward" in line]
-        for one in (folder / "moved", run)
+        [line["reward"] for line in read_lines(trained / "metrics.jsonl") if "reward" in line]
+        for trained in (folder / "moved", run)
     ]
     assert rewards[0] == pytest.approx(rewards[1], abs=1e-5)

@@ -24,7 +24,7 @@ from visp_trl.sarcasm.extra_text import extra_posts
 def test_comments_on_one_picture_share_a_split(tmp_path):
     splits = load_posts(write_posts(tmp_path, 20, comments=3))
     pictures = [set(split["image"]) for split in splits.values()]
-    assert [len(own) for own in pictures] == [16, 2, 2] and len(set.union(*pictures)) == 20
+    assert [len(images) for images in pictures] == [16, 2, 2] and len(set.union(*pictures)) == 20
 
 
 def test_a_table_with_no_leak_keeps_the_rows_that_it_had_in_format_1(tmp_path):

@@ -119,7 +119,9 @@ def test_json_keeps_long_ids_and_tells_null_from_empty(folder):
         row | {"id": None, "ocr": "", "objects": "a, b, a"},
     ]
     for text, name in ((json.dumps(rows, indent=1), "p.json"), ("\n\n".join(map(json.dumps, rows)), "p.jsonl")):
-        found = [(one["id"], one["target"], one["ocr"], one["objects"]) for one in read(folder, text, name)]
+        found = [
+            (record["id"], record["target"], record["ocr"], record["objects"]) for record in read(folder, text, name)
+        ]
         assert found == [("859708103670980612", "7", None, []), ("row-2", "7", "", ["a", "b", "a"])]
 
 

@@ -47,9 +47,9 @@ def check_against(original, name, posts):
     rows = [posts[0] | {"ocr": ""}, posts[1]]
     labels = processor.completion_labels([row["text"] for row in rows])[:, :6]
     ours, prefix = policy(labels=labels, **processor(rows)).label_logprobs, policy.config.decoder_prefix
-    for row, own, comment in zip(rows, ours, labels, strict=True):
+    for row, row_logprobs, comment in zip(rows, ours, labels, strict=True):
         logits = original(**processor([row]), decoder_input_ids=torch.tensor([[*prefix, *comment[:-1]]])).logits
-        assert_close(own, logits[0, len(prefix) - 1 :].log_softmax(-1)[range(6), comment], atol=1e-4, rtol=0)
+        assert_close(row_logprobs, logits[0, len(prefix) - 1 :].log_softmax(-1)[range(6), comment], atol=1e-4, rtol=0)
     drawn = sample(policy, processor(rows), 2, processor.sampling_rules(), [0, 1])
     assert_close(policy(candidates=drawn.candidates, **processor(rows)).logprobs, drawn.logprobs, atol=1e-4, rtol=0)
     return processor

@@ -51,7 +51,7 @@ def stock_inputs(processor, chats, side, **options):
 def test_logprobs_and_gradients_equal_the_models_own_forward_on_padded_rows(name, rows):
     policy, processor, stock = stock_pair(name)
     comments = [["Oh great, more rain.", "Oh great.", row["text"], "Oh great."] for row in rows]
-    labels = processor.completion_labels([text for own in comments for text in own]).unflatten(0, (3, 4))
+    labels = processor.completion_labels([text for texts in comments for text in texts]).unflatten(0, (3, 4))
     ours = policy(candidates=Targets(labels.clamp(min=0), labels >= 0), **processor(rows)).logprobs.flatten(0, 1)
 
     chats = [
@@ -59,16 +59,16 @@ def test_logprobs_and_gradients_equal_the_models_own_forward_on_padded_rows(name
             *user_turn(row["image"], processor.prompt(row)),
             {"role": "assistant", "content": [{"type": "text", "text": text}]},
         ]
-        for row, own in zip(rows, comments, strict=True)
-        for text in own
+        for row, texts in zip(rows, comments, strict=True)
+        for text in texts
     ]
     inputs = stock_inputs(processor, chats, "right")
     logprobs = stock(**inputs).logits[:, :-1].log_softmax(-1).gather(2, inputs["input_ids"][:, 1:, None])[..., 0]
     theirs = torch.zeros_like(ours)
-    for place, (chat, own) in enumerate(zip(chats, labels.flatten(0, 1), strict=True)):
+    for place, (chat, row_labels) in enumerate(zip(chats, labels.flatten(0, 1), strict=True)):
         start = stock_inputs(processor, [chat[:1]], "right", add_generation_prompt=True)["input_ids"].shape[1]
-        length = int((own >= 0).sum())
-        assert inputs["input_ids"][place, start : start + length].tolist() == own[:length].tolist()
+        length = int((row_labels >= 0).sum())
+        assert inputs["input_ids"][place, start : start + length].tolist() == row_labels[:length].tolist()
         theirs[place, :length] = logprobs[place, start - 1 : start - 1 + length]
     assert_close(ours, theirs, atol=1e-4, rtol=0)
 
@@ -155,7 +155,10 @@ def test_the_resolution_is_saved_and_holds_in_plain_transformers(name, asked, to
     assert (inputs["input_ids"] == policy.config.image_token_id).sum() == tokens
     ours = policy.start(**type(processor).from_pretrained(tmp_path)([row]))[1].logits
     assert_close(ours, policy.stock(**inputs).logits[:, -1], atol=1e-4, rtol=0)
-    words = [own.chat.encode_description("a dog")["opening"].tolist() for own in (processor, tiny_vlm(name)[1])]
+    words = [
+        each_processor.chat.encode_description("a dog")["opening"].tolist()
+        for each_processor in (processor, tiny_vlm(name)[1])
+    ]
     assert words[0] == words[1]
 
 

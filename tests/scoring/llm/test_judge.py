@@ -33,8 +33,8 @@ RED, BLUE = Image.new("RGB", (900, 300), "red"), Image.new("RGB", (900, 300), "b
 def server(monkeypatch):
     monkeypatch.setenv("VISP_JUDGE_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with fake_judge() as own:
-        yield own
+    with fake_judge() as endpoint:
+        yield endpoint
 
 
 def served(server, **options):
@@ -63,11 +63,11 @@ def test_only_a_plain_rating_is_read(answer, expected):
 
 @given(st.text(st.one_of(st.sampled_from('"\\\n\r\u2028\x85<>[]{}|\uff1c\uff02\u201d#a'), st.characters())))
 def test_quoted_text_is_one_json_string_that_spells_no_token(text):
-    own = quoted(text, ("##",))
-    assert json.loads(own) == text
-    assert len(own.splitlines()) == 1
-    assert not set(own[1:-1]) & set('"<>[]\uff1c\uff02\u201d')
-    assert "##" not in own
+    quotation = quoted(text, ("##",))
+    assert json.loads(quotation) == text
+    assert len(quotation.splitlines()) == 1
+    assert not set(quotation[1:-1]) & set('"<>[]\uff1c\uff02\u201d')
+    assert "##" not in quotation
 
 
 def test_each_field_stays_in_its_place():
