@@ -1,4 +1,4 @@
-"""Teach an image-conditioned encoder-decoder to write sarcastic comments.
+"""Teach a model to write about images, with SFT and then RL, on top of TRL.
 
 The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
 """
@@ -21,7 +21,8 @@ if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() not in {"1", "ON", "YE
     os.environ["LOCAL_KERNELS"] = ":".join(filter(None, [_NO_KERNEL, os.environ.get("LOCAL_KERNELS")]))
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would tell the user to fetch it
 
-_HOMES = {
+# Each public name, and the module that defines it.
+_MODULES = {
     "AuxLoss": "trainers.aux_losses",
     "DIPConfig": "sarcasm.dip.model",
     "DIPModel": "sarcasm.dip.model",
@@ -55,10 +56,10 @@ _HOMES = {
     "train_reward": "pipeline.stages",
     "train_sft": "pipeline.stages",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

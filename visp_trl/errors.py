@@ -21,12 +21,13 @@ class Interrupted(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """Suggest the closest of the `choices`, as a sentence to append to a message. Empty if none is close."""
     close = get_close_matches(word, list(choices), n=1)
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 def failed_write(error: BaseException | None) -> OSError | None:
-    """The full or read-only disk behind an error, if any. safetensors, tokenizers and PyTorch give it only as text."""
+    """Find the full or read-only disk behind an error. safetensors, tokenizers and PyTorch give it only as text."""
     if error is None or (isinstance(error, OSError) and error.errno in _CANNOT_WRITE):
         return error
     numbers = map(int, re.findall(r"(?:\(os error|\[Errno) (\d+)", str(error)))
@@ -38,7 +39,7 @@ def failed_write(error: BaseException | None) -> OSError | None:
 
 
 def first_line(error: BaseException) -> str:
-    """An error in one line, with the status and the reason that the Hub gave if it came from there."""
+    """Shorten an error to one line, with the Hub's status and reason if it came from there."""
     lines = re.sub(r"\((Request|Amzn Trace|Amz CF) ID: [^)]*\)", "", str(error)).strip().splitlines()
     line = lines[0].strip() if lines else type(error).__name__
     cause: Any = error

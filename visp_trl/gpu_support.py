@@ -1,4 +1,4 @@
-"""Whether the installed PyTorch can use this machine's NVIDIA GPU, and the build that can."""
+"""Find out why the installed PyTorch cannot use this machine's NVIDIA GPU, and which build can."""
 
 import os
 import re
@@ -11,6 +11,8 @@ import torch
 
 
 class Build(NamedTuple):
+    """A published build of PyTorch, and the drivers and cards that it supports."""
+
     cuda: str
     oldest_driver: int
     capabilities: range
@@ -22,7 +24,7 @@ _BUILDS = (Build("13.0", 580, range(75, 130)), Build("12.6", 525, range(50, 100)
 
 
 def gpu_problem() -> str | None:
-    """The cause and the fix, if there is an NVIDIA GPU that is not hidden and that PyTorch cannot use."""
+    """Return the cause and the fix, if there is a visible NVIDIA GPU that PyTorch cannot use."""
     if torch.cuda.is_available():
         return _card_problem() if torch.version.cuda else None
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
@@ -31,11 +33,12 @@ def gpu_problem() -> str | None:
     driver, capability = _driver(), _capability()
     if not torch.version.cuda:
         return f"This PyTorch is built without CUDA, so it cannot use the {name}. {_fix(driver, capability)}"
-    own = next((build for build in _BUILDS if build.cuda.split(".")[0] == torch.version.cuda.split(".")[0]), None)
-    if own and driver and driver < own.oldest_driver:
+    major = torch.version.cuda.split(".")[0]
+    installed = next((build for build in _BUILDS if build.cuda.split(".")[0] == major), None)
+    if installed and driver and driver < installed.oldest_driver:
         return (
             f"PyTorch {torch.__version__} cannot use the {name}: CUDA {torch.version.cuda} needs NVIDIA's driver "
-            f"{own.oldest_driver} or later, and this one is {driver}. {_fix(driver, capability)}"
+            f"{installed.oldest_driver} or later, and this one is {driver}. {_fix(driver, capability)}"
         )
     return (
         f"The driver lists a {name}, but CUDA did not start. Check CUDA_VISIBLE_DEVICES; for the cause, run: "
@@ -82,7 +85,7 @@ def _capability() -> int | None:
 
 
 def _ask_driver(field: str) -> str:
-    """About the first card. Empty if there is none, or if the driver is too old to know the field."""
+    """Ask `nvidia-smi` about the first card. Empty if there is none, or if the driver does not know the field."""
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=30).split("\n")[0].strip()

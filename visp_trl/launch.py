@@ -1,11 +1,11 @@
-"""This process's place in a launch."""
+"""Join the processes of an `accelerate launch`, and refuse a launch that would shard the model."""
 
 import logging
 import os
 from datetime import timedelta
-from typing import Any
 
 from accelerate import PartialState
+from torch import nn
 
 from visp_trl.errors import UserError
 from visp_trl.runtime import choose_device, resolve_precision, set_threads, tune_allocator
@@ -16,6 +16,13 @@ logger = logging.getLogger(__name__)
 # The others wait while the first process downloads, extracts, exports or reports. NCCL would give up in ten minutes.
 # A process that dies does not leave them waiting: the launcher ends them.
 _LONGEST_WAIT = timedelta(days=7)
+_SHARDING_VARIABLES = {
+    "ACCELERATE_USE_FSDP": "FSDP",
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism config",
+}
+_SHARDING_ARGUMENTS = ("fsdp", "deepspeed", "parallelism_config")
 
 
 def start(settings: Settings) -> Settings:
@@ -36,21 +43,14 @@ def start(settings: Settings) -> Settings:
     return settings.model_copy(update={"mixed_precision": precision})
 
 
-def state() -> Any:
+def state() -> PartialState:
+    """Return this process's device and rank, and the barriers between processes."""
     return PartialState()
 
 
-_LAUNCHED_WITH = {
-    "ACCELERATE_USE_FSDP": "FSDP",
-    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
-    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism config",
-}
-_ARGUMENTS = ("fsdp", "deepspeed", "parallelism_config")
-
-
 def refuse_sharding_launcher() -> None:
-    for variable, name in _LAUNCHED_WITH.items():
+    """Refuse a launcher that asks for FSDP, DeepSpeed or another kind of sharding."""
+    for variable, name in _SHARDING_VARIABLES.items():
         if os.environ.get(variable, "").lower() in ("1", "true", "yes", "on"):
             raise _unsupported(
                 f"The launcher asks for {name} ({variable})",
@@ -58,15 +58,16 @@ def refuse_sharding_launcher() -> None:
             )
 
 
-def refuse_sharding_arguments(args: Any) -> None:
+def refuse_sharding_arguments(args: object) -> None:
+    """Refuse a trainer's config, or a launcher, that asks for sharding."""
     refuse_sharding_launcher()
-    for name in _ARGUMENTS:
+    for name in _SHARDING_ARGUMENTS:
         if getattr(args, name):
             raise _unsupported(f"The config sets `{name}`", "Leave it out")
 
 
-def refuse_sharded_model(model: Any) -> None:
-    """FSDP and tensor parallelism make DTensors or flat parameters, and DeepSpeed numbers its own."""
+def refuse_sharded_model(model: nn.Module) -> None:
+    """Refuse a model that is sharded already, as its DTensors, flat parameters or DeepSpeed ids show."""
     for name, weight in model.named_parameters():
         if any(hasattr(weight, mark) for mark in ("device_mesh", "_is_flat_param", "_fsdp_flattened", "ds_id")):
             raise _unsupported(f"The model's weight {name} is sharded", "Load the model whole")

@@ -1,4 +1,4 @@
-"""Device, precision, threads and seeds."""
+"""Choose the device, the precision and the number of threads, and derive seeds."""
 
 import ctypes
 import logging
@@ -7,7 +7,6 @@ import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ LARGEST_KEPT_BYTES = 32 << 20
 
 
 def default_device() -> torch.device:
-    """The accelerator, or the CPU. A GPU that PyTorch cannot use gets a warning."""
+    """Return the accelerator, or else the CPU. A GPU that PyTorch cannot use gets a warning."""
     if problem := gpu_problem():
         logger.warning("%s\nUsing the CPU.", problem)
         return torch.device("cpu")
@@ -30,7 +29,7 @@ def default_device() -> torch.device:
 
 
 def choose_device(use_cpu: bool) -> torch.device:
-    """A command's device. With a CUDA build of PyTorch, a GPU that cannot be used stops the command."""
+    """Choose a command's device. With a CUDA build of PyTorch, a GPU that cannot be used stops the command."""
     if use_cpu:
         return torch.device("cpu")
     if torch.version.cuda and (problem := gpu_problem()):
@@ -39,7 +38,7 @@ def choose_device(use_cpu: bool) -> torch.device:
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware has it; emulated, it is slower than fp32."""
+    """Turn `auto` into bf16 where the hardware has it, and into fp32 elsewhere, as emulated bf16 is slower."""
     if precision == "fp16" and device.type == "cpu":
         raise UserError("fp16 needs a GPU. Use --mixed_precision auto, bf16 or no.")
     if precision != "auto":
@@ -51,13 +50,14 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "bf16" if native else "no"
 
 
-def autocast(device: torch.device, precision: str) -> Any:
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Return the context in which a model runs at this precision: "no", "bf16" or "fp16"."""
     enabled = precision != "no"
     return torch.autocast(device.type, DTYPES[precision] if enabled else None, enabled=enabled)
 
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The type in which a matrix product of `tensor` runs here."""
+    """Return the dtype in which a matrix product of `tensor` runs, under any autocast that is on."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
@@ -72,7 +72,7 @@ def set_threads(count: int | None) -> int:
 
 
 def _threads_asked() -> int | None:
-    """`accelerate launch` sets the variable to 1 by itself, and so does `torchrun` for several processes."""
+    """Read `OMP_NUM_THREADS`, but for the 1 that `accelerate launch` and `torchrun` set by themselves."""
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     count = int(first) if first.isdecimal() else None
     is_launched = "ACCELERATE_DYNAMO_USE_FULLGRAPH" in os.environ or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
@@ -81,7 +81,7 @@ def _threads_asked() -> int | None:
 
 @contextmanager
 def separate_randomness(seed: int) -> Iterator[None]:
-    """Inside, Python, NumPy and PyTorch's CPU draw from `seed`. Afterwards they go on from where they were."""
+    """Seed Python, NumPy and PyTorch's CPU inside the block, and restore their states afterwards."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -95,7 +95,7 @@ def separate_randomness(seed: int) -> Iterator[None]:
 
 
 def derive_seed(*parts: int) -> int:
-    """An independent seed for each tuple, so that a random draw depends on where it is and not on what ran before."""
+    """Derive a seed from a position, such as (seed, step), so that a draw does not depend on what ran before."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 

@@ -24,6 +24,7 @@ class DamagedFile(UserError):
 
 
 def check_format(version: int, source: object) -> None:
+    """Refuse what a later release stored. `source` names it in the message."""
     if version > FORMAT_VERSION:
         raise UserError(
             f"{source} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade visp-trl."
@@ -31,16 +32,19 @@ def check_format(version: int, source: object) -> None:
 
 
 def cache_dir(*parts: str) -> Path:
+    """Return a folder of the package's cache, which `VISP_CACHE` can move, and create it if need be."""
     folder = Path(os.environ.get("VISP_CACHE") or Path.home() / ".cache" / "visp_trl", *parts).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def digest(*values: object) -> str:
+    """Hash values by their JSON, so that the hash is the same in every process."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def file_digest(path: str | Path) -> str:
+    """Hash a file's content. It is read again only if its size or time has changed."""
     status = Path(path).stat()
     return _file_digest(str(path), status.st_mtime_ns, status.st_size)
 
@@ -53,7 +57,7 @@ def _file_digest(path: str, modified: int, size: int) -> str:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full or read-only disk becomes an `OSError` that names `path`, whichever library met it."""
+    """Turn a full or read-only disk into an `OSError` that names `path`, whichever library met it."""
     try:
         yield
     except UserError:
@@ -66,7 +70,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` when the block succeeds. It may be a file or a new folder."""
+    """Yield a scratch path, for a file or a new folder, that replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
@@ -78,6 +82,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -85,15 +90,18 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a JSON file atomically."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, and raise `DamagedFile` if it is not valid."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
@@ -101,4 +109,5 @@ def read_json(path: Path) -> Any:
 
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
+    """Format rows as JSON Lines."""
     return "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)

@@ -1,1 +1,4 @@
-"""Output folders and files that lock, compare their inputs, and can be taken up again."""
+"""What every long job shares: a folder that locks, compares its inputs and marks its end.
+
+Start with `JobFolder` in folder.py. Nothing here imports torch.
+"""

@@ -9,13 +9,14 @@ from safetensors import SafetensorError, safe_open
 
 
 def files_of(folder: Path) -> Iterator[Path]:
-    """Those of a saved model, without its checkpoints and the scratch of unfinished writes."""
+    """Yield a saved model's files, without its checkpoints and the scratch of unfinished writes."""
     for path in sorted(folder.iterdir()):
         if not path.name.startswith((".", "checkpoint-")):
             yield from files_of(path) if path.is_dir() else [path]
 
 
 def is_damaged(path: Path) -> bool:
+    """Whether a JSON, weights or tokenizer file is cut short or unreadable."""
     try:
         if path.suffix == ".json":
             json.loads(path.read_bytes())
@@ -31,7 +32,7 @@ def is_damaged(path: Path) -> bool:
 
 
 def model_damage(folder: Path, *needed: str) -> str | None:
-    """What is wrong with a saved model's folder, if anything. It must also hold the files named in `needed`."""
+    """Say what is wrong with a saved model's folder, if anything. It must also hold the `needed` files."""
     files = list(files_of(folder))
     if damaged := next(filter(is_damaged, files), None):
         return f"{damaged} is damaged"

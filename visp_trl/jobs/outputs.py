@@ -1,4 +1,4 @@
-"""Checks of a command's outputs, made before its work starts."""
+"""Check a command's outputs before its work starts."""
 
 import os
 import tempfile
@@ -19,8 +19,12 @@ def check_outputs(
 ) -> None:
     """Refuse outputs that would replace an input, under any of its names, or that cannot be written. Creates nothing.
 
-    `files` are those that the command writes or removes, and `folders` those that it replaces whole. An input that
-    is a folder stands for all that is in it. One that is not on this disk, such as a Hub id, is passed over.
+    Args:
+        files: The files that the command writes or removes.
+        folders: The folders that it replaces whole.
+        inputs: What it reads. A folder stands for all that is in it. What is not on this disk, such as a Hub id, is
+            passed over.
+        flag: The flag that a refusal tells the user to change.
     """
     outputs = {Path(file): False for file in files} | {Path(folder): True for folder in folders}
     for output, is_folder in outputs.items():
@@ -36,7 +40,7 @@ def check_outputs(
 
 
 def _contents(path: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
-    """The path and all below it, each with what its symbolic and hard links share."""
+    """Yield the path and all below it, each with the device and inode that its links share."""
     waiting, seen = [path], set()
     while waiting:
         path = waiting.pop()

@@ -1,4 +1,4 @@
-"""The versions of the code that a run was trained with."""
+"""Record the versions of the code that a run was trained with."""
 
 import logging
 import platform
@@ -18,7 +18,7 @@ _LIBRARIES = (
 
 
 def with_current_versions(earlier: list[dict[str, str]]) -> list[dict[str, str]]:
-    """A run that outlives an upgrade keeps each set of versions, oldest first."""
+    """Add today's versions to a run's `earlier` ones, with a warning, if they differ from the last."""
     now = _current_versions()
     if not earlier:
         return [now]
