@@ -3,6 +3,7 @@
 from argparse import SUPPRESS, Action, ArgumentParser, RawDescriptionHelpFormatter
 from typing import Any
 
+from visp_trl.settings.algorithms import ALGORITHMS
 from visp_trl.settings.loading import DEFAULT_PRESET, presets
 
 USAGE = "%(prog)s [--config PRESET|FILE] [--data PATH] [--SETTING VALUE ...]"
@@ -16,11 +17,12 @@ examples:
   visp train --config smoke       checks the installation, with no download
   visp train --config photos      comments on photos, with no data of yours
   visp train --config cpu --data posts.csv --reward_data mmsd2 --dry_run
-  visp train --config vlm --data photos --algorithm grpo --reward brief.py \\
+  visp train --config vlm --data photos --reward brief.py \\
       --prompt_template "Describe this photo." --output_dir runs/brief"""
 _MORE = """\
 --help_all lists every setting, with its default. A flag beats --config.
 Each stage has the same settings behind --dip_, --sft_ and --ppo_."""
+*_OTHER_ALGORITHMS, _LAST_ALGORITHM = ALGORITHMS
 _COMMON = {
     "the run": {
         "--config PRESET|FILE": f"{', '.join(presets())} or a YAML file. (default: {DEFAULT_PRESET})",
@@ -46,7 +48,7 @@ _COMMON = {
     "reward and algorithm": {
         "--reward SPEC[=WEIGHT]": "One or more of: dip, reader, a built-in, a .py file, or a model's folder or Hub id.",
         "--reward_data PATH": "Labelled posts, on which the reward `dip` trains.",
-        "--algorithm NAME": "ppo, grpo, dpo or best_of_n. All take the --ppo_ flags.",
+        "--algorithm NAME": f"{', '.join(_OTHER_ALGORITHMS)} or {_LAST_ALGORITHM}. All take the --ppo_ flags.",
         "--aux_loss FILE[=WEIGHT]": "A file that defines loss(rollout, outputs).",
     },
     "length and speed": {

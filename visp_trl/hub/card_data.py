@@ -35,7 +35,7 @@ def _sentences(settings: Settings, training: list[Row]) -> Iterator[str]:
         yield "This run taught it no reference comment."
     elif settings.data and any(row.get("text") for row in from_table):
         yield "It learnt that table's own comments."
-    if settings.algorithm == "dpo" and not settings.ppo.skipped and any(row.get(PAIR[0]) for row in from_table):
+    if settings.rl_algorithm.takes_pairs and not settings.ppo.skipped and any(row.get(PAIR[0]) for row in from_table):
         yield "It learnt that table's pairs of a chosen and a rejected comment."
     if settings.extra_text and has_sft:
         yield "It also learnt further texts of its maker's, each on a borrowed picture."

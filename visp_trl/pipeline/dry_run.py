@@ -36,7 +36,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
         lines["SFT"] = _stage(settings, "sft", settings.sft, rows + len(inputs.extra_posts))
     if inputs.rated:
         lines["Reader"] = f"learns from {sum(len(row['rated']) for row in inputs.rated)} model-labelled ratings"
-    second = settings.algorithm.upper()
+    second = settings.rl_algorithm.title
     lines[second] = "left out" if settings.ppo.skipped else _stage(settings, "ppo", settings.ppo, len(posts["train"]))
     if learns_from_pairs(posts["train"], settings):
         lines[second] += ", on the table's own pairs"

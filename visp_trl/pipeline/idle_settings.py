@@ -12,7 +12,7 @@ from visp_trl.pipeline.run_record import settings_of_stage
 from visp_trl.policies.loading import load_processor
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.loading import flat_fields, flatten
-from visp_trl.settings.schema import GAE_SETTINGS, IGNORED_BY_ALGORITHM, PARTS, STAGES, Settings, Source
+from visp_trl.settings.schema import GAE_SETTINGS, PARTS, STAGES, Settings, Source
 from visp_trl.storage import read_json
 
 _MODELS = ("policy_model", "text_model", "image_encoder", "vilt_tokenizer", "fusion", "freeze_image_encoder")
@@ -145,16 +145,17 @@ def _idle_in_algorithm(settings: Settings, table: Table) -> Iterator[Idle]:
     def flags(names: Iterable[str]) -> list[str]:
         return [f"ppo_{name}" for name in names]
 
+    algorithm = settings.rl_algorithm
     why = f"{settings.algorithm} does not use it. Choose another --algorithm"
-    yield Idle(flags(IGNORED_BY_ALGORITHM[settings.algorithm]), why, ["algorithm"])
-    if settings.ppo.estimator != "gae":
+    yield Idle(flags(algorithm.ignores), why, ["algorithm"])
+    if settings.ppo.estimator != "gae" and algorithm.value_head != "always":
         why = "it belongs to the value head. Pass --ppo_estimator gae"
         yield Idle(flags(GAE_SETTINGS), why, ["algorithm", "ppo_estimator"])
     if not settings.ppo.contrastive_weight:
         why = "the contrastive term is off. Give it a --ppo_contrastive_weight"
         yield Idle(["ppo_contrastive_temperature"], why, ["algorithm", "ppo_contrastive_weight"])
     if table.has_pairs:
-        why = "DPO learns from the table's own pairs, and samples nothing. Use a table without `chosen`"
+        why = f"{algorithm.title} learns from the table's own pairs, and samples nothing. Use a table without `chosen`"
         names = ["temperature", "top_k", "min_new_tokens", "tie_patience"]
         yield Idle(flags(names if settings.ppo.k == len(PAIR) else ["k", *names]), why, ["algorithm", "data"])
 

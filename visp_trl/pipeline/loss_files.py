@@ -94,7 +94,7 @@ class LossTrial(PPOTrainer):
 
     def run(self, rows: Sequence[Row]) -> None:
         (rollout,) = self.collect_rollouts([self.data_collator(rows)])
-        rollout.__class__ = _TrialRollout
+        rollout = _TrialRollout(**vars(rollout))
         with torch.no_grad(), autocast(self.args.device, self.args.precision):
             computed = self.model(**rollout.model_inputs)
         for loss in self.tried:

@@ -97,4 +97,4 @@ def _held_in(settings: Settings) -> str:
 
 
 def _needs_value_head(settings: Settings) -> bool:
-    return settings.algorithm == "ppo" and settings.ppo.estimator == "gae"
+    return settings.rl_algorithm.needs_value_head(settings.ppo.estimator)

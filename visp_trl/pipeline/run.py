@@ -78,9 +78,11 @@ def open_run(
 
 
 def check_reward(settings: Settings) -> None:
-    """DPO may find pairs in the table."""
-    if not (settings.reward or idle_settings.with_given_epochs(settings).ppo.skipped or settings.algorithm == "dpo"):
-        raise UserError(f"{settings.algorithm.upper()} needs a reward. {NAME_A_REWARD}")
+    """Refuse an RL stage without a reward, unless its algorithm may find pairs in the table."""
+    if not (
+        settings.reward or idle_settings.with_given_epochs(settings).ppo.skipped or settings.rl_algorithm.takes_pairs
+    ):
+        raise UserError(f"{settings.rl_algorithm.title} needs a reward. {NAME_A_REWARD}")
 
 
 def _try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:

@@ -111,9 +111,9 @@ def train_ppo(
 
     def build() -> PPOTrainer:
         if learns_from_pairs(inputs.posts["train"], settings):
-            logger.info("DPO on the table's own pairs.")
+            logger.info("%s on the table's own pairs.", settings.rl_algorithm.title)
         else:
-            logger.info("%s against %s.", settings.algorithm.upper(), " + ".join(recipe.reward_names(mixed)))
+            logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(mixed)))
         examples = ppo_examples(settings, inputs)
         policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
         reward = rewards_of_run(mixed, run.folder, settings.mixed_precision, settings.reward_options)

@@ -14,7 +14,7 @@ from visp_trl.pipeline.run_folder import goes_on_from_format_1
 from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.loading import parse_spec
 from visp_trl.settings.schema import Settings
-from visp_trl.trainers.rl import uses_table_pairs
+from visp_trl.trainers.rollout import uses_table_pairs
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +67,10 @@ def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
         settings = _without_comments(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
         logger.info("The posts have no `target`, so the model comments on the picture.")
-    if settings.algorithm == "dpo" and not (on_pairs or settings.reward or settings.ppo.skipped):
-        raise UserError(f"DPO needs the columns `chosen` and `rejected`, or a reward. {NAME_A_REWARD}")
+    if settings.rl_algorithm.takes_pairs and not (on_pairs or settings.reward or settings.ppo.skipped):
+        raise UserError(
+            f"{settings.rl_algorithm.title} needs the columns `chosen` and `rejected`, or a reward. {NAME_A_REWARD}"
+        )
     if "reward" not in settings.model_fields_set and not settings.reward_data:
         settings = _with_default_rewards(settings, task, on_pairs)
     return settings if settings.reward else _without_reward(settings)
@@ -98,7 +100,7 @@ def _without_comments(settings: Settings, rows: Sequence[Row]) -> Settings:
         "--controls": settings.controls and not settings.sft_model,
         "--extra_text": settings.extra_text,
         "--ppo_metric_for_best_model loss": settings.ppo.metric_for_best_model == "loss",
-        f"A run with no {settings.algorithm.upper()} step": settings.ppo.skipped,
+        f"A run with no {settings.rl_algorithm.title} step": settings.ppo.skipped,
     }
     if flag := next((name for name, is_asked in asked.items() if is_asked), None):
         raise UserError(

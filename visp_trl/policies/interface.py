@@ -40,20 +40,26 @@ class Scored(NamedTuple):
     states: Tensor
 
 
+_NOT_COMPUTED: Any = None  # a caller knows what it asked for, and need not check each field
+
+
 @dataclass
 class PolicyOutput(ModelOutput):
-    """Per-token tensors are 0 at padding."""
+    """The result of a policy's forward pass. Per-token tensors are 0 at padding, and a field not computed is None.
 
-    loss: Tensor | None = None
-    """Mean cross-entropy of `labels`."""
-    label_logprobs: Tensor | None = None
-    """Shaped like `labels`."""
-    logprobs: Tensor | None = None
-    """(prompts, k, tokens), of the candidates under the sampling rules."""
-    values: Tensor | None = None
-    """(prompts, k, tokens), if there is a value head."""
-    embeddings: Tensor | None = None
-    """(prompts, k, width): the masked mean of the decoder's last states."""
+    Attributes:
+        loss: The mean cross-entropy of `labels`.
+        label_logprobs: Shaped like `labels`: the log-probability of each of their tokens.
+        logprobs: (prompts, k, tokens): those of `candidates`, under the sampling rules.
+        values: (prompts, k, tokens): the value head's estimates, if there is one.
+        embeddings: (prompts, k, width): the mean of the decoder's last states over each candidate's tokens.
+    """
+
+    loss: Tensor = _NOT_COMPUTED
+    label_logprobs: Tensor = _NOT_COMPUTED
+    logprobs: Tensor = _NOT_COMPUTED
+    values: Tensor = _NOT_COMPUTED
+    embeddings: Tensor = _NOT_COMPUTED
 
 
 class LoraScope(NamedTuple):

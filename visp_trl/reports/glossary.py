@@ -47,10 +47,6 @@ def glossary(sarcasm: bool) -> dict[str, Term]:
     return _TERMS | _FOR_SARCASM if sarcasm else _TERMS
 
 
-def stage_name(algorithm: str) -> str:
-    return "best-of-n" if algorithm == "best_of_n" else algorithm.upper()
-
-
 def number(value: float, beside: Sequence[float] = (), sign: str = "") -> str:
     """With as many decimals as the largest of the figures `beside` it."""
     return f"{value:{sign}z.{3 if max(map(abs, [value, *beside])) < 2 else 2}f}"

@@ -14,7 +14,6 @@ from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy
 from visp_trl.policies.processor import Decoding, PolicyProcessor
-from visp_trl.reports.glossary import stage_name
 from visp_trl.reports.predictions import CompletionCache, Predictions, detector_in, model_predictions
 from visp_trl.reports.report import RewardLeads
 from visp_trl.reports.screening import best_shown
@@ -49,7 +48,7 @@ def run_predictions(
         The systems and their metadata. The caller adds what the model was trained on.
     """
     model, device = Path(str(settings.output_dir), "model"), launch.state().device
-    stage, precision = None if settings.ppo.skipped else stage_name(settings.algorithm), settings.mixed_precision
+    stage, precision = None if settings.ppo.skipped else settings.rl_algorithm.title, settings.mixed_precision
 
     def sample(when: str, load: Callable[[], Policy | None]) -> Samples | None:
         def generate() -> Samples | None:

@@ -9,9 +9,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.algorithms import DEFAULT_ALGORITHM, defaults_of
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 from visp_trl.settings.reward_options import read_options
-from visp_trl.settings.schema import ALGORITHM_DEFAULTS, STAGES, Settings, Source, Stage
+from visp_trl.settings.schema import STAGES, Settings, Source, Stage
 from visp_trl.settings.yaml_text import dump_yaml, parse_yaml
 from visp_trl.storage import FORMAT_VERSION, STAMP, check_format
 
@@ -76,7 +77,7 @@ def with_changes(values: Mapping[str, Any], **changes: Any) -> Settings:
 
 
 def algorithm_defaults(algorithm: Any) -> dict[str, Any]:
-    return {f"ppo_{name}": value for name, value in ALGORITHM_DEFAULTS.get(str(algorithm), {}).items()}
+    return {f"ppo_{name}": value for name, value in defaults_of(algorithm).items()}
 
 
 def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--") -> Model:
@@ -132,9 +133,10 @@ def _as_meant(value: Any, field: FieldInfo) -> Any:
 
 def _changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings spell out all its algorithm's defaults. Another algorithm brings its own."""
-    plain = {name: flat_fields()[name].default for name in algorithm_defaults("grpo")}
-    before = values.get("algorithm", "ppo")
-    if (algorithm := changes.get("algorithm", before)) == before or not values.keys() >= plain.keys():
+    before = values.get("algorithm", DEFAULT_ALGORITHM)
+    algorithm = changes.get("algorithm", before)
+    plain = {name: flat_fields()[name].default for name in algorithm_defaults(before) | algorithm_defaults(algorithm)}
+    if algorithm == before or not values.keys() >= plain.keys():
         return {**values, **changes}
     return {**values, **plain, **algorithm_defaults(algorithm), **changes}
 
@@ -144,7 +146,7 @@ def _layered(preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     policy_model = (preset | own).get("policy_model")
     if policy_model and (given := [name for name in _REPLACED_BY_POLICY_MODEL if name in own]):
         raise UserError(f"--{given[0]} has no meaning with --policy_model {policy_model}. Drop one of them.")
-    written_for = preset.get("algorithm", "ppo")
+    written_for = preset.get("algorithm", DEFAULT_ALGORITHM)
     algorithm, preset = own.get("algorithm", written_for), _for_policy(preset, policy_model)
     defaults = algorithm_defaults(algorithm)
     return (defaults | preset if algorithm == written_for else preset | defaults) | own

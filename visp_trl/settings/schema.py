@@ -1,16 +1,21 @@
 """Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
 
 from enum import IntEnum
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from visp_trl.settings.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, Algorithm, defaults_of
 
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch32-224-in21k"
 SENTENCE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOXICITY_MODEL = "unitary/toxic-bert"
 
-Algorithm = Literal["ppo", "grpo", "dpo", "best_of_n"]
+if TYPE_CHECKING:
+    AlgorithmName = str
+else:
+    AlgorithmName = Literal[*ALGORITHMS]
 Fusion = Literal["cls", "tokens", "none"]
 Part = Literal["ocr", "caption", "objects"]
 Precision = Literal["auto", "no", "bf16", "fp16"]
@@ -83,6 +88,8 @@ class SFTSettings(Stage):
 
 
 class RLSettings(Section):
+    """The RL stage's own settings, with ViSP's defaults. An algorithm's file may give others."""
+
     k: int = setting(5, "Candidates for each prompt.", ge=1)
     temperature: float = setting(1.0, "Temperature of the rollouts.", gt=0)
     top_k: int = setting(0, "Sample rollouts from this many likeliest tokens; 0 is all.", ge=0)
@@ -107,22 +114,7 @@ class RLSettings(Section):
     tie_patience: int = setting(20, "Stop if no reward has told two comments apart in this many rollouts.", ge=1)
 
 
-_PLAIN = {"num_passes": 1, "ramp": 0.0, "reference_momentum": 1.0, "ce_weight": 0.0, "contrastive_weight": 0.0}
-# Where an algorithm's own paper differs from the defaults above, which are ViSP's.
-ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
-    "ppo": {},
-    "grpo": _PLAIN | {"kl_coef": 0.04},
-    "dpo": _PLAIN | {"kl_coef": 0.1},
-    "best_of_n": _PLAIN | {"kl_coef": 0.0},
-}
 GAE_SETTINGS = ("gamma", "gae_lambda", "value_coef", "value_clip_range")
-_OF_ADVANTAGES = ("estimator", "best_only", "whiten_advantages", *GAE_SETTINGS)
-IGNORED_BY_ALGORITHM: dict[str, tuple[str, ...]] = {
-    "ppo": (),
-    "grpo": _OF_ADVANTAGES,
-    "dpo": (*_OF_ADVANTAGES, "clip_range"),
-    "best_of_n": (*_OF_ADVANTAGES, "clip_range", "kl_coef", "reference_momentum"),
-}
 
 
 class PPOSettings(RLSettings, Stage):
@@ -196,7 +188,9 @@ class PolicySettings(Section):
     reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.")
     aux_loss: list[str] = setting([], "FILE[=WEIGHT] for each further loss. A file defines loss(rollout, outputs).")
     from_recipe: list[str] = setting([], "A run notes its recipe's own rewards and losses here. A rerun needs them.")
-    algorithm: Algorithm = setting("ppo", "The second stage. Each takes the --ppo_ flags, with defaults of its own.")
+    algorithm: AlgorithmName = setting(
+        DEFAULT_ALGORITHM, "The second stage. Each takes the --ppo_ flags, with defaults of its own."
+    )
     ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
     withhold_toxic: bool | None = setting(
         None, "Save --toxicity_model with the model, which withholds what that flags. By default a filter is kept."
@@ -248,6 +242,11 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
         """The flat names that did not come from a preset or the defaults."""
         return self._given
 
+    @property
+    def rl_algorithm(self) -> Algorithm:
+        """What the chosen algorithm declares of itself."""
+        return ALGORITHMS[self.algorithm]
+
     def __eq__(self, other: object) -> bool:
         """By the values, wherever they came from."""
         return isinstance(other, Settings) and vars(self) == vars(other)
@@ -256,5 +255,5 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
     @classmethod
     def _with_algorithm_defaults(cls, values: Any) -> Any:
         if isinstance(given := values.get("ppo", {}), dict):
-            return values | {"ppo": ALGORITHM_DEFAULTS.get(str(values.get("algorithm")), {}) | given}
+            return values | {"ppo": defaults_of(values.get("algorithm", DEFAULT_ALGORITHM)) | given}
         return values

@@ -1,6 +1,7 @@
 """The second stage: learn from a reward, with auxiliary losses beside it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,13 @@ from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.trainers import checkpoints
-from visp_trl.trainers.algorithms import ALGORITHMS
+from visp_trl.trainers.algorithms import load_algorithm
 from visp_trl.trainers.aux_losses import AuxLoss, LossWeights, configured_losses
 from visp_trl.trainers.callbacks import StepLog
 from visp_trl.trainers.policy_trainer import PolicyTrainer
 from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rl_config import PPOConfig
-from visp_trl.trainers.rollout import Rollout, has_pair, prefer_chosen, scored_rollout, table_pairs
+from visp_trl.trainers.rollout import Rollout, prefer_chosen, scored_rollout, table_pairs, uses_table_pairs
 from visp_trl.trainers.rollout_log import RolloutLog
 from visp_trl.trainers.ties import TieWatch, UninformativeReward
 
@@ -60,7 +61,7 @@ class PPOTrainer(PolicyTrainer):
         columns = [*(["text"] if self.scores_references else []), *(PAIR if self.uses_table_pairs else ())]
         super().__init__(model, args, completion_columns=columns, **options)
         self.policy.disable_dropout()
-        self.steps_per_batch, self.algorithm = args.num_passes, ALGORITHMS[args.algorithm]
+        self.steps_per_batch, self.algorithm = args.num_passes, load_algorithm(args.algorithm)
         self.reward = None if reward is None else self.guarded(RewardMix.of(reward))
         self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
@@ -123,14 +124,15 @@ class PPOTrainer(PolicyTrainer):
             labels = batch["labels"].to(args.device) if self.scores_references else None
             rollouts.append(scored_rollout(batch["rows"], prompt, labels, samples, reference, processor, score))
         if drawn:
-            self.ties.observe(rollouts)
-        self.algorithm.prepare(rollouts, args, self.total)
-        tokens = self.mean_count([one.loss_mask for one in rollouts])
-        comments = self.mean_count([one.loss_mask.any(-1) for one in rollouts])
-        label_tokens = self.mean_count([batch["labels"] != IGNORED for batch in batches])
-        for rollout in rollouts:
-            rollout.num_tokens, rollout.num_completions, rollout.label_tokens = tokens, comments, label_tokens
-        return rollouts
+            rollouts = self.ties.observe(rollouts)
+        rollouts = self.algorithm.prepare(rollouts, args, self.total)
+        tokens = self.mean_count([rollout.loss_mask for rollout in rollouts])
+        completions = self.mean_count([rollout.loss_mask.any(-1) for rollout in rollouts])
+        labelled = self.mean_count([batch["labels"] != IGNORED for batch in batches])
+        return [
+            replace(rollout, num_tokens=tokens, num_completions=completions, label_tokens=labelled)
+            for rollout in rollouts
+        ]
 
     def draw(self, batches: Sequence[dict[str, Any]]) -> list[Samples]:
         """Sampling holds no activations and is bound by reading the weights, so micro-batches share it.
@@ -201,17 +203,6 @@ class PPOTrainer(PolicyTrainer):
     def load_training_state(self, checkpoint: Path) -> None:
         for part in (self.reference, self.ties, self.loss_weights):
             part.load(checkpoint)
-
-
-def uses_table_pairs(algorithm: str, k: int, rows: Sequence[dict[str, Any]]) -> bool:
-    """Whether the rows' own pairs take the place of samples. Refuses what the algorithm could not learn from."""
-    if algorithm == "dpo" and any(row.get("chosen") or row.get("rejected") for row in rows):
-        if lacking := [str(row.get("id", place + 1)) for place, row in enumerate(rows) if not has_pair(row)]:
-            raise UserError(f"Post {', '.join(lacking[:10])} lacks `chosen` or `rejected`, which other posts have.")
-        return True
-    if algorithm != "ppo" and k < 2:
-        raise UserError(f"{algorithm} compares a prompt's comments, so --ppo_k must be 2 or more.")
-    return False
 
 
 def _fit_value_head(model: Any, needed: bool) -> None:

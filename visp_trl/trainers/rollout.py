@@ -1,7 +1,7 @@
 """One micro-batch of scored candidates, and how it is collected."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,47 +9,62 @@ from torch import Tensor
 
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
 from visp_trl.generation.sampler import Samples
 from visp_trl.losses.ppo import token_kl
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.mix import Scores
+from visp_trl.settings.algorithms import ALGORITHMS
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """Per-token tensors are (prompts, k, tokens), and 0 at padding. None has a gradient."""
+    """One micro-batch of prompts, each with k scored completions. `dataclasses.replace` gives a changed copy.
+
+    Per-token tensors are 0 at padding, and no tensor has a gradient. The three counts are those of the step's average
+    micro-batch over all processes: dividing a sum by one of them weighs all of the step's tokens or completions alike.
+
+    Attributes:
+        rows: (prompts,): the examples.
+        prompt: What the policy's processor made of them.
+        labels: (prompts, tokens): the reference completions, or None if no loss reads them.
+        candidates: The completions' `ids` and `mask`, each (prompts, k, tokens).
+        texts: (prompts, k): the same completions, decoded.
+        rewards: (prompts, k): the weighted sum of the rewards, NaN where none applies.
+        scores: (prompts * k,): each reward's own scores, and what it logged.
+        logprobs: (prompts, k, tokens): under the policy that sampled the completions.
+        reference_logprobs: (prompts, k, tokens): under the reference policy.
+        values: (prompts, k, tokens): the value head's estimates, or None without one.
+        is_tied: (prompts,): whether the rewards tell none of a prompt's completions apart; for k = 1, the step's.
+        told_apart: Whether a reward has told any two completions apart yet, in this stage.
+        loss_mask: (prompts, k, tokens): the tokens to train on. An algorithm gets those of all scored completions.
+        advantages: (prompts, k, tokens): zeros, unless the algorithm gives them.
+        returns: (prompts, k, tokens): the value head's targets, if the algorithm gives them.
+        num_tokens: The count of tokens in `loss_mask`.
+        num_completions: The count of completions that have any.
+        label_tokens: The count of tokens in `labels`.
+    """
 
     rows: list[Row]
     prompt: dict[str, Any]
     labels: Tensor | None
-    """The references; None if no loss reads them."""
     candidates: Targets
     texts: list[list[str]]
     rewards: Tensor
-    """(prompts, k): the weighted mix, NaN where no reward applies."""
     scores: Scores
     logprobs: Tensor
     reference_logprobs: Tensor
     values: Tensor | None
-    is_tied: Tensor = field(init=False)
-    """(prompts,): whether the rewards tell none of a prompt's comments apart, or for k = 1 none of the step's."""
-    loss_mask: Tensor = field(init=False)
-    """The tokens that the algorithm trains on. It sets this, and the next two if it has them."""
-    advantages: Tensor = field(init=False)
-    returns: Tensor | None = None
+    is_tied: Tensor
     told_apart: bool = True
-    """Whether a reward has told any two comments apart yet, in this stage."""
+    loss_mask: Tensor
+    advantages: Tensor
+    returns: Tensor | None = None
     num_tokens: Tensor | float = 1.0
     num_completions: Tensor | float = 1.0
     label_tokens: Tensor | float = 1.0
-    """These three are counts in the step's average micro-batch, over all processes. Divide sums by them."""
-
-    def __post_init__(self) -> None:
-        self.is_tied = ~self.has_winner
-        self.loss_mask = self.candidates.mask & self.is_scored[..., None]
-        self.advantages = torch.zeros_like(self.logprobs)
 
     @property
     def model_inputs(self) -> dict[str, Any]:
@@ -112,22 +127,33 @@ def scored_rollout(
     ids, k = samples.token_lists(), samples.logprobs.shape[1]
     texts = processor.decode(ids)
     scores = score(rows, [processor.prompt(row) for row in rows], texts, ids)
+    rewards = samples.logprobs.new_tensor(scores.total).view(len(rows), k)
     return Rollout(
         rows=list(rows),
         prompt=prompt,
         labels=labels,
         candidates=samples.candidates,
         texts=[texts[start : start + k] for start in range(0, len(texts), k)],
-        rewards=samples.logprobs.new_tensor(scores.total).view(len(rows), k),
+        rewards=rewards,
         scores=scores,
         logprobs=samples.logprobs,
         reference_logprobs=reference_logprobs,
         values=samples.values,
+        is_tied=rewards.new_zeros(len(rows), dtype=torch.bool),  # until `TieWatch` has seen the whole step
+        loss_mask=samples.candidates.mask & ~rewards.isnan()[..., None],
+        advantages=torch.zeros_like(samples.logprobs),
     )
 
 
-def has_pair(row: Row) -> bool:
-    return all(row.get(side) for side in PAIR)
+def uses_table_pairs(algorithm: str, k: int, rows: Sequence[Row]) -> bool:
+    """Whether the rows' own pairs take the place of samples. Refuses what the algorithm could not learn from."""
+    if ALGORITHMS[algorithm].takes_pairs and any(row.get(side) for row in rows for side in PAIR):
+        if lacking := [str(row.get("id", index + 1)) for index, row in enumerate(rows) if not all(map(row.get, PAIR))]:
+            raise UserError(f"Post {', '.join(lacking[:10])} lacks `chosen` or `rejected`, which other posts have.")
+        return True
+    if ALGORITHMS[algorithm].needs_group and k < 2:
+        raise UserError(f"{algorithm} compares a prompt's comments, so --ppo_k must be 2 or more.")
+    return False
 
 
 def table_pairs(rows: Sequence[Row], processor: PolicyProcessor, device: torch.device) -> Targets:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class TieWatch:
         """The rewards that have given a score."""
         self.first: Total | None = None
 
-    def observe(self, rollouts: Sequence[Rollout]) -> None:
+    def observe(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         """Settle the ties of a step's rollouts. A comment is compared with its prompt's, or for k = 1 the step's."""
         local = [total for rollout in rollouts for total in totals_of(rollout.scores, self.rewards)]
         totals = gather_object(local)
@@ -84,13 +85,17 @@ class TieWatch:
         self._record(totals, any_differ=not all(tied))
         parts = [part for rollout in rollouts for part in rollout.scores.parts.items()]
         self.scoring.update(gather_object([name for name, scores in parts if not all(map(math.isnan, scores))]))
-        start = self.args.process_index * len(local)
+        start, observed = self.args.process_index * len(local), []
         for rollout in rollouts:
-            places = slice(start, start := start + rollout.rewards.numel())
-            rollout.rewards = rollout.rewards.new_tensor(values[places]).view_as(rollout.rewards)
-            rollout.is_tied = rollout.is_tied.new_tensor(tied[places][:: self.args.k])
+            span = slice(start, start := start + rollout.rewards.numel())
+            rewards = rollout.rewards.new_tensor(values[span]).view_as(rollout.rewards)
+            is_tied = rollout.is_tied.new_tensor(tied[span][:: self.args.k])
             # Until then, all there is to follow is rounding in the KL, which Adam would magnify.
-            rollout.told_apart, rollout.loss_mask = self.told_apart, rollout.loss_mask & self.told_apart
+            mask = rollout.loss_mask & self.told_apart
+            observed.append(
+                replace(rollout, rewards=rewards, is_tied=is_tied, told_apart=self.told_apart, loss_mask=mask)
+            )
+        return observed
 
     def _record(self, totals: Sequence[Total], any_differ: bool) -> None:
         self.rollouts += 1

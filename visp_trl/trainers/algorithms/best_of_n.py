@@ -1,20 +1,50 @@
-"""Fine-tune on each prompt's best comment. A prompt whose comments all tie has none."""
+"""Fine-tune on each prompt's best completion. A prompt whose completions all tie has none."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor
 
 from visp_trl.losses.best_of_n import winners_loss
+from visp_trl.policies.interface import PolicyOutput
+from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
+ALGORITHM = Algorithm(
+    title="best-of-n",
+    defaults={
+        "kl_coef": 0.0,
+        "num_passes": 1,
+        "ramp": 0.0,
+        "reference_momentum": 1.0,
+        "ce_weight": 0.0,
+        "contrastive_weight": 0.0,
+    },
+    ignores=(
+        "estimator",
+        "best_only",
+        "whiten_advantages",
+        "gamma",
+        "gae_lambda",
+        "value_coef",
+        "value_clip_range",
+        "clip_range",
+        "kl_coef",
+        "reference_momentum",
+    ),
+    needs_group=True,
+    order=4,
+)
 
-def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
-    for rollout in rollouts:
-        rollout.loss_mask = rollout.tokens_of(rollout.best) & rollout.has_winner[:, None, None]
+
+def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:
+    return [
+        replace(rollout, loss_mask=rollout.tokens_of(rollout.best) & rollout.has_winner[:, None, None])
+        for rollout in rollouts
+    ]
 
 
-def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def update(rollout: Rollout, outputs: PolicyOutput, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
     loss = winners_loss(outputs.logprobs, rollout.loss_mask, rollout.num_tokens)
     return loss, {"loss/best_of_n": loss}

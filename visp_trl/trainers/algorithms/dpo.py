@@ -1,22 +1,51 @@
-"""DPO on each prompt's best and worst comments. `kl_coef` is its β."""
+"""DPO on each prompt's best and worst completions. `kl_coef` is its β."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor
 
 from visp_trl.losses.dpo import dpo_loss
+from visp_trl.policies.interface import PolicyOutput
+from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
+ALGORITHM = Algorithm(
+    title="DPO",
+    defaults={
+        "kl_coef": 0.1,
+        "num_passes": 1,
+        "ramp": 0.0,
+        "reference_momentum": 1.0,
+        "ce_weight": 0.0,
+        "contrastive_weight": 0.0,
+    },
+    ignores=(
+        "estimator",
+        "best_only",
+        "whiten_advantages",
+        "gamma",
+        "gae_lambda",
+        "value_coef",
+        "value_clip_range",
+        "clip_range",
+    ),
+    needs_group=True,
+    takes_pairs=True,
+    order=3,
+)
 
-def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
+
+def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:
+    prepared = []
     for rollout in rollouts:
         pair = rollout.tokens_of(rollout.best) | rollout.tokens_of(rollout.worst)
-        rollout.loss_mask = pair & rollout.has_winner[:, None, None]
+        prepared.append(replace(rollout, loss_mask=pair & rollout.has_winner[:, None, None]))
+    return prepared
 
 
-def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def update(rollout: Rollout, outputs: PolicyOutput, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
     log_ratios = ((outputs.logprobs - rollout.reference_logprobs) * rollout.loss_mask).sum(-1)
     chosen, rejected = (log_ratios.gather(1, index[:, None])[:, 0] for index in (rollout.best, rollout.worst))
     share = rollout.has_winner / (rollout.num_completions / 2)

@@ -1,21 +1,40 @@
-"""GRPO: a comment is compared with its prompt's others, and the KL is part of the loss."""
+"""GRPO: a completion is compared with its prompt's others, and the KL is part of the loss."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor
 
 from visp_trl.losses.grpo import group_advantages, grpo_loss
+from visp_trl.policies.interface import PolicyOutput
+from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
+ALGORITHM = Algorithm(
+    title="GRPO",
+    defaults={
+        "kl_coef": 0.04,
+        "num_passes": 1,
+        "ramp": 0.0,
+        "reference_momentum": 1.0,
+        "ce_weight": 0.0,
+        "contrastive_weight": 0.0,
+    },
+    ignores=("estimator", "best_only", "whiten_advantages", "gamma", "gae_lambda", "value_coef", "value_clip_range"),
+    needs_group=True,
+    order=2,
+)
 
-def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
-    for rollout in rollouts:
-        rollout.advantages = group_advantages(rollout.rewards)[..., None] * rollout.loss_mask
+
+def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:
+    return [
+        replace(rollout, advantages=group_advantages(rollout.rewards)[..., None] * rollout.loss_mask)
+        for rollout in rollouts
+    ]
 
 
-def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def update(rollout: Rollout, outputs: PolicyOutput, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
     old, reference = rollout.logprobs, rollout.reference_logprobs
     losses = grpo_loss(
         outputs.logprobs, old, reference, rollout.advantages, rollout.loss_mask, args.clip_range, args.kl_coef

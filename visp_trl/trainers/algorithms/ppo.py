@@ -1,40 +1,48 @@
 """PPO: the KL is part of the reward, and advantages are whitened over the whole step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from visp_trl.losses.advantages import gae, leave_one_out, moments, whiten
 from visp_trl.losses.ppo import clipped_policy_loss, clipped_value_loss, token_rewards
+from visp_trl.policies.interface import PolicyOutput
+from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
+ALGORITHM = Algorithm(title="PPO", value_head="with_gae", order=1)
 
-def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> None:
+
+def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:
+    rollouts = [_with_advantages(rollout, args) for rollout in rollouts]
+    totals = total(torch.stack([moments(rollout.advantages, rollout.loss_mask) for rollout in rollouts]).sum(0))
+    prepared = []
     for rollout in rollouts:
-        if rollout.values is None and args.k > 1:  # the only scored comment of a prompt has no baseline
-            rollout.loss_mask = rollout.loss_mask & (rollout.is_scored.sum(1) > 1)[:, None, None]
         mask = rollout.loss_mask
-        rewards = rollout.rewards.nan_to_num()
-        if rollout.values is None and (args.k > 1 or args.whiten_advantages):
-            rewards = rewards.masked_fill(rollout.is_tied[:, None], 0)  # their baseline would cancel them, inexactly
-        shaped = token_rewards(rewards, rollout.kl, rollout.candidates.mask, args.kl_coef)
-        if rollout.values is None:
-            rollout.advantages = leave_one_out(shaped, mask)
-        else:
-            rollout.advantages = gae(shaped, rollout.values, mask, args.gamma, args.gae_lambda)
-            rollout.returns = rollout.advantages + rollout.values
-    totals = total(torch.stack([moments(one.advantages, one.loss_mask) for one in rollouts]).sum(0))
-    for rollout in rollouts:
-        if args.whiten_advantages:
-            rollout.advantages = whiten(rollout.advantages, rollout.loss_mask, totals)
+        advantages = whiten(rollout.advantages, mask, totals) if args.whiten_advantages else rollout.advantages
         if args.best_only:
-            rollout.loss_mask = rollout.loss_mask & rollout.tokens_of(rollout.best)
+            mask = mask & rollout.tokens_of(rollout.best)
+        prepared.append(replace(rollout, advantages=advantages, loss_mask=mask))
+    return prepared
 
 
-def update(rollout: Rollout, outputs: Any, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def _with_advantages(rollout: Rollout, args: PPOConfig) -> Rollout:
+    mask, rewards = rollout.loss_mask, rollout.rewards.nan_to_num()
+    if rollout.values is None and args.k > 1:  # the only scored completion of a prompt has no baseline
+        mask = mask & (rollout.is_scored.sum(1) > 1)[:, None, None]
+    if rollout.values is None and (args.k > 1 or args.whiten_advantages):
+        rewards = rewards.masked_fill(rollout.is_tied[:, None], 0)  # their baseline would cancel them, inexactly
+    shaped = token_rewards(rewards, rollout.kl, rollout.candidates.mask, args.kl_coef)
+    if rollout.values is None:
+        return replace(rollout, loss_mask=mask, advantages=leave_one_out(shaped, mask))
+    advantages = gae(shaped, rollout.values, mask, args.gamma, args.gae_lambda)
+    return replace(rollout, advantages=advantages, returns=advantages + rollout.values)
+
+
+def update(rollout: Rollout, outputs: PolicyOutput, args: PPOConfig) -> tuple[Tensor, dict[str, Tensor]]:
     loss = rollout.token_mean(
         clipped_policy_loss(outputs.logprobs, rollout.logprobs, rollout.advantages, args.clip_range)
     )
