@@ -17,7 +17,14 @@ from visp_trl.trainers.base import BaseTrainer
 
 # Children fork from a server that has done the slow imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["visp_trl.pipeline.train", "transformers.models.bart.modeling_bart"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "visp_trl.pipeline.train",
+        "transformers.models.bart.modeling_bart",
+        "sklearn.feature_extraction.text",
+        "rouge_score.rouge_scorer",
+    ]
+)
 
 
 def run_with_fault(arguments, log, fault=None, moment="step", stage="", step=0):
