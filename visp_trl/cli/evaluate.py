@@ -171,7 +171,7 @@ def import_ratings(arguments: Namespace) -> None:
 def _read_posts(arguments: Namespace, outputs: list[Path]) -> list[Any]:
     """The rows of --data, once it is sure that `outputs` can be written and replace no input."""
     from visp_trl.data.examples import read_posts
-    from visp_trl.data.tables.reading import table_files
+    from visp_trl.data.tables.sources import table_files
 
     tables = [file for source in (arguments.data, *(arguments.predictions or ())) for file in table_files(source)]
     check_outputs(outputs, inputs=tables)

@@ -12,7 +12,8 @@ from typing import Any
 from visp_trl.data.examples import COLUMNS, REQUIRED
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.splits import Splits, assign_splits
-from visp_trl.data.tables.reading import SPLITS, Record, read_table
+from visp_trl.data.tables.reading import Record, read_table
+from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import EMOJI_CODE
 from visp_trl.migrations.cells import as_released

@@ -11,9 +11,17 @@ from scipy.cluster.hierarchy import DisjointSet
 from visp_trl.data.examples import columns_to_fill, read_records
 from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.leaks.image_copies import near_hashes, perceptual_hashes
-from visp_trl.data.leaks.near_duplicates import LINKED_BY, completions_of, has_own_image, linked_groups, network_ids
+from visp_trl.data.leaks.near_duplicates import (
+    BY_NOTHING,
+    BY_TEXT,
+    LINKED_BY,
+    completions_of,
+    has_own_image,
+    linked_groups,
+    network_ids,
+)
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import BY_NOTHING, BY_TEXT, assign_splits
+from visp_trl.data.splits import assign_splits
 from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import copy_key, letters_key, text_key
 from visp_trl.migrations.cells import as_released

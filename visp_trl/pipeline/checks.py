@@ -11,7 +11,7 @@ from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import why_empty
-from visp_trl.data.tables.reading import SPLITS
+from visp_trl.data.tables.sources import SPLITS
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.policies.processor import PolicyProcessor

@@ -9,7 +9,7 @@ from typing import Any
 
 from visp_trl.data.examples import COLUMNS
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.reading import PREPARED_TABLE
+from visp_trl.data.tables.sources import PREPARED_TABLE
 from visp_trl.errors import UserError
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs

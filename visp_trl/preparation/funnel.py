@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.reading import SPLITS
+from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.text import spaced_words
 
 PLACE = "_place"

@@ -10,23 +10,15 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.leaks.answers import giveaways
-from visp_trl.data.leaks.between_splits import overlap
+from visp_trl.data.leaks.between_splits import linked_rows, overlap, refuse_losing_most, training_leaks
 from visp_trl.data.leaks.image_copies import image_groups
+from visp_trl.data.leaks.near_duplicates import BY_NOTHING, BY_TEXT, LINKED_BY
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.splits import (
-    BY_NOTHING,
-    BY_TEXT,
-    LINKED_BY,
-    assign_splits,
-    example_key,
-    linked_rows,
-    refuse_losing_most,
-    training_leaks,
-    with_splits,
-)
-from visp_trl.data.tables.cells import id_key
-from visp_trl.data.tables.reading import PREPARED_TABLE, Record, is_blank, read_text, table_files
+from visp_trl.data.splits import assign_splits, example_key, with_splits
+from visp_trl.data.tables.cells import id_key, is_blank
+from visp_trl.data.tables.reading import Record, read_text
+from visp_trl.data.tables.sources import PREPARED_TABLE, table_files
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.preparation import funnel as steps

@@ -18,8 +18,9 @@ from openpyxl.worksheet.datavalidation import DataValidation
 from visp_trl.data.images import load_image
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
+from visp_trl.data.tables.cells import is_blank
 from visp_trl.data.tables.numbers import NumberColumn
-from visp_trl.data.tables.reading import is_blank, read_table
+from visp_trl.data.tables.reading import read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.statistics import interval, mean, resample_counts, wilson_interval
 from visp_trl.sarcasm.spelling import natural_spelling

@@ -11,7 +11,7 @@ from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import split_rows, why_empty, with_splits
-from visp_trl.data.tables.reading import SPLITS
+from visp_trl.data.tables.sources import SPLITS
 from visp_trl.errors import UserError
 from visp_trl.migrations import rows_0_1, rows_0_2
 from visp_trl.reports.prediction_files import read_systems

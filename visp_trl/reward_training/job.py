@@ -16,7 +16,7 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.listing import listed
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.reading import table_files
+from visp_trl.data.tables.sources import table_files
 from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError

@@ -10,7 +10,7 @@ from visp_trl import __version__
 from visp_trl.data.examples import read_posts
 from visp_trl.data.prompt_templates import with_fields
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.reading import table_files
+from visp_trl.data.tables.sources import table_files
 from visp_trl.errors import UserError
 from visp_trl.jobs import partial_output
 from visp_trl.jobs.outputs import check_outputs

@@ -10,7 +10,8 @@ from PIL import Image
 from visp_trl import UserError
 from visp_trl.data.examples import read_posts
 from visp_trl.data.images import load_image
-from visp_trl.data.tables.reading import read_table, table_files
+from visp_trl.data.tables.reading import read_table
+from visp_trl.data.tables.sources import table_files
 
 
 def write(folder, *names):

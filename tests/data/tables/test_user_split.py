@@ -9,7 +9,8 @@ from files import picture, write_lines
 
 from visp_trl import UserError, load_posts
 from visp_trl.data.examples import read_posts
-from visp_trl.data.tables.reading import read_table, table_files
+from visp_trl.data.tables.reading import read_table
+from visp_trl.data.tables.sources import table_files
 
 
 def splits_of(folder, **columns):

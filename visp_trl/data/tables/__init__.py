@@ -1,1 +1,1 @@
-"""Read users' tables, in any format, into rows whose cells are as they were typed."""
+"""Readers of table files, folders and Hub data sets. Start at `reading.read_table`."""

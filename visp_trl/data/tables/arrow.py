@@ -1,4 +1,4 @@
-"""Read Parquet, `save_to_disk` folders and Hub data sets. A class becomes its name, and a picture a file."""
+"""Read Parquet, `save_to_disk` folders and Hub data sets. A class becomes its name, and an image a file."""
 
 import hashlib
 import json
@@ -6,18 +6,23 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from visp_trl.data.tables.cells import Rows
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import atomic, cache_dir
 
+if TYPE_CHECKING:
+    import pyarrow
+    from datasets import Dataset
+
 _BATCH_SIZE = 64
 _MAX_COLUMNS = 1000
 
 
 def read_parquet(path: Path) -> Rows:
+    """Read the rows of a Parquet file."""
     from pyarrow.parquet import ParquetFile
 
     try:
@@ -28,7 +33,7 @@ def read_parquet(path: Path) -> Rows:
 
 
 def read_saved_dataset(folder: Path) -> dict[str, Rows]:
-    """The rows of each split."""
+    """Read the rows of each split of a `save_to_disk` folder."""
     from datasets import load_from_disk
 
     try:
@@ -39,7 +44,7 @@ def read_saved_dataset(folder: Path) -> dict[str, Rows]:
 
 
 def read_hub(name: str) -> dict[str, Rows]:
-    """The rows of each split."""
+    """Read the rows of each split of a Hub data set."""
     from datasets import load_dataset, load_dataset_builder
 
     try:
@@ -57,8 +62,8 @@ def read_hub(name: str) -> dict[str, Rows]:
     return _splits(splits)
 
 
-def _json_splits(files: Mapping[Any, Any]) -> dict[str, Rows]:
-    """Left to guess, the library makes a time of "2024-01-02", and 1.0 of a 1 that stands above 2.5."""
+def _json_splits(files: Mapping[str, Iterable[str]]) -> dict[str, Rows]:
+    """Read JSON files with our own reader: `datasets` makes a time of "2024-01-02", and 1.0 of a 1 above 2.5."""
     from datasets import DownloadManager
 
     downloads, splits = DownloadManager(), {}
@@ -69,8 +74,8 @@ def _json_splits(files: Mapping[Any, Any]) -> dict[str, Rows]:
     return splits
 
 
-def _features(schema: Any) -> dict[str, Any]:
-    """Column by column, since the library has no feature for some of Arrow's types, such as a map."""
+def _features(schema: "pyarrow.Schema") -> dict[str, Any]:
+    """The feature of each column that has one. `datasets` has none for some of Arrow's types, such as a map."""
     import pyarrow
     from datasets import Features
 
@@ -81,14 +86,14 @@ def _features(schema: Any) -> dict[str, Any]:
     return features
 
 
-def _splits(splits: Mapping[Any, Any]) -> dict[str, Rows]:
+def _splits(splits: Mapping[str, "Dataset"]) -> dict[str, Rows]:
     return {
         str(name): _rows(dataset.with_format("arrow").iter(_BATCH_SIZE), dataset.features)
         for name, dataset in splits.items()
     }
 
 
-def _rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Rows:
+def _rows(batches: Iterable["pyarrow.RecordBatch | pyarrow.Table"], features: Mapping[str, Any]) -> Rows:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
     return [
         (f"row {number}", {name: _plain(cell, features.get(name)) for name, cell in row.items()})
@@ -97,6 +102,7 @@ def _rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Rows:
 
 
 def _plain(cell: Any, feature: Any) -> Any:
+    """The cell as a JSON value: a class becomes its name, NaN becomes None, and an image becomes a path."""
     if isinstance(cell, str):
         return _decoded(cell, feature)
     if isinstance(cell, int) and hasattr(feature, "int2str"):
@@ -107,18 +113,18 @@ def _plain(cell: Any, feature: Any) -> Any:
         return None
     if isinstance(cell, dict):
         if cell.keys() - {"path"} == {"bytes"} and isinstance(cell["bytes"], bytes | None):
-            return _stored(cell["bytes"]) if cell["bytes"] else cell.get("path")
+            return _cached_image(cell["bytes"]) if cell["bytes"] else cell.get("path")
         return _decoded(cell, feature)
     if isinstance(cell, bytes):
         try:
             return cell.decode()  # some writers store text as plain bytes
         except UnicodeDecodeError:
-            return _stored(cell)
+            return _cached_image(cell)
     return cell
 
 
 def _decoded(cell: Any, feature: Any) -> Any:
-    """With the values of a `Json` feature, at any depth, in place of the text that stores them."""
+    """Parse the cell's `Json` features, at any depth."""
     if isinstance(cell, str) and getattr(feature, "_type", None) == "Json":
         return json.loads(cell, parse_constant=lambda _: None)
     if isinstance(cell, list):
@@ -128,10 +134,10 @@ def _decoded(cell: Any, feature: Any) -> Any:
     return cell
 
 
-def _stored(picture: bytes) -> str:
-    """As a file in the cache, so that an image is always a path and none is held in memory."""
-    path = cache_dir("images") / hashlib.sha256(picture).hexdigest()[:32]
-    if not path.exists() or path.read_bytes() != picture:
+def _cached_image(image: bytes) -> str:
+    """Store an embedded image in the cache, so that an image is always a path and none is held in memory."""
+    path = cache_dir("images") / hashlib.sha256(image).hexdigest()[:32]
+    if not path.exists() or path.read_bytes() != image:
         with atomic(path) as scratch:
-            scratch.write_bytes(picture)
+            scratch.write_bytes(image)
     return str(path)

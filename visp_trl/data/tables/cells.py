@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from datetime import date, time, timedelta
 from typing import Any
 
 from visp_trl.errors import UserError
@@ -24,7 +25,7 @@ class SpreadsheetError(str):
 class FormattedValue(str):
     """A workbook's number, date or switch as the spreadsheet shows it."""
 
-    value: Any
+    value: bool | float | date | time | timedelta
     """What the cell holds."""
 
 
@@ -42,17 +43,17 @@ def fold(name: str) -> str:
 
 
 def plain_spaces(text: str) -> str:
-    """Text pasted from a page has non-breaking spaces, which a tokenizer takes for other characters."""
+    """Replace non-breaking spaces, which pasted text has and a tokenizer takes for other characters."""
     return _NO_BREAK_SPACE.sub(" ", text)
 
 
 def whole_characters(text: str) -> str:
-    """Without the half of an emoji that is left where a text was cut, which no encoding can write."""
+    """Drop the half of an emoji that is left where a text was cut, which no encoding can write."""
     return _HALF_CHARACTER.sub("", text)
 
 
 def cell_text(name: str, cell: object) -> str:
-    """A cell that must hold text, as typed."""
+    """The text of a cell in the column `name`. A list, an object or a spreadsheet error is refused."""
     if isinstance(cell, list | dict):
         raise UserError(f"`{name}` must be text, not a list or an object. If it holds something else, rename it")
     if isinstance(cell, SpreadsheetError):
@@ -70,5 +71,5 @@ def as_text(cell: object) -> str:
 
 
 def id_key(cell: object) -> str:
-    """Equal for 101 and 101.0, which is what a column of numbers with a gap in it is exported as."""
+    """The form in which ids are compared: a column of numbers with a gap in it exports 101 as 101.0."""
     return re.sub(r"^(\d+)\.0+$", r"\1", trimmed(str(cell)))

@@ -13,6 +13,7 @@ _FIX = "Write one object a line, or one list of objects."
 
 
 def read_json_table(path: Path, text: str) -> Rows:
+    """Parse the `text` of a JSON or JSON Lines file. `path` names it in errors."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if all(line.lstrip().startswith("{") for _, line in lines[:1]) and not _is_one_value(text):
         items = [(f"line {number}", _parse(line, path, number)) for number, line in lines]
@@ -35,7 +36,8 @@ def _is_one_value(text: str) -> bool:
     return True
 
 
-def _refuse_wrapper(path: Path, whole: Any) -> None:
+def _refuse_wrapper(path: Path, whole: object) -> None:
+    """Explain an object that holds a table, which would otherwise be read as a single row."""
     if not isinstance(whole, dict) or not whole:
         return
     has_text = any(isinstance(whole.get(name), str) for name in ("text", "target", "image", "prediction"))

@@ -1,4 +1,4 @@
-"""A workbook's number or date as a spreadsheet shows it, by its format code (ECMA-376, 18.8.31)."""
+"""Show a workbook's number or date as a spreadsheet does, by its format code (ECMA-376, 18.8.31)."""
 
 import operator
 import re
@@ -21,7 +21,7 @@ _COMPARISONS = {
     **{"=": operator.eq, "<>": operator.ne},
 }
 _DIGITS = ("0", "#", "?")
-_MENDED = {
+_BUILTIN_OVERRIDES = {
     # These two follow the settings of whoever opens the file.
     BUILTIN_FORMATS[14]: "yyyy-mm-dd",
     BUILTIN_FORMATS[22]: "yyyy-mm-dd h:mm",
@@ -35,10 +35,10 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
 def formatted(value: bool | float | date | time | timedelta, code: str) -> str:
-    """A format that hides its value is passed over."""
+    """The text that a spreadsheet shows for `value` under the format `code`, or the plain value if that hides it."""
     if isinstance(value, bool):
         return str(value).upper()
-    sections = _sections(_MENDED.get(code, code))
+    sections = _sections(_BUILTIN_OVERRIDES.get(code, code))
     if not isinstance(value, int | float):
         shown = _moment(value, sections[0]) if code != "General" else ""
         return shown.strip() or str(value)
@@ -122,7 +122,7 @@ def _decimal(number: Decimal, tokens: Tokens) -> str:
 
 
 def _whole(whole: str, tokens: Tokens, is_grouped: bool = False) -> str:
-    """Digits fill their places from the right, and the first place takes all that are left."""
+    """Format an integer part: digits fill their places from the right, and the first place takes the rest."""
     places = [index for index, token in enumerate(tokens) if token in _DIGITS]
     whole = whole.lstrip("0").zfill(len("".join(tokens[index] for index in places).lstrip("#?")))
     digits = [digit + "," * (is_grouped and power > 0 and power % 3 == 0) for power, digit in enumerate(whole[::-1])]
@@ -189,7 +189,7 @@ def _moment(value: date | time | timedelta, tokens: Tokens) -> str:
 
 
 def _is_minute(codes: Tokens, index: int) -> bool:
-    """`m` is a month, except after hours or before seconds."""
+    """Whether this `m` means minutes, as it does after hours or before seconds. Elsewhere it is a month."""
     before, after = (
         [code.strip("[]")[0] for code in part if re.fullmatch(r"\[?(y+|m+|d+|h+|s+)]?", code)]
         for part in (codes[:index], codes[index + 1 :])

@@ -3,7 +3,6 @@
 import math
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
 
 import regex
 
@@ -25,14 +24,14 @@ _WITH_DECIMAL_MARK = {
 class NumberColumn:
     """Reads the numbers of one column. Where a cell can be read two ways, the column's other cells decide."""
 
-    def __init__(self, name: str, cells: Iterable[Any] = ()) -> None:
+    def __init__(self, name: str, cells: Iterable[object] = ()) -> None:
         typed = [_readings(cell) for cell in cells if isinstance(cell, str) and not isinstance(cell, FormattedValue)]
         self.name = name
         self.decimal_marks = {mark for readings in typed if len(readings) == 1 for mark in readings}
         self.has_hundreds = any(100 <= abs(max(readings.values(), default=0)) < 1000 for readings in typed)
 
-    def read(self, cell: Any) -> float:
-        """A workbook's number is read whole, however few digits its format shows."""
+    def read(self, cell: object) -> float:
+        """The number in a cell. That of a workbook is read whole, however few digits its format shows."""
         cell = cell.value if isinstance(cell, FormattedValue) else cell
         readings = _readings(str(cell))
         if not readings:
@@ -53,7 +52,7 @@ class NumberColumn:
 
 
 def _readings(cell: str) -> dict[str, float]:
-    """Its value under each decimal mark with which it is a number."""
+    """The cell's value under each decimal mark with which it is a number."""
     text = _CURRENCY.sub("", unicodedata.normalize("NFKC", trimmed(cell)).lower().translate(_SPELLINGS))
     text = regex.sub(r"^\((.*)\)$", r"-\1", text)  # as accounts write a negative number
     digits, scale = (text[:-1].strip(), 100) if text.endswith("%") else (_SWITCHES.get(text, text), 1)

@@ -1,4 +1,4 @@
-"""A folder of photos, read as a table of `id`, `image` and perhaps `split`."""
+"""Read a folder of photos as a table of `id`, `image` and perhaps `split`."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from visp_trl.data.tables.reading import Record
-from visp_trl.data.tables.sources import is_picture, table_files
+from visp_trl.data.tables.sources import is_image_file, table_files
 from visp_trl.data.tables.split_names import SPLIT_NAMES
 from visp_trl.data.tables.user_split import infer_split
 from visp_trl.errors import UserError
@@ -19,17 +19,17 @@ _NAMES_SHOWN = 5
 
 
 def is_photo_folder(source: str | Path) -> bool:
-    """A folder with a table stands for the table."""
+    """Whether `source` is a folder with images and no table."""
     folder = Path(source).expanduser()
-    return folder.is_dir() and not table_files(folder) and any(map(is_picture, _files(folder)))
+    return folder.is_dir() and not table_files(folder) and any(map(is_image_file, _files(folder)))
 
 
 def read_photos(source: str | Path) -> list[Record]:
-    """A photo's id is its file's name, or its path in the folder where several have that name."""
+    """A record for each photo. Its id is its file's name, or its path in the folder where several have that name."""
     folder = Path(source).expanduser()
     files = _files(folder)
-    photos = list(filter(is_picture, files))
-    if others := [file for file in files if not is_picture(file)]:
+    photos = list(filter(is_image_file, files))
+    if others := [file for file in files if not is_image_file(file)]:
         logger.warning("%d files in %s are no pictures, and are not read: %s", len(others), folder, _listed(others))
     splits = {photo: SPLIT_NAMES.get(photo.parts[0].casefold()) for photo in photos}
     if any(splits.values()) and (unsplit := [photo for photo in photos if not splits[photo]]):
@@ -52,7 +52,7 @@ def read_photos(source: str | Path) -> list[Record]:
 
 
 def _as_cell(photo: Path) -> str:
-    """A cell loses the spaces at its start, and a file's name must not."""
+    """The path as a cell, which keeps a space at the start of the name from being trimmed."""
     path = photo.as_posix()
     return path if path == path.lstrip() else f"./{path}"
 
@@ -62,7 +62,7 @@ def _printable(name: str) -> str:
 
 
 def _copy_with_plain_name(photo: Path) -> str:
-    """No table or record can hold a path that is not UTF-8, and in a cell a backslash parts folders."""
+    """Copy a photo whose path no cell can hold, as it is not UTF-8 or has a backslash, to the cache."""
     copy = cache_dir("images") / f"{file_digest(photo)}{photo.suffix}"
     with atomic(copy) as scratch:
         shutil.copyfile(photo, scratch)
@@ -70,7 +70,7 @@ def _copy_with_plain_name(photo: Path) -> str:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Relative to the folder, without hidden ones. A subfolder of its own may be a link."""
+    """The visible files under the folder, relative to it. A direct subfolder may be a link."""
     found = [path for child in folder.iterdir() for path in (child.rglob("*") if child.is_dir() else [child])]
     files = (path.relative_to(folder) for path in found if not path.is_dir())
     return sorted(file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts))

@@ -11,25 +11,22 @@ from visp_trl.data.tables.cells import Rows, fold, is_blank
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
 from visp_trl.data.tables.sources import (
-    PREPARED_TABLE,
-    SPLITS,
     SUFFIXES,
     folder_tables,
     is_hub_id,
     is_saved_dataset,
-    table_files,
 )
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
 from visp_trl.data.tables.user_split import infer_split
 from visp_trl.errors import UserError, did_you_mean
-
-__all__ = ["PREPARED_TABLE", "SPLITS", "Record", "is_blank", "read_table", "read_text", "table_files"]
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Record:
+    """A row as it was read, before it is checked."""
+
     place: str
     """Where the user finds the row, such as `posts.csv row 7`."""
     folder: Path
@@ -38,6 +35,8 @@ class Record:
 
 
 class _Part(NamedTuple):
+    """One file, sheet or split of a source."""
+
     label: str
     folder: Path
     split: str | None
@@ -54,9 +53,19 @@ def read_table(
     expected: Collection[str] = (),
     fields: Collection[str] = (),
 ) -> list[Record]:
-    """Every non-empty row. Known columns are found in any letter case; `columns` maps our names to the table's.
+    """Read every non-empty row of a source, with its known columns under our names.
 
-    `expected` columns may be absent, but help to find the header. `fields` are required by a prompt template.
+    Args:
+        source: A table file, a folder of tables, a `save_to_disk` folder or a Hub data set.
+        required: The columns that must exist. Like all known columns, they are found in any letter case.
+        optional: The other known columns. With `split` among them, the user's split is inferred.
+        columns: The table's title for each of our names, as `--columns` gives it.
+        has_columns_flag: Whether an error may suggest `--columns`.
+        expected: Columns that may be absent, but help to find the header.
+        fields: The columns that a prompt template names, which must exist too.
+
+    Returns:
+        The records, in the source's order.
     """
     known = {fold(name): name for name in (*required, *optional, *fields)}
     for ours in columns or ():
@@ -72,16 +81,17 @@ def read_table(
     records = [_records(part, names, needed, columns, has_columns_flag, fields) for part in parts]
     if not any(records):
         raise UserError(f"{source} has no rows.")
-    for part, own in zip(parts, records, strict=True):
-        if not own:
+    for part, found in zip(parts, records, strict=True):
+        if not found:
             logger.warning("%s has no rows.", part.label)
     if "split" in known:
         infer_split({part.label: found for part, found in zip(parts, records, strict=True)})
         _check_all_or_none_split(parts, records)
-    return [record for own in records for record in own]
+    return [record for found in records for record in found]
 
 
 def read_text(path: Path) -> str:
+    """Read a user's UTF-8 file, or say what is wrong with it."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -138,7 +148,7 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
 
 
 def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:
-    """An `imagefolder` names each picture in `file_name`, and the picture's folder may name its split."""
+    """Take `image` from an `imagefolder`'s `file_name`, and `split` from the image's folder if that names one."""
     titles = set(map(fold, row))
     if "file_name" not in row or "image" in titles:
         return row
@@ -197,9 +207,9 @@ def _rename(label: str, header: list[str], names: Mapping[str, str]) -> dict[str
 
 def _check_all_or_none_split(parts: Sequence[_Part], records: Sequence[list[Record]]) -> None:
     has_split = {
-        part.label: any(not is_blank(record.cells.get("split")) for record in own)
-        for part, own in zip(parts, records, strict=True)
-        if own
+        part.label: any(not is_blank(record.cells.get("split")) for record in found)
+        for part, found in zip(parts, records, strict=True)
+        if found
     }
     if any(has_split.values()) and (unsplit := [label for label, has in has_split.items() if not has]):
         raise UserError(

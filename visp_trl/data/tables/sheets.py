@@ -26,6 +26,8 @@ _HOW_TO_QUOTE = 'Put a cell that holds the separator or a quote in double quotes
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that a reader looks for, by which it finds the header."""
+
     names: Mapping[str, str]
     """Our name for each folded title."""
     required: frozenset[str]
@@ -36,12 +38,12 @@ class Columns:
         return {self.names[name] for name in map(fold, titles) if name in self.names}
 
     def fit(self, titles: Iterable[str]) -> int:
-        """How many of the required and expected columns they name; 0 if a required one is missing."""
+        """How many of the required and expected columns the titles name; 0 if a required one is missing."""
         found = self.found_in(titles)
         return len(found & (self.required | self.expected)) if found >= self.required else 0
 
     def header_index(self, rows: Iterable[Sequence[str]]) -> int:
-        """The first row that fits best. Failing that, the likeliest, for the error to show."""
+        """The index of the header: the first row that fits best or, if none fits, the likeliest, for the error."""
         best, most = 0, (0, 0, False)
         for index, row in enumerate(rows):
             found = self.found_in(row)
@@ -54,6 +56,7 @@ class Columns:
 
 
 def read_delimited(path: Path, text: str, columns: Columns) -> Rows:
+    """Parse the `text` of a CSV or TSV file, whatever its separator and wherever its header."""
     lines = text.split("\n")
     start = columns.header_index(_split_header(path, line, columns)[1] for line in lines)
     separator, titles = _split_header(path, lines[start], columns)
@@ -93,7 +96,7 @@ def read_workbook(path: Path, columns: Columns) -> dict[str, Rows]:
 
 
 def _holds_a_table(grid: Grid, columns: Columns) -> bool:
-    """Whether it has rows under the required titles. Notes may use a title too, or list the titles down a column."""
+    """Whether a sheet has rows under the required titles. Notes may use a title too, or list them in a column."""
     start = columns.header_index(grid)
     found = columns.found_in(grid[start])
     if not found >= columns.required or len(found) < (1 if columns.required else 2):
@@ -105,7 +108,7 @@ def _holds_a_table(grid: Grid, columns: Columns) -> bool:
 
 
 def _as_shown(cell: Any) -> str:
-    from visp_trl.data.tables.number_formats import formatted
+    from visp_trl.data.tables.number_formats import formatted  # it imports openpyxl, which is slow
 
     if cell.value is None or isinstance(cell.value, str):
         return cell.value or ""
@@ -131,11 +134,12 @@ def _parse(path: Path, lines: list[str], start: int, separator: str) -> Grid:
     done = 0
     try:
         for row in reader:
-            own, done = [line for line in body[done : reader.line_num] if line.strip()], reader.line_num
-            if grid and len(own) > 1 and all(_fills_a_row(line, separator, len(grid[0])) for line in own):
+            spanned = [line for line in body[done : reader.line_num] if line.strip()]
+            done = reader.line_num
+            if grid and len(spanned) > 1 and all(_fills_a_row(line, separator, len(grid[0])) for line in spanned):
                 raise UserError(
                     f"{path} row {start + len(grid) + 1} can be read two ways: a quote opens a cell that takes in "
-                    f"{len(own) - 1} more lines, which look like rows. {_HOW_TO_QUOTE} If it is one cell, put it on "
+                    f"{len(spanned) - 1} more lines, which look like rows. {_HOW_TO_QUOTE} If it is one cell, put it on "
                     "one line, or save the table as .xlsx or JSON Lines."
                 )
             grid.append(row)
@@ -162,7 +166,7 @@ def _is_unquoted(grid: Grid) -> bool:
 
 
 def _fills_a_row(line: str, separator: str, width: int) -> bool:
-    """Separators that prose would have, before a space or in 1,000, do not count."""
+    """Whether the line has `width` cells. Separators before a space or in 1,000 do not count."""
     pattern = "\t" if separator == "\t" else rf"{re.escape(separator)}(?! |(?<=\d,)\d{{3}}\b)"
     return 1 < width <= len(re.findall(pattern, line)) + 1
 
@@ -174,7 +178,7 @@ def _rows(path: Path, grid: Grid, start: int, columns: Columns) -> Rows:
     if path.suffix.lower() == ".xlsx":
         header += [""] * (max(map(len, grid)) - len(header))
     for number, row in enumerate(body, start + 2):
-        # Even if the extra cell is empty: a comma in a comment may have pushed an empty last cell there.
+        # Even if the extra cell is empty: a comma in a completion may have pushed an empty last cell there.
         if len(row) > len(header) and not all(map(is_blank, row)):
             raise _malformed(path, f"Expected {len(header)} fields in row {number}, saw {len(row)}")
         row[:] = [SpreadsheetError(cell) if cell in _ERROR_CODES else cell for cell in row[: len(header)]]
@@ -193,7 +197,7 @@ def _rows(path: Path, grid: Grid, start: int, columns: Columns) -> Rows:
 
 
 def _check_above_header(path: Path, rows: Grid, header: list[str], columns: Columns) -> None:
-    """A title is passed over, but not the rows that a sort has moved above the header."""
+    """Refuse rows that a sort has moved above the header. A title there is passed over."""
     for number, row in enumerate(rows, 1):
         filled = [title for title, cell in zip(header, row, strict=False) if not is_blank(cell)]
         if len(filled) > _MAX_TITLE_CELLS and columns.found_in(filled) >= columns.required:

@@ -1,11 +1,11 @@
-"""Which files a table's source stands for, and which split their names give."""
+"""Find the files that a data source stands for, and the splits that their names give."""
 
 import json
 import logging
 import re
 from pathlib import Path
 
-from visp_trl.data.images import SUFFIXES as PICTURE_SUFFIXES
+from visp_trl.data.images import SUFFIXES as IMAGE_SUFFIXES
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_named
 from visp_trl.errors import UserError
 
@@ -35,7 +35,7 @@ def table_files(source: str | Path) -> list[Path]:
     if _is_prepared(path):
         return [path / PREPARED_TABLE]
     tables = _tables_of(path)
-    return [] if all(map(_is_our_output, tables)) and any(map(is_picture, path.rglob("*"))) else tables
+    return [] if all(map(_is_our_output, tables)) and any(map(is_image_file, path.rglob("*"))) else tables
 
 
 def folder_tables(folder: Path) -> list[tuple[Path, str | None]]:
@@ -47,15 +47,15 @@ def folder_tables(folder: Path) -> list[tuple[Path, str | None]]:
         if unread := [file.name for file in _tables_in(folder) if file.name not in (PREPARED_TABLE, *_PREPARED_NOTES)]:
             logger.warning("%s is prepared data: %s is read, and not %s.", folder, PREPARED_TABLE, ", ".join(unread))
         return [(files[0], None)]
-    return [(file, _split_named(file.relative_to(folder))) for file in files]
+    return [(file, _split_of_file(file.relative_to(folder))) for file in files]
 
 
-def is_picture(file: Path) -> bool:
-    return file.suffix.lower() in PICTURE_SUFFIXES
+def is_image_file(file: Path) -> bool:
+    return file.suffix.lower() in IMAGE_SUFFIXES
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Whether `save_to_disk` wrote the folder."""
     return (folder / "dataset_dict.json").is_file() or (
         (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
     )
@@ -82,10 +82,10 @@ def _tables_under(folder: Path) -> list[Path]:
 def _tables_in(folder: Path) -> list[Path]:
     files = sorted(folder.glob("[!.~]*"))
     tables = [file for file in files if _is_table(file) and not file.is_dir()]
-    pictures = {name for file in files if is_picture(file) for name in (file.name, file.stem)}
+    images = {name for file in files if is_image_file(file) for name in (file.name, file.stem)}
     # Photo tools write a.json, a.jpg.json or a.jpg.more.json beside a.jpg, and metadata.json for the album.
     sidecars = {
-        file for file in tables if file.suffix.lower() == ".json" and pictures & {file.stem, Path(file.stem).stem}
+        file for file in tables if file.suffix.lower() == ".json" and images & {file.stem, Path(file.stem).stem}
     }
     return [file for file in tables if file not in sidecars and not (sidecars and _is_album_note(file))]
 
@@ -95,7 +95,7 @@ def _is_album_note(file: Path) -> bool:
 
 
 def _is_our_output(file: Path) -> bool:
-    """Whether `visp generate` or `visp score` wrote it."""
+    """Whether `visp generate` or `visp score` wrote the file."""
     try:
         with file.open("rb") as lines:
             first = json.loads(lines.readline(1 << 20))
@@ -115,5 +115,5 @@ def _is_table(file: Path) -> bool:
     return suffix in (*SUFFIXES, *_OTHER_TABLES) and file.name not in _HUB_NOTES
 
 
-def _split_named(file: Path) -> str | None:
+def _split_of_file(file: Path) -> str | None:
     return SPLIT_NAMES.get(file.parent.name.casefold()) or SPLIT_NAMES.get(_SHARD.sub("", file.stem.casefold()))

@@ -15,13 +15,14 @@ _NEGATIONS = {"no", "not", "non"}
 
 
 def name_words(name: str) -> list[str]:
-    """Such as `posts` and `test` for `postsTest_2024`. Numbers, and words such as `set`, tell no split from another."""
+    """The words of a name, without numbers and fillers such as `set`: `posts` and `test` for `postsTest_2024`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
     found = re.findall(r"[^\W\d_]+", re.sub(r"(hold|held)[\W_]out", r"\1out", spaced))
     return [joined[1] if (joined := _JOINED.fullmatch(word)) else word for word in found if word not in _FILLERS]
 
 
 def splits_mentioned(name: str) -> set[str]:
+    """Every split that a word of the name stands for."""
     return {_WORDS[word] for word in name_words(name) if word in _WORDS}
 
 

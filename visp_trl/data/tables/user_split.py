@@ -1,4 +1,4 @@
-"""Find the split that a user has made by files, folders or a column of their own, or name the doubt."""
+"""Infer the user's split from the names of files, folders or columns, and refuse what is ambiguous."""
 
 import logging
 import os
@@ -23,26 +23,28 @@ _SWITCHES = {
     **dict.fromkeys(("0", "false", "no", "n", ""), False),
 }
 _ADD_A_COLUMN = "add a `split` column that says train, validation or test"
-_is_ignored = ContextVar("is_ignored", default=False)
+_is_inference_off = ContextVar("is_inference_off", default=False)
 
 
 class _Record(Protocol):
+    """`reading.Record`, whose module imports this one."""
+
     cells: dict[str, Any]
 
 
 @contextmanager
 def without_inferred_splits() -> Iterator[None]:
-    """Tables are read with only those splits that have exactly our names, as a stored run's were."""
-    token = _is_ignored.set(True)
+    """Within this context, only a `split` column, or a file or folder with exactly a split's name, gives a split."""
+    token = _is_inference_off.set(True)
     try:
         yield
     finally:
-        _is_ignored.reset(token)
+        _is_inference_off.reset(token)
 
 
 def infer_split(tables: Mapping[str, Sequence[_Record]]) -> None:
-    """Give the records of these tables, which are known by their paths, the `split` that their owner meant."""
-    if _is_ignored.get():
+    """Fill in the `split` of the records, in place. `tables` maps each table's path to its records."""
+    if _is_inference_off.get():
         return
     rows = {name: [record.cells for record in records] for name, records in tables.items() if records}
     unsplit = {name: cells for name, cells in rows.items() if all(is_blank(row.get("split")) for row in cells)}
@@ -53,7 +55,7 @@ def infer_split(tables: Mapping[str, Sequence[_Record]]) -> None:
         source = os.path.commonpath(list(rows))
         _mark_by_column(source, every)
         if is_blank(every[0].get("split")):
-            _mark_by_pictures(source, every)
+            _mark_by_image_paths(source, every)
     for row in every:
         if isinstance(row.get("split"), str):
             row["split"] = split_mentioned(row["split"]) or row["split"]
@@ -61,7 +63,7 @@ def infer_split(tables: Mapping[str, Sequence[_Record]]) -> None:
 
 def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, str]:
     """The split of each `unsplit` table, if the paths differ by splits, as posts_train.csv and posts_test.csv do."""
-    if len(set(paths)) < 2 or not unsplit or _is_ignored.get():
+    if len(set(paths)) < 2 or not unsplit or _is_inference_off.get():
         return {}
     absolute = {path: Path(path).absolute() for path in paths}
     shared = os.path.commonpath(list(absolute.values()))
@@ -109,6 +111,7 @@ def _mark_by_column(source: str, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] | None:
+    """The split of each row by this column, or None if the column is about something else."""
     distinct, words = set(values), name_words(title)
     doubt = f"The column `{title}` of {source} may mark held-out rows"
     switched = split_named(" ".join(word for word in words if word not in ("is", "in", "for", "use")))
@@ -136,7 +139,7 @@ def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] 
     return None
 
 
-def _mark_by_pictures(source: str, rows: Sequence[dict[str, Any]]) -> None:
+def _mark_by_image_paths(source: str, rows: Sequence[dict[str, Any]]) -> None:
     if not all(isinstance(row.get("image"), str) and row["image"] for row in rows):
         return
     paths = [PurePath(row["image"].replace("\\", "/")).parts for row in rows]

@@ -10,8 +10,8 @@ from visp_trl.data.images import image_problem, list_images
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.rows import Row, clean_rows, image_path
 from visp_trl.data.splits import Splits, split_rows
-from visp_trl.data.tables.cells import id_key
-from visp_trl.data.tables.reading import Record, is_blank, read_table
+from visp_trl.data.tables.cells import id_key, is_blank
+from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 
