@@ -19,7 +19,10 @@ _REPORT, _DROPPED = "prepare.json", "dropped.jsonl"
 
 
 def check_folder(folder: Path, inputs: Iterable[str | Path], overwrite: bool, made_from: str | None = None) -> None:
-    """No input is ever replaced, and other data only if asked. The same preparation may be made again."""
+    """Refuse a folder in which the preparation would replace an input, or other data without `overwrite`.
+
+    `made_from` is the digest of this preparation, once it is known: the same one may be made again.
+    """
     job, names = _job_folder(folder), (PREPARED_TABLE, _DROPPED, _REPORT)
     check_outputs([folder / name for name in names], inputs=inputs)
     if overwrite or not (taken := job.existing_files(names)):
@@ -34,6 +37,7 @@ def check_folder(folder: Path, inputs: Iterable[str | Path], overwrite: bool, ma
 def write_prepared(
     folder: Path, rows: Sequence[Row], report: dict[str, Any], dropped: Sequence[Row], overwrite: bool
 ) -> None:
+    """Write the table, with image paths relative to it, the report and the list of dropped rows."""
     table = []
     for row in rows:
         image = Path(row["image"])
@@ -41,8 +45,8 @@ def write_prepared(
             with atomic(folder / "images" / image.name) as scratch:
                 shutil.copy(image, scratch)
             image = folder / "images" / image.name
-        known = {name: row[name] for name in COLUMNS if name in row}
-        table.append(known | row | {"image": Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()})
+        standard = {name: row[name] for name in COLUMNS if name in row}
+        table.append(standard | row | {"image": Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()})
     path, text = folder / PREPARED_TABLE, json_lines(table)
     with _job_folder(folder).locked():
         if path.exists() and not overwrite and path.read_bytes() != text.encode():  # it may have been edited since

@@ -1,9 +1,8 @@
-"""Count the posts that each step keeps, and say why the others went."""
+"""Count the rows that each step of a preparation keeps, and describe what is left."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 import pandas as pd
 
@@ -12,6 +11,7 @@ from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.text import spaced_words
 
 PLACE = "_place"
+"""The working column that identifies a row by where it was read, such as a file and a line."""
 WITH_TARGET, SHORT_ENOUGH, DIP_KEPT = "with a target", "of at most 40 words", "kept by the DIP filter"
 APART = "apart from held-out posts"
 
@@ -25,6 +25,12 @@ _STATISTICS = ("posts", "text_mean_words", "text_vocabulary", "target_mean_words
 
 
 class Funnel:
+    """How many rows each step kept, and which rows it dropped.
+
+    Args:
+        public: The rows are from the paper's public sources, so count each source, and show the paper's counts too.
+    """
+
     def __init__(self, public: bool) -> None:
         self.public = public
         self.steps: dict[str, dict[str, int]] = {}
@@ -32,7 +38,7 @@ class Funnel:
         self._places: dict[str, str] = {}
 
     def record(self, step: str, rows: Iterable[Row]) -> None:
-        """Rows carry their `PLACE`; those that were here at the last step and are gone now count as dropped."""
+        """Note the rows that are left after `step`. Those of the step before that are gone count as dropped."""
         kept = list(rows)
         places = {row[PLACE]: str(row.get("image")) for row in kept}
         gone = [(place, image) for place, image in self._places.items() if place not in places]
@@ -42,6 +48,7 @@ class Funnel:
         self.steps[step] = {name: sources[name] for name in ("more_plus", "msti") if self.public} | {"total": len(kept)}
 
     def table(self) -> str:
+        """The counts as a table to print."""
         frame = pd.DataFrame.from_dict(self.steps, orient="index")
         if self.public:
             frame = frame.reindex([*frame.index, *([] if DIP_KEPT in self.steps else [DIP_KEPT])]).astype("Int64")
@@ -52,22 +59,22 @@ class Funnel:
         return frame.astype(object).fillna("-").to_string()
 
 
-def statistics(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """The paper's Table 1. A word is what stands between spaces."""
+def statistics(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
+    """Each split's size, mean lengths and vocabulary, as in the paper's Table 1. Spaces separate words."""
     table = {}
     for split in SPLITS:
-        posts = [row for row in rows if row["split"] == split]
-        figures: list[Any] = [len(posts)]
+        in_split = [row for row in rows if row["split"] == split]
+        values: list[float] = [len(in_split)]
         for column in ("text", "target"):
-            cells = [spaced_words(row[column].lower()) for row in posts if row.get(column)]
-            figures += [
+            cells = [spaced_words(row[column].lower()) for row in in_split if row.get(column)]
+            values += [
                 round(fmean(map(len, cells)), 2) if cells else 0,
                 len({word for cell in cells for word in cell}),
             ]
-        table[split] = dict(zip(_STATISTICS, figures, strict=True))
+        table[split] = dict(zip(_STATISTICS, values, strict=True))
     return table
 
 
-def statistics_table(ours: dict[str, dict[str, Any]], public: bool) -> str:
+def statistics_table(by_split: dict[str, dict[str, float]], public: bool) -> str:
     paper = {f"paper {split}": dict(zip(_STATISTICS, row, strict=True)) for split, row in _PAPER_TABLE_1.items()}
-    return pd.DataFrame.from_dict(ours | (paper if public else {}), orient="index").to_string()
+    return pd.DataFrame.from_dict(by_split | (paper if public else {}), orient="index").to_string()

@@ -1,10 +1,10 @@
-"""Read, clean, merge, split, filter, extract, write."""
+"""The steps of `visp prepare`: read, clean, merge, split, filter, extract and write."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
@@ -27,13 +27,16 @@ from visp_trl.sarcasm.public_data import read_more_plus, read_msti
 from visp_trl.sarcasm.spelling import natural_spelling, paper_spelling
 from visp_trl.storage import STAMP, digest, file_digest
 
+if TYPE_CHECKING:
+    import torch
+
 _MAX_WORDS = 40
-_WORKING_COLUMNS = (steps.PLACE, "_picture", "_published")
+_WORKING_COLUMNS = (steps.PLACE, "_image_group", "_published")
 
 
 @dataclass
 class Preparation:
-    """`visp prepare --help` describes these."""
+    """The options of a preparation. Each is a flag that `visp prepare --help` describes."""
 
     output_dir: Path
     data: str | None = None
@@ -55,38 +58,32 @@ class Preparation:
     overwrite: bool = False
 
 
-def prepare(options: Preparation, device: Any = None) -> str:
-    """Writes `data.jsonl`, `prepare.json` and `dropped.jsonl`, and returns the summary to show."""
-    _check(options)
+def prepare(options: Preparation, device: "torch.device | None" = None) -> str:
+    """Turn a table or the public sources into training data: `data.jsonl`, `prepare.json` and `dropped.jsonl`.
+
+    Args:
+        options: What to read, and how to split and filter it.
+        device: Where the extractors and the detector run. By default the GPU, if there is one.
+
+    Returns:
+        A summary to print.
+    """
+    _check_options(options)
     check_folder(options.output_dir, _input_files(options), options.overwrite)
     funnel = steps.Funnel(public=options.data is None)
-    records = _read_public(options, funnel) if funnel.public else _read_own(options, funnel)
-    images = options.images[0] if options.images and not funnel.public else None
-    filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
-    if options.dip and "text" not in filled:
-        raise UserError(f"--dip scores a post's comment, and {options.data} has no `text`. Drop --dip.")
-    rows = clean_rows(
-        records, filled, images=images, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public
-    )
-    funnel.record("usable", rows)
+    rows = _read_rows(options, funnel)
     extractors = choose_extractors(options.prompt_parts, options.extractors, rows)
     if options.id_lists:
         _split_by_lists(rows, options.id_lists)
     made_from = _made_from(options, rows, extractors)
     check_folder(options.output_dir, [row["image"] for row in rows], options.overwrite, made_from)
-    was_prepared = any(file.name == PREPARED_TABLE for file in _input_files(options))
-    for row, picture in zip(rows, image_groups([row["image"] for row in rows]), strict=True):
-        row["_picture"] = picture
-        if was_prepared:  # an earlier preparation's choice lapses, and the user's own stays
-            row.pop(LINKED_BY, None)
-        if options.random_split or not options.image_grouping:
-            row[LINKED_BY] = BY_NOTHING if options.random_split else BY_TEXT
+    _group_by_image(rows, options)
     if not options.random_split:
         rows = _merge_copies(rows, funnel.public)
         funnel.record("left after merging copies", rows)
     largest = max(Counter(linked_rows(rows)).values())
     rows, method = _split(rows, options, funnel)
-    if options.dip:  # after the split, so that a filter moves no post to another split
+    if options.dip:  # after the split, so that a filter moves no row to another split
         rows = _filter_by_dip(rows, options.dip, options.dip_threshold, device)
         funnel.record(steps.DIP_KEPT, rows)
     rows = fill_context(rows, extractors, device)
@@ -95,9 +92,9 @@ def prepare(options: Preparation, device: Any = None) -> str:
         "made_from": made_from,
         "funnel": funnel.steps,
         "split": {"method": method, "seed": options.seed, "largest_group": largest},
-        "overlap": overlap(rows, [row["_picture"] for row in rows]),
+        "overlap": overlap(rows, [row["_image_group"] for row in rows]),
         "statistics": steps.statistics(rows),
-        # They keep it, since only a run knows whether its task is sarcasm.
+        # These rows keep their OCR text, since only a run knows whether its task hides it.
         "comment_in_ocr": [row["id"] for row in rows if giveaways(row)],
     }
     rows = [{name: row[name] for name in row if name not in _WORKING_COLUMNS} for row in rows]
@@ -105,7 +102,7 @@ def prepare(options: Preparation, device: Any = None) -> str:
     return _summary(options, report, funnel)
 
 
-def _check(options: Preparation) -> None:
+def _check_options(options: Preparation) -> None:
     if (options.data is None) == (options.more_plus is None and options.msti is None):
         raise UserError("Give either --data, or the public sources with --more_plus and --msti.")
     if missing := [folder for folder in options.images if not folder.is_dir()]:
@@ -129,13 +126,26 @@ def _made_from(options: Preparation, rows: Sequence[Row], extractors: dict[str, 
     return digest(content, extractors, choices)
 
 
-def _read_own(options: Preparation, funnel: steps.Funnel) -> list[Record]:
+def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
+    records = _read_public(options, funnel) if funnel.public else _read_table(options, funnel)
+    images = options.images[0] if options.images and not funnel.public else None
+    filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
+    if options.dip and "text" not in filled:
+        raise UserError(f"--dip scores a post's comment, and {options.data} has no `text`. Drop --dip.")
+    rows = clean_rows(
+        records, filled, images=images, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public
+    )
+    funnel.record("usable", rows)
+    return rows
+
+
+def _read_table(options: Preparation, funnel: steps.Funnel) -> list[Record]:
     records = read_records(str(options.data), ("image",), (), options.columns)
-    _start(records, funnel)
+    _record_read(records, funnel)
     return records
 
 
-def _start(records: list[Record], funnel: steps.Funnel) -> None:
+def _record_read(records: list[Record], funnel: steps.Funnel) -> None:
     for record in records:
         record.cells[steps.PLACE] = record.place
     funnel.record("read", (record.cells for record in records))
@@ -144,38 +154,50 @@ def _start(records: list[Record], funnel: steps.Funnel) -> None:
 def _read_public(options: Preparation, funnel: steps.Funnel) -> list[Record]:
     records = read_more_plus(options.more_plus, options.images) if options.more_plus else []
     records += read_msti(options.msti, options.images) if options.msti else []
-    _start(records, funnel)
+    _record_read(records, funnel)
     spell = paper_spelling if options.published_spelling else natural_spelling
     seen: Counter[str] = Counter()
     for cells in (record.cells for record in records):
         cells["_published"] = paper_spelling(cells["text"])
-        # A post or a target that is nothing but emoji codes keeps them.
+        # A text or a target that is nothing but emoji codes keeps them.
         cells.update({name: spell(cells[name]) or paper_spelling(cells[name]) for name in ("text", "target")})
         seen[cells["id"]] += 1
         if seen[cells["id"]] > 1:
             cells["id"] += f"-{seen[cells['id']]}"
 
-    def keep(step: str, kept: list[Record]) -> list[Record]:
-        funnel.record(step, (record.cells for record in kept))
-        return kept
+    def keep(step: str, is_kept: Callable[[Row], bool]) -> None:
+        records[:] = [record for record in records if is_kept(record.cells)]
+        funnel.record(step, (record.cells for record in records))
 
-    records = keep(steps.WITH_TARGET, [one for one in records if not is_blank(one.cells["target"])])
-    records = keep(steps.SHORT_ENOUGH, [one for one in records if len(one.cells["_published"].split()) <= _MAX_WORDS])
-    missing = [one for one in records if not Path(one.cells["image"]).is_file()]
+    keep(steps.WITH_TARGET, lambda cells: not is_blank(cells["target"]))
+    keep(steps.SHORT_ENOUGH, lambda cells: len(cells["_published"].split()) <= _MAX_WORDS)
+    missing = [record for record in records if not Path(record.cells["image"]).is_file()]
     if missing and (not options.skip_bad_rows or len(missing) == len(records)):
         listing = listed([f"  {record.place}: image {record.cells['image']} does not exist" for record in missing])
         raise UserError(
             f"{listing}\n{len(missing)} of {len(records)} posts have no image. Point --images at the full sets "
             "(docs/data.md says where they are), or pass --skip_bad_rows to go on without those posts."
         )
-    return keep("with an image", [one for one in records if Path(one.cells["image"]).is_file()])
+    keep("with an image", lambda cells: Path(cells["image"]).is_file())
+    return records
+
+
+def _group_by_image(rows: list[Row], options: Preparation) -> None:
+    """Note each row's group of near-duplicate images, and what may link it to others in a split."""
+    was_prepared = any(file.name == PREPARED_TABLE for file in _input_files(options))
+    for row, group in zip(rows, image_groups([row["image"] for row in rows]), strict=True):
+        row["_image_group"] = group
+        if was_prepared:  # an earlier preparation's choice lapses, and the user's own stays
+            row.pop(LINKED_BY, None)
+        if options.random_split or not options.image_grouping:
+            row[LINKED_BY] = BY_NOTHING if options.random_split else BY_TEXT
 
 
 def _merge_copies(rows: list[Row], public: bool) -> list[Row]:
-    """The two sources word one post's target differently. In a user's table, copies agree in every column."""
-    merged: dict[tuple[Any, ...], Row] = {}
+    """Merge duplicate rows. The public sources word a target differently; in a table, every column must agree."""
+    merged: dict[tuple[object, ...], Row] = {}
     for row in rows:
-        key = (text_key(row["text"]) if public else example_key(row), row["_picture"], row.get("split"))
+        key = (text_key(row["text"]) if public else example_key(row), row["_image_group"], row.get("split"))
         first = merged.setdefault(key, row)
         if first is not row:
             ids = [*(first.get("source_ids") or ()), row["id"], *(row.get("source_ids") or ())]
@@ -190,13 +212,14 @@ def _split_by_lists(rows: list[Row], lists: dict[str, Path]) -> None:
             if name.casefold() != "id" and split_of.setdefault(id_key(name), split) != split:
                 raise UserError(f"The id {name} is in both the {split_of[name]} and the {split} list.")
     names = [[id_key(name) for name in (row["id"], *(row.get("source_ids") or ()))] for row in rows]
-    if unknown := sorted(split_of.keys() - {name for own in names for name in own}):
+    if unknown := sorted(split_of.keys() - {name for row_ids in names for name in row_ids}):
         raise UserError(f"{len(unknown)} listed ids belong to no usable post: {listed(unknown, ', ')}.")
-    for row, own in zip(rows, names, strict=True):
-        row["split"] = next((split_of[name] for name in own if name in split_of), "train")
+    for row, row_ids in zip(rows, names, strict=True):
+        row["split"] = next((split_of[name] for name in row_ids if name in split_of), "train")
 
 
 def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple[list[Row], str]:
+    """Give each row a split, and name the method used."""
     if options.random_split:
         splits = assign_splits(range(len(rows)), options.seed)
         return [row | {"split": split} for row, split in zip(rows, splits, strict=True)], "random"
@@ -209,7 +232,8 @@ def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple
     return kept, "id lists" if options.id_lists else "the table's own"
 
 
-def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: Any) -> list[Row]:
+def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: "torch.device | None") -> list[Row]:
+    # Imported here, so that a preparation without a model needs no torch.
     from visp_trl.runtime import default_device
     from visp_trl.sarcasm.dip.reward import DIPReward
 
