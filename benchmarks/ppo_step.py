@@ -20,7 +20,7 @@ from workload import Job, K, add_flags, fill_caches, load_job
 from visp_trl import PPOConfig, PPOTrainer
 from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.runtime import autocast
-from visp_trl.scoring.mix import Reward, RewardMix
+from visp_trl.scoring.mix import RewardMix, WeightedReward
 from visp_trl.settings.schema import RLSettings
 from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rollout import Rollout
@@ -49,7 +49,7 @@ def tuned_side(arguments: argparse.Namespace, peft_config: LoraConfig | None = N
         CountingTrainer(
             job.policy,
             PPOConfig(**training_options(arguments, folder), **algorithm),
-            reward=RewardMix([Reward("dip", job.reward)]),
+            reward=RewardMix([WeightedReward("dip", job.reward)]),
             processing_class=job.processor,
             peft_config=peft_config,
             train_dataset=job.rows,

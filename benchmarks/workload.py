@@ -16,7 +16,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.rows import Row
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.sarcasm.dip.reward import DIPReward
-from visp_trl.scoring.ranker import saved_dip
+from visp_trl.scoring.ranker import saved_trained_models
 from visp_trl.storage import atomic, cache_dir, write_json
 from visp_trl.trainers.batching import WindowSampler
 
@@ -62,7 +62,9 @@ def load_job(arguments: argparse.Namespace) -> Job:
         raise SystemExit("--model and --data go together")
     folder = Path(arguments.model or _random_model())
     policy, processor = VispModel.from_pretrained(folder).to(arguments.device), VispProcessor.from_pretrained(folder)
-    reward = DIPReward.from_pretrained(saved_dip(folder) or folder / "dip", arguments.device, arguments.precision)
+    reward = DIPReward.from_pretrained(
+        saved_trained_models(folder).get("dip") or folder / "dip", arguments.device, arguments.precision
+    )
     reward.cache_images()
     count = BATCH * (arguments.steps + 1)
     rows = list(load_posts(arguments.data)["train"].shuffle(SEED))[:count] if arguments.data else _random_rows(count)

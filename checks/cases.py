@@ -18,8 +18,7 @@ from random_models import CannotBuild, random_model, random_table, random_vlm
 
 from visp_trl import PPOTrainer, load_settings, train
 from visp_trl.errors import Interrupted
-from visp_trl.scoring.builtin import WITH_A_MODEL
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.schema import STAGES, Settings
 from visp_trl.storage import cache_dir, digest, remove
@@ -124,12 +123,12 @@ def _job(preset: str, precision: str, tiny: bool, **overrides: Any) -> Iterator[
     changes = _few_steps(settings, precision, tiny) | _stand_ins(settings, tiny)
     specs = [parse_spec(spec) for spec in changes["reward"] + changes["ranker"]]
     key = digest(settings.dip.model_dump(), precision, tiny)
-    trains_dip = any(spec.uses_own_dip for spec in specs) and key not in _detectors
+    trains_dip = any(spec.trained_as == "dip" for spec in specs) and key not in _detectors
     if trains_dip:
         changes["reward_data"] = random_table("labelled", tiny)
     elif key in _detectors:
         for name in ("reward", "ranker"):
-            changes[name] = [parse_spec(spec).with_dip(_detectors[key]) for spec in changes[name]]
+            changes[name] = [parse_spec(spec).with_trained(_detectors[key]) for spec in changes[name]]
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
     with TemporaryDirectory(dir=cache_dir("check")) as folder:
@@ -160,10 +159,9 @@ def _stand_ins(settings: Settings, tiny: bool) -> dict[str, Any]:
 
     def reward(text: str) -> str:
         spec = parse_spec(text)
-        if not spec.builtin or spec.uses_own_dip or spec.builtin[0] not in WITH_A_MODEL:
+        if not (spec.reward_class and spec.reward_class.default_model):
             return text
-        name, model = spec.builtin
-        return f"{name}:{random_model(model or str(WITH_A_MODEL[name].default_model), tiny)}={spec.weight}"
+        return f"{spec.name}:{random_model(spec.location or spec.reward_class.default_model, tiny)}={spec.weight}"
 
     flat = flatten(settings)
     policy = ("policy_model",) if flat.get("policy_model") else _VISP_PARTS

@@ -19,11 +19,11 @@ from visp_trl.cli import main
 from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import partial_output
 from visp_trl.pipeline import space
-from visp_trl.pipeline.rewards import RunRanker
 from visp_trl.pipeline.withholding import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reward_training.reading import Reading, read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page, Session
@@ -66,7 +66,7 @@ def writes(monkeypatch):
 def export(folder, **settings):
     """What a finished run's command does to `model/`."""
     settings = load_settings("smoke", output_dir=folder, **settings)
-    ranker = RunRanker([entry["name"] for entry in saved_rewards(folder / "model")], {})
+    ranker = parse_specs([entry.name for entry in saved_rewards(folder / "model")])
     inputs = SimpleNamespace(ranker=ranker, posts={"train": []})
     return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, own_rewards=None))
 

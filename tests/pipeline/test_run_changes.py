@@ -13,6 +13,7 @@ from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, 
 from visp_trl.jobs import versions
 from visp_trl.pipeline.recipe import refuse_unused
 from visp_trl.pipeline.run_record import check_recipe, files_of_rewards, recipe_of
+from visp_trl.scoring.specs import parse_specs
 
 QUICK = ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--algorithm", "grpo", "--report_posts", 2]
 
@@ -104,11 +105,11 @@ def test_a_reward_that_ties_is_mended_without_losing_sft_and_is_then_fixed(visp,
 
 def test_a_reward_models_weights_are_a_fact_of_the_run(run, tmp_path):
     reward = shutil.copytree(run / "reward", tmp_path / "reward")
-    before = files_of_rewards([f"{reward}=2"], {})
+    before = files_of_rewards(parse_specs([f"{reward}=2"]))
     (reward / "README.md").write_text("Notes change no score.")
-    assert files_of_rewards([str(reward)], {}) == before
+    assert files_of_rewards(parse_specs([str(reward)])) == before
     shutil.copy(run / "sft/model.safetensors", reward)
-    assert files_of_rewards([str(reward)], {}) != before
+    assert files_of_rewards(parse_specs([str(reward)])) != before
 
 
 def test_a_run_keeps_each_set_of_versions(run, caplog):

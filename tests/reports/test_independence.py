@@ -15,7 +15,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.models.pretrained import load_tokenizer, locate
 from visp_trl.reports import runs
-from visp_trl.reports.independence import check_judge, dependent_metrics, reward_models
+from visp_trl.reports.independence import check_judge, dependent_metrics
 from visp_trl.reports.report import Report
 from visp_trl.reports.summary import summary
 from visp_trl.settings.schema import ReportSettings
@@ -56,7 +56,7 @@ def test_a_metric_is_dependent_if_its_model_is_a_reward_under_any_name(tmp_path)
 
     def dependent(specs, toxicity):
         settings = ReportSettings(**models, toxicity_model=str(toxicity))
-        return set(dependent_metrics(settings, reward_models([load_rewards(specs)]), None))
+        return set(dependent_metrics(settings, load_rewards(specs).provenance().reward_models, None))
 
     copy = shutil.copytree(toxic, tmp_path / "copy")
     assert dependent([f"toxicity:{toxic}"], copy) == {"toxicity"}
@@ -139,4 +139,4 @@ def test_a_recipes_own_reward_is_recorded_and_cannot_be_the_judge(tmp_path):
         train_ppo(run, rewards=[judge])
     with open_run(load_settings("smoke", output_dir=tmp_path / "run", **flags)) as run:
         train_ppo(run, rewards=[mix := load_rewards([judge])])
-    assert Provenance.read(tmp_path / "run/ppo").reward_models == reward_models([mix]) != frozenset()
+    assert Provenance.read(tmp_path / "run/ppo").reward_models == mix.provenance().reward_models != frozenset()

@@ -19,8 +19,7 @@ from visp_trl.cli import main
 from visp_trl.data.descriptions import description_card
 from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.policies.vlm.model import VLMPolicy
-from visp_trl.sarcasm import synthetic
-from visp_trl.scoring import wording
+from visp_trl.sarcasm import rewards, synthetic
 
 REAL = ROOT / "visp_trl/sarcasm/synthetic"
 PHOTOS = ["train", "--config", "photos", "--policy_model", "tiny:smolvlm", "--threads", "1", "--use_cpu"]
@@ -117,9 +116,9 @@ def test_a_rating_gets_its_training_post_or_its_description_and_never_a_held_out
 
 def test_freshness_by_hand(monkeypatch):
     sets = [[["oh good rain", "oh good"], ["oh good sun"], ["a cat"]], [["oh good"] * 4, ["oh good"] * 4]]
-    monkeypatch.setattr(wording, "rated_comments", lambda: sets)
-    monkeypatch.setattr(wording, "_worn_pairs", wording._worn_pairs.__wrapped__)
-    assert wording.freshness(completions=["Oh good, rain.", "a cat", ""]) == pytest.approx([-math.log(251) / 2, 0, 0])
+    monkeypatch.setattr(rewards, "rated_comments", lambda: sets)
+    monkeypatch.setattr(rewards, "_worn_pairs", rewards._worn_pairs.__wrapped__)
+    assert rewards.Freshness()(completions=["Oh good, rain.", "a cat", ""]) == pytest.approx([-math.log(251) / 2, 0, 0])
 
 
 @pytest.mark.slow

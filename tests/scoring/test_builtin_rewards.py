@@ -19,7 +19,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.hub.files import listed_files
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.wording import cider_consensus, consensus, length_fit, variety
+from visp_trl.scoring.wording import CiderConsensus, Consensus, LengthFit, Variety
 
 
 def score(spec, rows, texts, **options):
@@ -45,7 +45,7 @@ def test_consensus_by_hand_and_within_a_post(posts):
     texts = ["a b c", "a b d", "x", "a b c", "y", "y"]
     pair = (2 / 3 + 1 / 2 + 0 + 0) / 4
     assert score("consensus", posts[:2], texts)["consensus"] == approx([pair / 2, pair / 2, 0, 0, 1 / 8, 1 / 8])
-    assert consensus(["one", "two"], ["a", "a"]) == [None, None]
+    assert Consensus()(["one", "two"], ["a", "a"]) == [None, None]
 
 
 def test_cider_consensus_is_pycocoevalcaps_cider_when_every_phrase_is_as_rare(posts):
@@ -84,13 +84,13 @@ def test_coverage_by_hand(posts):
 def test_length_fit_by_hand(posts, asked, expected):
     texts = ["word ! " * count for count in (3, 10, 11, 19, 20, 40)]
     assert score("length_fit", [posts[0] | {"asked_length": asked}], texts)["length_fit"] == approx(expected)
-    assert length_fit(texts) == [0] * 6
+    assert LengthFit()(texts) == [0] * 6
 
 
 @given(st.lists(st.text("ab ", max_size=12), min_size=4, max_size=4))
 def test_the_word_rewards_are_bounded_and_ignore_order(texts):
     prompts = list("ppqq")
-    for reward, low, high in ((variety, -2, 0), (consensus, 0, 1), (cider_consensus, 0, 1 + 1e-9)):
+    for reward, low, high in ((Variety(), -2, 0), (Consensus(), 0, 1), (CiderConsensus(), 0, 1 + 1e-9)):
         scores = reward(prompts, texts)
         assert all(low <= score <= high for score in scores)
         assert reward(prompts[::-1], texts[::-1]) == approx(scores[::-1])

@@ -8,11 +8,12 @@ from files import read_lines, write_lines
 from smoke_runs import SMOKE
 from tiny_models import tiny_policy
 
-from visp_trl import UserError, load_rewards, load_settings
+from visp_trl import UserError, load_rewards
 from visp_trl.pipeline.rewards import choose_ranker
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
-from visp_trl.scoring.loading import load_mix, own_options
+from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, save_ranker
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.storage import read_json, write_json
 
 CPU = torch.device("cpu")
@@ -71,11 +72,10 @@ def test_a_run_keeps_the_rewards_that_can_rank_with_their_options(asking, rows, 
     specs = ["coverage", "dip", "coverage=2", "relevance:tiny:bert", "llm_judge:m", given, "sentiment_incongruity"]
     options = {"coverage": {"column": "answer"}, "coverage_3": {"column": "question"}, "mine": {"answer": "fixed"}}
     options["llm_judge"] = JUDGE | {"rubric": "Is {comment} {answer}?"}
-    settings = load_settings("smoke", reward=specs, reward_options=options)
-    mix = load_mix(specs, options, device=CPU, skip=lambda spec: spec.is_trained_by_run)
-    ranker = choose_ranker(settings, mix, asking, rows)
-    assert ranker.specs == ["dip", "coverage=2", given, "sentiment_incongruity"]
-    assert own_options(*ranker) == [{}, {"column": "question"}, {"answer": "fixed"}, {}]
+    parsed = parse_specs(specs, options)
+    ranker = choose_ranker(parsed, load_existing(parsed, CPU), asking, rows, is_named=False)
+    assert [spec.text for spec in ranker] == ["dip", "coverage=2", given, "sentiment_incongruity"]
+    assert [spec.options for spec in ranker] == [{}, {"column": "question"}, {"answer": "fixed"}, {}]
 
 
 def test_a_ranker_of_format_1_that_needs_more_asks_for_nothing(asking, tmp_path):

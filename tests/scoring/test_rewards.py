@@ -13,7 +13,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from visp_trl import UserError, load_rewards
 from visp_trl.data import images
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.mix import Reward, RewardMix
+from visp_trl.scoring.mix import RewardMix, WeightedReward
+from visp_trl.scoring.plugins import FunctionReward
+
+
+def weighted(name, function, weight=1.0, **traits):
+    reward = FunctionReward(function)
+    vars(reward).update(traits)
+    return WeightedReward(name, reward, weight)
 
 
 def score(mix, rows, texts, ids=None):
@@ -37,7 +44,7 @@ def test_a_reward_gets_every_column_once_for_each_completion(posts):
 
 
 def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
-    mix = RewardMix([Reward("a", lambda **_: [1, None, None], 2.0), Reward("b", lambda **_: [4, 4, None], -0.25)])
+    mix = RewardMix([weighted("a", lambda **_: [1, None, None], 2.0), weighted("b", lambda **_: [4, 4, None], -0.25)])
     total, parts = score(mix, posts[:1], list("xyz"))
     assert total == approx([1, -1, math.nan], nan_ok=True)
     assert parts["a"] == approx([1, math.nan, math.nan], nan_ok=True)
@@ -60,7 +67,7 @@ def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
 )
 def test_a_broken_reward_is_named_with_its_sample(posts, function, message):
     with pytest.raises(UserError, match=f"`mine`.*{message}"):
-        score(RewardMix([Reward("mine", function)]), posts[:2], ["good", "bad"])
+        score(RewardMix([weighted("mine", function)]), posts[:2], ["good", "bad"])
 
 
 def test_the_example_plugins(posts, monkeypatch):

@@ -23,8 +23,9 @@ from transformers import (
 
 from visp_trl import UserError, load_rewards
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.builtin import WITHOUT_A_MODEL
+from visp_trl.scoring import registry
 from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.reward import RuleReward
 
 
 def score(rewards, rows, texts, **options):
@@ -91,7 +92,8 @@ def every_reward(run, tmp_path_factory):
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(locate("tiny:bert")).save_pretrained(folder)
     specs = ["dip", "dip_logit=0.5", "relevance:tiny:bert", "image_relevance:tiny:siglip", f"toxicity:{folder}"]
-    return load_rewards([*specs, str(folder), *WITHOUT_A_MODEL], dip=run / "reward", device=torch.device("cpu"))
+    rules = [name for name in registry.NAMES if issubclass(registry.reward_class(name), RuleReward)]
+    return load_rewards([*specs, str(folder), *rules], dip=run / "reward", device=torch.device("cpu"))
 
 
 @pytest.mark.parametrize("where", ["image", "images", "prompt", "undecoded"])

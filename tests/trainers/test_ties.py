@@ -14,12 +14,21 @@ from torch.testing import assert_close
 from visp_trl import UserError
 from visp_trl.errors import Interrupted
 from visp_trl.losses.grpo import group_advantages
-from visp_trl.scoring.mix import Reward, RewardMix, Scores
+from visp_trl.scoring.llm.judge import LLMJudge
+from visp_trl.scoring.mix import RewardMix, Scores, WeightedReward
+from visp_trl.scoring.plugins import FunctionReward
+from visp_trl.scoring.wording import Consensus
 from visp_trl.trainers.checkpoints import SEAL, last_checkpoint
 from visp_trl.trainers.ties import settled, totals_of
 
 PPO_KINDS = [{}, {"estimator": "gae"}, {"k": 1}, {"k": 1, "estimator": "gae"}, {"k": 1, "whiten_advantages": False}]
 LAST_PLACE = torch.tensor(0.9).nextafter(torch.tensor(1.0)).item()
+
+
+def weighted(name, function, weight=1.0, **traits):
+    reward = FunctionReward(function)
+    vars(reward).update(traits)
+    return WeightedReward(name, reward, weight)
 
 
 def cycling(*values):
@@ -40,7 +49,7 @@ def test_equal_rewards_have_no_advantage(value):
 
 def test_only_what_rounding_separates_is_made_equal():
     def settle(*parts):
-        rewards = [Reward(str(place), length_reward, weight) for place, (weight, _) in enumerate(parts)]
+        rewards = [weighted(str(place), length_reward, weight) for place, (weight, _) in enumerate(parts)]
         columns = [[weight * score for score in scores] for weight, scores in parts]
         named = {str(place): scores for place, (_, scores) in enumerate(parts)}
         return settled(totals_of(Scores([sum(terms) for terms in zip(*columns, strict=True)], named), rewards))
@@ -56,7 +65,7 @@ def test_only_what_rounding_separates_is_made_equal():
     "options", [*PPO_KINDS, *({"algorithm": name} for name in ("grpo", "dpo", "best_of_n"))], ids=str
 )
 def test_tied_rewards_move_no_weight(tmp_path, posts, caplog, options):
-    mix = RewardMix([Reward("near", cycling(0.9, LAST_PLACE), 0.7), Reward("flat", cycling(0.3), 0.1)])
+    mix = RewardMix([weighted("near", cycling(0.9, LAST_PLACE), 0.7), weighted("flat", cycling(0.3), 0.1)])
     trainer = trainer_of(tmp_path, posts, mix, ranking_weight=1, **options)
     before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
     trainer.train()
@@ -84,7 +93,12 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
         (cycling(1, 1, 1, 2, 2, 2), {"max_steps": 99, "tie_patience": 2}, "2 rollout.*a prompt's comments"),
         (cycling(0.9), {"max_steps": 99, "tie_patience": 2, "k": 1}, "2 rollout.*a step's comments"),
         (
-            RewardMix([Reward("judge", cycling(None), kind="llm_judge"), Reward("rank", cycling(1, 2))]),
+            RewardMix(
+                [
+                    weighted("judge", cycling(None), always_applies=LLMJudge.always_applies),
+                    weighted("rank", cycling(1, 2)),
+                ]
+            ),
             {"max_steps": 1},
             "`judge` gave no comment a score",
         ),
@@ -96,7 +110,7 @@ def test_a_stage_that_had_nothing_to_learn_from_fails_with_the_reason(tmp_path, 
 
 
 def test_a_trial_of_a_built_in_reward_that_is_0_ends_with_a_warning_and_a_longer_stage_fails(tmp_path, posts, caplog):
-    mix = RewardMix([Reward("consensus", cycling(0.0), kind="consensus")])
+    mix = RewardMix([weighted("consensus", cycling(0.0), is_user_code=Consensus.is_user_code)])
     assert trainer_of(tmp_path, posts, mix).train().global_step == 2
     assert "`consensus` was 0 throughout" in caplog.text
     with pytest.raises(UserError, match="`consensus` was 0 throughout"):

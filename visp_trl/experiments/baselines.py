@@ -40,7 +40,7 @@ from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
 from visp_trl.reports.writing import load_detector, write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
-from visp_trl.scoring.loading import option_names
+from visp_trl.scoring.specs import option_names
 from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.reward_options import refuse_unknown_rewards

@@ -34,13 +34,14 @@ from visp_trl.pipeline.withholding import asked_filter
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
-from visp_trl.reports.independence import check_judge, reward_models
+from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.reports.screening import write_shown
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
-from visp_trl.scoring.loading import load_mix, option_names, own_options, parse_spec
+from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO, Changes
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
@@ -100,7 +101,7 @@ class Study:
         self.posts = by_split(read_posts(table), settings.seed, settings.prompt_template)
         self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
-        if any(parse_spec(spec).uses_own_dip for spec in specs):
+        if any(parse_spec(spec).trained_as == "dip" for spec in specs):
             self.detector = train_dip(settings.model_copy(update={"output_dir": str(self.folder / "detector")}))
         self.shared: dict[str, Any] = {"data": str(table), "columns": [], "reward_data": None, "reward_images": None}
         self.shared |= self._with_detector({name: self.base[name] for name in _REWARDS})
@@ -126,8 +127,8 @@ class Study:
         decisive = {name: value for name, value in flatten(settings).items() if name in _DECIDE_A_POLICY}
         specs = settings.reward + settings.aux_loss
         mix = [(spec.name, spec.weight) for spec in map(parse_spec, specs)]
-        options = own_options(settings.reward, deciding(settings.reward_options))
-        files = list(files_of_rewards(specs, settings.reward_options).values())
+        options = [spec.options for spec in parse_specs(settings.reward, deciding(settings.reward_options))]
+        files = list(files_of_rewards(parse_specs(specs, settings.reward_options)).values())
         return digest(decisive, mix, options, files, file_digest(self.shared["data"]))
 
     def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
@@ -169,7 +170,7 @@ class Study:
         specs = settings.ranker or self.shared["reward"]
         mix = rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"])
         ranker = usable_ranker(mix, processor, posts, is_named=bool(settings.ranker))
-        self.ranker_models |= reward_models([ranker])
+        self.ranker_models |= ranker.provenance().reward_models
         return ranker if ranker.rewards else None
 
     def _stages(self, changes: Changes) -> tuple[Changes | None, Changes | None]:
@@ -186,14 +187,14 @@ class Study:
 
     def _with_detector(self, changes: Changes) -> Changes:
         return changes | {
-            name: [parse_spec(spec).with_dip(self.detector) for spec in changes[name]]
+            name: [parse_spec(spec).with_trained(self.detector) for spec in changes[name]]
             for name in _REWARDS
             if name in changes
         }
 
     def _settings(self, changes: Changes, **more: Any) -> Settings:
         settings = with_changes(self.base, **self.shared | self._with_detector(changes) | more)
-        names = option_names(settings.reward, settings.ranker, judge=settings.judge)  # a case may lack a reward
+        names = option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge)
         settings.reward_options = {name: own for name, own in settings.reward_options.items() if name in names}
         return settings
 
@@ -224,10 +225,10 @@ def _check_cases(settings: Settings, cases: Sequence[Settings], rows: Sequence[R
     """A wrong name in the last case must not wait for the others to train."""
     lists = sorted({tuple(specs) for one in (settings, *cases) for specs in (one.reward, one.ranker)})
     options, cpu = settings.reward_options, torch.device("cpu")
-    refuse_unknown_rewards(options, option_names(*lists, judge=settings.judge))
-    if any(parse_spec(spec).uses_own_reader for specs in lists for spec in specs):
+    refuse_unknown_rewards(options, option_names(*map(parse_specs, lists), judge=settings.judge))
+    if any(parse_spec(spec).trained_as == "reader" for specs in lists for spec in specs):
         raise UserError("The cases must share one `reader`. Train the preset once, then give its reward/ as --reward.")
-    mixes = {specs: load_mix(specs, options, device=cpu, skip=lambda spec: spec.uses_own_dip) for specs in lists}
+    mixes = {specs: load_existing(parse_specs(specs, options), cpu) for specs in lists}
     check_judge(settings.judge, list(mixes.values()), options=options)
     by_build = {
         digest(case.model_dump(include=_BUILD_A_POLICY), case.ranker and [case.ranker, case.prompt_parts]): case

@@ -23,7 +23,6 @@ from visp_trl.runtime import default_device, resolve_precision
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
-from visp_trl.scoring.reward_models import PictureReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import RewardOptions
@@ -118,9 +117,8 @@ class SarcasmGenerator:
     def cache_images(self) -> None:
         """Keep a frozen encoder's outputs on disk, for images that are given as paths and met again."""
         self._encoder = PromptEncoder(self.model, self.processor, self.precision)
-        for reward in self.ranker.rewards if self.ranker else ():
-            if isinstance(reward.function, PictureReward):
-                reward.function.cache_images()
+        if self.ranker:
+            self.ranker.cache_images(include_large=False)
 
     def __call__(self, image: ImageLike, target: str | None = None, **options: Any) -> str:
         """Generate the best completion for an image.

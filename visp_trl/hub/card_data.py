@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import Settings
 
 DEMO_SET = "the synthetic demo set: model-written comments on pictures drawn by code"
@@ -39,5 +39,5 @@ def _sentences(settings: Settings, training: list[Row]) -> Iterator[str]:
         yield "It learnt that table's pairs of a chosen and a rejected comment."
     if settings.extra_text and has_sft:
         yield "It also learnt further texts of its maker's, each on a borrowed picture."
-    if any(parse_spec(spec).uses_own_reader for spec in settings.reward + settings.ranker):
+    if any(parse_spec(spec).trained_as == "reader" for spec in settings.reward + settings.ranker):
         yield "Its `reader` reward was learnt from model-labelled ratings that come with visp-trl."

@@ -15,8 +15,8 @@ from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.report import Report
 from visp_trl.reports.summary import caveats, verdict_lines
-from visp_trl.scoring.builtin import DIP, DIP_LOGIT
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.ranker import SavedReward
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.reward_options import public_options
 from visp_trl.settings.schema import HubSettings, Settings
@@ -35,22 +35,22 @@ def policy_card(
     policy: PolicySummary,
     processor: PolicyProcessor,
     settings: Settings,
-    ranker: Sequence[Mapping[str, Any]],
+    ranker: Sequence[SavedReward],
     report: Report | None,
     withholds: bool = False,
     training: Sequence[Row] = (),
 ) -> str:
-    plugins = [f"rewards/{entry['name']}.py" for entry in ranker if entry["kind"] == "plugin"]
+    plugins = [f"rewards/{entry.name}.py" for entry in ranker if entry.is_plugin]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
     usage = (
         "from visp_trl import SarcasmGenerator\n\n"
         f"generator = SarcasmGenerator.from_pretrained({loading})\n"
         f"print(generator({_example_arguments(processor)}))"
     )
-    uses_dip = any(entry["kind"] in (DIP, DIP_LOGIT) for entry in ranker)
-    uses_dip |= any(parse_spec(spec).uses_own_dip for spec in settings.reward)
+    uses_dip = any(entry.reward_class and entry.reward_class.trained_as == "dip" for entry in ranker)
+    uses_dip |= any(parse_spec(spec).trained_as == "dip" for spec in settings.reward)
     sarcasm = is_sarcasm(processor.prompt_template, uses_dip) or bool(report and report.sarcasm)
-    models = {"policy": policy.description, "ranked by": [f"{entry['name']} x {entry['weight']}" for entry in ranker]}
+    models = {"policy": policy.description, "ranked by": [f"{entry.name} x {entry.weight}" for entry in ranker]}
     stands_in = sarcasm and not policy.stock_usage and set(map(_repo, policy.sources.values())) != _PAPERS_MODELS
     tags = [*(["sarcasm-generation"] if sarcasm else []), "sft" if settings.ppo.skipped else settings.algorithm]
     shown = {name: value for name, value in public_settings(settings).items() if uses_dip or name[:4] != "dip_"}
@@ -63,7 +63,7 @@ def policy_card(
         _block(usage, "python"),
         "The ranking plug-in's code is not part of this model: supply the file." if plugins else "",
         "Its ranker's address, secrets or files are not part of this model: give your own as `reward_options`."
-        if any(entry.get("withheld") for entry in ranker)
+        if any(entry.withheld for entry in ranker)
         else "",
         "## Models that ran",
         _block(_dump(models), "yaml"),

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from visp_trl.hub.cards import MODEL_PLACEHOLDER
 from visp_trl.models.pretrained import loading
+from visp_trl.scoring.ranker import SavedReward
 from visp_trl.settings.reward_options import texts_in
 from visp_trl.storage import read_json
 
@@ -78,7 +79,7 @@ def _without_local_options(ranker: dict[str, Any]) -> dict[str, Any]:
     """A plug-in's option that holds a path is named, so that whoever loads the model is asked for their own."""
     rewards = []
     for entry in ranker["rewards"]:
-        options = entry.get("options", {}) if entry["kind"] == "plugin" else {}
+        options = entry.get("options", {}) if SavedReward(**entry).is_plugin else {}
         local = [name for name, value in options.items() if any(_is_path(text) for _, text in texts_in(value))]
         kept = {name: value for name, value in options.items() if name not in local}
         rewards.append(entry | {"options": kept, "withheld": [*entry.get("withheld", ()), *local]} if local else entry)

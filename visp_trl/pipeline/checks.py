@@ -17,9 +17,7 @@ from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.classifier import ToxicityClassifier
 from visp_trl.scoring.inference import trial_posts, try_on
-from visp_trl.scoring.loading import load_mix
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings, Source
 
 logger = logging.getLogger(__name__)
@@ -76,25 +74,6 @@ def warn_of_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> None:
             *(left_out.posts, len(rows), split, left_out.reasons),
             "leave them out of its report" if kept else "end without a report",
         )
-
-
-def try_rewards(
-    reward: Sequence[str],
-    ranker: Sequence[str],
-    processor: PolicyProcessor,
-    rows: Sequence[Row],
-    options: RewardOptions,
-    device: torch.device,
-    precision: str,
-) -> list[RewardMix]:
-    """Call each reward that exists already on a comment for two rows, and return the two mixes of them."""
-    mixes = [
-        load_mix(specs, options, device=device, precision=precision, skip=lambda spec: spec.is_trained_by_run)
-        for specs in (reward, ranker)
-    ]
-    for mix in mixes:
-        try_mix(mix, processor, rows)
-    return mixes
 
 
 def try_mix(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row]) -> None:

@@ -43,7 +43,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     elif not settings.ppo.skipped:
         lines[second] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
     lines["Further losses"] = "" if settings.ppo.skipped else " + ".join(settings.aux_loss)
-    lines["Ranker"] = " + ".join(inputs.ranker.specs) or "none"
+    lines["Ranker"] = " + ".join(spec.text for spec in inputs.ranker) or "none"
     lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
     scored = min(len(posts[settings.report_split]), settings.report_posts or len(posts[settings.report_split]))
     lines["Report"] = f"on {scored} {settings.report_split} posts" if scored else "none"

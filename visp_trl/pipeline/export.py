@@ -12,7 +12,7 @@ from visp_trl.hub.cards import policy_card
 from visp_trl.jobs.damage import files_of, model_damage
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.records import record_policy
-from visp_trl.pipeline.rewards import load_run_mix
+from visp_trl.pipeline.rewards import load_run_rewards
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import COMMENTS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards, note, read_record
@@ -49,7 +49,7 @@ def export_model(run: Run) -> Path:
         if update_filter(model, run.settings) or problem or has_other_ranker:
             write_card(model, run.settings, None, run.inputs)
     record_policy(model, "model", run.settings, run.inputs, run.own_rewards)
-    note(run.folder, ranker=files_of_rewards(*run.inputs.ranker))
+    note(run.folder, ranker=files_of_rewards(run.inputs.ranker))
     return model
 
 
@@ -74,9 +74,9 @@ def _damage(model: Path) -> str | None:
 
 def _has_other_ranker(run: Run, model: Path) -> bool:
     """Whether its files have changed, or an earlier release saved a reward that may not rank."""
-    before, now = read_record(run.folder).get("ranker", {}), files_of_rewards(*run.inputs.ranker)
+    before, now = read_record(run.folder).get("ranker", {}), files_of_rewards(run.inputs.ranker)
     has_changed = any(before.get(name, hashed) != hashed for name, hashed in now.items())
-    return has_changed or len(saved_rewards(model)) != len(run.inputs.ranker.specs)
+    return has_changed or len(saved_rewards(model)) != len(run.inputs.ranker)
 
 
 def _renew_ranker(run: Run, model: Path) -> None:
@@ -119,4 +119,4 @@ def _export(run: Run, stage: Path, folder: Path) -> None:
 
 def _save_ranker(run: Run, folder: Path) -> None:
     """It is only copied, which needs no GPU."""
-    save_ranker(load_run_mix(*run.inputs.ranker, run.folder, device=torch.device("cpu")), folder)
+    save_ranker(load_run_rewards(run.inputs.ranker, run.folder, torch.device("cpu")), folder)

@@ -10,7 +10,7 @@ from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_folder import as_kept, settings_so_far
 from visp_trl.pipeline.run_record import settings_of_stage
 from visp_trl.policies.loading import load_processor
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flat_fields, flatten
 from visp_trl.settings.schema import GAE_SETTINGS, PARTS, STAGES, Settings, Source
 from visp_trl.storage import read_json
@@ -57,7 +57,7 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
     yield from _idle_in_stages(settings, table)
     yield from _idle_in_policy(settings)
     yield from _idle_in_saved_policy(settings) if settings.sft_model else ()
-    if any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker):
+    if any(parse_spec(spec).trained_as == "dip" for spec in settings.reward + settings.ranker):
         yield from _idle_in_detector(settings)
     else:
         names = [*_names_of("dip"), "reward_images"]

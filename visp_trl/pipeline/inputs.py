@@ -14,7 +14,7 @@ from visp_trl.errors import UserError
 from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_detector, learnt_by_saved_policy
-from visp_trl.pipeline.rewards import RunRanker, choose_ranker
+from visp_trl.pipeline.rewards import choose_ranker
 from visp_trl.pipeline.run_data import (
     load_detector_data,
     load_extra_text,
@@ -31,7 +31,8 @@ from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge, learnt_by_rewards
 from visp_trl.sarcasm import synthetic_rows
-from visp_trl.scoring.loading import option_names, parse_spec
+from visp_trl.scoring.loading import load_existing
+from visp_trl.scoring.specs import Spec, option_names, parse_spec, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
 
@@ -55,7 +56,8 @@ class Inputs:
     policy_name: str
     unread: int
     """Posts whose prompts still lack what is read from the picture. Only a dry run leaves any."""
-    ranker: RunRanker
+    ranker: list[Spec]
+    """The rewards that rank the model's completions; there may be none."""
 
     @property
     def data(self) -> dict[str, Any]:
@@ -68,7 +70,8 @@ class Inputs:
 def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     checks.check_reporting(settings.report_to)
     refuse_unknown_rewards(
-        settings.reward_options, option_names(settings.reward, settings.ranker, judge=settings.judge)
+        settings.reward_options,
+        option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge),
     )
     asked = settings
     settings, run_task = task.with_task(settings)
@@ -91,7 +94,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
         checks.check_splits(empty, validates, settings.report_split)
     rated, rows = synthetic_rows.rated_prompts(rows, settings), with_bundled_rows(rows, settings)
-    wants_dip = any(parse_spec(spec).uses_own_dip for spec in settings.reward + settings.ranker)
+    wants_dip = any(parse_spec(spec).trained_as == "dip" for spec in settings.reward + settings.ranker)
     if settings.reward_data and not wants_dip:
         raise UserError(
             "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
@@ -135,15 +138,16 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
 
 def _check_given_models(
     settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool
-) -> tuple[RunRanker, int]:
+) -> tuple[list[Spec], int]:
     """Returns the ranker, and the bytes of the models that are saved with the policy."""
     machine = launch.state().device, settings.mixed_precision
-    mixes = checks.try_rewards(settings.reward, settings.ranker, processor, rows, settings.reward_options, *machine)
-    ranking = mixes[1] if settings.ranker else mixes[0]
-    ranker, companions = (
-        choose_ranker(settings, ranking, processor, rows),
-        companions_size(ranking, asked_filter(settings)),
-    )
+    specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
+    mixes = [load_existing(parsed, *machine) for parsed in specs]
+    for mix in mixes:
+        checks.try_mix(mix, processor, rows)
+    ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
+    ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
+    companions = companions_size(ranking, asked_filter(settings))
     learnt = learnt_by_rewards(mixes)
     if settings.sft_model:
         learnt |= learnt_by_saved_policy(settings.sft_model)

@@ -17,8 +17,8 @@ from visp_trl.errors import UserError
 from visp_trl.pipeline.policies import peft_config, starting_policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast, separate_randomness
-from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.plugins import load_function
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import RLSettings, Settings
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.rl import PPOTrainer

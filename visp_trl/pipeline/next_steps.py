@@ -11,7 +11,6 @@ from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.scoring.inference import known_columns
-from visp_trl.scoring.loading import parse_spec
 from visp_trl.scoring.ranker import saved_rewards
 
 
@@ -51,8 +50,8 @@ def _part_flags(part: str, spec: str, row: Row) -> list[str]:
 def _ranker_flags(model: Path, inputs: Inputs) -> list[str]:
     """Plug-ins are named again. A ranker that may need a secret is passed over."""
     decoding = inputs.processor.decoding
-    plugins = [spec.source for spec in map(parse_spec, inputs.ranker.specs) if spec.plugin]
-    if any(entry.get("withheld") for entry in saved_rewards(model)):
+    plugins = [spec.source for spec in inputs.ranker if spec.plugin]
+    if any(entry.withheld for entry in saved_rewards(model)):
         return ["--k", "1"] if decoding.method == "sample" and decoding.k > 1 else []
     return ["--reward", *plugins] if plugins and decoding.method != "greedy" and decoding.k > 1 else []
 

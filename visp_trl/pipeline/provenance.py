@@ -9,9 +9,9 @@ from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import inside_run, local_folder
-from visp_trl.pipeline.rewards import load_run_mix
+from visp_trl.pipeline.rewards import load_run_rewards
 from visp_trl.pipeline.run_data import format_1_posts
-from visp_trl.reports.independence import learnt_by_rewards
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import load_settings
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings
@@ -39,8 +39,8 @@ def learnt_by_saved_detector(name: str) -> Provenance:
 
 def learnt_by_specs(specs: Sequence[str], run: Path, options: RewardOptions) -> Provenance:
     """What these rewards add to a policy's record. No plug-in is run, and nothing is known of one."""
-    mix = load_run_mix(specs, options, run, device=torch.device("cpu"), skip=lambda spec: spec.plugin)
-    return learnt_by_rewards([mix])
+    models = [spec for spec in parse_specs(specs, options) if not spec.plugin]
+    return load_run_rewards(models, run, torch.device("cpu")).provenance()
 
 
 def training_rewards(settings: Settings, stage: str) -> list[str]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from visp_trl.errors import UserError
 from visp_trl.pipeline import run_folder, run_record
-from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.reward import RewardFunction
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.schema import Settings
 from visp_trl.trainers.aux_losses import AuxLoss
 
@@ -34,11 +36,11 @@ def _in_mix(function: RewardFunction) -> str:
 def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> dict[str, Any]:
     """What `run.json` keeps of them."""
     functions = [reward for given in rewards if not isinstance(given, str) for reward in RewardMix.of(given).rewards]
-    code = {f"the reward {reward.name}": reward.function for reward in functions}
+    code = {f"the reward {reward.name}": reward.function.code for reward in functions}
     code |= {f"the loss {loss.name}": loss.function for loss in losses}
     specs = [reward for reward in rewards if isinstance(reward, str) and reward not in settings.reward]
     recipe = run_record.recipe_of(reward_names(rewards), [f"{loss.name}={loss.weight:g}" for loss in losses], code)
-    return recipe | run_record.files_of_rewards(specs, settings.reward_options)
+    return recipe | run_record.files_of_rewards(parse_specs(specs, settings.reward_options))
 
 
 def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:

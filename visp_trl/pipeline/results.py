@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +31,11 @@ from visp_trl.reports.writing import write_report
 from visp_trl.sarcasm.dip.report import detector_line, score_detector
 from visp_trl.sarcasm.linear_probe import reader_line
 from visp_trl.scoring.fingerprints import fingerprint
-from visp_trl.scoring.mix import RewardFunction, RewardMix
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.reward import RewardFunction
+from visp_trl.scoring.specs import Spec, parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, withholds
-from visp_trl.settings.reward_options import JUDGE, RewardOptions, deciding
+from visp_trl.settings.reward_options import JUDGE, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
 from visp_trl.storage import DamagedFile, digest, file_digest, read_json
 
@@ -74,12 +77,12 @@ def _score_run(
     """`stages` are those of the last report, since their folders may have been removed."""
     folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
 
-    def load(specs: Sequence[str | RewardFunction], options: RewardOptions) -> RewardMix | None:
-        mix = rewards_of_run(specs, folder, precision, options)
+    def load(specs: Sequence[str | Spec | RewardFunction]) -> RewardMix | None:
+        mix = rewards_of_run(specs, folder, precision, settings.reward_options)
         return mix if mix.rewards else None
 
-    reward = load(rewards, settings.reward_options)
-    ranker = reward if list(rewards) == inputs.ranker.specs else load(*inputs.ranker)
+    reward = load(rewards)
+    ranker = reward if list(rewards) == [spec.text for spec in inputs.ranker] else load(inputs.ranker)
     learnt = learnt_by_saved_policy(folder / "model") | learnt_by_rewards([ranker])
     held_out, left_out = without_learnt(list(inputs.posts[split]), learnt, split)
     if not held_out:
@@ -134,7 +137,8 @@ def _made_with(settings: Settings) -> str:
     measures = [getattr(settings, f"{name}_model") for name in ("sentence", "incongruity", "toxicity")]
     return digest(
         _model_and_rewards(settings),
-        settings.judge and fingerprint(settings.judge, settings.reward_options.get(JUDGE)),
+        settings.judge
+        and fingerprint(replace(parse_spec(settings.judge), options=settings.reward_options.get(JUDGE, {}))),
         [fingerprint(name) for name in measures if Path(name).is_dir()],
         withholds(model) and _weights_in(model / FILTER_FOLDER) | {"withholds": True},
     )
@@ -143,7 +147,7 @@ def _made_with(settings: Settings) -> str:
 def _model_and_rewards(settings: Settings) -> list[Any]:
     model, options = Path(str(settings.output_dir), "model"), settings.reward_options
     weights = {name: hashed for name, hashed in _weights_in(model).items() if not name.startswith(FILTER_FOLDER)}
-    return [weights, *(files_of_rewards(specs, options) for specs in (settings.reward, settings.ranker))]
+    return [weights, *(files_of_rewards(parse_specs(specs, options)) for specs in (settings.reward, settings.ranker))]
 
 
 def _weights_in(folder: Path) -> dict[str, Any]:

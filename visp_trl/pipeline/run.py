@@ -18,7 +18,7 @@ from visp_trl.pipeline.policies import base_models
 from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
 from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.reports.independence import check_judge
-from visp_trl.scoring.mix import RewardFunction
+from visp_trl.scoring.reward import RewardFunction
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.schema import Settings
 from visp_trl.trainers.aux_losses import AuxLoss

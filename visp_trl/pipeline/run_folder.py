@@ -25,7 +25,7 @@ from visp_trl.pipeline.run_record import (
     write_record,
 )
 from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import load_settings, to_yaml
 from visp_trl.settings.reward_options import LLM_JUDGE
 from visp_trl.settings.schema import Settings
@@ -86,7 +86,7 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
         if name in _TABLES:
             found += table_files(value)
         elif name in ("reward", "ranker", "aux_loss"):
-            found += [spec.plugin or spec.location for spec in map(parse_spec, value) if not spec.is_trained_by_run]
+            found += [spec.plugin or spec.location for spec in map(parse_spec, value) if not spec.trains]
         elif name.endswith("_extractor"):
             found.append(value.partition(":")[2])
         elif name == "judge":

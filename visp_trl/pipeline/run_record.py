@@ -11,10 +11,10 @@ from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.versions import with_current_versions
 from visp_trl.policies.loading import LIMITS
 from visp_trl.scoring.fingerprints import files_of_spec, fingerprint
-from visp_trl.scoring.loading import option_names, own_options, parse_spec
+from visp_trl.scoring.specs import Spec, option_names, parse_spec, parse_specs
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO
 from visp_trl.settings.loading import flat_fields, flatten, load_settings
-from visp_trl.settings.reward_options import RewardOptions, deciding, is_private
+from visp_trl.settings.reward_options import deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
 from visp_trl.storage import STAMP, DamagedFile, digest, file_digest, write_json
 
@@ -118,14 +118,16 @@ def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int)
             files = files_of_spec(str(Path(model).absolute())).items()
             weights = {file: file_digest(path) for file, path in files if path.suffix in (".safetensors", ".bin")}
             facts[f"the weights of --{name}"] = digest(weights)
-    return facts | files_of_rewards(settings.reward, settings.reward_options) | files_of_rewards(settings.aux_loss, {})
+    return facts | files_of_rewards(
+        [*parse_specs(settings.reward, settings.reward_options), *parse_specs(settings.aux_loss)]
+    )
 
 
-def files_of_rewards(specs: Sequence[str], options: RewardOptions) -> dict[str, str]:
+def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
     """Hashes of the plug-ins, the modules that they import, and the models that score."""
     facts = {}
-    for text, spec_options in zip(specs, own_options(specs, options), strict=True):
-        spec, hashes = parse_spec(text), fingerprint(text, spec_options)
+    for spec in specs:
+        hashes = fingerprint(spec)
         if spec.plugin:
             for file, hashed in hashes.items():
                 importer = "" if file == spec.plugin.name else f", which {spec.plugin.name} imports"
@@ -180,7 +182,7 @@ def refuse_changes(
 
 def _training_options(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Those that can change what is learnt, with a hash in place of what must not be printed."""
-    names = option_names(values["reward"], values["ranker"])
+    names = option_names(parse_specs(values["reward"]), parse_specs(values["ranker"]))
     return {
         reward: {name: f"(hash {digest(one)[:8]})" if is_private(name, one) else one for name, one in own.items()}
         for reward, own in deciding(values["reward_options"]).items()

@@ -6,12 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from visp_trl.errors import UserError
-from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.scoring.reward_models import PictureReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.settings.schema import Stage
 
@@ -38,17 +34,10 @@ def size_of(model: Any) -> Size:
 
 
 def companions_size(ranker: RewardMix, toxicity_filter: ToxicityFilter | None) -> int:
-    copied = [reward.function for reward in ranker.rewards if reward.kind != "plugin"]
-    if toxicity_filter and not any(reward.kind == "toxicity" for reward in ranker.rewards):  # else they share weights
-        copied.append(toxicity_filter)
-    return sum(map(_saved_size, copied))
-
-
-def _saved_size(function: Any) -> int:
-    if isinstance(function, PictureReward):  # often an adapter alone
-        return sum(path.stat().st_size for path in function.folder.glob("*.safetensors"))
-    model = getattr(function.rater if isinstance(function, LLMJudge) else function, "model", None)
-    return size_of(model).stored if isinstance(model, nn.Module) else 0
+    rewards = [reward.function for reward in ranker.rewards]
+    if toxicity_filter and toxicity_filter.identity not in ranker.provenance().reward_models:  # else they share weights
+        rewards.append(toxicity_filter)
+    return sum(reward.saved_size() for reward in rewards)
 
 
 class Need(NamedTuple):

@@ -27,7 +27,7 @@ from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.reports.independence import check_judge
 from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig
 from visp_trl.sarcasm.linear_probe import reader_stage
-from visp_trl.scoring.mix import RewardFunction
+from visp_trl.scoring.reward import RewardFunction
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints

@@ -11,7 +11,7 @@ from visp_trl.data.tables.cells import cell_text, id_key, is_blank, plain_spaces
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.baselines import FLOORS
-from visp_trl.scoring.mix import unique_names
+from visp_trl.scoring.specs import unique_names
 from visp_trl.storage import json_lines, write_text
 
 logger = logging.getLogger(__name__)

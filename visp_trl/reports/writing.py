@@ -19,7 +19,7 @@ from visp_trl.evaluation.scorers import Scorers
 from visp_trl.generation.selection import filter_toxic
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.reports.figures import evaluate_systems
-from visp_trl.reports.independence import dependent_metrics, learnt_by_detector
+from visp_trl.reports.independence import dependent_metrics
 from visp_trl.reports.page import gallery_entries, render_page
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report, StageEffect, Withheld
@@ -57,7 +57,7 @@ def write_report(
     sarcasm = subject.detector is not None or (like_the_papers if subject.sarcasm is None else subject.sarcasm)
     dependent = dependent_metrics(settings, subject.learnt.reward_models, subject.detector)
     # A detector that only measures has no say in which posts are scored, but is not asked about those it knows.
-    by_detector = learnt_by_detector(subject.detector) if subject.detector and "dip" not in dependent else Provenance()
+    by_detector = subject.detector.training_record() if subject.detector and "dip" not in dependent else Provenance()
     unasked = set(without_learnt(rows, by_detector, split)[1].ids)
     written = next(iter(subject.systems.values()))
     scorers = Scorers(rows, training, settings, subject.detector, device, precision, sarcasm=sarcasm, written=written)

@@ -8,20 +8,20 @@ from visp_trl.errors import UserError
 from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.sarcasm import synthetic
-from visp_trl.scoring.loading import parse_spec
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import Settings
 
 
 def rated_prompts(rows: Sequence[Row], settings: Settings) -> list[Row]:
     """None, unless `reader` is a reward or a ranker."""
     specs = [parse_spec(spec) for spec in settings.reward + settings.ranker]
-    if not any(spec.uses_own_reader for spec in specs):
+    if not any(spec.trained_as == "reader" for spec in specs):
         return []
     if settings.written_set == "none":
         raise UserError(
             f"`reader` is learnt from the ratings of a --written_set, for the default prompt. {NAME_A_REWARD}"
         )
-    if any(spec.uses_own_dip for spec in specs):
+    if any(spec.trained_as == "dip" for spec in specs):
         raise UserError(
             "A run trains `dip` or `reader`, not both. Train DIP with `visp train-dip`, and give its folder."
         )

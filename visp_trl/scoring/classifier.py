@@ -2,16 +2,14 @@
 
 import logging
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PretrainedConfig
 
-from visp_trl.data.leaks.provenance import LEARNT
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
@@ -19,23 +17,27 @@ from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folde
 from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
 from visp_trl.scoring.calling import as_messages, text_of
+from visp_trl.scoring.reward import ModelReward
+from visp_trl.settings.reward_options import ClassOptions
+from visp_trl.settings.schema import TOXICITY_MODEL
 
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 32
 
 
-class TextClassifier:
+class TextClassifier(ModelReward):
     """The probability of the class `label`, by default the sarcastic or ironic one. One output is used as it is."""
 
+    kind = "classifier"
+    options_class = ClassOptions
     label_pattern, label_names = r"(sarcas|iron)\w*", "sarcasm or irony"
 
     def __init__(self, name: str, device: torch.device, precision: str = "no", label: str | None = None) -> None:
         self.name, self.precision = name, precision
         self.model, self.tokenizer = _model_and_tokenizer(name)
         self.model.to(device).eval()
-        self.folder = local_folder(name) if hasattr(self.model.config, "plain_text") else None
-        """Where it was loaded from, if `visp train-reward` made it."""
+        self.folder = local_folder(name) if hasattr(self.model.config, "plain_text") else None  # from train-reward
         labels = self.model.config.id2label
         self._is_chosen = label is not None
         if label is not None:
@@ -54,11 +56,9 @@ class TextClassifier:
         with trying_out(name, "a classifier"):
             self.logits(SAMPLE_TEXTS)
 
-    def save_pretrained(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        if self.folder and (self.folder / LEARNT).exists():
-            shutil.copyfile(self.folder / LEARNT, folder / LEARNT)
+    @classmethod
+    def recognises(cls, config: PretrainedConfig | None) -> bool:
+        return not config or any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
     def __call__(self, completions: list[Any], prompts: Sequence[Any] | None = None, **_: Any) -> list[Any]:
         """A learnt reward gives None for a text that it has no room for. Any other classifier reads its start."""
@@ -126,6 +126,8 @@ class TextClassifier:
 
 
 class ToxicityClassifier(TextClassifier):
+    """The probability that a text is toxic."""
+
     label_pattern, label_names = r"toxic(ity)?", "toxic"
 
     def _is_reward_model(self) -> bool:
@@ -133,6 +135,11 @@ class ToxicityClassifier(TextClassifier):
 
 
 class ToxicityPenalty(ToxicityClassifier):
+    """Minus the probability that a completion is toxic."""
+
+    kind = "toxicity"
+    default_model = TOXICITY_MODEL
+
     def __call__(self, completions: list[Any], prompts: Sequence[Any] | None = None, **_: Any) -> list[Any]:
         return [score and -score for score in super().__call__(completions, prompts)]
 

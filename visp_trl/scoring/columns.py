@@ -1,30 +1,17 @@
-"""Which of its keyword arguments a reward reads."""
+"""Find the columns that a plain function reads, from its parameters and its source."""
 
 import ast
 import inspect
 import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-CONTRACT = ("prompts", "completions", "completion_ids", "images", "trainer_state", "log_metric", "log_extra")
-"""What every reward gets beside the data's columns."""
-
-
-class Reads(NamedTuple):
-    """A reward may say so itself, in an attribute `reads`."""
-
-    required: frozenset[str] = frozenset()
-    optional: frozenset[str] = frozenset()
-    may_read_more: bool = False
-    """Whether it hands its `**kwargs` on, or its source cannot be read."""
-
-    def without(self, names: Collection[str]) -> Self:
-        return self._replace(required=self.required.difference(names), optional=self.optional.difference(names))
+from visp_trl.scoring.reward import Reads
 
 
 def reads_of(function: Callable[..., Any]) -> Reads:
-    """From its parameters, and from what its body looks up in `**kwargs`."""
+    """The function's own attribute `reads`; or else its parameters, and what its body looks up in `**kwargs`."""
     if isinstance(declared := getattr(function, "reads", None), Reads):
         return declared
     try:

@@ -9,9 +9,7 @@ from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import TINY, inside_run, locate, pinned
 from visp_trl.policies.loading import base_models
-from visp_trl.scoring.builtin import WITH_A_MODEL
-from visp_trl.scoring.loading import parse_spec
-from visp_trl.settings.reward_options import Options
+from visp_trl.scoring.specs import Spec, parse_spec
 from visp_trl.storage import file_digest, read_json
 
 # Cards, reports and whatever else a user keeps in a model's folder change no score.
@@ -21,20 +19,18 @@ _MODEL_FILES = (
 )
 
 
-def fingerprint(spec: str, options: Options | None = None) -> dict[str, str]:
-    """A hash of each file that a `SPEC[=WEIGHT]` with these options reads, by a name that holds no machine's path."""
-    return {name: file_digest(path) for name, path in files_of_spec(spec, options).items()}
+def fingerprint(spec: Spec | str) -> dict[str, str]:
+    """A hash of each file that a SPEC reads, or a model's folder holds, by a name that holds no machine's path."""
+    return {name: file_digest(path) for name, path in files_of_spec(spec).items()}
 
 
-def files_of_spec(spec: str, options: Options | None = None) -> dict[str, Path]:
+def files_of_spec(spec: Spec | str) -> dict[str, Path]:
     """A plug-in with the modules that it imports from beside it, or a model's files. What cannot load has none."""
-    parsed = parse_spec(spec)
-    if parsed.plugin:
-        return code_files(parsed.plugin)
-    name = parsed.location
-    if parsed.builtin and parsed.name in WITH_A_MODEL:
-        name = name or WITH_A_MODEL[parsed.name].default_model or ""
-    if parsed.is_trained_by_run or not name or (parsed.builtin and (options or {}).get("url")):
+    spec = parse_spec(spec) if isinstance(spec, str) else spec
+    if spec.plugin:
+        return code_files(spec.plugin)
+    name = spec.location or (spec.reward_class.default_model if spec.reward_class else "")
+    if not name or (spec.reward_class and spec.options.get("url")):
         return {}
     with suppress(UserError):  # loading it says what is wrong
         return _model_files(inside_run(name, "reward"))

@@ -8,8 +8,8 @@ from visp_trl.data.controls import control_column
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.columns import CONTRACT
-from visp_trl.scoring.mix import Reward, RewardMix
+from visp_trl.scoring.mix import RewardMix, WeightedReward
+from visp_trl.scoring.reward import STANDARD_ARGUMENTS
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ def try_on(mix: RewardMix, processor: PolicyProcessor, posts: Sequence[Row], sho
     mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.tokenize_completions(texts))
 
 
-def _lacking_columns(reward: Reward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
-    reads = reward.reads.without(known := {*known_columns(processor), *CONTRACT})
+def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
+    reads = reward.function.reads.without(known := {*known_columns(processor), *STANDARD_ARGUMENTS})
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)
     if not lacking and others and reads.may_read_more:

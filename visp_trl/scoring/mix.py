@@ -1,110 +1,42 @@
-"""The reward contract, and weighted mixes of rewards."""
+"""A weighted sum of rewards: it calls each one, checks what comes back, and adds the scores up."""
 
-import inspect
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, reduce
+from operator import or_
 from typing import Any, Self
 
 import numpy as np
 import torch
+from transformers import TrainerState
 
 from visp_trl.data.images import ImageLike, LazyImage
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.scoring.calling import RewardLog, finished, started
-from visp_trl.scoring.columns import CONTRACT, Reads, reads_of
+from visp_trl.scoring.plugins import FunctionReward
+from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward, RewardFunction
+from visp_trl.scoring.specs import unique_names
+from visp_trl.settings.reward_options import Options
 
-RewardFunction = Callable[..., Any]
+Arguments = Mapping[str, Any]
+"""The keywords of one call to a reward."""
 
-_POSTS_PER_CALL = 64
-
-
-@dataclass(frozen=True)
-class Reward:
-    name: str
-    function: RewardFunction
-    weight: float = 1.0
-    kind: str = "plugin"
-    """`plugin` for the user's code, `classifier`, or the name of a built-in reward."""
-    options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What `function` was set up with."""
-
-    @property
-    def __name__(self) -> str:
-        """What TRL logs it as."""
-        return self.name
-
-    @cached_property
-    def reads(self) -> Reads:
-        """The built-in rewards say which columns they need."""
-        return reads_of(self.function) if self.kind == "plugin" else getattr(self.function, "reads", Reads())
-
-    def __call__(self, **arguments: Any) -> list[float | None]:
-        """As one of TRL's `reward_funcs`. The weight is not applied."""
-        return _with_none(self.finish(self.start(arguments), arguments))
-
-    def start(self, arguments: dict[str, Any]) -> Any:
-        with self._blamed(arguments):
-            return started(self.function(**_part(arguments, slice(None))))
-
-    def finish(self, pending: Any, arguments: dict[str, Any]) -> list[float]:
-        """A finite score for each completion, or NaN where the reward returned None."""
-        count = len(arguments["completions"])
-        with self._blamed(arguments):
-            result = finished(pending)
-            scores = list(result) if isinstance(result, Iterator) else result
-        scores = scores.tolist() if hasattr(scores, "tolist") else scores
-        if not isinstance(scores, list | tuple) or len(scores) != count:
-            got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:80]
-            raise UserError(
-                f"The reward `{self.name}` returned {got} for {count} completions, the first being "
-                f"{_describe(arguments, 0)}. Return a list with one score for each."
-            )
-        numbers = [math.nan if score is None else _number(score) for score in scores]
-        for index, (score, number) in enumerate(zip(scores, numbers, strict=True)):
-            if score is not None and not math.isfinite(number):
-                raise UserError(
-                    f"The reward `{self.name}` returned {repr(score)[:80]} for {_describe(arguments, index)}. "
-                    "Return one finite number, or None where the reward does not apply."
-                )
-        return numbers
-
-    @contextmanager
-    def _blamed(self, arguments: dict[str, Any]) -> Iterator[None]:
-        try:
-            with torch.no_grad():  # it also undoes a reward's own switching of gradients
-                yield
-        except UserError:
-            raise
-        except Exception as error:
-            columns = ", ".join(name for name in arguments if name not in CONTRACT) or "none"
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise UserError(
-                f"The reward `{self.name}` raised {type(error).__name__}: {error} ({place.filename}, line "
-                f"{place.lineno}) on {_describe(arguments, self._culprit(arguments))}. A reward is called as "
-                f"reward(prompts=..., completions=..., **kwargs). The columns that it gets here are: {columns}."
-            ) from error
-
-    def _culprit(self, arguments: dict[str, Any]) -> int:
-        """The first sample that fails by itself; the first of all if only the batch does."""
-        for index in range(len(arguments["completions"])):
-            try:
-                with torch.no_grad():
-                    finished(started(self.function(**_part(arguments, slice(index, index + 1)))))
-            except Exception:
-                return index
-        return 0
+_ROWS_PER_CALL = 64
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The scores of some completions. It unpacks as `total, parts`."""
+
     total: list[float]
     """The weighted sum of the rewards that apply, or NaN where none does."""
     parts: dict[str, list[float]]
+    """Each reward's unweighted scores, by its name, with NaN where it does not apply."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The mean of what rewards gave `log_metric`, by name."""
     extras: dict[str, list[Any]] = field(default_factory=dict)
@@ -115,28 +47,110 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class WeightedReward:
+    """One term of a weighted sum. Whatever goes wrong in its reward is reported with its name and the completion."""
+
+    name: str
+    function: Reward
+    weight: float = 1.0
+    options: Options = field(default_factory=dict, repr=False, compare=False)
+    """The options that the user gave it."""
+
+    @property
+    def __name__(self) -> str:
+        """What TRL logs it as."""
+        return self.name
+
+    def __call__(self, **arguments: Any) -> list[float | None]:
+        """Score as one of TRL's `reward_funcs`. The weight is not applied."""
+        return list(map(or_none, self.finish(self.start(arguments), arguments)))
+
+    def start(self, arguments: Arguments) -> Any:
+        """Call the reward. An async one is left running, so that several can wait at once."""
+        with self._reporting_errors(arguments):
+            return started(self.function(**_copy_of(arguments, slice(None))))
+
+    def finish(self, pending: Any, arguments: Arguments) -> list[float]:
+        """From what `start` returned: a finite score for each completion, or NaN where the reward returned None."""
+        count = len(arguments["completions"])
+        with self._reporting_errors(arguments):
+            result = finished(pending)
+            scores = list(result) if isinstance(result, Iterator) else result
+        scores = scores.tolist() if hasattr(scores, "tolist") else scores
+        if not isinstance(scores, list | tuple) or len(scores) != count:
+            got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:80]
+            raise UserError(
+                f"The reward `{self.name}` returned {got} for {count} completions, the first being "
+                f"{_describe(arguments, 0)}. Return a list with one score for each."
+            )
+        numbers = [math.nan if score is None else _as_number(score) for score in scores]
+        for index, (score, number) in enumerate(zip(scores, numbers, strict=True)):
+            if score is not None and not math.isfinite(number):
+                raise UserError(
+                    f"The reward `{self.name}` returned {repr(score)[:80]} for {_describe(arguments, index)}. "
+                    "Return one finite number, or None where the reward does not apply."
+                )
+        return numbers
+
+    @contextmanager
+    def _reporting_errors(self, arguments: Arguments) -> Iterator[None]:
+        try:
+            with torch.no_grad():  # it also undoes a reward's own switching of gradients
+                yield
+        except UserError:
+            raise
+        except Exception as error:
+            columns = ", ".join(name for name in arguments if name not in STANDARD_ARGUMENTS) or "none"
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(
+                f"The reward `{self.name}` raised {type(error).__name__}: {error} ({frame.filename}, line "
+                f"{frame.lineno}) on {_describe(arguments, self._first_failing(arguments))}. A reward is called as "
+                f"reward(prompts=..., completions=..., **kwargs). The columns that it gets here are: {columns}."
+            ) from error
+
+    def _first_failing(self, arguments: Arguments) -> int:
+        """The first completion that fails by itself; the first of all if only the batch does."""
+        for index in range(len(arguments["completions"])):
+            try:
+                with torch.no_grad():
+                    finished(started(self.function(**_copy_of(arguments, slice(index, index + 1)))))
+            except Exception:
+                return index
+        return 0
+
+
+@dataclass(frozen=True)
 class RewardMix:
-    rewards: Sequence[Reward]
+    """A weighted sum of rewards. A reward that returns None for a completion is left out of that sum."""
+
+    rewards: Sequence[WeightedReward]
 
     @classmethod
-    def of(cls, reward: Any) -> Self:
-        """A mix as it is, or one function or a list of them, with weight 1."""
-        if isinstance(reward, cls):
-            return reward
-        functions = reward if isinstance(reward, list | tuple) else [reward]
+    def of(cls, rewards: RewardFunction | Sequence[RewardFunction]) -> Self:
+        """A sum as it is, or else one reward or plain function, or a list of them, each with weight 1."""
+        if isinstance(rewards, cls):
+            return rewards
+        functions = rewards if isinstance(rewards, Sequence) else [rewards]
         names = unique_names([getattr(function, "__name__", type(function).__name__) for function in functions])
-        return cls([Reward(name, function) for name, function in zip(names, functions, strict=True)])
+        wrapped = [function if isinstance(function, Reward) else FunctionReward(function) for function in functions]
+        return cls(list(map(WeightedReward, names, wrapped)))
 
     @property
     def waits(self) -> bool:
-        """Whether a reward has many requests in flight, so that a small call takes as long as a large one."""
-        functions = [inspect.unwrap(reward.function) for reward in self.rewards]
-        calls = [*functions, *(type(function).__call__ for function in functions)]
-        return any(map(inspect.iscoroutinefunction, calls)) or any(reward.options.get("url") for reward in self.rewards)
+        """Whether any of the rewards `waits`."""
+        return any(reward.function.waits for reward in self.rewards)
+
+    def provenance(self) -> Provenance:
+        """What all the rewards add to the provenance of a policy that they train or rank."""
+        return reduce(or_, (reward.function.provenance() for reward in self.rewards), Provenance())
+
+    def cache_images(self, *, include_large: bool = True) -> None:
+        for reward in self.rewards:
+            reward.function.cache_images(include_large=include_large)
 
     def __call__(self, **arguments: Any) -> list[float | None]:
-        """The weighted sum, as one of TRL's `reward_funcs`."""
-        return _with_none(self._total(self._parts(arguments)))
+        """Score as one of TRL's `reward_funcs`."""
+        return list(map(or_none, self._total(self._parts(arguments))))
 
     def score(
         self,
@@ -145,28 +159,36 @@ class RewardMix:
         completions: Sequence[str],
         completion_ids: Sequence[list[int]] | None,
         *,
-        trainer_state: Any = None,
+        trainer_state: TrainerState | None = None,
     ) -> Scores:
-        """Each row has the same number of consecutive completions."""
+        """Score k completions for each row.
+
+        Args:
+            rows: The examples, whose columns the rewards get.
+            prompts: One for each row.
+            completions: The first row's k, then the second's, and so on.
+            completion_ids: Their tokens, if there is a tokenizer.
+            trainer_state: The trainer's, during training.
+        """
         k = len(completions) // max(len(rows), 1)
         parts: dict[str, list[float]] = {reward.name: [] for reward in self.rewards}
         log = RewardLog(len(completions))
         names = dict.fromkeys(name for row in rows for name in row)
-        for start in range(0, len(rows), _POSTS_PER_CALL):
-            posts, own = slice(start, start + _POSTS_PER_CALL), slice(start * k, (start + _POSTS_PER_CALL) * k)
-            by_post = {name: [row.get(name) for row in rows[posts]] for name in names}
-            by_post["prompts"] = list(prompts[posts])
-            by_post["images"] = [_Picture(row["image"]) if row.get("image") else None for row in rows[posts]]
-            arguments = {name: [value for value in values for _ in range(k)] for name, values in by_post.items()}
-            arguments["completions"] = list(completions[own])
+        for start in range(0, len(rows), _ROWS_PER_CALL):
+            end = start + _ROWS_PER_CALL
+            by_row = {name: [row.get(name) for row in rows[start:end]] for name in names}
+            by_row["prompts"] = list(prompts[start:end])
+            by_row["images"] = [_UnopenedImage(row["image"]) if row.get("image") else None for row in rows[start:end]]
+            arguments = {name: [value for value in values for _ in range(k)] for name, values in by_row.items()}
+            arguments["completions"] = list(completions[start * k : end * k])
             if completion_ids is not None:
-                arguments["completion_ids"] = list(completion_ids[own])
+                arguments["completion_ids"] = list(completion_ids[start * k : end * k])
             hooks = log.hooks(start * k, len(arguments["completions"]), trainer_state)
             for name, scores in self._parts(arguments | hooks).items():
                 parts[name] += scores
         return Scores(self._total(parts), parts, log.means(), dict(log.columns))
 
-    def _parts(self, arguments: dict[str, Any]) -> dict[str, list[float]]:
+    def _parts(self, arguments: Arguments) -> dict[str, list[float]]:
         pending = [(reward, reward.start(arguments)) for reward in self.rewards]
         return {reward.name: reward.finish(result, arguments) for reward, result in pending}
 
@@ -176,35 +198,36 @@ class RewardMix:
         return [math.fsum(terms) if terms else math.nan for terms in applying]
 
 
+def or_none(score: float) -> float | None:
+    """A score as TRL and JSON hold it: None in place of the NaN of a reward that does not apply."""
+    return None if math.isnan(score) else score
+
+
 @dataclass(frozen=True, eq=False)
-class _Picture:
-    """A post's picture, which each reward opens for itself."""
+class _UnopenedImage:
+    """A row's image, which each reward opens for itself."""
 
     source: ImageLike
 
 
-def unique_names(names: Sequence[str]) -> list[str]:
-    return [name if name not in names[:index] else f"{name}_{index + 1}" for index, name in enumerate(names)]
-
-
-def _part(arguments: dict[str, Any], places: slice) -> dict[str, Any]:
-    """Each cell is a copy, so that what a reward does to it reaches no other comment, reward or step."""
-    opened = cache(lambda picture: LazyImage(picture.source))  # one object for a post's comments
+def _copy_of(arguments: Arguments, part: slice) -> dict[str, Any]:
+    """Each cell is copied, so that what a reward does to it reaches no other completion, reward or step."""
+    opened = cache(lambda image: LazyImage(image.source))  # one object for a row's completions
 
     def copied(cell: Any) -> Any:
-        """`deepcopy` would decode the pictures, and would leave one list shared by a post's comments."""
+        """`deepcopy` would decode the images, and would leave one list shared by a row's completions."""
         if type(cell) in (list, tuple):
             return type(cell)(map(copied, cell))
         if isinstance(cell, dict):
             return {key: copied(value) for key, value in cell.items()}
-        if isinstance(cell, _Picture):
+        if isinstance(cell, _UnopenedImage):
             return opened(cell)
         return cell.copy() if isinstance(cell, set | bytearray | np.ndarray) else cell
 
-    return {name: copied(value[places]) if isinstance(value, list) else value for name, value in arguments.items()}
+    return {name: copied(value[part]) if isinstance(value, list) else value for name, value in arguments.items()}
 
 
-def _number(score: Any) -> float:
+def _as_number(score: Any) -> float:
     """NaN unless it is a number, or a list, array or tensor that holds just one."""
     score = score.tolist() if hasattr(score, "tolist") else score
     while isinstance(score, list | tuple) and len(score) == 1:
@@ -215,15 +238,6 @@ def _number(score: Any) -> float:
         return math.nan
 
 
-def _with_none(scores: list[float]) -> list[float | None]:
-    return [None if math.isnan(score) else score for score in scores]
-
-
-def _describe(arguments: dict[str, Any], index: int) -> str:
-    post = f" of post {arguments['id'][index]}" if "id" in arguments else ""
-    return f"the completion {arguments['completions'][index]!r}{post}"
-
-
-def or_none(score: float) -> float | None:
-    """A score as JSON holds it: None in place of the NaN of a reward that does not apply."""
-    return None if math.isnan(score) else score
+def _describe(arguments: Arguments, index: int) -> str:
+    row = f" of post {arguments['id'][index]}" if "id" in arguments else ""
+    return f"the completion {arguments['completions'][index]!r}{row}"

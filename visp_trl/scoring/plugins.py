@@ -1,4 +1,4 @@
-"""Load a user's reward or loss file."""
+"""The user's own code: a plain function as a reward, and the loading of a reward or loss file."""
 
 import importlib.util
 import inspect
@@ -9,25 +9,56 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
-from visp_trl.scoring.columns import CONTRACT, reads_of
-from visp_trl.scoring.mix import RewardFunction
+from visp_trl.scoring.columns import reads_of
+from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward, RewardFunction
 from visp_trl.settings.reward_options import Options, refuse_unknown
 from visp_trl.storage import digest
 
+CHAT = "chat"
+
+_ROLES = {"prompts": "user", "completions": "assistant"}
 _folders: set[Path] = set()
 
 
-def load_plugin(path: Path) -> RewardFunction:
-    return load_function(path, "reward", "prompts, completions, **kwargs")
+class FunctionReward(Reward):
+    """A plain function in TRL's convention, given in Python or as the `reward` of a plug-in file. It may be async."""
+
+    kind = "plugin"
+    is_user_code = True
+
+    def __init__(self, function: RewardFunction) -> None:
+        self.function, self.reads = function, reads_of(function)
+        inner = inspect.unwrap(function)
+        self.waits = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
+
+    @classmethod
+    def load(cls, model: str, options: Options, device: torch.device, precision: str) -> Self:
+        """`model` is the plug-in's file, and `options` are the function's further keywords."""
+        function = load_function(Path(model), "reward", "prompts, completions, **kwargs")
+        reward = cls(_with_options(function, options, Path(model)) if options else function)
+        reward.waits |= bool(options.get("url"))
+        return reward
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.function(**arguments)
+
+    def provenance(self) -> Provenance:
+        """Nothing can be known of a function, unless it is itself a `Reward`."""
+        return self.function.provenance() if isinstance(self.function, Reward) else Provenance()
+
+    @property
+    def code(self) -> RewardFunction:
+        return self.function
 
 
 def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
-    """The function of that name. The file may import the modules that lie beside it."""
+    """Load the function `name` from a Python file. The file may import the modules that lie beside it."""
     if not path.is_file():
         raise UserError(f"The {name} file {path} does not exist.")
     folder = path.resolve().parent
@@ -68,16 +99,9 @@ def _siblings_first(folder: Path) -> Iterator[None]:
             sys.path.append(str(folder))
 
 
-CHAT = "chat"
-
-_ROLES = {"prompts": "user", "completions": "assistant"}
-
-
-def with_options(function: RewardFunction, options: Options, file: Path) -> RewardFunction:
+def _with_options(function: RewardFunction, options: Options, file: Path) -> RewardFunction:
     """Each call gets them as keywords, but for `chat`, which turns its texts into messages."""
-    if not options:
-        return function
-    _check(function, options, file)
+    _check_options(function, options, file)
     keywords = {name: value for name, value in options.items() if name != CHAT}
 
     def call(**arguments: Any) -> Any:
@@ -89,15 +113,15 @@ def with_options(function: RewardFunction, options: Options, file: Path) -> Rewa
     return call
 
 
-def _check(function: RewardFunction, options: Options, file: Path) -> None:
+def _check_options(function: RewardFunction, options: Options, file: Path) -> None:
     """Every reward has **kwargs, which would swallow a misspelt option. So the file must name each one."""
     if not isinstance(options.get(CHAT, False), bool):
         raise UserError(f"The option `{CHAT}` of `{file.stem}` is true or false.")
     parameters = inspect.signature(function).parameters.values()
-    named = [one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    named = [entry.name for entry in parameters if entry.kind in (entry.POSITIONAL_OR_KEYWORD, entry.KEYWORD_ONLY)]
     source = file.read_text(encoding="utf-8", errors="replace")
     read = [name for name in options if re.search(rf"""["']{re.escape(name)}["']""", source)]
-    known = [name for name in dict.fromkeys([CHAT, *named, *read]) if name not in CONTRACT]
+    known = [name for name in dict.fromkeys([CHAT, *named, *read]) if name not in STANDARD_ARGUMENTS]
     refuse_unknown(options, known, file.stem, f" For another, give `reward` in {file} a parameter of that name.")
 
 

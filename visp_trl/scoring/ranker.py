@@ -1,7 +1,8 @@
-"""Save and load the reward that ranks a model's candidates."""
+"""Save and load a model's ranker: the rewards that choose among its completions at inference."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,14 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from visp_trl.errors import UserError
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.builtin import DIP, DIP_LOGIT, READER, WITH_A_MODEL, WITHOUT_A_MODEL
-from visp_trl.scoring.columns import CONTRACT
+from visp_trl.scoring import registry
 from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
-from visp_trl.scoring.llm.judge import LLMJudge
-from visp_trl.scoring.llm.rubric import rubric_columns
-from visp_trl.scoring.loading import load_builtin, load_model_reward, load_rewards, named_reward, parse_spec
-from visp_trl.scoring.mix import Reward, RewardMix
-from visp_trl.scoring.reward_models import PICTURE_REWARD
+from visp_trl.scoring.loading import load_reward, load_specs
+from visp_trl.scoring.mix import RewardMix, WeightedReward
+from visp_trl.scoring.plugins import FunctionReward
+from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward
+from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import (
-    LLM_JUDGE,
     USERS_OWN,
     Options,
     RewardOptions,
@@ -38,7 +37,9 @@ class IncompleteRanker(UserError):
     """The saved ranker needs something that only its user can give."""
 
 
-class _SavedReward(BaseModel):
+class SavedReward(BaseModel):
+    """An entry of `ranker.json`."""
+
     name: str
     kind: str
     weight: FiniteFloat
@@ -46,25 +47,58 @@ class _SavedReward(BaseModel):
     withheld: list[str] = []
     """The options that are not saved, and must be given again."""
     served_model: str | None = None
-    """An endpoint's name for the judge."""
+    """A server's name for the reward's model."""
+
+    @property
+    def is_plugin(self) -> bool:
+        return self.kind == FunctionReward.kind
+
+    @property
+    def reward_class(self) -> type[Reward] | None:
+        """None for a plug-in, or a kind that this release lacks. A name may stand for a special case of its kind."""
+        classes = [registry.reward_class(key) for key in (self.name, self.kind) if key in registry.REWARDS]
+        return next((candidate for candidate in classes if candidate.kind == self.kind), None)
+
+    def without_private_options(self) -> "SavedReward":
+        """Applied when saving, and again when loading, since someone else may have written the file."""
+        if self.is_plugin:
+            dropped = needed = [name for name, value in self.options.items() if is_private(name, value)]
+        else:
+            dropped, needed = list(USERS_OWN), ["url"] if self.served_model else []
+        kept = {name: value for name, value in self.options.items() if name not in dropped}
+        return self.model_copy(update={"options": kept, "withheld": sorted({*self.withheld, *needed})})
 
 
-def save_ranker(mix: RewardMix, folder: Path) -> None:
-    """Weights are saved. A plug-in is only named, since loading a model must run no code."""
-    for index, reward in enumerate(mix.rewards):
-        if hasattr(reward.function, "save_pretrained") and reward.kind != "plugin":
-            reward.function.save_pretrained(folder / "ranker" / str(index))
-    entries = [_entry(reward).model_dump(exclude_defaults=True) for reward in mix.rewards]
+def save_ranker(ranker: RewardMix, folder: Path) -> None:
+    """Write `ranker.json` and each reward's weights into a model's folder. A plug-in is only named."""
+    entries = []
+    for index, weighted in enumerate(ranker.rewards):
+        reward = weighted.function
+        reward.save_pretrained(weights_folder(folder, index))
+        entry = SavedReward(
+            name=weighted.name,
+            kind=reward.kind,
+            weight=weighted.weight,
+            options=dict(reward.options_to_save(weighted.options)),
+            served_model=reward.served_model,
+        )
+        entries.append(entry.without_private_options().model_dump(exclude_defaults=True))
     write_json(folder / RANKER_FILE, {**STAMP, "rewards": entries})
 
 
-def saved_rewards(folder: Path) -> list[dict[str, Any]]:
+def weights_folder(folder: Path, index: int) -> Path:
+    """Where a model's folder holds the weights of its ranker's reward at `index`."""
+    return folder / "ranker" / str(index)
+
+
+def saved_rewards(folder: Path) -> list[SavedReward]:
+    """The entries of a model's `ranker.json`, if it has one."""
     if not (folder / RANKER_FILE).exists():
         return []
     try:
         saved = read_json(folder / RANKER_FILE)
         check_format(saved["format_version"], folder)
-        return [_SavedReward(**entry).model_dump(exclude_defaults=True) for entry in saved["rewards"]]
+        return [SavedReward(**entry) for entry in saved["rewards"]]
     except (KeyError, TypeError, ValidationError):
         raise UserError(
             f"{folder / RANKER_FILE} is damaged: it does not list each reward's name, kind and weight. Restore it, "
@@ -72,17 +106,13 @@ def saved_rewards(folder: Path) -> list[dict[str, Any]]:
         ) from None
 
 
-def saved_dip(folder: Path) -> Path | None:
-    return _first_saved(folder, lambda entry: entry["kind"] in (DIP, DIP_LOGIT))
-
-
-def saved_reader(folder: Path) -> Path | None:
-    return _first_saved(folder, lambda entry: (entry["name"], entry["kind"]) == (READER, PICTURE_REWARD))
-
-
-def _first_saved(folder: Path, wanted: Callable[[dict[str, Any]], bool]) -> Path | None:
-    places = [index for index, entry in enumerate(saved_rewards(folder)) if wanted(entry)]
-    return folder / "ranker" / str(places[0]) if places else None
+def saved_trained_models(folder: Path) -> dict[str, Path]:
+    """The ranker's copy of each reward model that runs train, by its `trained_as`."""
+    found: dict[str, Path] = {}
+    for index, entry in enumerate(saved_rewards(folder)):
+        if entry.reward_class and entry.reward_class.trained_as:
+            found.setdefault(entry.reward_class.trained_as, weights_folder(folder, index))
+    return found
 
 
 def load_ranker(
@@ -94,27 +124,38 @@ def load_ranker(
     *,
     processor: PolicyProcessor | None = None,
 ) -> RewardMix:
-    """The saved mix, with `specs` as its plug-ins if they are just those; else the mix of `specs` alone.
+    """Load the ranker of a saved model.
 
-    `options` are laid over the saved ones. Given the model's `processor`, a saved reward that needs more than a user
-    has at inference is left out, and any other such reward is refused.
+    Args:
+        folder: The model's folder.
+        specs: The saved ranker's plug-ins, or else other rewards, which then rank in its place.
+        device: Where reward models run.
+        precision: "no", "bf16" or "fp16".
+        options: Laid over the saved options.
+        processor: The model's. With it, a saved reward that needs more than a user has at inference is left out, and
+            any other such reward is refused.
     """
-    entries, options = [_SavedReward(**entry) for entry in saved_rewards(folder)], read_options(options)
-    given = {parse_spec(spec).name: spec for spec in specs}
-    is_named = bool(specs) and given.keys() != {entry.name for entry in entries if entry.kind == "plugin"}
+    entries, options = saved_rewards(folder), read_options(options)
+    parsed = parse_specs(specs, options)
+    given = {spec.name: spec for spec in parsed}
+    is_named = bool(specs) and given.keys() != {entry.name for entry in entries if entry.is_plugin}
     if is_named:
-        dip, reader = saved_dip(folder), saved_reader(folder)
-        mix = load_rewards(specs, options=options, dip=dip, reader=reader, device=device, precision=precision)
+        refuse_unknown_rewards(options, option_names(parsed))
+        ranker = load_specs(parsed, device, precision, saved_trained_models(folder))
     else:
-        mix = _saved_mix(folder, _places_to_load(folder, entries, given, processor), given, options, device, precision)
-    return usable_ranker(mix, processor, is_named=is_named) if processor else mix
+        usable = _entries_to_load(folder, entries, given, processor)
+        refuse_unknown_rewards(options, [key for entry in entries for key in (entry.name, _source(entry, given))])
+        for entry in usable.values():
+            entry.options = _all_options(entry, options.get(_source(entry, given), options.get(entry.name, {})))
+        ranker = RewardMix([_restore(folder, *numbered, given, device, precision) for numbered in usable.items()])
+    return usable_ranker(ranker, processor, is_named=is_named) if processor else ranker
 
 
-def _places_to_load(
-    folder: Path, entries: Sequence[_SavedReward], plugins: dict[str, str], processor: PolicyProcessor | None
-) -> dict[int, _SavedReward]:
+def _entries_to_load(
+    folder: Path, entries: Sequence[SavedReward], plugins: Mapping[str, Spec], processor: PolicyProcessor | None
+) -> dict[int, SavedReward]:
     """Format 1 saved every reward as a ranker, even one that reads an answer key. Nobody is asked to supply that."""
-    absent = [entry.name for entry in entries if entry.kind == "plugin" and entry.name not in plugins]
+    absent = [entry.name for entry in entries if entry.is_plugin and entry.name not in plugins]
     if absent and read_json(folder / RANKER_FILE)["format_version"] > 1:
         raise IncompleteRanker(
             "This model ranks its comments with a plug-in, whose code is not saved with it. "
@@ -127,66 +168,18 @@ def _places_to_load(
             *(", ".join(absent), " ".join(absent)),
         )
     kept = {}
-    for place, entry in enumerate(entries):
-        rubric = str(entry.options.get("rubric", "")) if entry.served_model else ""
-        if processor and (lacking := rubric_columns(rubric).difference(known_columns(processor), CONTRACT)):
+    for index, entry in enumerate(entries):
+        served = entry.reward_class if entry.served_model else None
+        needed = served.columns_named_in(entry.options) if served else frozenset()
+        if processor and (lacking := needed.difference(known_columns(processor), STANDARD_ARGUMENTS)):
             logger.info(NOT_RANKING, entry.name, min(lacking))
         elif entry.name not in absent:
-            kept[place] = entry
+            kept[index] = entry
     return kept
 
 
-def _saved_mix(
-    folder: Path,
-    entries: dict[int, _SavedReward],
-    given: dict[str, str],
-    options: RewardOptions,
-    device: torch.device,
-    precision: str,
-) -> RewardMix:
-    saved = [_SavedReward(**entry) for entry in saved_rewards(folder)]
-    refuse_unknown_rewards(options, [key for entry in saved for key in (entry.name, _source(entry, given))])
-    chosen = [
-        _completed(entry, options.get(_source(entry, given), options.get(entry.name, {}))) for entry in entries.values()
-    ]
-    rewards = []
-    for (index, entry), own in zip(entries.items(), chosen, strict=True):
-        kind, weight = entry.kind, entry.weight
-        place = folder.absolute() / "ranker" / str(index)  # never taken for a Hub id
-        if kind == "plugin":
-            spec = given[entry.name]
-            (reward,) = load_rewards([spec], options={parse_spec(spec).source: own}, device=device).rewards
-            function, weight = reward.function, reward.weight if spec != parse_spec(spec).source else weight
-        elif kind in (DIP, PICTURE_REWARD, "classifier"):
-            _, function = load_model_reward(place, own, device, precision)
-        elif kind in (*WITH_A_MODEL, *WITHOUT_A_MODEL, LLM_JUDGE):
-            function = load_builtin(kind, entry.served_model or str(place), own, device, precision)
-        else:
-            raise UserError(f"{folder / RANKER_FILE} names a reward that this release does not have: `{kind}`.")
-        rewards.append(named_reward(entry.name, function, weight, kind, own))
-    return RewardMix(rewards)
-
-
-def _entry(reward: Reward) -> _SavedReward:
-    entry = _SavedReward(name=reward.name, kind=reward.kind, weight=reward.weight, options=dict(reward.options))
-    if isinstance(judge := reward.function, LLMJudge) and reward.kind == LLM_JUDGE:
-        entry.options = judge.options.model_dump()
-        entry.served_model = judge.model_name if judge.options.url else None
-    return _without_private(entry)
-
-
-def _without_private(entry: _SavedReward) -> _SavedReward:
-    """It holds when saving, and again when loading, since someone else may have written the file."""
-    if entry.kind == "plugin":
-        dropped = needed = [name for name, value in entry.options.items() if is_private(name, value)]
-    else:
-        dropped, needed = list(USERS_OWN), ["url"] if entry.served_model else []
-    kept = {name: value for name, value in entry.options.items() if name not in dropped}
-    return entry.model_copy(update={"options": kept, "withheld": sorted({*entry.withheld, *needed})})
-
-
-def _completed(entry: _SavedReward, given: Options) -> dict[str, Any]:
-    entry = _without_private(entry)
+def _all_options(entry: SavedReward, given: Options) -> dict[str, Any]:
+    entry = entry.without_private_options()
     if lacking := [name for name in entry.withheld if name not in given or (entry.served_model and not given[name])]:
         served = f" for the model `{entry.served_model}`" if entry.served_model else ""
         raise IncompleteRanker(
@@ -194,12 +187,30 @@ def _completed(entry: _SavedReward, given: Options) -> dict[str, Any]:
             f"your own{served} (--reward_options '{{{entry.name}: {{{lacking[0]}: ...}}}}'), or ask for one unranked "
             "comment (--k 1)."
         )
-    if entry.kind == LLM_JUDGE and not entry.served_model and given.get("url"):
-        raise UserError(f"The saved `{entry.name}` is a local model. For an endpoint, pass --reward {LLM_JUDGE}:MODEL.")
+    may_be_served = entry.reward_class and "url" in entry.reward_class.options_class.model_fields
+    if may_be_served and not entry.served_model and given.get("url"):
+        raise UserError(
+            f"The saved `{entry.name}` is a local model. For an endpoint, pass --reward {entry.kind}:MODEL."
+        )
     return {**entry.options, **given}
 
 
-def _source(entry: _SavedReward, plugins: dict[str, str]) -> str:
+def _restore(
+    folder: Path, index: int, entry: SavedReward, plugins: Mapping[str, Spec], device: torch.device, precision: str
+) -> WeightedReward:
+    if entry.is_plugin:
+        spec = plugins[entry.name]
+        (loaded,) = load_specs([replace(spec, options=entry.options)], device).rewards
+        return replace(loaded, name=entry.name, weight=entry.weight if spec.text == spec.source else spec.weight)
+    if not entry.reward_class:
+        raise UserError(f"{folder / RANKER_FILE} names a reward that this release does not have: `{entry.kind}`.")
+    model = entry.served_model or str(weights_folder(folder.absolute(), index))  # never taken for a Hub id
+    reward = load_reward(entry.reward_class, model, entry.options, entry.name, device, precision)
+    return WeightedReward(entry.name, reward, entry.weight, entry.options)
+
+
+def _source(entry: SavedReward, plugins: Mapping[str, Spec]) -> str:
+    """The SPEC under which the user may give the entry's options."""
     if entry.served_model:
-        return f"{LLM_JUDGE}:{entry.served_model}"
-    return parse_spec(plugins[entry.name]).source if entry.name in plugins else entry.name
+        return f"{entry.kind}:{entry.served_model}"
+    return plugins[entry.name].source if entry.name in plugins else entry.name

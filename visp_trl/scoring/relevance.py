@@ -10,11 +10,17 @@ from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.scoring.calling import also_for_trl, one_picture_each
-from visp_trl.scoring.columns import Reads
+from visp_trl.scoring.reward import ModelReward, Reads
+from visp_trl.settings.reward_options import ColumnOptions
+from visp_trl.settings.schema import SENTENCE_MODEL
 
 
-class TargetRelevance(SentenceEmbedder):
-    """The cosine of a comment and its target. Echoing the target gets 1, so it is no use alone."""
+class TargetRelevance(SentenceEmbedder, ModelReward):
+    """The cosine of a completion and its target. Echoing the target gets 1, so it is no use alone."""
+
+    kind = "relevance"
+    default_model = SENTENCE_MODEL
+    options_class = ColumnOptions
 
     def __init__(self, name: str, device: torch.device, precision: str = "no", column: str = "target") -> None:
         super().__init__(name, device, precision)
@@ -28,12 +34,15 @@ class TargetRelevance(SentenceEmbedder):
         return (self.texts(completions) * self.texts(targets)).sum(1).tolist()
 
 
-class ImageRelevance(ImageTextEmbedder):
-    """The cosine of a comment and its picture."""
+class ImageRelevance(ImageTextEmbedder, ModelReward):
+    """The cosine of a completion and its image."""
+
+    kind = "image_relevance"
+    default_model = "google/siglip-base-patch16-224"
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **_: Any) -> list[float]:
-        distinct = {id(image): image for image in one_picture_each("image_relevance", images)}
-        places = {key: index for index, key in enumerate(distinct)}
-        pictures = self.images(list(distinct.values()))[[places[id(image)] for image in images]]
-        return (self.texts(completions) * pictures).sum(1).tolist()
+        distinct = {id(image): image for image in one_picture_each(self.kind, images)}
+        indices = {key: index for index, key in enumerate(distinct)}
+        image_vectors = self.images(list(distinct.values()))[[indices[id(image)] for image in images]]
+        return (self.texts(completions) * image_vectors).sum(1).tolist()

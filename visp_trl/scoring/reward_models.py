@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PretrainedConfig
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.probe import LinearProbeModel
-from visp_trl.policies.reward_model import VLMRewardModel
+from visp_trl.policies.reward_model import VLMRewardModel, is_vlm_reward_model
 from visp_trl.scoring.calling import also_for_trl, one_picture_each
-from visp_trl.scoring.columns import Reads
+from visp_trl.scoring.reward import ModelReward, Reads
 from visp_trl.storage import digest, file_digest
 
-PICTURE_REWARD = "learnt"
 RECORD, REPORT = "training.json", "report.json"
 
 _POSTS_PER_BATCH = 4
@@ -26,8 +26,12 @@ _OF_ITS_TRAINING = (RECORD, REPORT, "result.json")
 _SAVED = (".json", ".safetensors", ".jinja", ".txt", ".model")
 
 
-class PictureReward:
+class PictureReward(ModelReward):
     """It builds its own prompt from a post's columns, whatever prompt the policy had."""
+
+    kind = "learnt"
+    takes_model = False
+    folder: Path
 
     def __init__(self, name: str | Path, device: torch.device, precision: str = "no") -> None:
         self.folder = local_folder(name)
@@ -35,12 +39,16 @@ class PictureReward:
         self.scorer = kind.from_pretrained(self.folder, device, precision)
         self.reads = Reads(required=frozenset(self.scorer.processor.prompt_columns))
 
+    @classmethod
+    def recognises(cls, config: PretrainedConfig | None) -> bool:
+        return is_vlm_reward_model(config)
+
     @property
     def identity(self) -> str:
         """A hash of its saved weights."""
         return digest([file_digest(path) for path in sorted(self.folder.glob("*.safetensors"))])
 
-    def cache_images(self) -> None:
+    def cache_images(self, *, include_large: bool = True) -> None:
         """Share the frozen tower's outputs, on disk, with a policy that has the same tower."""
         self.scorer.cache_images()
 
@@ -49,6 +57,9 @@ class PictureReward:
         for path in self.folder.iterdir():
             if path.suffix in _SAVED and path.name not in _OF_ITS_TRAINING:
                 shutil.copyfile(path, folder / path.name)
+
+    def saved_size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))  # often an adapter alone
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float]:

@@ -11,18 +11,17 @@ from visp_trl.data.examples import read_posts
 from visp_trl.data.prompt_templates import with_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import table_files
-from visp_trl.errors import UserError
 from visp_trl.jobs import partial_output
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.jobs.partial_output import PartialOutput, Work
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.loading import base_models, load_processor
 from visp_trl.policies.prompts import build_prompt
-from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.fingerprints import files_of_spec
-from visp_trl.scoring.loading import load_rewards, own_options
+from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.mix import RewardMix, Scores, or_none
-from visp_trl.scoring.ranker import saved_dip, saved_reader
+from visp_trl.scoring.ranker import saved_trained_models
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.reward_options import RewardOptions, deciding, read_options
 from visp_trl.storage import digest, file_digest, json_lines
 
@@ -100,21 +99,17 @@ def row_scorer(
     texts = [row["text"] for row in rows]
     if model:
         folder = local_folder(model)
-        processor, dip, reader = load_processor(folder), saved_dip(folder), saved_reader(folder)
+        processor, trained = load_processor(folder), saved_trained_models(folder)
         ids = [[*own, processor.end_token_ids()[0]] for own in processor.tokenize_completions(texts)]
         needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
         prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
     else:
-        dip, reader, prompts = None, None, list(map(_own_prompt, rows))
+        trained, prompts = {}, list(map(_own_prompt, rows))
         numbers: dict[str, int] = {}
         ids = [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
-    mix = load_rewards(specs, options=options, dip=dip, reader=reader, device=device, precision=precision)
-    if any(isinstance(reward.function, DIPReward) for reward in mix.rewards) and (
-        lacking := [row["id"] for row in rows if not row.get("image")]
-    ):
-        raise UserError(
-            f"DIP scores a text with its image, and {len(lacking)} rows have no `image`, such as {lacking[0]}."
-        )
+    mix = load_rewards(specs, options=options, device=device, precision=precision, **trained)
+    for reward in mix.rewards:
+        reward.function.check_rows(rows)
     return RowScorer(mix, lambda part: mix.score(rows[part], prompts[part], texts[part], ids[part]))
 
 
@@ -145,7 +140,7 @@ class TableJob:
         self._protect(table_files(data))
         folders = [local_folder(model)] if model else []
         options = read_options(reward_options)
-        rewards = map(files_of_spec, specs, own_options(specs, options))
+        rewards = map(files_of_spec, parse_specs(specs, options))
         self._names = {"the rewards": specs, "the extractors": extractors, "visp-trl's version": __version__}
         if deciding(options):
             self._names["--reward_options"] = digest(deciding(options))

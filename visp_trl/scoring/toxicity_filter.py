@@ -10,8 +10,9 @@ from pydantic import BaseModel, NonNegativeInt, StrictBool, ValidationError
 
 from visp_trl import __version__
 from visp_trl.errors import UserError
-from visp_trl.scoring.classifier import ToxicityClassifier
-from visp_trl.scoring.ranker import saved_rewards
+from visp_trl.models.pretrained import load_config
+from visp_trl.scoring.classifier import ToxicityClassifier, ToxicityPenalty
+from visp_trl.scoring.ranker import saved_rewards, weights_folder
 from visp_trl.storage import FORMAT_VERSION, DamagedFile, atomic, check_format, read_json, remove, write_json
 
 FILTER_FILE = "toxicity_filter.json"
@@ -70,8 +71,10 @@ def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
     """After the ranker, whose weights it may share. None records that the model does not withhold."""
     record = _Record(withholds=classifier is not None)
     if classifier is not None:
-        places = [at for at, entry in enumerate(saved_rewards(folder)) if entry["kind"] in ("toxicity", "classifier")]
-        record.ranker = next((at for at in places if _is_saved_in(folder / "ranker" / str(at), classifier)), None)
+        indices = range(len(saved_rewards(folder)))
+        record.ranker = next(
+            (index for index in indices if _is_saved_in(weights_folder(folder, index), classifier)), None
+        )
         if record.ranker is None and not _is_saved_in(folder / FILTER_FOLDER, classifier):
             with atomic(folder / FILTER_FOLDER) as scratch:
                 classifier.save_pretrained(scratch)
@@ -104,14 +107,16 @@ def _implied_record(folder: Path) -> _Record:
     if (folder / FILTER_FOLDER).exists():
         return _Record(withholds=True)
     for index, entry in enumerate(saved_rewards(folder)):
-        if entry["kind"] == "toxicity":
-            return _Record(withholds=True, ranker=index, label=entry.get("options", {}).get("label"))
+        if entry.reward_class is ToxicityPenalty:
+            return _Record(withholds=True, ranker=index, label=entry.options.get("label"))
     return _Record(withholds=False)
 
 
 def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:
     """By content, since one model has many names."""
     with suppress(UserError):  # what is absent, damaged or has no toxic class is not it
+        if not ToxicityFilter.recognises(load_config(str(place.absolute()))):
+            return False
         saved = ToxicityFilter(str(place.absolute()), _CPU)
         ours, theirs = classifier.model.state_dict(), saved.model.state_dict()
         return (

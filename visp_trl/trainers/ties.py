@@ -11,8 +11,7 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
 from visp_trl.errors import UserError
-from visp_trl.scoring.mix import Reward, Scores
-from visp_trl.settings.reward_options import LLM_JUDGE
+from visp_trl.scoring.mix import Scores, WeightedReward
 from visp_trl.storage import STAMP, read_json, write_json
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
@@ -32,7 +31,7 @@ class Total(NamedTuple):
     rounding: float
 
 
-def totals_of(scores: Scores, rewards: Sequence[Reward]) -> list[Total]:
+def totals_of(scores: Scores, rewards: Sequence[WeightedReward]) -> list[Total]:
     """A sum is rounded as coarsely as its terms, however near to 0 it is."""
     totals = []
     for place, value in enumerate(scores.total):
@@ -63,7 +62,7 @@ class UninformativeReward(UserError):
 class TieWatch:
     """What the rewards have said since the stage began. It is the same in every process."""
 
-    def __init__(self, rewards: Sequence[Reward], args: PPOConfig) -> None:
+    def __init__(self, rewards: Sequence[WeightedReward], args: PPOConfig) -> None:
         self.rewards, self.args = rewards, args
         self.reset()
 
@@ -120,7 +119,7 @@ class TieWatch:
         """
         if not self.rollouts:
             return
-        seems_broken = self.all_zero and any(reward.kind == "plugin" for reward in self.rewards)
+        seems_broken = self.all_zero and any(reward.function.is_user_code for reward in self.rewards)
         tied, is_excused = self._all_tied(), self.rollouts <= _ROLLOUTS_OF_A_TRIAL and not seems_broken
         if problem := self._unrated() or (None if is_excused else tied):
             raise UninformativeReward(problem)
@@ -136,7 +135,9 @@ class TieWatch:
         """Beside other rewards, one may never apply. A judge always does, so its silence is a failure."""
         silent = self._silent()
         if self.scoring:
-            silent = [reward.name for reward in self.rewards if reward.name in silent and reward.kind == LLM_JUDGE]
+            silent = [
+                reward.name for reward in self.rewards if reward.name in silent and reward.function.always_applies
+            ]
         if not silent:
             return None
         return (

@@ -7,7 +7,6 @@ from visp_trl import launch
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.hub.cards import detector_card
 from visp_trl.pipeline.records import record_detector
-from visp_trl.reports.independence import learnt_by_detector
 from visp_trl.reports.writing import load_detector
 from visp_trl.sarcasm.dip.metrics import detector_metrics
 from visp_trl.sarcasm.dip.model import DIPConfig
@@ -27,7 +26,7 @@ def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
     folder, split = Path(str(settings.output_dir), "reward"), settings.report_split
     record_detector(folder, settings, labelled)
     detector = load_detector(str(folder), launch.state().device, settings.mixed_precision)
-    rows, left_out = without_learnt(list(labelled[split]), learnt_by_detector(detector), split)
+    rows, left_out = without_learnt(list(labelled[split]), detector.training_record(), split)
     figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
     if figures and left_out.posts:
         figures["left_out_as_learnt"] = left_out.posts

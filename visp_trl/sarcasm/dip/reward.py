@@ -7,28 +7,42 @@ from typing import Any, Self
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PretrainedConfig
 
 from visp_trl.data.images import ImageLike
-from visp_trl.data.leaks.provenance import LEARNT
+from visp_trl.data.leaks.provenance import LEARNT, Provenance
+from visp_trl.data.rows import Row
+from visp_trl.errors import UserError
 from visp_trl.models.feature_cache import FeatureCache
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.runtime import DTYPES, autocast
-from visp_trl.sarcasm.dip.model import DIPModel
+from visp_trl.sarcasm.dip.model import DIPConfig, DIPModel
 from visp_trl.sarcasm.dip.processor import DIPProcessor, image_state_cache
 from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.reward import ModelReward, hash_weights
+from visp_trl.settings.schema import Section
 
 _TOKENS_PER_BATCH = 640
 _PAIRS_IN_MEMORY = 256
 
 
-class DIPReward:
+class DIPReward(ModelReward):
     """The probability that a comment and its image together are sarcastic."""
+
+    kind = "dip"
+    takes_model = False
+    is_reserved = True
+    trains = "before_sft"
+    trained_as = "dip"
+    stage = "sarcasm.dip.stage:DIPStage"
+    untrained_message = (
+        "`dip` has no public weights. Train it with `visp train-dip`, and give its folder as the reward, "
+        "or as dip_logit:FOLDER."
+    )
 
     def __init__(self, model: DIPModel, processor: DIPProcessor, precision: str = "no") -> None:
         self.model, self.processor, self.precision = model, processor, precision
         self.cache: FeatureCache[str] | None = None
-        self.folder: Path | None = None
-        """Where it was loaded from."""
 
     @classmethod
     def from_pretrained(cls, name: str | Path, device: torch.device, precision: str) -> Self:
@@ -41,15 +55,40 @@ class DIPReward:
         reward.folder = folder
         return reward
 
+    @classmethod
+    def load(cls, model: str, options: Section, device: torch.device, precision: str) -> Self:
+        return cls.from_pretrained(model, device, precision)
+
+    @classmethod
+    def recognises(cls, config: PretrainedConfig | None) -> bool:
+        return isinstance(config, DIPConfig)
+
+    @property
+    def identity(self) -> str:
+        """Without the text encoder, which is held in the run's precision."""
+        weights = [entry for entry in self.model.named_parameters() if not entry[0].startswith("text_tower")]
+        return f"{DIPReward.kind}-{hash_weights(weights)}"
+
+    def training_record(self) -> Provenance:
+        unrecorded = "A detector has no record of what it learnt from, so its posts cannot be left out."
+        return (self.folder and Provenance.read(self.folder)) or Provenance(unchecked=frozenset([unrecorded]))
+
+    def check_rows(self, rows: Sequence[Row]) -> None:
+        if lacking := [row["id"] for row in rows if not row.get("image")]:
+            raise UserError(
+                f"DIP scores a text with its image, and {len(lacking)} rows have no `image`, such as {lacking[0]}."
+            )
+
     def save_pretrained(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.processor.save_pretrained(folder)
         if self.folder and (self.folder / LEARNT).exists():
             shutil.copyfile(self.folder / LEARNT, folder / LEARNT)
 
-    def cache_images(self) -> None:
-        """Keep patch states on disk, for a run that meets the same images again and again."""
-        self.cache = image_state_cache(self.model, self.processor, self.precision)
+    def cache_images(self, *, include_large: bool = True) -> None:
+        """Its patch states count as large."""
+        if include_large:
+            self.cache = image_state_cache(self.model, self.processor, self.precision)
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:
@@ -108,6 +147,10 @@ class DIPReward:
 
 class DIPLogitReward(DIPReward):
     """The log-odds, which still tell comments apart where the probability is close to 1."""
+
+    kind = "dip_logit"
+    takes_model = True
+    is_reserved = False
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **columns: Any) -> list[float]:

@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
 from tqdm.auto import tqdm
 
 from visp_trl.data.images import load_image, pixel_digest
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
 from visp_trl.scoring.calling import also_for_trl, one_picture_each
-from visp_trl.scoring.columns import Reads
 from visp_trl.scoring.llm.endpoint import Endpoint
 from visp_trl.scoring.llm.local import LocalModel
 from visp_trl.scoring.llm.rubric import Question, Rubric, rubric_columns
-from visp_trl.settings.reward_options import LLM_JUDGE, JudgeOptions
+from visp_trl.scoring.reward import Reads, Reward, weights_size
+from visp_trl.settings.reward_options import LLM_JUDGE, JudgeOptions, Options
 from visp_trl.storage import DamagedFile, cache_dir, digest, read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -27,18 +28,23 @@ logger = logging.getLogger(__name__)
 _POSTS_PER_CALL = 256
 
 
-class LLMJudge:
+class LLMJudge(Reward):
     """A model's rating by a rubric, from 0 (worst) to 1 (best), or None where its answer is no rating."""
 
-    def __init__(
-        self, model: str, options: JudgeOptions, device: torch.device, precision: str = "no", name: str = LLM_JUDGE
-    ) -> None:
+    kind = LLM_JUDGE
+    options_class = JudgeOptions
+    takes_model = True
+    always_applies = True
+    display_name = LLM_JUDGE
+
+    def __init__(self, model: str, options: JudgeOptions, device: torch.device, precision: str = "no") -> None:
         if not model:
             raise UserError(
                 f"Name the judge's model, as in {LLM_JUDGE}:HuggingFaceTB/SmolVLM-500M-Instruct. With the option `url` "
                 "it is the endpoint's name for it."
             )
-        self.model_name, self.options, self.name = model, options, name
+        self.model_name, self.options = model, options
+        self.waits, self.served_model = bool(options.url), model if options.url else None
         self.rater = Endpoint(model, options) if options.url else _local_model(model, options, device, precision)
         if options.picture and not self.rater.sees_pictures:
             raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
@@ -47,13 +53,17 @@ class LLMJudge:
         self.reads = Reads(required=rubric_columns(options.rubric))
         self.rated = self.unparsed = 0
 
-    @property
-    def identities(self) -> set[str]:
-        """Its weights and its public name, whatever the rubric: one model may be local here and served there."""
-        hub_id = HubId.parse(self.model_name)
+    @classmethod
+    def load(cls, model: str, options: JudgeOptions, device: torch.device, precision: str) -> Self:
+        return cls(model, options, device, precision)
+
+    def provenance(self) -> Provenance:
+        """It is known by its weights and by its public name: one model may be local here and served there."""
         if isinstance(self.rater, Endpoint):
-            return {_name_identity(self.model_name)}
-        return {self.rater.identity, *([_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else [])}
+            return Provenance(reward_models=frozenset([_name_identity(self.model_name)]))
+        hub_id = HubId.parse(self.model_name)
+        by_name = [_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else []
+        return Provenance(reward_models=frozenset([self.rater.identity, *by_name]))
 
     def describe(self) -> str:
         seen = "with" if self.sees_pictures else "without"
@@ -65,6 +75,20 @@ class LLMJudge:
     def save_pretrained(self, folder: Path) -> None:
         if isinstance(self.rater, LocalModel):
             self.rater.save_pretrained(folder)
+
+    def saved_size(self) -> int:
+        return weights_size(self.rater.model) if isinstance(self.rater, LocalModel) else 0
+
+    def options_to_save(self, given: Options) -> Options:
+        """With the defaults, so that a later release's default rubric does not change a saved ranker."""
+        return self.options.model_dump()
+
+    @classmethod
+    def columns_named_in(cls, options: Options) -> frozenset[str]:
+        return rubric_columns(str(options.get("rubric", "")))
+
+    def try_out(self, rows: Sequence[Row]) -> None:
+        self.on_rows(rows, [row.get("text") or "A comment." for row in rows])
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float | None]:
@@ -95,8 +119,8 @@ class LLMJudge:
         cells |= {"comment": completions} | ({"prompt": cells["prompts"]} if "prompts" in cells else {})
         if lacking := [name for name in self.rubric.fields if name not in cells]:
             raise UserError(
-                f"The rubric of `{self.name}` has the field {{{lacking[0]}}}, and these posts have no such column."
-                f"{did_you_mean(lacking[0], cells)} Add it, or change the rubric."
+                f"The rubric of `{self.display_name}` has the field {{{lacking[0]}}}, and these posts have no such "
+                f"column.{did_you_mean(lacking[0], cells)} Add it, or change the rubric."
             )
         return [{name: own[at] for name, own in cells.items()} for at in range(len(completions))]
 
@@ -104,7 +128,7 @@ class LLMJudge:
         """What the judge is shown, and a hash of it."""
         if not self.sees_pictures:
             return [(None, None)] * len(images)
-        one_picture_each(self.name, [one for one in images if self.options.picture or one is not None])
+        one_picture_each(self.display_name, [one for one in images if self.options.picture or one is not None])
         shown: dict[int, tuple[Image.Image | None, str | None]] = {id(None): (None, None)}
         for image in images:
             if id(image) not in shown:
@@ -136,12 +160,12 @@ class LLMJudge:
         self.rated, self.unparsed = self.rated + len(scores), self.unparsed + scores.count(None)
         if log_metric := hooks.get("log_metric"):
             for score in scores:
-                log_metric(f"{self.name}/unparsed", float(score is None))
+                log_metric(f"{self.display_name}/unparsed", float(score is None))
         is_training = getattr(hooks.get("trainer_state"), "global_step", 0) > 0
         if None in scores and not is_training:
             logger.warning(
                 "`%s` has given no rating for %d of %d comments, which have no score from it.",
-                *(self.name, self.unparsed, self.rated),
+                *(self.display_name, self.unparsed, self.rated),
             )
 
 
