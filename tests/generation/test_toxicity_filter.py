@@ -154,13 +154,13 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
 def test_a_resumed_table_counts_every_row_and_stays_filtered(model, posts, visp, refused, tmp_path, monkeypatch):
     calls = itertools.count()
 
-    def choose(*_):
+    def select(*_):
         if next(calls) == 1:
             raise UserError("Stopped.")
-        return [Candidates([], 3)]
+        return [Candidates([], 3, is_filtered=True)]
 
     monkeypatch.setattr(partial_output, "PART_SIZE", 1)
-    monkeypatch.setattr(SarcasmGenerator, "choose", choose)
+    monkeypatch.setattr(SarcasmGenerator, "select", select)
     table = write_lines(tmp_path / "posts.jsonl", posts[:2])
     command = ["generate", "--model", model, "--data", table, "--output", tmp_path / "out.jsonl"]
     refused(*command)
