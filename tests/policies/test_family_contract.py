@@ -35,7 +35,7 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 @pytest.fixture(scope="module")
 def rows(posts, tmp_path_factory):
     """Pictures and prompts of unequal size, one with 500 words of OCR text."""
-    folder, made = tmp_path_factory.mktemp("pictures"), []
+    folder, made = tmp_path_factory.mktemp("images"), []
     for index, (size, words) in enumerate([((64, 64), 0), ((200, 70), 3), ((40, 100), 500), ((90, 90), 1)]):
         Image.open(posts[index]["image"]).resize(size).save(folder / f"{index}.png")
         made.append(posts[index] | {"image": str(folder / f"{index}.png"), "ocr": "late " * words})

@@ -1,1 +1,1 @@
-"""What policies, the detector and rewards share: pretrained parts, pixels, the feature cache and tiny models."""
+"""What policies and reward models share: pretrained parts, pixels, the feature cache and tiny models."""

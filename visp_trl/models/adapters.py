@@ -1,4 +1,4 @@
-"""A stock Transformers model with an adapter that PEFT saved, merged into one."""
+"""Load a stock Transformers model with an adapter that PEFT saved, merged into one."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -9,21 +9,23 @@ from peft.utils import load_peft_weights
 from transformers.utils import find_adapter_config_file
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import load_config, loading, local_folder, locate
+from visp_trl.models.pretrained import ADAPTER_RECORD, load_config, loading, local_folder, locate
 
 
 class StockAdapter(NamedTuple):
+    """An adapter that PEFT saved, and the name of its base."""
+
     name: str
     folder: Path
     base: str
 
     @classmethod
     def find(cls, name: str) -> Self | None:
-        """None for a whole model, and for an adapter of ours, which has a record of its own."""
+        """The adapter at `name`. None for a whole model, and for an adapter of ours, which has its own record."""
         with loading(name):
             if not find_adapter_config_file(locate(name, weights=False)):
                 return None
-            if ((folder := local_folder(name)) / "adapter_base.json").exists():
+            if ((folder := local_folder(name)) / ADAPTER_RECORD).exists():
                 return None
             config = PeftConfig.from_pretrained(str(folder))
         if not config.base_model_name_or_path:
@@ -37,7 +39,7 @@ class StockAdapter(NamedTuple):
         return str(self.folder) if (self.folder / file).exists() else self.base
 
     def classifier_config(self) -> Any:
-        """PEFT does not save the number of classes, but the head that it saved shows it."""
+        """The config, with as many classes as the saved head has. PEFT does not save their number."""
         config = load_config(self.holder_of("config.json"))
         heads = ("score.weight", "classifier.weight", "out_proj.weight")
         saved = {key: weight for key, weight in self._weights().items() if key.endswith(heads)}
@@ -46,7 +48,7 @@ class StockAdapter(NamedTuple):
         return config
 
     def merged(self, model_class: Any, vocabulary: int, **options: Any) -> Any:
-        """Whatever the base lacks, such as a classifier's head, the adapter must hold."""
+        """Load the base and merge the adapter. What the base lacks, such as a head, the adapter must hold."""
         with loading(self.base):
             model, report = model_class.from_pretrained(
                 locate(self.base),

@@ -1,4 +1,4 @@
-"""Pretrained models that turn texts and pictures into unit vectors."""
+"""Pretrained models that turn texts and images into unit vectors."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,7 +44,7 @@ class _Embedder:
 
 
 class SentenceEmbedder(_Embedder):
-    """The mean of a text encoder's states, as MiniLM and its kin are trained to be used."""
+    """Embeds a text as the mean of an encoder's states, as MiniLM and its kin are trained to be used."""
 
     def __init__(self, name: str, device: torch.device, precision: str) -> None:
         super().__init__(name, device, precision)
@@ -56,7 +56,7 @@ class SentenceEmbedder(_Embedder):
 
 
 class ImageTextEmbedder(_Embedder):
-    """A CLIP or a SigLIP."""
+    """Embeds texts and images in one space, with a CLIP or a SigLIP."""
 
     def __init__(self, name: str, device: torch.device, precision: str) -> None:
         super().__init__(name, device, precision)

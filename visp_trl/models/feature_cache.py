@@ -1,4 +1,4 @@
-"""The outputs of a frozen image tower, kept on disk."""
+"""Cache the outputs of a frozen vision encoder on disk."""
 
 import hashlib
 import os
@@ -19,11 +19,11 @@ _BATCH_SIZE = 16
 
 
 class FeatureStore:
-    """One file for each key, under a hash of the tower's weights, the precision and `settings`. It holds no model."""
+    """Keeps one file for each key, under a hash of the encoder's weights, the precision and `settings`."""
 
-    def __init__(self, tower: torch.nn.Module, precision: str, settings: object) -> None:
+    def __init__(self, encoder: torch.nn.Module, precision: str, settings: object) -> None:
         weights = hashlib.sha256()
-        for tensor in tower.state_dict().values():
+        for tensor in encoder.state_dict().values():
             weights.update(tensor.detach().float().cpu().contiguous().numpy().data)
         self.folder = cache_dir("features", digest(weights.hexdigest(), precision, settings))
 
@@ -31,7 +31,7 @@ class FeatureStore:
         return (self.folder / key).exists()
 
     def read(self, key: str) -> dict[str, torch.Tensor] | None:
-        """None for an entry that is missing or damaged."""
+        """The stored tensors, or None for an entry that is missing or damaged."""
         try:
             return load((self.folder / key).read_bytes())
         except (FileNotFoundError, SafetensorError):
@@ -42,7 +42,7 @@ class FeatureStore:
             save_file({name: tensor.cpu().contiguous() for name, tensor in features.items()}, scratch)
 
     def unfinished_batches(self, items: Sequence[Item], key: Callable[[Item], str]) -> Iterator[list[Item]]:
-        """The batches are fixed, so a resumed fill stores the same bits. Each process starts at a place of its own."""
+        """The batches still to encode. They are fixed, so a resumed fill stores the same bits in any process."""
         unique = list({key(item): item for item in items}.items())
         starts = list(range(0, len(unique), _BATCH_SIZE))
         first = len(starts) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
@@ -53,18 +53,18 @@ class FeatureStore:
 
 
 class FeatureCache(Generic[Item]):
-    """A store with the function that fills it, for a tower that gives one tensor for each item."""
+    """A store with the function that fills it, for an encoder that gives one tensor for each item."""
 
     def __init__(
         self,
-        tower: torch.nn.Module,
+        encoder: torch.nn.Module,
         compute: Callable[[Sequence[Item]], Sequence[torch.Tensor]],
         key: Callable[[Item], str],
         precision: str,
         settings: object,
     ) -> None:
-        self.store = FeatureStore(tower, precision, settings)
-        self.tower, self.compute, self.key, self.precision = tower, compute, key, precision
+        self.store = FeatureStore(encoder, precision, settings)
+        self.encoder, self.compute, self.key, self.precision = encoder, compute, key, precision
 
     def __call__(self, items: Sequence[Item]) -> list[torch.Tensor]:
         found = [self.store.read(self.key(item)) for item in items]
@@ -77,7 +77,7 @@ class FeatureCache(Generic[Item]):
             self._make(batch)
 
     def _make(self, items: Sequence[Item]) -> list[torch.Tensor]:
-        with torch.no_grad(), autocast(next(self.tower.parameters()).device, self.precision):
+        with torch.no_grad(), autocast(next(self.encoder.parameters()).device, self.precision):
             features = [states.cpu() for states in self.compute(items)]
         for item, states in zip(items, features, strict=True):
             self.store.write(self.key(item), {"states": states})

@@ -21,7 +21,7 @@ class HubId(NamedTuple):
 
     @classmethod
     def parse(cls, name: str | Path) -> Self | None:
-        """None for a path. A name that starts in a folder of this machine is one, even if it is mistyped."""
+        """Parse a Hub id, or return None for a path: any name that starts in a local folder, even if mistyped."""
         found = next(filter(None, (form.fullmatch(str(name)) for form in _FORMS)), None)
         if not found or Path(name).exists():
             return None

@@ -1,4 +1,4 @@
-"""Operations whose stock CPU versions are slow. On other devices each is the stock one."""
+"""Faster CPU versions of dropout, attention and linear layers. On other devices each is the stock one."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +21,7 @@ _FEW_QUERIES = 8  # with so few, converting the keys would cost more than it sav
 
 
 def dropout(states: Tensor, rate: float) -> Tensor:
-    """The CPU's generator is serial, so each 64-bit draw decides four elements. The rate is kept to 1/65,536."""
+    """Dropout in which each 64-bit draw decides four elements, as the CPU's generator is serial. Exact to 1/65,536."""
     if not 0 < rate < 1 or states.device.type != "cpu":
         return F.dropout(states, rate)
     draws = torch.empty(-(-states.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
@@ -30,7 +30,7 @@ def dropout(states: Tensor, rate: float) -> Tensor:
 
 
 def without_cudnn_plans() -> AbstractContextManager[None]:
-    """cuDNN's attention builds and keeps a plan for each shape, and some calls bring new shapes without end."""
+    """Avoid cuDNN's attention, which keeps a plan for each shape, while some calls bring new shapes without end."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
@@ -86,7 +86,7 @@ def suits_plain_products(query: Tensor, key: Tensor) -> bool:
 
 
 def attention_by_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Unmasked. Two heads' scores stay in a CPU's cache, and in bf16 that halves the time of the fused operator."""
+    """Unmasked attention, two heads at a time: their scores stay in a CPU's cache, which in bf16 halves the time."""
     pairs = zip(*(states.flatten(0, 1).split(2) for states in (query, key, value)), strict=True)
     return torch.cat([(q * scale @ k.mT).softmax(-1) @ v for q, k, v in pairs]).view(query.shape)
 
@@ -114,7 +114,7 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
 
 
 class DecodingLinear(torch.nn.Linear):
-    """For a few rows, most of a CPU's time goes on laying the weight out. Here the rows are laid out in its place."""
+    """A linear layer that is fast for few rows on a CPU, by laying out the rows in place of the weight."""
 
     def forward(self, states: Tensor) -> Tensor:
         rows = states.numel() // self.in_features
@@ -129,7 +129,7 @@ class DecodingLinear(torch.nn.Linear):
 
 
 def tune_for_decoding(model: torch.nn.Module) -> None:
-    """No weight is copied or renamed."""
+    """Turn a model's linear layers into `DecodingLinear`, with no weight copied or renamed."""
     for module in model.modules():
         if type(module) is torch.nn.Linear and min(module.in_features, module.out_features) > _FEW_ROWS:
             module.__class__ = DecodingLinear
@@ -141,7 +141,7 @@ def _has_onednn() -> bool:
 
 
 def check_operators() -> None:
-    """PyTorch has no public call for these."""
+    """Raise a `UserError` if PyTorch lacks the private oneDNN operators that the sampler uses."""
     gone = [name for name in _PRIVATE_OPERATORS if not hasattr(torch.ops.mkldnn, name)]
     if gone and torch.backends.mkldnn.is_available():
         raise UserError(
@@ -156,4 +156,6 @@ def frozen_layers(layers: Sequence[torch.nn.Module]) -> Callable[[Tensor], Tenso
     if len(plain) < len(layers):
         return lambda states: torch.cat([layer(states) for layer in layers], dim=-1)
     dtype = compute_dtype(plain[0].weight)
-    return frozen_linear(torch.cat([one.weight.to(dtype) for one in plain]), torch.cat([one.bias for one in plain]))
+    return frozen_linear(
+        torch.cat([layer.weight.to(dtype) for layer in plain]), torch.cat([layer.bias for layer in plain])
+    )

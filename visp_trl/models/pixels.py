@@ -1,4 +1,4 @@
-"""Resize and normalise pictures for an image tower."""
+"""Resize and normalise images for a vision encoder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,32 +21,32 @@ _WIDEST_CROPPED = 64
 
 @dataclass(frozen=True)
 class PixelSpec:
-    """Saved with a model, so that its inputs do not depend on which image libraries are installed."""
+    """How to turn an image into pixels. It is saved with a model, so that no installed library changes them."""
 
     size: int
     mean: Sequence[float]
     std: Sequence[float]
     resample: int
     patch_size: int | None = None
-    """Set for ViLT, which keeps the aspect ratio in whole patches. Otherwise pictures become squares."""
+    """Set for ViLT, which keeps the aspect ratio in whole patches. Otherwise images become squares."""
     crop_from: int | None = None
-    """Set where the square is cut from the centre, as for CLIP: the side that the picture is resized to first."""
+    """Set where the square is cut from the centre, as for CLIP: the side that the image is resized to first."""
     keep_aspect: bool = False
     """Whether `crop_from` is the shorter side alone."""
 
     @classmethod
     def for_model(cls, name: str, config: Any) -> Self:
-        """What the model's own processor does. If that is more than we can do, the model is refused."""
+        """Copy what the model's own processor does. If that is more than we can do, the model is refused."""
         with loading(name):
-            place = locate(name, weights=False)
-            saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(place)
+            location = locate(name, weights=False)
+            saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(location)
             if not saved.keys() & {"image_processor_type", "feature_extractor_type"}:
                 return cls._from_settings(_migrated(saved, config), config)
-            own = transformers.AutoImageProcessor.from_pretrained(place, backend="pil", trust_remote_code=False)
-            spec = cls._from_settings(own.to_dict(), config)
-            if not spec._agrees_with(own):
+            stock = transformers.AutoImageProcessor.from_pretrained(location, backend="pil", trust_remote_code=False)
+            spec = cls._from_settings(stock.to_dict(), config)
+            if not spec._agrees_with(stock):
                 raise UserError(
-                    f"`{name}` prepares pictures with {type(own).__name__}, in a way that visp-trl cannot repeat. "
+                    f"`{name}` prepares pictures with {type(stock).__name__}, in a way that visp-trl cannot repeat. "
                     "Choose a model that resizes them to a square or crops their centre, such as ViT, CLIP or SigLIP."
                 )
         return spec
@@ -69,12 +69,12 @@ class PixelSpec:
         )
 
     def _agrees_with(self, processor: Any) -> bool:
-        picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 131, 3), dtype=np.uint8))
-        ours, theirs = self(picture), processor(picture, return_tensors="pt")["pixel_values"][0]
+        image = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 131, 3), dtype=np.uint8))
+        ours, theirs = self(image), processor(image, return_tensors="pt")["pixel_values"][0]
         return ours.shape == theirs.shape and torch.allclose(ours, theirs.float(), atol=1e-3)
 
     def save_for_model(self, folder: Path) -> None:
-        """What `for_model` reads."""
+        """Save the preprocessor's config that `for_model` reads."""
         side = self.crop_from or self.size
         saved = {
             "image_mean": self.mean,
@@ -87,7 +87,7 @@ class PixelSpec:
         write_json(folder / "preprocessor_config.json", saved)
 
     def __call__(self, source: ImageLike) -> torch.Tensor:
-        """Shape (3, height, width)."""
+        """The image as (3, height, width) pixels."""
         pixels = np.asarray(self._resized(load_image(source)), dtype=np.float32) / 255
         normalised = (pixels - np.asarray(self.mean, np.float32)) / np.asarray(self.std, np.float32)
         return torch.from_numpy(normalised).permute(2, 0, 1).contiguous()

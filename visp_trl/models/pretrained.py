@@ -25,7 +25,7 @@ _OTHER_MODELS = ("reward/*", "sft/*", "ppo/*", "checkpoint-*/*", "last-checkpoin
 
 
 def locate(name: str, weights: bool = True) -> str:
-    """What `from_pretrained` needs for a model name. `tiny:bart` and its kin are built here, with random weights."""
+    """Resolve a model's name for `from_pretrained`. `tiny:bart` and its kin are built here, with random weights."""
     if name.startswith(TINY):
         from visp_trl.models.tiny import tiny_model
 
@@ -54,7 +54,7 @@ def local_folder(name: str | Path) -> Path:
 
 
 def pinned(name: str) -> str:
-    """A name that means the same model from any folder, and whatever is pushed later."""
+    """Pin a name to its absolute path or its commit, so that it means the same model anywhere and later."""
     if name.startswith(TINY):
         return name
     hub_id = HubId.parse(name)
@@ -117,7 +117,7 @@ def loading(name: object) -> Iterator[None]:
 
 
 def load_config(name: str) -> Any:
-    """An adapter that has no config of its own has its base's."""
+    """Load a model's config. An adapter that has none gets its base's."""
     with loading(name):
         try:
             return AutoConfig.from_pretrained(locate(name, weights=False), trust_remote_code=False)
@@ -153,7 +153,7 @@ def adapted_model(name: str) -> str | None:
 
 
 def refuse_quantised(*names: str) -> None:
-    """For parts that train, or are saved, as plain weights."""
+    """Raise a `UserError` for a quantised model, where it would have to train or be saved as plain weights."""
     for name in names:
         if getattr(load_config(name), "quantization_config", None):
             raise UserError(f"`{name}` is quantised, so it cannot be trained here. Choose its unquantised version.")
@@ -171,6 +171,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
+    """Load a model as `model_class`, in fp32 unless `options` say otherwise. A missing weight is an error."""
     with loading(name):
         model, report = model_class.from_pretrained(
             locate(name), output_loading_info=True, weights_only=True, **{"dtype": torch.float32, **options}
@@ -188,7 +189,7 @@ def config_from_dict(values: dict[str, Any]) -> Any:
 
 
 def _architecture(values: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys that could make Transformers fetch and run code, or build a part in its published type."""
+    """A config's values, less those that could make Transformers run fetched code or use a published dtype."""
     return {
         key: _architecture(value) if isinstance(value, dict) and "model_type" in value else value
         for key, value in values.items()
@@ -208,7 +209,7 @@ def _refuse_keys(name: object, verb: str, keys: Any) -> None:
 
 
 class StampedConfig(PreTrainedConfig):
-    """It is saved with this release's stamp, whichever release wrote the one that was loaded."""
+    """A config that is saved with this release's stamp, whichever release wrote the one that was loaded."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), **STAMP}
@@ -234,13 +235,13 @@ class CompositeModel(PreTrainedModel):
     def from_pretrained(cls, name: str | Path, **options: Any) -> Self:
         wants_report = options.pop("output_loading_info", False)
         with loading(name):
-            place = locate(str(name))
-            saved, _ = cls.config_class.get_config_dict(place, **options)
+            location = locate(str(name))
+            saved, _ = cls.config_class.get_config_dict(location, **options)
             if saved.get("model_type") != cls.config_class.model_type:
                 raise UserError(f"{name} does not hold a saved {cls.__name__}.")
             check_format(saved["format_version"], name)
             model, report = super().from_pretrained(
-                place, use_safetensors=True, output_loading_info=True, **{"dtype": torch.float32, **options}
+                location, use_safetensors=True, output_loading_info=True, **{"dtype": torch.float32, **options}
             )
         _refuse_keys(name, "lacks", report["missing_keys"])
         _refuse_keys(name, "has no place for", report["unexpected_keys"])

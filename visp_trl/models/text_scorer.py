@@ -1,4 +1,4 @@
-"""A text model with one output, as it is trained to score comments. Saved, it is a stock classifier."""
+"""A text reward model, as it is trained. Saved, it is a stock classifier with one output."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,11 +21,13 @@ _TOKENS_PER_PASS = 48
 
 
 class TextScorer:
+    """Scores each row's `text`."""
+
     def __init__(self, name: str, precision: str, *, max_length: int | None, plain_text: bool) -> None:
         self.model, self.tokenizer, self.precision = _with_one_output(name), load_tokenizer(name), precision
         room = longest_whole_input(self.model, self.tokenizer)
         self.max_length = min(max_length or room, room)
-        """The most tokens of a comment that it learns from. None is cut."""
+        """The most tokens of a completion that it learns from. None is cut."""
         config = self.model.config
         config.update({"plain_text": plain_text, "sources": getattr(config, "sources", {"model": public_name(name)})})
         if getattr(config, "pad_token_id", None) is None:
@@ -49,13 +51,13 @@ class TextScorer:
         return encode_each(self.tokenizer, texts)["input_ids"]
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
-        """Shape (rows,)."""
+        """The (rows,) scores."""
         encoded, device = self.encode(rows), self.model.device
         order = sorted(range(len(rows)), key=lambda place: len(encoded[place]))
         sizes = pass_sizes([len(encoded[place]) for place in order]) if device.type == "cpu" else [len(rows)]
         scores = []
-        for places in torch.tensor(order).split(sizes):
-            ids = pad_sequence([torch.tensor(encoded[at]) for at in places], batch_first=True, padding_value=-1)
+        for indices in torch.tensor(order).split(sizes):
+            ids = pad_sequence([torch.tensor(encoded[index]) for index in indices], batch_first=True, padding_value=-1)
             mask, ids = (ids >= 0).to(device), ids.masked_fill(ids < 0, self.model.config.pad_token_id).to(device)
             with autocast(device, self.precision):
                 scores.append(self.model(input_ids=ids, attention_mask=mask.long()).logits[:, 0].float())
@@ -69,7 +71,7 @@ def pass_sizes(lengths: Sequence[int]) -> list[int]:
 
 
 def _with_one_output(name: str) -> Any:
-    """Only the head may be new."""
+    """Load a model as a classifier with one output. Only the head may be new."""
     with loading(name):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             locate(name),

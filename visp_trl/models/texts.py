@@ -1,4 +1,4 @@
-"""Give a text model each text as it would read it alone."""
+"""Run a text model on many texts, so that each gets the result that it would get alone."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ def longest_input(model: Any, tokenizer: Any) -> int:
 
 
 def longest_whole_input(model: Any, tokenizer: Any) -> int:
-    """Likewise, but a learnt reward's tokenizer may hold the length at which an earlier release cut its comments."""
+    """Like `longest_input`, but ignores a reward model's tokenizer, which may hold an earlier release's cut."""
     return _positions(model) if hasattr(model.config, "plain_text") else longest_input(model, tokenizer)
 
 
@@ -43,7 +43,7 @@ def spare_token(tokenizer: Any) -> int:
 
 
 def encode_each(tokenizer: Any, texts: list[str], max_length: int | None = None, **options: Any) -> Encoded:
-    """Without padding, and with at least one token. They are cut only at a `max_length`."""
+    """Tokenise each text without padding, to at least one token. They are cut only at a `max_length`."""
     encoded = tokenizer(texts, truncation=max_length is not None, max_length=max_length, verbose=False, **options)
     filler = {"input_ids": spare_token(tokenizer), "attention_mask": 1}
     return {name: [row or [filler.get(name, 0)] for row in rows] for name, rows in encoded.items()}
@@ -66,14 +66,16 @@ def run_unpadded(
     for alike in by_length.values():
         for start in range(0, len(alike), batch_size):
             batch = alike[start : start + batch_size]
-            inputs = {name: torch.tensor([rows[at] for at in batch], device=device) for name, rows in columns.items()}
-            results.update(zip((distinct[at] for at in batch), forward(**inputs), strict=True))
+            inputs = {
+                name: torch.tensor([rows[index] for index in batch], device=device) for name, rows in columns.items()
+            }
+            results.update(zip((distinct[index] for index in batch), forward(**inputs), strict=True))
     return torch.stack([results[text] for text in texts])
 
 
 @contextmanager
 def trying_out(name: str, role: str) -> Iterator[None]:
-    """A model that fails on the sample texts is refused now, by name, and not in the middle of a run."""
+    """Refuse by name a model that fails inside this block, so that it does not fail in the middle of a run."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield

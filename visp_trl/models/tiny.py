@@ -19,7 +19,7 @@ from visp_trl.storage import atomic, cache_dir, digest, file_digest, write_json
 _SPECIALS = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 _STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-_PICTURE = {"image_size": 64, "patch_size": 32}
+_IMAGE = {"image_size": 64, "patch_size": 32}
 _BART = {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -30,13 +30,14 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "bart": ("BartForConditionalGeneration", {"d_model": 32, "max_position_embeddings": 300, **_BART, **_IDS}),
     "t5": ("T5ForConditionalGeneration", {**_T5, "pad_token_id": 1, "eos_token_id": 2}),
     "bert": ("BertModel", {**_STACK, "pad_token_id": 1}),
-    "vit": ("ViTModel", {**_STACK, **_PICTURE}),
+    "vit": ("ViTModel", {**_STACK, **_IMAGE}),
     "vilt": ("ViltForMaskedLM", {**_STACK, "image_size": 384, "patch_size": 32, "max_position_embeddings": 40}),
-    "siglip": ("SiglipModel", {"text_config": {**_STACK, **_IDS}, "vision_config": {**_STACK, **_PICTURE}}),
+    "siglip": ("SiglipModel", {"text_config": {**_STACK, **_IDS}, "vision_config": {**_STACK, **_IMAGE}}),
 }
 
 
 def tiny_model(family: str) -> Path:
+    """The folder of `tiny:FAMILY`, which is built in the cache on first use."""
     known = [*_FAMILIES, *tiny_vlm.FAMILIES]
     if family not in known:
         raise UserError(f"There is no tiny:{family}. The tiny models are {', '.join(known)}.")

@@ -17,11 +17,11 @@ Parts = tuple[Any, Any]
 
 
 def smolvlm_parts(texts: Sequence[str], kind: str = "idefics3") -> Parts:
-    """The first SmolVLMs are of Idefics 3's classes."""
+    """A tiny SmolVLM. The first of them are of Idefics 3's classes."""
     specials = ["<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
     tokenizer = _tokenizer(texts, specials)
     template = _template("<s>", "{{ turn.role | capitalize }}:", "<image>", "<end_of_utterance>\n", "Assistant:", " ")
-    pictures = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
     config = transformers.AutoConfig.for_model(
         kind,
         text_config={**_TEXT, "model_type": "llama", "vocab_size": len(tokenizer) + 3},
@@ -29,21 +29,21 @@ def smolvlm_parts(texts: Sequence[str], kind: str = "idefics3") -> Parts:
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=0,
     )
-    return config, transformers.Idefics3Processor(pictures, tokenizer, image_seq_len=4, chat_template=template)
+    return config, transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template)
 
 
 def qwen_parts(texts: Sequence[str], kind: str) -> Parts:
     marks = {"vision_start": "vision_start", "vision_end": "vision_end", "image": "image_pad", "video": "video_pad"}
     tokenizer = _tokenizer(texts, ["<|im_end|>", "<|im_start|>", *(f"<|{mark}|>" for mark in marks.values())])
-    picture = "<|vision_start|><|image_pad|><|vision_end|>"
-    template = _template("", "<|im_start|>{{ turn.role }}\n", picture, "<|im_end|>\n", "<|im_start|>assistant\n")
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    template = _template("", "<|im_start|>{{ turn.role }}\n", image, "<|im_end|>\n", "<|im_start|>assistant\n")
     vision: dict[str, Any] = {"depth": 2, "hidden_size": 32, "num_heads": 2, "patch_size": 16}
-    own: dict[str, dict[str, Any]] = {
+    by_kind: dict[str, dict[str, Any]] = {
         "qwen2_vl": {"embed_dim": 32},
         "qwen2_5_vl": {"out_hidden_size": 32, "intermediate_size": 64, "fullatt_block_indexes": [1]},
         "qwen3_vl": {"out_hidden_size": 32, "intermediate_size": 64, "deepstack_visual_indexes": [0]},
     }
-    vision |= own[kind]
+    vision |= by_kind[kind]
     text: dict[str, Any] = {
         **_TEXT,
         "vocab_size": len(tokenizer) + 3,
@@ -52,9 +52,9 @@ def qwen_parts(texts: Sequence[str], kind: str) -> Parts:
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
-    pictures = transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 1024, "longest_edge": 8192})
+    images = transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 1024, "longest_edge": 8192})
     videos = transformers.Qwen3VLVideoProcessor() if kind == "qwen3_vl" else transformers.Qwen2VLVideoProcessor()
-    processor = transformers.PROCESSOR_MAPPING[type(config)](pictures, tokenizer, videos, chat_template=template)
+    processor = transformers.PROCESSOR_MAPPING[type(config)](images, tokenizer, videos, chat_template=template)
     return config, processor
 
 
@@ -70,8 +70,8 @@ def gemma_parts(texts: Sequence[str]) -> Parts:
         mm_tokens_per_image=4,
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
     )
-    pictures = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
-    return config, transformers.Gemma3Processor(pictures, tokenizer, chat_template=template, image_seq_length=4)
+    images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+    return config, transformers.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=4)
 
 
 FAMILIES: dict[str, Callable[[Sequence[str]], Parts]] = {
@@ -85,7 +85,7 @@ FAMILIES: dict[str, Callable[[Sequence[str]], Parts]] = {
 
 
 def build_vlm(family: str, texts: Sequence[str]) -> tuple[Any, Any]:
-    """The model and its processor. Its weights are large enough for so narrow a model to use its inputs."""
+    """Build a model and its processor. The weights are large enough for so narrow a model to use its inputs."""
     config, processor = FAMILIES[family](texts)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
@@ -96,7 +96,7 @@ def build_vlm(family: str, texts: Sequence[str]) -> tuple[Any, Any]:
 
 
 def _tokenizer(texts: Sequence[str], specials: list[str], **options: Any) -> Any:
-    """The first of `specials` ends a turn, and `</s>` is a second end token."""
+    """Train a BPE tokenizer. The first of `specials` ends a turn, and `</s>` is a second end token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -110,12 +110,12 @@ def _tokenizer(texts: Sequence[str], specials: list[str], **options: Any) -> Any
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names, **options)
 
 
-def _template(start: str, opening: str, picture: str, closing: str, cue: str, space: str = "") -> str:
+def _template(start: str, opening: str, image: str, closing: str, cue: str, space: str = "") -> str:
     def text(value: str) -> str:
         return value.replace("\n", "{{ '\\n' }}")
 
     part = (
-        f"{{% if part.type == 'image' %}}{picture}{{% else %}}{{{{ '{space}' * loop.first + part.text }}}}{{% endif %}}"
+        f"{{% if part.type == 'image' %}}{image}{{% else %}}{{{{ '{space}' * loop.first + part.text }}}}{{% endif %}}"
     )
     turn = f"{text(opening)}{{% for part in turn.content %}}{part}{{% endfor %}}{text(closing)}"
     turns = f"{{% for turn in messages %}}{turn}{{% endfor %}}"

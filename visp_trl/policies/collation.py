@@ -1,4 +1,4 @@
-"""From rows to a policy's prompt, in two parts: one for a data loader's workers, and one that needs the model."""
+"""Batch rows for a policy: `Collator` runs in a data loader's workers, and `PromptEncoder` beside the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
 
 
-def to_device(value: Any, device: Any) -> Any:
-    """Tensors in dicts and lists. Other objects stay where they are."""
+def to_device(value: Any, device: torch.device | str) -> Any:
+    """Move the tensors in nested dicts and lists. Other objects stay where they are."""
     if isinstance(value, dict):
-        return {name: to_device(one, device) for name, one in value.items()}
+        return {name: to_device(item, device) for name, item in value.items()}
     if isinstance(value, list):
-        return [to_device(one, device) for one in value]
+        return [to_device(item, device) for item in value]
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 @dataclass
 class Collator:
-    """Decodes and resizes pictures, or reads what a frozen tower made of them, and tokenises the references."""
+    """Preprocesses a batch's images, or reads their cached states, and tokenises its references."""
 
     processor: PolicyProcessor
     store: FeatureStore | None
@@ -32,9 +32,9 @@ class Collator:
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         texts = [row.get("text") or None for row in rows]
         labels = self.processor.completion_labels(texts)
-        return {"rows": rows, "pictures": self.pictures(rows), "labels": labels}
+        return {"rows": rows, "images": self.images(rows), "labels": labels}
 
-    def pictures(self, rows: Sequence[Row]) -> list[EncodedImage]:
+    def images(self, rows: Sequence[Row]) -> list[EncodedImage]:
         return [self.stored(row) or self.processor.preprocess_image(row) for row in rows]
 
     def stored(self, row: Row) -> EncodedImage | None:
@@ -42,55 +42,54 @@ class Collator:
 
 
 class PromptEncoder:
-    """Runs a frozen tower on the pictures that it has not met, and puts the prompt together on the policy's device."""
+    """Turns rows into a policy's `prompt`, on its device. A frozen vision encoder runs only on new images."""
 
     def __init__(self, policy: Policy, processor: PolicyProcessor, precision: str, use_cache: bool = True) -> None:
         policy.check_precision(precision)
         self.policy, self.processor, self.precision = policy, processor, precision
-        self.tower, store = policy.frozen_encoder(), None
-        if use_cache and self.tower:
-            store = FeatureStore(self.tower.module, precision, (processor.image_settings(), self.tower.settings))
+        self.encoder, store = policy.frozen_encoder(), None
+        if use_cache and self.encoder:
+            store = FeatureStore(self.encoder.module, precision, (processor.image_settings(), self.encoder.settings))
         self.collator = Collator(processor, store)
 
-    def __call__(self, rows: Sequence[Row], pictures: Sequence[EncodedImage] | None = None) -> dict[str, Any]:
-        """`pictures` are the collator's, if it has run already."""
-        read = self.read(rows, pictures or self.collator.pictures(rows))
+    def __call__(self, rows: Sequence[Row], images: Sequence[EncodedImage] | None = None) -> dict[str, Any]:
+        """The policy's `prompt` for the rows. `images` are the collator's, if it has run already."""
+        read = self.read(rows, images or self.collator.images(rows))
         return to_device(self.processor.assemble(rows, read), self.policy.device)
 
-    def read(self, rows: Sequence[Row], pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
-        """With a frozen tower's states in place of pixels."""
-        if self.tower is None:
-            return list(pictures)
-        # A worker may have run ahead of the step that first met a picture.
+    def read(self, rows: Sequence[Row], images: Sequence[EncodedImage]) -> list[EncodedImage]:
+        """The images, with a frozen vision encoder's states in place of their pixels."""
+        if self.encoder is None:
+            return list(images)
+        # A worker may have run ahead of the step that first met an image.
         read = [
-            one if "states" in one else self.collator.stored(row) or one
-            for row, one in zip(rows, pictures, strict=True)
+            image if "states" in image else self.collator.stored(row) or image
+            for row, image in zip(rows, images, strict=True)
         ]
         new: dict[object, list[int]] = {}
-        for place, picture in enumerate(read):
-            if "states" not in picture:
-                new.setdefault(self.processor.image_key(rows[place]) if self.collator.store else place, []).append(
-                    place
-                )
+        for index, image in enumerate(read):
+            if "states" not in image:
+                key = self.processor.image_key(rows[index]) if self.collator.store else index
+                new.setdefault(key, []).append(index)
         if new:
-            firsts = [places[0] for places in new.values()]
-            made = self._encode([rows[place] for place in firsts], [read[place] for place in firsts])
-            for places, picture in zip(new.values(), made, strict=True):
-                for place in places:
-                    read[place] = picture
+            firsts = [indices[0] for indices in new.values()]
+            made = self._encode([rows[index] for index in firsts], [read[index] for index in firsts])
+            for indices, image in zip(new.values(), made, strict=True):
+                for index in indices:
+                    read[index] = image
         return read
 
     def prepare(self, rows: Sequence[Row]) -> None:
-        """Where pictures share the tower's calls, read them all now, in batches that no run's order changes."""
+        """Fill the cache now if an image's states depend on its batch, in batches that no run's order changes."""
         store = self.collator.store
-        if store is not None and self.tower and self.tower.batched:
+        if store is not None and self.encoder and self.encoder.batched:
             for batch in store.unfinished_batches(rows, self.processor.image_key):
                 self._encode(batch, [self.processor.preprocess_image(row) for row in batch])
 
-    def _encode(self, rows: Sequence[Row], pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
+    def _encode(self, rows: Sequence[Row], images: Sequence[EncodedImage]) -> list[EncodedImage]:
         with torch.no_grad(), autocast(self.policy.device, self.precision):
-            read = to_device(self.policy.encode_images(pictures), "cpu")
+            read = to_device(self.policy.encode_images(images), "cpu")
         if self.collator.store is not None:
-            for row, picture in zip(rows, read, strict=True):
-                self.collator.store.write(self.processor.image_key(row), picture)
+            for row, image in zip(rows, read, strict=True):
+                self.collator.store.write(self.processor.image_key(row), image)
         return read

@@ -1,4 +1,4 @@
-"""The distribution that comments are drawn from. Sampling and rescoring both go through it, so they agree."""
+"""The distribution that completions are sampled from. Sampling and rescoring both go through it, so they agree."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _COLUMNS_PER_PRODUCT = 1024
 
 @dataclass(frozen=True)
 class SamplingRules:
+    """What turns a policy's logits into the distribution that is sampled from."""
+
     end_token_ids: tuple[int, ...]
     banned_token_ids: tuple[int, ...] = ()
     temperature: float = 1.0
@@ -26,7 +28,7 @@ class SamplingRules:
     max_new_tokens: int = 64
 
     def apply(self, logits: Tensor, positions: Tensor, support: Tensor | None = None) -> Tensor:
-        """New fp32 logits, (tokens, vocabulary), for tokens at `positions` of their comments.
+        """New fp32 logits, (tokens, vocabulary), for tokens at `positions` of their completions.
 
         `support` (tokens, top_k) holds the ids that top-k left when the token was drawn. Keeping it fixed keeps a
         sampled token possible after the policy has moved.
@@ -50,11 +52,12 @@ def _on_device(ids: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def restrict(logits: Tensor, support: Tensor) -> Tensor:
+    """The logits, with every token outside `support` made impossible."""
     return torch.full_like(logits, -torch.inf).scatter(1, support, logits.gather(1, support))
 
 
 class Targets(NamedTuple):
-    """Comments to score: `ids` and `mask` are (prompts, comments, tokens). Without rules, the plain softmax."""
+    """Completions to score: `ids` and `mask` are (prompts, completions, tokens). No `rules` means a plain softmax."""
 
     ids: Tensor
     mask: Tensor
@@ -62,9 +65,9 @@ class Targets(NamedTuple):
     support: Tensor | None = None
 
     def token_lists(self) -> list[list[list[int]]]:
-        """For each prompt and comment, without padding."""
+        """The ids of each prompt's completions, without padding."""
         padded = self.ids.masked_fill(~self.mask, -1).tolist()
-        return [[[token for token in comment if token >= 0] for comment in own] for own in padded]
+        return [[[token for token in completion if token >= 0] for completion in group] for group in padded]
 
     def packed(self) -> "PackedTargets":
         real = self.mask.nonzero(as_tuple=True)
@@ -72,6 +75,8 @@ class Targets(NamedTuple):
 
 
 class PackedTargets(NamedTuple):
+    """The real tokens of some `Targets`, end to end, each with its position in its completion."""
+
     ids: Tensor
     positions: Tensor
     rules: SamplingRules | None
@@ -86,7 +91,7 @@ class PackedTargets(NamedTuple):
 
 
 def token_logprobs(logits: Tensor, targets: PackedTargets) -> Tensor:
-    """(tokens, vocabulary) gives (tokens,)."""
+    """The (tokens,) log-probabilities of the targets, from (tokens, vocabulary) logits."""
     return targets.log_softmax(logits).gather(1, targets.ids[:, None]).squeeze(1)
 
 
@@ -100,12 +105,14 @@ def projected_logprobs(states: Tensor, weight: Tensor, bias: Tensor | None, targ
 
 class _ProjectedLogprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Any, targets: PackedTargets, train: bool) -> Tensor:
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: PackedTargets, train: bool
+    ) -> Tensor:
         logprobs = states.new_empty(len(states), dtype=torch.float32)
         size = _ROWS_PER_CHUNK.get(states.device.type, _ROWS_PER_ACCELERATOR_CHUNK)
         blocks, first = [], 0
-        for own in states.tensor_split(_blocks_of_table(states, weight)):
-            block = _logits(own, weight)  # the bias would cost a pass over the whole block here
+        for block_states in states.tensor_split(_blocks_of_table(states, weight)):
+            block = _logits(block_states, weight)  # the bias would cost a pass over the whole block here
             for logits in block.split(size):
                 rows = slice(first, first := first + len(logits))
                 chunk = targets.log_softmax(logits if bias is None else logits.add_(bias), rows)
@@ -126,19 +133,19 @@ class _ProjectedLogprobs(torch.autograd.Function):
         for_states = (torch.cat([block @ weight for block in blocks]) * scale).to(states.dtype)
         for_weight = None
         if ctx.needs_input_grad[1]:
-            for block, own in zip(blocks, (states * scale).to(weight.dtype).tensor_split(len(blocks)), strict=True):
-                for_weight = block.T @ own if for_weight is None else for_weight.addmm_(block.T, own)
+            for block, scaled in zip(blocks, (states * scale).to(weight.dtype).tensor_split(len(blocks)), strict=True):
+                for_weight = block.T @ scaled if for_weight is None else for_weight.addmm_(block.T, scaled)
         return for_states, for_weight, None, None, None
 
 
 def _logits(states: Tensor, weight: Tensor) -> Tensor:
-    """MKL makes the columns of a whole vocabulary half as fast again in narrow parts as at once."""
+    """`states @ weight.T`, in narrow parts on a CPU, where MKL is half as fast again that way."""
     if states.device.type != "cpu" or weight.dtype != torch.float32:
         return states @ weight.T
     return torch.cat([states @ part.T for part in weight.split(_COLUMNS_PER_PRODUCT)], dim=1)
 
 
 def _blocks_of_table(states: Tensor, weight: Tensor) -> int:
-    """On a CPU, a block is small enough for the heap to keep. A whole table's pages would be faulted in each time."""
+    """How many blocks to cut the logits into. A CPU's heap keeps a small one, and faults a large one in anew."""
     rows = max(1, LARGEST_KEPT_BYTES // (len(weight) * weight.element_size()) - 1)
     return max(1, math.ceil(len(states) / rows)) if states.device.type == "cpu" else 1

@@ -1,4 +1,4 @@
-"""What trainers, generation and the pipeline know of a policy."""
+"""The policy interface: all that trainers, generation and the pipeline know of a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,28 +13,28 @@ from visp_trl.policies.distribution import Targets
 IGNORED = -100
 
 EncodedImage = dict[str, Tensor]
-"""One row's picture: its `pixel_values`, or the `states` that a frozen tower made of them, and what goes with those."""
+"""One row's image as tensors: its `pixel_values`, or the `states` that a frozen vision encoder made of them."""
 
 
 class Step(NamedTuple):
-    """(rows, vocabulary) logits of each row's next token, and the (rows, width) states behind them."""
+    """A decoding step: the (rows, vocabulary) `logits` of each row's next token, and its (rows, width) `states`."""
 
     logits: Tensor
     states: Tensor
 
 
 class Stepper(Protocol):
-    """Decodes one token at a time."""
+    """Decodes one token at a time, and keeps the cache of keys and values between steps."""
 
     def step(self, tokens: Tensor) -> Step:
-        """Feed each row a token."""
+        """Feed each row its token of `tokens`, (rows,), and predict the next."""
 
     def select(self, rows: Tensor) -> None:
-        """Go on with these rows, in ascending order. A row may be repeated."""
+        """Go on with the rows at these indices, which are in ascending order and may repeat."""
 
 
 class Scored(NamedTuple):
-    """Shaped like the targets, with zeros for padding. A state is the one that predicted its token."""
+    """Each target token's log-probability, and the state that predicted it: shaped like the targets, 0 at padding."""
 
     logprobs: Tensor
     states: Tensor
@@ -63,6 +63,8 @@ class PolicyOutput(ModelOutput):
 
 
 class LoraScope(NamedTuple):
+    """Which of a policy's modules train under LoRA."""
+
     adapted: Sequence[str]
     """The modules whose linear layers get adapters."""
     trained: Sequence[str]
@@ -70,28 +72,33 @@ class LoraScope(NamedTuple):
 
 
 class FrozenEncoder(NamedTuple):
-    """A frozen image tower, whose outputs can be kept."""
+    """A frozen vision encoder, whose outputs can be cached."""
 
     module: nn.Module
     settings: object
     """What else they depend on, beside its weights and the processor."""
     batched: bool
-    """Whether pictures share a call, so that an output's last bits depend on its batch."""
+    """Whether images share a call, so that an output's last bits depend on its batch."""
 
 
 class PolicySummary(NamedTuple):
+    """What a model card says of a saved policy."""
+
     description: str
     sources: dict[str, str]
     """The pretrained models that it started from."""
     stock_usage: str | None = None
-    """Python that writes with it without this package, if that is possible."""
+    """Python that generates with it without this package, if that is possible."""
 
 
 class Policy(nn.Module):
-    """A family gives the methods that raise here. `prompt` is what its processor makes of some rows."""
+    """A model that generates and scores completions of prompts with images.
+
+    A family implements the methods that raise here. `prompt` is always what its `PolicyProcessor` makes of some rows.
+    """
 
     rows_per_cpu_batch: ClassVar[int] = 32
-    """How many posts a CPU writes for at once. Their comments are lost together if it is stopped."""
+    """How many rows a CPU generates for at once. Their completions are lost together if it is stopped."""
 
     value_head: nn.Linear | None
     origin: dict[str, Any]
@@ -102,42 +109,70 @@ class Policy(nn.Module):
         save_pretrained: Any
 
     def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
-        """Teacher-force every group of comments, reading each prompt once."""
+        """Score completions by teacher forcing, reading each prompt once.
+
+        Args:
+            groups: Sets of completions of the same prompts, such as the samples and the references.
+            **prompt: The processor's output.
+
+        Returns:
+            One `Scored` for each group.
+        """
         raise NotImplementedError
 
     def start(self, **prompt: Any) -> tuple[Stepper, Step]:
-        """Read the prompts. The stepper has a row for each, and the step is that of their first tokens."""
+        """Read the prompts, to begin generating.
+
+        Args:
+            **prompt: The processor's output.
+
+        Returns:
+            A stepper with one row for each prompt, and the step that predicts their first tokens.
+        """
         raise NotImplementedError
 
     def frozen_encoder(self) -> FrozenEncoder | None:
+        """The vision encoder if it is frozen, so that its outputs may be cached. Otherwise None."""
         raise NotImplementedError
 
-    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
-        """The same pictures, with `states` in place of `pixel_values`."""
+    def encode_images(self, images: Sequence[EncodedImage]) -> list[EncodedImage]:
+        """Run the vision encoder: return the same images, with `states` in place of `pixel_values`."""
         raise NotImplementedError
 
     def lora_scope(self) -> LoraScope:
+        """Where LoRA's adapters go, and what trains in full beside them."""
         raise NotImplementedError
 
-    def check_lengths(self, prompt: int, comment: int) -> None:
-        """Refuse limits that the model has no positions for."""
+    def check_lengths(self, prompt: int, completion: int) -> None:
+        """Raise a `UserError` if the model has too few positions for a prompt and a completion of so many tokens."""
         raise NotImplementedError
 
     def check_precision(self, precision: str) -> None:
-        """Refuse one that the model cannot compute in."""
+        """Raise a `UserError` if the model cannot compute in `precision`: `no`, `bf16` or `fp16`."""
 
     def stock_base(self) -> dict[str, Any]:
         """The fields of PEFT's config by which Transformers finds an adapter's base. Empty if it could not load it."""
         return {}
 
     def describe(self) -> str:
+        """One line that names the model, for logs and cards."""
         raise NotImplementedError
 
     def vocabulary_head(self) -> nn.Linear:
+        """The last layer, which turns states into logits."""
         raise NotImplementedError
 
     def forward(self, labels: Tensor | None = None, candidates: Targets | None = None, **prompt: Any) -> PolicyOutput:
-        """Score reference comments, candidates or both. `labels` may be (prompts, comments, tokens)."""
+        """Score reference completions, sampled candidates or both, on one reading of the prompts.
+
+        Args:
+            labels: The references' ids, padded with -100: (prompts, tokens), or (prompts, references, tokens).
+            candidates: The sampled completions, with the rules that they were sampled under.
+            **prompt: The processor's output.
+
+        Returns:
+            The fields of `PolicyOutput` that these arguments give.
+        """
         groups = [] if candidates is None else [candidates]
         if labels is not None:
             references = labels if labels.ndim == 3 else labels[:, None]
@@ -156,6 +191,7 @@ class Policy(nn.Module):
         return PolicyOutput(**fields)
 
     def set_value_head(self, on: bool) -> None:
+        """Add a value head that starts at zero, keep the one that is there, or remove it."""
         if not on:
             self.value_head = None
         elif self.value_head is None:
@@ -166,12 +202,13 @@ class Policy(nn.Module):
         self.config.value_head = on
 
     def values(self, states: Tensor) -> Tensor:
+        """The value head's estimates in fp32: (..., width) `states` give (...)."""
         assert self.value_head is not None
         with torch.autocast(states.device.type, enabled=False):
             return self.value_head(states.float()).squeeze(-1)
 
     def disable_dropout(self) -> None:
-        """Zero the rates, including those that layers keep as plain numbers. `eval()` would end checkpointing too."""
+        """Turn dropout off for good, also where a rate is a plain number. `eval()` would end checkpointing."""
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0

@@ -24,9 +24,9 @@ _ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads pi
 
 
 def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
-    """A vision-language model's weights are held in `precision`; ViSP's are always fp32."""
+    """Build a policy and its processor from pretrained models. A VLM is held in `precision`, and ViSP in fp32."""
     template = settings.prompt_template
-    parts = settings.prompt_parts if template is None else [one for one in template_fields(template) if one in PARTS]
+    parts = settings.prompt_parts if template is None else [part for part in template_fields(template) if part in PARTS]
     fields = settings.model_dump(include={*LIMITS, "prompt_template"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
     fields["task_name"] = settings.task
@@ -52,7 +52,7 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
 def load_policy(
     name: str | Path, precision: str = "no", trainable: bool = False, device: torch.device | None = None
 ) -> Policy:
-    """From a folder or a Hub id, with any adapter applied. `trainable` undoes quantisation, to merge it."""
+    """Load a saved policy from a folder or a Hub id, with any adapter applied. `trainable` undoes quantisation."""
     policy = (
         VispModel.from_pretrained(name)
         if _is_visp(name)
@@ -62,6 +62,7 @@ def load_policy(
 
 
 def load_processor(name: str | Path) -> PolicyProcessor:
+    """Load a saved policy's processor, of whichever family."""
     if _config_of(name).get("scores_comments"):
         raise UserError(f"{name} is a reward, and writes no comments. Give it as --reward, beside a run's `model`.")
     return VispProcessor.from_pretrained(name) if _is_visp(name) else VLMProcessor.from_pretrained(name)
@@ -78,13 +79,13 @@ def change_limits(policy: Any, processor: PolicyProcessor, limits: Mapping[str, 
 
 
 def load_adapted(folder: Path, precision: str = "no", value_head: bool | None = None) -> Any:
-    """A saved adapter on its base, ready to train on."""
+    """Load a saved adapter on its base, ready to train on."""
     base = VispModel.under_adapter(folder) if _is_visp(folder) else VLMPolicy.under_adapter(folder, precision)
     return attach_adapter(base, folder, value_head)
 
 
 def load_for_lora(name: str | Path, precision: str, load_in_4bit: bool, value_head: bool) -> Any:
-    """A saved policy that LoRA will train on. A vision-language adapter goes on itself: merging would round it."""
+    """Load a saved policy for LoRA to train. A VLM's adapter is trained on unmerged, as merging would round it."""
     if _is_visp(name):
         return load_policy(name)
     if is_adapter(folder := local_folder(name)):
@@ -93,7 +94,7 @@ def load_for_lora(name: str | Path, precision: str, load_in_4bit: bool, value_he
 
 
 def export_policy(stage: Path, folder: Path, processor: PolicyProcessor, as_adapter: bool) -> None:
-    """A stage's result as users get it: with no value head, and with the run's decoding settings."""
+    """Save a stage's result as users get it: with no value head, and with the run's decoding settings."""
     if as_adapter:
         model = load_adapted(stage, "no" if _is_visp(stage) else "bf16", value_head=False)
     else:

@@ -1,4 +1,4 @@
-"""LoRA on a policy, through PEFT."""
+"""Add LoRA adapters to a policy through PEFT, and save, load and merge them."""
 
 import copy
 import json
@@ -24,10 +24,12 @@ _WEIGHTS = "adapter_model.safetensors"
 
 
 def base_policy(model: Any) -> Policy:
+    """The policy inside PEFT's wrapper, or the model itself if it has none."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def add_lora(policy: Policy, config: Any) -> Any:
+    """Wrap a policy in new adapters, placed as its `lora_scope` says."""
     config = copy.deepcopy(config)
     config.task_type = config.base_model_name_or_path = config.revision = None
     config.target_modules = lora_targets(policy, config.target_modules)
@@ -76,14 +78,14 @@ def lora_targets(policy: Policy, wanted: Any) -> str:
         names = linear
     if unknown := names - linear:
         raise UserError(f"--lora_target_modules names {min(unknown)}, but the model has {', '.join(sorted(linear))}.")
-    # A tower's layer may have the name of something else, as a patch convolution called `proj` has.
+    # A vision encoder's layer may have the name of something else, as a patch convolution called `proj` has.
     others = [name for name, _ in policy.named_modules() if name.rpartition(".")[2] in names and name not in layers]
     spared = "".join(f"(?!{re.escape(name)}$)" for name in [*others, *heads] if name.startswith(tuple(scopes)))
     return rf"{spared}({'|'.join(map(re.escape, scopes))})\.(.*\.)?({'|'.join(sorted(names))})"
 
 
 def save_policy(model: Any, folder: Path) -> None:
-    """All the weights, or a PEFT adapter and the names of the models that it adapts."""
+    """Save all the weights, or a PEFT adapter and the names of the models that it adapts."""
     if not isinstance(model, PeftModel):
         model.save_pretrained(folder)
         return
@@ -114,7 +116,7 @@ def adapter_base(folder: Path) -> dict[str, Any]:
 
 
 def attach_adapter(policy: Policy, folder: Path, value_head: bool | None = None) -> Any:
-    """A saved adapter on its base, ready to train on. `value_head` adds or drops one; None keeps what was saved."""
+    """Load a saved adapter onto its base, ready to train on. `value_head` adds or drops one; None keeps it as saved."""
     with loading(folder):
         lora = LoraConfig.from_pretrained(folder)
     saved = "value_head" in (lora.modules_to_save or ())
@@ -126,14 +128,16 @@ def attach_adapter(policy: Policy, folder: Path, value_head: bool | None = None)
 
 
 def merged(model: Any) -> Any:
+    """Merge the adapter into its base, and return the plain policy."""
     base_policy(model).config.holds_merged_adapter = True
     return model.merge_and_unload().requires_grad_(True).eval()
 
 
 def load_adapter_weights(model: Any, folder: Path, may_lack: tuple[str, ...] = ()) -> None:
-    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    """Load all of an adapter's weights, or fail. Those with a name in `may_lack` may be on one side only."""
+    current = get_peft_model_state_dict(model, save_embedding_layers=False)
     with loading(folder):
         saved = load_file(folder / _WEIGHTS)
-    if wrong := [name for name in own.keys() ^ saved.keys() if not any(part in name for part in may_lack)]:
+    if wrong := [name for name in current.keys() ^ saved.keys() if not any(part in name for part in may_lack)]:
         raise UserError(f"{folder} does not fit this model: {len(wrong)} weights differ, such as {min(wrong)}.")
-    set_peft_model_state_dict(model, {name: saved.get(name, weight) for name, weight in own.items()})
+    set_peft_model_state_dict(model, {name: saved.get(name, weight) for name, weight in current.items()})

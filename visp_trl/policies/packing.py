@@ -15,7 +15,7 @@ _TOKENS_PER_ACCELERATOR_CALL = 2048
 
 
 class PackedAttention:
-    """The i-th run of queries attends to the i-th run of keys."""
+    """Attention in which the i-th run of queries attends only to the i-th run of keys."""
 
     def __init__(
         self, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device, causal: bool = False
@@ -32,7 +32,7 @@ class PackedAttention:
         self.masks = [_block_mask(queries, keys, causal, device) for queries, keys in calls]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, heads: int, dropout: float = 0.0) -> Tensor:
-        """(queries, width), and two of (keys, width), give (queries, width)."""
+        """Attend: a (queries, width) query, and a (keys, width) key and value, give (queries, width)."""
 
         def runs(states: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
             return states.unflatten(-1, (heads, -1)).transpose(0, 1)[None].split(sizes, dim=2)

@@ -1,6 +1,6 @@
-"""A vision-language policy that scores comments as it is, through a linear head on what it makes of them.
+"""The model of the linear-probe reward: a linear head on a frozen vision-language policy's features.
 
-On a thousand ratings, the head is fitted exactly, for the price of reading each comment once.
+On a thousand ratings, the head is fitted exactly, for the price of reading each completion once.
 """
 
 from collections.abc import Sequence
@@ -20,13 +20,15 @@ from visp_trl.runtime import autocast
 
 HEAD_FILE = "probe.safetensors"
 LIKELIHOODS = 7
-"""The features begin with so many figures of a comment's likelihood. The rest are its mean state."""
+"""The features begin with so many figures of a completion's likelihood. The rest are its mean state."""
 
-# The last layers are busy with the next token. These know more of whether a comment makes sense.
+# The last layers are busy with the next token. These know more of whether a completion makes sense.
 _DEPTH = 5 / 8
 
 
 class LinearProbeModel(VLMRewardModel):
+    """Scores a completion as its `features` times `head`."""
+
     head: Tensor
 
     @classmethod
@@ -48,7 +50,7 @@ class LinearProbeModel(VLMRewardModel):
 
     @torch.no_grad()
     def features(self, rows: Sequence[Row]) -> Tensor:
-        """Shape (rows, features), on the host."""
+        """The (rows, features) inputs of the head, on the host."""
         targets, order, prompt = self.read(rows, ends=1)
         head, layer = self.policy.lm_head, round(_DEPTH * len(self.policy.decoder.layers)) - 1
         with autocast(self.policy.device, self.precision):
@@ -58,13 +60,13 @@ class LinearProbeModel(VLMRewardModel):
             logprobs = projected_logprobs(last, head.weight, head.bias, on_device.packed())
         lengths = lengths_of(targets)
         each = zip(logprobs.cpu().split(lengths), inner.float().cpu().split(lengths), strict=True)
-        return torch.stack([completion_features(*one) for one in each])[torch.tensor(order).argsort()]
+        return torch.stack([completion_features(*completion) for completion in each])[torch.tensor(order).argsort()]
 
 
 def completion_features(logprobs: Tensor, states: Tensor) -> Tensor:
-    """From a comment's (tokens,) log-probabilities, its end included, and the (tokens, width) states that gave them."""
+    """One completion's features, from its (tokens,) log-probabilities and the (tokens, width) states behind them."""
     count, rising = len(logprobs), logprobs.sort().values
     parts = (logprobs, rising[:1], rising[:3], logprobs[count // 2 :], logprobs[-4:])
     likelihoods = torch.stack([logprobs.sum(), logprobs.new_tensor(count), *(part.mean() for part in parts)])
-    # The first state is the prompt's, which is the same for all its comments.
+    # The first state is the prompt's, which is the same for all its completions.
     return torch.cat([likelihoods, F.normalize(states[min(1, count - 1) :], dim=1).mean(0)])

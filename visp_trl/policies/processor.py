@@ -1,4 +1,4 @@
-"""What every family's processor shares: the prompt's wording and limits, and how comments are decoded."""
+"""The processor interface: from rows to a policy's inputs, and from its tokens back to text."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Decoding:
-    """How comments are written at inference."""
+    """How completions are generated at inference. The fields are those of `InferenceSettings`."""
 
     method: str = "sample"
     k: int = 5
@@ -57,15 +57,18 @@ class Decoding:
 
 @dataclass
 class PolicyProcessor(PushToHubMixin):
-    """A family gives the methods that raise here, and `from_pretrained` and `save_pretrained`."""
+    """Turns rows into a policy's inputs, and holds the settings that are saved with the policy.
+
+    A family implements the methods that raise here, and `from_pretrained`.
+    """
 
     reads_descriptions: ClassVar[bool] = False
-    """Whether a description's words can take a picture's place."""
+    """Whether a description's words can take an image's place."""
 
     tokenizer: Any
     vocabulary_size: int
     extractors: dict[str, str] = field(default_factory=lambda: {"ocr": DEFAULT_EXTRACTORS["ocr"]})
-    """The prompt's parts that come from the picture, each with the tool that reads it from a new one."""
+    """The prompt's parts that come from the image, each with the tool that reads it from a new one."""
     max_prompt_length: int = 256
     max_new_tokens: int = 64
     decoding: Decoding = field(default_factory=Decoding)
@@ -74,43 +77,52 @@ class PolicyProcessor(PushToHubMixin):
     prompt_template: str | None = None
     """None leaves the prompt to the task."""
     needs_target: bool = True
-    """Whether every post that the model learnt from had one, and its prompt shows it."""
+    """Whether every example that the model learnt from had one, and its prompt shows it."""
     max_image_tokens: int = field(default=DEFAULT_IMAGE_TOKENS, kw_only=True)
-    """The setting that gave the pictures' resolution, which the family saves."""
+    """The setting that gave the images' resolution, which the family saves."""
     task_name: str | None = field(default=None, kw_only=True)
     """What `--task` gave, if anything."""
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
-    """Those of the model's decoder, without any that open every comment."""
+    """Those of the model's decoder, without any that open every completion."""
 
     def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
-        """All that the image tower reads of a row."""
+        """The vision encoder's inputs for a row. It runs in a data loader's workers, and so has no model."""
         raise NotImplementedError
 
     def image_key(self, row: Mapping[str, Any]) -> str:
-        """Equal for rows with equal results of `preprocess_image`."""
+        """The feature cache's key for a row: equal wherever the results of `preprocess_image` are."""
         raise NotImplementedError
 
     def image_settings(self) -> object:
         """The settings that `preprocess_image` depends on."""
         raise NotImplementedError
 
-    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
-        """The policy's `prompt`."""
+    def assemble(self, rows: Rows, images: Sequence[EncodedImage]) -> dict[str, Any]:
+        """Put a batch's prompts together.
+
+        Args:
+            rows: The examples.
+            images: For each, the result of `preprocess_image` or of the policy's `encode_images`.
+
+        Returns:
+            The keyword arguments that the policy takes as `prompt`.
+        """
         raise NotImplementedError
 
     def count_tokens(self, prompt: str) -> int:
+        """The length of a prompt's text, as `max_prompt_length` counts it."""
         raise NotImplementedError
 
     def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without an end token."""
+        """Each text's token ids, without an end token. Text that spells a control token stays text."""
         raise NotImplementedError
 
     def end_token_ids(self) -> list[int]:
-        """References end with the first."""
+        """The tokens that end a completion. References end with the first."""
         raise NotImplementedError
 
     def control_token_ids(self) -> set[int]:
-        """Tokens that are no text."""
+        """The tokens that stand for no text, and so are never sampled."""
         return set(self.tokenizer.all_special_ids)
 
     def completion_room(self, row: Mapping[str, Any] | None = None) -> int:
@@ -128,14 +140,15 @@ class PolicyProcessor(PushToHubMixin):
 
     @property
     def prompt_columns(self) -> list[str]:
-        """The template's fields that a row must bring, since no tool reads them from its picture."""
+        """The template's fields that a row must bring, since no tool reads them from its image."""
         return [name for name in template_fields(self.prompt_template or "") if name not in PARTS]
 
     def prompt(self, row: Mapping[str, Any]) -> str:
+        """The text of a row's prompt, before any cut."""
         return build_prompt(row, self.extractors, self.controls, self.prompt_template, self.task)
 
     def fitted_prompt(self, row: Mapping[str, Any]) -> str:
-        """The prompt within its length limit: the longest of what was read from the picture loses its end."""
+        """The prompt within its length limit: the longest of what was read from the image loses its end."""
 
         def cut_to(characters: int) -> str:
             parts = {part: row.get(part) or "" for part in self.extractors}
@@ -150,13 +163,13 @@ class PolicyProcessor(PushToHubMixin):
         return cut_to(bisect_left(range(1, len(whole)), True, key=lambda characters: is_long(cut_to(characters))))
 
     def overlong(self, rows: Rows) -> list[int]:
-        """The places of the rows whose prompts pass the length limit with nothing read from the picture."""
+        """The indices of the rows whose prompts pass the length limit even with nothing read from the image."""
         bare = (build_prompt(row, (), self.controls, self.prompt_template, self.task) for row in rows)
-        return [place for place, prompt in enumerate(bare) if self.count_tokens(prompt) > self.max_prompt_length]
+        return [index for index, prompt in enumerate(bare) if self.count_tokens(prompt) > self.max_prompt_length]
 
     def check_targets(self, rows: Rows) -> None:
         """Refuse a target, or another field, that the prompt's length limit would cut."""
-        if long := [str(rows[place].get("id", place + 1)) for place in self.overlong(rows)]:
+        if long := [str(rows[index].get("id", index + 1)) for index in self.overlong(rows)]:
             raise UserError(
                 f"The {'target' if self.prompt_template is None else 'filled template'} of post {', '.join(long)} "
                 f"does not fit in a prompt of {self.max_prompt_length} tokens. "
@@ -164,23 +177,23 @@ class PolicyProcessor(PushToHubMixin):
             )
 
     def overlong_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> dict[int, str]:
-        """By a row's place, what the model has no room for. A cell is a comment, a list of them, or empty."""
+        """Why a row's completions do not fit, by its index. A cell is a completion, a list of them, or empty."""
         reasons, surely_fits = {}, max(self.max_new_tokens, self.completion_room())
-        for place, row in enumerate(rows):
+        for index, row in enumerate(rows):
             for column in filter(row.get, columns):
                 texts = row[column] if isinstance(row[column], list | tuple) else [row[column]]
                 tokens = 1 + max(map(len, self.tokenize_completions([str(text) for text in texts])))
                 if tokens > surely_fits and tokens > (room := self.completion_room(row)):
-                    reasons[place] = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
+                    reasons[index] = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
         return reasons
 
     def check_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
-        """Refuse, by row, the comments that the model cannot read whole."""
+        """Refuse, by row, the completions that the model cannot read whole."""
         reasons = self.overlong_completions(rows, columns)
-        refuse_overlong({rows[place].get("id", place + 1): reason for place, reason in reasons.items()})
+        refuse_overlong({rows[index].get("id", index + 1): reason for index, reason in reasons.items()})
 
     def completion_labels(self, texts: Sequence[str | None]) -> Tensor:
-        """Labels: each whole text and the end token, padded with -100. None has no token."""
+        """The (texts, tokens) labels: each whole text and the end token, padded with -100. None has no token."""
         encoded, end = self.tokenize_completions([text or "" for text in texts]), self.end_token_ids()[0]
         rows = [
             torch.tensor([IGNORED] if text is None else [*ids, end]) for text, ids in zip(texts, encoded, strict=True)
@@ -188,14 +201,16 @@ class PolicyProcessor(PushToHubMixin):
         return pad_sequence(rows, batch_first=True, padding_value=IGNORED)
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        """The text of each completion, without its end token."""
         ends = self.end_token_ids()
-        words = [[token for token in own if token not in ends] for own in ids]
+        words = [[token for token in tokens if token not in ends] for tokens in ids]
         return [
-            self.tokenizer.decode(own, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
-            for own in words
+            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+            for tokens in words
         ]
 
     def sampling_rules(self, temperature: float = 1.0, top_k: int = 0, min_new_tokens: int = 0) -> SamplingRules:
+        """The rules to sample under, with this model's end tokens, banned tokens and length limit."""
         ends, size = self.end_token_ids(), self.vocabulary_size
         # These would vanish from the text, so the reward could not see them.
         banned = {*self.control_token_ids(), *range(len(self.tokenizer), size)} - set(ends)
@@ -205,13 +220,14 @@ class PolicyProcessor(PushToHubMixin):
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
         raise NotImplementedError
 
-    def write_settings(self, folder: str | Path, **own: Any) -> None:
+    def write_settings(self, folder: str | Path, **family_fields: Any) -> None:
+        """Save the fields that all families share, and those of this one."""
         shared = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"decoding": asdict(self.decoding)}
-        write_json(Path(folder, PROCESSOR_FILE), {**STAMP, **own, **shared})
+        write_json(Path(folder, PROCESSOR_FILE), {**STAMP, **family_fields, **shared})
 
 
 def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What `write_settings` wrote: the shared fields, and the whole file."""
+    """Read what `write_settings` wrote. Returns the shared fields as a constructor takes them, and the whole file."""
     if not (folder / PROCESSOR_FILE).exists():
         raise UserError(
             f"{name} does not hold a saved policy. In a run's folder, that is `model`, `sft` or `ppo`. "

@@ -1,4 +1,4 @@
-"""A vision-language model that scores comments on a picture. Its value head is the scoring head."""
+"""A vision-language reward model: a policy whose value head scores whole completions."""
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -23,7 +23,7 @@ from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.policies.vlm.weights import is_quantised
 from visp_trl.runtime import autocast
 
-_OWN_FIELDS = ("scores_comments", "plain_text", "probe")
+_REWARD_FIELDS = ("scores_comments", "plain_text", "probe")
 
 
 def is_vlm_reward_model(config: Any) -> bool:
@@ -31,7 +31,7 @@ def is_vlm_reward_model(config: Any) -> bool:
 
 
 class VLMRewardModel:
-    """Rows have `text`, `image` and the prompt's parts. Those of one post share one reading of it."""
+    """Scores rows that have `text`, `image` and the prompt's parts. Rows with one prompt share one reading of it."""
 
     def __init__(self, model: Any, processor: PolicyProcessor, precision: str, use_cache: bool) -> None:
         self.model, self.processor, self.precision = model, processor, precision
@@ -40,7 +40,7 @@ class VLMRewardModel:
 
     @classmethod
     def from_base(cls, name: str, precision: str, *, lora_r: int, plain_text: bool, **processor_fields: Any) -> Self:
-        """With a new adapter and head. The tower is frozen and held as a policy's is, so that they share a cache."""
+        """Start with a new adapter and head. The vision encoder is frozen as a policy's is, so they share a cache."""
         policy = VLMPolicy.from_base(name, freeze_image_encoder=True, precision=precision)
         processor = VLMProcessor.for_model(policy, needs_target=False, **processor_fields)
         policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
@@ -57,7 +57,7 @@ class VLMRewardModel:
         return cls(policy, VLMProcessor.from_pretrained(folder), precision, use_cache=False)
 
     def cache_images(self) -> None:
-        """From now on, each `image` must be a path."""
+        """Keep the images' states on disk. From now on, each `image` must be a path."""
         self.prompts = PromptEncoder(self.policy, self.processor, self.precision)
 
     def save_pretrained(self, folder: Path) -> None:
@@ -65,7 +65,7 @@ class VLMRewardModel:
         self.processor.save_pretrained(folder)
 
     def export(self, folder: Path) -> None:
-        """An adapter, unless its base is a folder that nobody else has. Training cannot go on afterwards."""
+        """Save the final model: as an adapter, unless its base is a local folder. Training cannot go on afterwards."""
         if isinstance(self.model, PeftModel) and Path(self.policy.origin["policy_model"]).is_absolute():
             self.model = self._dequantised() if is_quantised(self.policy.config) else merged(self.model.float())
         self.save_pretrained(folder)
@@ -75,40 +75,42 @@ class VLMRewardModel:
         with TemporaryDirectory() as scratch:
             save_policy(self.model, Path(scratch))
             policy = VLMPolicy.from_pretrained(scratch, dequantize=True, device=torch.device("cpu"))
-        policy.config.update({name: value for name, value in vars(self.policy.config).items() if name in _OWN_FIELDS})
+        policy.config.update(
+            {name: value for name, value in vars(self.policy.config).items() if name in _REWARD_FIELDS}
+        )
         return policy
 
     def posts(self, rows: Sequence[Row]) -> list[list[int]]:
-        """The places of each post's rows."""
-        places: dict[Hashable, list[int]] = {}
-        for place, row in enumerate(rows):
-            picture = row["image"] if isinstance(row["image"], str) else id(row["image"])
-            places.setdefault((picture, self.processor.prompt(row)), []).append(place)
-        return list(places.values())
+        """The rows' indices, grouped by image and prompt."""
+        indices: dict[Hashable, list[int]] = {}
+        for index, row in enumerate(rows):
+            image = row["image"] if isinstance(row["image"], str) else id(row["image"])
+            indices.setdefault((image, self.processor.prompt(row)), []).append(index)
+        return list(indices.values())
 
     def read(self, rows: Sequence[Row], ends: int) -> tuple[Targets, list[int], dict[str, Any]]:
-        """Each post's comments, closed by so many end tokens; the rows' places in that order; and the posts' prompt."""
-        posts, end = self.posts(rows), self.processor.end_token_ids()[0]
+        """Batch the rows: their completions with `ends` end tokens, their indices in that order, and the prompt."""
+        groups, end = self.posts(rows), self.processor.end_token_ids()[0]
         texts = as_read_by(self.policy.config, [row["text"] for row in rows])
         self.processor.check_completions(
             [{"id": f"with {row['text'][:40]!r}", **row, "text": text} for row, text in zip(rows, texts, strict=True)]
         )
-        comments = [torch.tensor(ids + [end] * ends) for ids in self.processor.tokenize_completions(texts)]
-        padded = pad_sequence(comments, batch_first=True, padding_value=IGNORED)
-        ids = pad_sequence([padded[own] for own in posts], batch_first=True, padding_value=IGNORED)
-        order = [place for own in posts for place in own]
-        return Targets(ids, ids != IGNORED), order, self.prompts([rows[own[0]] for own in posts])
+        completions = [torch.tensor(ids + [end] * ends) for ids in self.processor.tokenize_completions(texts)]
+        padded = pad_sequence(completions, batch_first=True, padding_value=IGNORED)
+        ids = pad_sequence([padded[group] for group in groups], batch_first=True, padding_value=IGNORED)
+        order = [index for group in groups for index in group]
+        return Targets(ids, ids != IGNORED), order, self.prompts([rows[group[0]] for group in groups])
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
-        """Shape (rows,): the head on the mean of the states after each of a comment's tokens, its end included."""
+        """The (rows,) scores: the head on the mean state after each of a completion's tokens, its end included."""
         # States are those that predict a token, so the state after the end needs one more.
         targets, order, prompt = self.read(rows, ends=2)
         with autocast(self.policy.device, self.precision):
             (states,) = self.policy.completion_states([targets], **prompt)
-        means = [own[1:].float().mean(0) for own in states.split(lengths_of(targets))]
+        means = [completion_states[1:].float().mean(0) for completion_states in states.split(lengths_of(targets))]
         return self.policy.values(torch.stack(means))[torch.tensor(order).argsort()]
 
 
 def lengths_of(targets: Targets) -> list[int]:
-    """Those of its comments, without the places that only pad a post."""
+    """The lengths of the real completions, without those that only pad a prompt's group."""
     return [length for length in targets.mask.sum(2).flatten().tolist() if length]

@@ -13,7 +13,7 @@ Cases = Mapping[str, Mapping[str, Changes]]
 
 CHANGE_INFERENCE = {*InferenceSettings.model_fields, "ranker"}
 CHANGE_PPO = {"reward", "algorithm", "aux_loss", *(name for name in flat_fields() if name.startswith("ppo_"))}
-# The rest would give a case other posts, another detector or other metrics than the case it is compared with.
+# The rest would give a case other examples, another detector or other metrics than the case it is compared with.
 _CHANGEABLE = {
     *CHANGE_INFERENCE,
     *CHANGE_PPO,
@@ -50,7 +50,7 @@ TABLE_3: Cases = {
 
 
 def choose_cases(names: Sequence[str], file: Path | None = None) -> Cases:
-    """A name is a part, such as `b`, or one case, such as `a:ocr`. None at all means every case."""
+    """Pick cases by name: a part, such as `b`, or one case, such as `a:ocr`. No name at all means every case."""
     parts = _read_cases(file) if file else TABLE_3
     known = [*parts, *(f"{part}:{case}" for part, cases in parts.items() for case in cases)]
     if unknown := [name for name in names if name not in known]:
@@ -58,7 +58,9 @@ def choose_cases(names: Sequence[str], file: Path | None = None) -> Cases:
             f"There is no case `{unknown[0]}`.{did_you_mean(unknown[0], known)} Choose from {' '.join(known)}."
         )
     chosen = {
-        part: {case: one for case, one in cases.items() if not names or part in names or f"{part}:{case}" in names}
+        part: {
+            case: changes for case, changes in cases.items() if not names or part in names or f"{part}:{case}" in names
+        }
         for part, cases in parts.items()
     }
     return {part: cases for part, cases in chosen.items() if cases}
@@ -68,7 +70,7 @@ def _read_cases(file: Path) -> Cases:
     if not file.is_file():
         raise UserError(f"--cases_file {file} is not a file.")
     parts = read_yaml(file)
-    if not (parts and isinstance(parts, dict) and all(own and isinstance(own, dict) for own in parts.values())):
+    if not (parts and isinstance(parts, dict) and all(cases and isinstance(cases, dict) for cases in parts.values())):
         raise UserError(f"{file} must hold parts, each with its cases, as in `speed: {{fast: {{ppo_k: 2}}}}`.")
     return {
         str(part): {str(case): _checked(changes, f"{file}, {part}:{case}") for case, changes in cases.items()}

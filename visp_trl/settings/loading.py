@@ -1,4 +1,4 @@
-"""Presets, YAML files and flags, as one flat set of names. A flag beats the file."""
+"""Load settings from presets, YAML files and flags, which share one flat set of names. A flag beats the file."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,6 +28,7 @@ def presets() -> list[str]:
 
 
 def flat_fields(model: type[BaseModel] = Settings) -> dict[str, FieldInfo]:
+    """Every setting by its flag's name, in which a stage's have its prefix."""
     fields = {name: field for name, field in model.model_fields.items() if name not in STAGES}
     for stage in STAGES:
         if stage in model.model_fields:
@@ -37,6 +38,7 @@ def flat_fields(model: type[BaseModel] = Settings) -> dict[str, FieldInfo]:
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
+    """The settings' values by their flags' names."""
     values = settings.model_dump(exclude=set(_REPLACED_BY_POLICY_MODEL if settings.policy_model else ()))
     for stage in STAGES:
         values |= {f"{stage}_{name}": value for name, value in values.pop(stage).items()}
@@ -48,9 +50,20 @@ def to_yaml(settings: Settings) -> str:
 
 
 def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) -> Settings:
-    """Settings from a preset's name (None is the plain defaults) or a YAML file. `overrides` have the flags' names."""
-    preset, own = ({}, {}) if config is None else _read_config(config)
-    values = _layered(preset, _changed(own, overrides))
+    """Load a run's settings, as `visp train` does.
+
+    Args:
+        config: A preset's name, a YAML file, or None for the plain defaults.
+        **overrides: Values that beat the config's, under the flags' names, such as `ppo_k=3`.
+
+    Returns:
+        The validated settings.
+
+    Raises:
+        UserError: If a name is unknown or a value is wrong.
+    """
+    preset, from_file = ({}, {}) if config is None else _read_config(config)
+    values = _layered(preset, _changed(from_file, overrides))
     if values.get("output_dir") is None:
         values["output_dir"] = str(Path("runs", Path(config or "default").stem))
     fields = flat_fields()
@@ -65,9 +78,9 @@ def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) 
         else:
             nested[name] = value
     settings = validated(Settings, nested)
-    if "reward" not in own | overrides:  # a preset's rewards give way to the task, as the default does
+    if "reward" not in from_file | overrides:  # a preset's rewards give way to the task, as the default does
         settings.model_fields_set.discard("reward")
-    settings._given = _sources(own, Source.FILE) | _sources(overrides, Source.FLAG)
+    settings._given = _sources(from_file, Source.FILE) | _sources(overrides, Source.FLAG)
     return settings
 
 
@@ -81,6 +94,7 @@ def algorithm_defaults(algorithm: Any) -> dict[str, Any]:
 
 
 def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--") -> Model:
+    """Build `model` from `values`, or raise a `UserError` that names each wrong one behind `prefix`."""
     if "reward_options" in values:
         values = {**values, "reward_options": read_options(values["reward_options"])}
     try:
@@ -94,6 +108,7 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "--")
 
 
 def column_map(pairs: Iterable[str]) -> dict[str, str]:
+    """Parse the OURS=YOURS pairs of `--columns`."""
     columns: dict[str, str] = {}
     for pair in pairs:
         ours, _, theirs = pair.partition("=")
@@ -105,7 +120,7 @@ def column_map(pairs: Iterable[str]) -> dict[str, str]:
 
 
 def read_yaml(path: Path) -> Any:
-    """A file of settings. One that takes text gets it as typed, so that `output_dir: 1.10` is not 1.1."""
+    """Read a file of settings. One that takes text gets it as typed, so that `output_dir: 1.10` is not 1.1."""
     texts = [name for name, field in flat_fields().items() if str in (field.annotation, *get_args(field.annotation))]
     try:
         values = parse_yaml(path.read_bytes(), path, set(texts) - {"reward_options"})
@@ -117,7 +132,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def _sources(values: Mapping[str, Any], source: Source) -> dict[str, Source]:
-    """A run's own settings spell out every name, whether it was asked for or not."""
+    """Where each value came from. A run's stored settings spell out every name, asked for or not."""
     is_stored = all(f"{stage}_{name}" in values for stage in STAGES for name in Stage.model_fields)
     return dict.fromkeys(values, Source.STORED if is_stored else source)
 
@@ -132,7 +147,7 @@ def _as_meant(value: Any, field: FieldInfo) -> Any:
 
 
 def _changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings spell out all its algorithm's defaults. Another algorithm brings its own."""
+    """Apply changes. Stored settings spell out their algorithm's defaults, so another algorithm resets those."""
     before = values.get("algorithm", DEFAULT_ALGORITHM)
     algorithm = changes.get("algorithm", before)
     plain = {name: flat_fields()[name].default for name in algorithm_defaults(before) | algorithm_defaults(algorithm)}
@@ -141,15 +156,15 @@ def _changed(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     return {**values, **plain, **algorithm_defaults(algorithm), **changes}
 
 
-def _layered(preset: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """What the user gave beats all. An algorithm's defaults beat a preset that was written for another."""
-    policy_model = (preset | own).get("policy_model")
-    if policy_model and (given := [name for name in _REPLACED_BY_POLICY_MODEL if name in own]):
+def _layered(preset: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+    """Put the user's values over a preset's. An algorithm's defaults beat a preset that was written for another."""
+    policy_model = (preset | asked).get("policy_model")
+    if policy_model and (given := [name for name in _REPLACED_BY_POLICY_MODEL if name in asked]):
         raise UserError(f"--{given[0]} has no meaning with --policy_model {policy_model}. Drop one of them.")
     written_for = preset.get("algorithm", DEFAULT_ALGORITHM)
-    algorithm, preset = own.get("algorithm", written_for), _for_policy(preset, policy_model)
+    algorithm, preset = asked.get("algorithm", written_for), _for_policy(preset, policy_model)
     defaults = algorithm_defaults(algorithm)
-    return (defaults | preset if algorithm == written_for else preset | defaults) | own
+    return (defaults | preset if algorithm == written_for else preset | defaults) | asked
 
 
 def _for_policy(values: Mapping[str, Any], policy_model: Any) -> dict[str, Any]:

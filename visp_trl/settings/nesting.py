@@ -7,7 +7,7 @@ TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} lists or objects inside eac
 
 
 def is_too_deep(value: object, limit: int = MAX_DEPTH) -> bool:
-    """Without recursion, so that any depth can be measured."""
+    """Whether lists and mappings nest beyond `limit`. It does not recurse, so any depth can be measured."""
     level = [value]
     for _ in range(limit + 1):
         containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}

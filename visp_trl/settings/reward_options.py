@@ -61,21 +61,21 @@ class JudgeOptions(Connection):
     request: dict[str, Any] = setting({}, "Further fields of each request; null removes one.")
 
 
-# A saved model neither tells where its maker's judge was, nor has a say in where its user's pictures and key go.
+# A saved model neither tells where its maker's judge was, nor has a say in where its user's images and key go.
 USERS_OWN = frozenset({*Connection.model_fields, "url", "request"})
 
 
 def read_options(given: Any) -> dict[str, dict[str, Any]]:
-    """From a mapping, or from JSON or YAML text. No message quotes a value, which may be a secret."""
+    """Read `reward_options` from a mapping, JSON or YAML. No message quotes a value, which may be a secret."""
     if isinstance(given, str):
         given = _parsed(given)
     if is_too_deep({"reward_options": given}):  # as a config holds them
         raise UserError(f"--reward_options {TOO_DEEP}. Flatten it.")
     given = {} if given is None else given
-    if not (isinstance(given, Mapping) and all(isinstance(own, Mapping | None) for own in given.values())):
+    if not (isinstance(given, Mapping) and all(isinstance(options, Mapping | None) for options in given.values())):
         raise UserError("--reward_options must map each reward's name to its options, as in '{brief: {limit: 12}}'.")
     try:
-        return json.loads(json.dumps({name: dict(own or {}) for name, own in given.items()}, allow_nan=False))
+        return json.loads(json.dumps({name: dict(options or {}) for name, options in given.items()}, allow_nan=False))
     except (TypeError, ValueError):
         raise UserError(
             "--reward_options may hold only text, finite numbers, true, false, null, lists and mappings. Give a date "
@@ -106,6 +106,7 @@ def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def checked(model: type[Model], options: Options, reward: str) -> Model:
+    """Validate one reward's options as `model`."""
     refuse_unknown(options, model.model_fields, reward)
     try:
         return model(**options)
@@ -133,16 +134,16 @@ def refuse_unknown_rewards(options: RewardOptions, names: Collection[str]) -> No
 
 
 def deciding(options: RewardOptions) -> dict[str, dict[str, Any]]:
-    """Without those of an LLM judge that change no score, so that a stopped job can go on with others."""
+    """The options that decide scores: without an LLM judge's connection, which a stopped job may change."""
     kept = {
         reward: {
             name: value
-            for name, value in own.items()
+            for name, value in given.items()
             if not (name in Connection.model_fields and re.fullmatch(rf"{JUDGE}|{LLM_JUDGE}(_\d+|:.*)?", reward))
         }
-        for reward, own in options.items()
+        for reward, given in options.items()
     }
-    return {reward: own for reward, own in kept.items() if own}
+    return {reward: given for reward, given in kept.items() if given}
 
 
 def texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
@@ -160,19 +161,19 @@ def texts_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
 def is_private(name: str, value: Any) -> bool:
     """Whether a plug-in's option looks like a secret or an address."""
     return any(
-        "://" in text or any(_SECRET.fullmatch(one) or _ADDRESS.fullmatch(one) for one in _snake(names).split())
+        "://" in text or any(_SECRET.fullmatch(word) or _ADDRESS.fullmatch(word) for word in _snake(names).split())
         for names, text in texts_in(value, name)
     )
 
 
 def public_options(options: RewardOptions) -> dict[str, dict[str, Any]]:
-    """Numbers and switches alone, since any text could be a secret or a path."""
+    """The options as a card may show them: numbers and switches alone, since any text could be a secret or a path."""
     return {
         re.split(r"[/\\]", reward.rstrip("/\\"))[-1]: {
             name: value if isinstance(value, int | float | None) and not is_private(name, "") else "(not shown)"
-            for name, value in own.items()
+            for name, value in given.items()
         }
-        for reward, own in options.items()
+        for reward, given in options.items()
     }
 
 

@@ -39,15 +39,18 @@ class Source(IntEnum):
 
 
 def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    """Declare a setting: its default, its line in `--help_all`, and pydantic's limits."""
     return Field(default, description=meaning, **limits)
 
 
 class Section(BaseModel):
+    """A group of settings that refuses unknown names and numbers that are not finite."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Stage(Section):
-    """These have the names and meanings of Transformers' `TrainingArguments`."""
+    """The schedule of one training stage, with the names and meanings of Transformers' `TrainingArguments`."""
 
     num_train_epochs: float = setting(3, "Passes over the data. 0 skips SFT or PPO.", ge=0)
     max_steps: int = setting(-1, "Optimizer steps, in place of epochs. 0 skips SFT or PPO.", ge=-1)
@@ -118,12 +121,16 @@ GAE_SETTINGS = ("gamma", "gae_lambda", "value_coef", "value_clip_range")
 
 
 class PPOSettings(RLSettings, Stage):
+    """The `--ppo_` flags: the RL stage, with any algorithm."""
+
     num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
     learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
     metric_for_best_model: Literal["reward", "loss"] | None = setting(None, _BEST)
 
 
 class InferenceSettings(Section):
+    """How a trained model generates."""
+
     k: int = setting(5, "Comments written at inference, of which the best is returned.", ge=1, le=256)
     decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are written.")
     temperature: float = setting(1.0, "Temperature of sampling at inference.", gt=0)
@@ -133,6 +140,8 @@ class InferenceSettings(Section):
 
 
 class RunSettings(Section):
+    """The run's folder, machine and data."""
+
     output_dir: str | None = setting(None, "The run's folder. By default runs/ and the config's name.")
     overwrite_output_dir: bool = setting(False, "Delete the run that is in the folder, and start again.")
     keep_optimizer_state: bool = setting(False, "Keep a finished stage's checkpoints whole, to train on from them.")
@@ -159,6 +168,8 @@ class RunSettings(Section):
 
 
 class PolicySettings(Section):
+    """The policy, its prompt, and what it learns from."""
+
     policy_model: str | None = setting(None, "A vision-language model, in place of ViSP's text model and encoder.")
     max_image_tokens: int = setting(
         256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
@@ -198,6 +209,8 @@ class PolicySettings(Section):
 
 
 class ReportSettings(Section):
+    """The report's judge and metrics."""
+
     judge: str | None = setting(None, "An independent text classifier (`visp train-judge`), or llm_judge:MODEL.")
     reward_options: dict[str, dict[str, Any]] = setting({}, "Each reward's options, by its name, as JSON or YAML.")
     sentence_model: str = setting(SENTENCE_MODEL, "For Sent-BERT and relevance.")
@@ -210,7 +223,7 @@ class ReportSettings(Section):
 
 
 class LoRASettings(Section):
-    """TRL's flags."""
+    """LoRA, under TRL's flags."""
 
     use_peft: bool = setting(False, "Train LoRA adapters in the text model.")
     lora_r: int = setting(16, "LoRA's rank.", ge=1)
@@ -224,6 +237,8 @@ class LoRASettings(Section):
 
 
 class HubSettings(Section):
+    """Uploads to the Hub."""
+
     push_to_hub: bool = setting(
         False, "Upload checkpoints and the final model. All stay in the history, and count against your quota."
     )
@@ -233,6 +248,11 @@ class HubSettings(Section):
 
 
 class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, PolicySettings, RunSettings):
+    """All the settings of a run, as `load_settings` returns them. `visp train --help_all` describes each.
+
+    A stage's settings are nested: the flag `--ppo_k` is `settings.ppo.k`.
+    """
+
     sft: SFTSettings = SFTSettings()
     ppo: PPOSettings = PPOSettings()
     _given: dict[str, Source] = PrivateAttr({})
@@ -248,7 +268,7 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
         return ALGORITHMS[self.algorithm]
 
     def __eq__(self, other: object) -> bool:
-        """By the values, wherever they came from."""
+        """Compare by the values, wherever they came from."""
         return isinstance(other, Settings) and vars(self) == vars(other)
 
     @model_validator(mode="before")

@@ -24,7 +24,7 @@ _NUMBERS = {
 
 
 def parse_yaml(text: str | bytes, source: object, text_keys: Collection[str] = ()) -> Any:
-    """Keys stay as typed, and so do numbers under `text_keys`, outside `reward_options`. May raise a `YAMLError`."""
+    """Parse YAML, or raise a `YAMLError`. Keys stay as typed, as do numbers under a setting of `text_keys`."""
     try:
         return _Loader(text, source, text_keys).get_single_data()
     except UserError:
@@ -78,7 +78,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _measure(self, node: yaml.Node) -> None:
-        """Aliases can make a short text stand for endless values. One that points above itself has no size yet."""
+        """Refuse aliases that make a short text stand for endless values. One that points above itself has no size."""
         children = [] if isinstance(node, yaml.ScalarNode) else node.value
         values = [child[1] if isinstance(child, tuple) else child for child in children]
         self.sizes[node] = 1 + sum(self.sizes.get(value, MAX_VALUES) for value in values)

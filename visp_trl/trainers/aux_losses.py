@@ -1,4 +1,4 @@
-"""Losses that are added to PPO's."""
+"""Auxiliary losses, which are added to the RL algorithm's: the built-in ones, and those of users."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,25 +17,33 @@ from visp_trl.errors import UserError
 from visp_trl.losses.contrastive import contrastive_loss
 from visp_trl.losses.cross_entropy import cross_entropy
 from visp_trl.losses.ranking import ranking_loss
+from visp_trl.policies.interface import PolicyOutput
+from visp_trl.trainers.base import BaseTrainer
 from visp_trl.trainers.checkpoints import LOSS_OPTIMIZER
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
+_FILE = "losses.safetensors"
 _TORCH = torch.__path__[0]
 
 
 @dataclass(frozen=True)
 class AuxLoss:
-    """`function(rollout, outputs)` calls no model and returns a scalar: a mean over the micro-batch's prompts.
+    """A further loss of the RL stage.
 
-    If it is a module, or a module's method, that module's weights train too.
+    Args:
+        name: It is logged as `loss/NAME`.
+        function: Called as `function(rollout, outputs)`, with a `Rollout` and a `PolicyOutput`. It calls no model, and
+            returns a scalar: a mean over the micro-batch's prompts. If it is a module, or a module's method, that
+            module's weights train too.
+        weight: What its value is multiplied by.
     """
 
     name: str
-    function: Callable[[Rollout, Any], Tensor]
+    function: Callable[[Rollout, PolicyOutput], Tensor]
     weight: float = 1.0
 
-    def __call__(self, rollout: Rollout, outputs: Any) -> Tensor:
+    def __call__(self, rollout: Rollout, outputs: PolicyOutput) -> Tensor:
         with self.blamed():
             value = self.function(rollout, outputs)
         if not isinstance(value, Tensor) or value.ndim:
@@ -44,11 +52,12 @@ class AuxLoss:
 
     @property
     def module(self) -> nn.Module | None:
+        """The module that holds the loss's own weights, if it has any."""
         function = getattr(self.function, "func", self.function)  # of a `partial`
         owner = getattr(function, "__self__", function)
         return owner if isinstance(owner, nn.Module) else None
 
-    def has_gradient(self, value: Tensor, outputs: Any, policy: nn.Module) -> bool:
+    def has_gradient(self, value: Tensor, outputs: PolicyOutput, policy: nn.Module) -> bool:
         """Whether `value` leads back to anything that trains. `requires_grad` can be set on a mere number."""
         ends = {output.grad_fn for output in outputs.to_tuple()}
         waiting, seen = list[Any]([value.grad_fn]), set[Any]([None])
@@ -73,30 +82,31 @@ class AuxLoss:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """Turn an error inside this block into a `UserError` that names the loss and its line."""
         try:
             yield
         except (UserError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            place = next((frame for frame in reversed(frames) if not frame.filename.startswith(_TORCH)), frames[-1])
+            origin = next((frame for frame in reversed(frames) if not frame.filename.startswith(_TORCH)), frames[-1])
             raise UserError(
-                f"The auxiliary loss `{self.name}` raised {type(error).__name__}: {error} ({place.filename}, line "
-                f"{place.lineno}). A loss is called as loss(rollout, outputs)."
+                f"The auxiliary loss `{self.name}` raised {type(error).__name__}: {error} ({origin.filename}, line "
+                f"{origin.lineno}). A loss is called as loss(rollout, outputs)."
             ) from error
 
 
 def configured_losses(args: PPOConfig, has_references: bool) -> list[AuxLoss]:
     """The built-in losses that the config gives a weight."""
 
-    def ce(rollout: Rollout, outputs: Any) -> Tensor:
+    def ce(rollout: Rollout, outputs: PolicyOutput) -> Tensor:
         return cross_entropy(outputs.label_logprobs, args.ce_reduction, rollout.label_tokens)
 
-    def contrastive(rollout: Rollout, outputs: Any) -> Tensor:
+    def contrastive(rollout: Rollout, outputs: PolicyOutput) -> Tensor:
         negatives = rollout.differs_from_best & rollout.told_apart
         return contrastive_loss(outputs.embeddings, rollout.best, negatives, args.contrastive_temperature)
 
-    def ranking(rollout: Rollout, outputs: Any) -> Tensor:
+    def ranking(rollout: Rollout, outputs: PolicyOutput) -> Tensor:
         return ranking_loss(outputs.logprobs, rollout.candidates.mask, rollout.rewards)
 
     losses = [
@@ -107,18 +117,15 @@ def configured_losses(args: PPOConfig, has_references: bool) -> list[AuxLoss]:
     return [loss for loss in losses if loss.weight]
 
 
-_FILE = "losses.safetensors"
-
-
 class LossWeights(TrainerCallback):
-    """They follow the policy's kind of optimizer and its learning rate.
+    """Trains the weights of auxiliary losses, with the policy's kind of optimizer and its learning rate.
 
     Their optimizer is a second one, so the policy's files are the same with and without them.
     """
 
-    def __init__(self, losses: Sequence[AuxLoss], trainer: Any) -> None:
+    def __init__(self, losses: Sequence[AuxLoss], trainer: BaseTrainer) -> None:
         self.trainer, args = trainer, trainer.args
-        # By place, since a loss's name may hold a dot.
+        # By index, since a loss's name may hold a dot.
         self.modules = nn.ModuleList(loss.module for loss in losses if loss.module is not None).to(args.device)
         of_policy = set(trainer.model.parameters())
         named = {
@@ -154,7 +161,7 @@ class LossWeights(TrainerCallback):
         _copy_from_first_process(list(self.modules.buffers()))
 
     def _average_gradients(self) -> bool:
-        """Whether there are any. A weight that no process used keeps none, and so does not decay."""
+        """Average over processes, and say if there are any. A weight that none used keeps none, and does not decay."""
         users = self.trainer.total(torch.tensor([weight.grad is not None for weight in self.weights]).int()).tolist()
         for weight, count in zip(self.weights, users, strict=True):
             if count:
@@ -170,7 +177,7 @@ class LossWeights(TrainerCallback):
             torch.save(self.optimizer.state_dict(), checkpoint / LOSS_OPTIMIZER)
 
     def load(self, checkpoint: Path) -> None:
-        """Format 1 has neither file, as it did not train these weights, and a finished stage has no optimizer."""
+        """Load what is there: format 1 did not train these weights, and a finished stage has no optimizer."""
         if (checkpoint / _FILE).exists():
             try:
                 self.modules.load_state_dict(load_file(checkpoint / _FILE))
@@ -181,7 +188,7 @@ class LossWeights(TrainerCallback):
 
 
 def _copy_from_first_process(tensors: Sequence[Tensor]) -> None:
-    """A lazy layer has no values yet. It draws them later, from a generator that all processes seed alike."""
+    """Broadcast the tensors. A lazy layer has none yet, and draws them later from a generator seeded alike."""
     for tensor in tensors:
         if not nn.parameter.is_lazy(tensor):
             tensor.data.copy_(broadcast(tensor.data))

@@ -1,4 +1,4 @@
-"""What the three trainers share: batch order, logs reduced over processes, safe checkpoints and clean stops."""
+"""What all our trainers share: batch order, logs reduced over processes, safe checkpoints and clean stops."""
 
 import inspect
 import logging
@@ -32,6 +32,8 @@ logging.getLogger("transformers.trainer_utils").addFilter(
 
 @dataclass
 class BaseConfig(TrainingArguments):
+    """`TrainingArguments` with the defaults that our trainers need, and without what they cannot do."""
+
     remove_unused_columns: bool = False
     logging_nan_inf_filter: bool = False  # the filter would log a NaN loss as the previous average
     ddp_find_unused_parameters: bool | None = False
@@ -49,7 +51,7 @@ class BaseConfig(TrainingArguments):
         use_one_gpu(self)
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
-        """A warm-up's first step has a rate of 0, so a training of one step goes without."""
+        """The steps of warm-up. Its first has a rate of 0, so a training of one step goes without."""
         return super().get_warmup_steps(num_training_steps) if num_training_steps > 1 else 0
 
     @property
@@ -58,7 +60,10 @@ class BaseConfig(TrainingArguments):
 
 
 class BaseTrainer(Trainer):
-    """Subclasses give `compute_loss`, a mean over its micro-batch, and `validation_metrics`."""
+    """A `Trainer` that stops and resumes exactly. Subclasses give `compute_loss` and `validation_metrics`.
+
+    The loss is a mean over its micro-batch.
+    """
 
     steps_per_batch = 1
     """Optimizer steps that use the same rows. Saves and stops wait for the last of them."""
@@ -80,6 +85,7 @@ class BaseTrainer(Trainer):
             self.add_callback(Progress())
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
+        """The metrics on `dataset`, without the `eval_` prefix. It is called without gradients."""
         raise NotImplementedError
 
     def row_lengths(self) -> Sequence[int] | None:
@@ -87,11 +93,11 @@ class BaseTrainer(Trainer):
         return None
 
     def step_inputs(self, batches: list[Any]) -> list[Any]:
-        """From a step's collated micro-batches to the inputs of `compute_loss`."""
+        """Turn a step's collated micro-batches into the inputs of `compute_loss`."""
         return batches
 
     def save_training_state(self, checkpoint: Path) -> None:
-        """Whatever else a resumed run needs."""
+        """Save whatever else a resumed run needs."""
 
     def load_training_state(self, checkpoint: Path) -> None:
         """Read what `save_training_state` wrote."""
@@ -101,7 +107,7 @@ class BaseTrainer(Trainer):
         return GuardedMix(reward.rewards, self._reward_guard)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-        """`resume_from_checkpoint=True` takes the last intact checkpoint, or starts afresh if there is none."""
+        """Train. `resume_from_checkpoint=True` takes the last intact checkpoint, or starts afresh if there is none."""
         self.resumed_from, self._saved_step = self._starting_checkpoint(resume_from_checkpoint), None
         self._overflows = OverflowGuard(self.accelerator)
         self._reward_guard.calls.clear()
@@ -229,13 +235,15 @@ class BaseTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._tracked:
             series = [torch.stack(values) for values in self._tracked.values()]
-            sums = self.total(torch.stack([torch.stack([one.nansum(), (~one.isnan()).sum()]) for one in series]))
+            sums = self.total(
+                torch.stack([torch.stack([values.nansum(), (~values.isnan()).sum()]) for values in series])
+            )
             logs |= {name: total / n for name, (total, n) in zip(self._tracked, sums.tolist(), strict=True) if n}
             self._tracked.clear()
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """The model and its processor, without `Trainer`'s pickle of the arguments."""
+        """Save the model and its processor, without `Trainer`'s pickle of the arguments."""
         if self.args.should_save:
             self.model.save_pretrained(output_dir or self.args.output_dir)
             self.processing_class.save_pretrained(output_dir or self.args.output_dir)
@@ -317,7 +325,7 @@ class _BatchBoundary(TrainerCallback):
         self.save = self.evaluate = False
 
 
-_METHODS = {
+_PRIVATE_METHODS = {
     "_save_checkpoint": ["model", "trial"],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_best_model": [],
@@ -326,15 +334,15 @@ _METHODS = {
 
 
 def check_private_methods() -> None:
-    """An override of a method that is gone would never be called, and nothing would say so."""
-    for name, parameters in _METHODS.items():
+    """Refuse a Transformers whose private methods changed: our overrides would silently never be called."""
+    for name, parameters in _PRIVATE_METHODS.items():
         method = getattr(transformers.Trainer, name, None)
         if method is None or list(inspect.signature(method).parameters)[1:] != parameters:
             raise _unsupported(f"Trainer.{name}")
 
 
 def use_one_gpu(args: Any) -> Any:
-    """With several GPUs and no launcher, `Trainer` would use DataParallel, which cuts packed batches apart."""
+    """Keep `Trainer` from DataParallel, which it takes for several GPUs and which cuts packed batches apart."""
     if args.n_gpu > 1:
         args._n_gpu = 1
     if args.n_gpu > 1:

@@ -1,4 +1,4 @@
-"""Progress, and the files of logged steps."""
+"""Callbacks that watch any training: the progress bar, the files of logged steps, and fp16's overflows."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
 from transformers import ProgressCallback, TrainerCallback
 
 from visp_trl.errors import UserError
@@ -49,13 +50,15 @@ class StepLog(TrainerCallback):
 
 
 class MetricsLog(StepLog):
+    """Appends each logged step's metrics to its file."""
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if state.is_world_process_zero and "train_runtime" not in logs:
             self.append(state.global_step, [logs])
 
 
 def mend_log(path: Path) -> list[dict[str, Any]]:
-    """The lines of a `StepLog`. Those that are damaged, or that a kill cut short, are counted and removed."""
+    """Read a `StepLog`'s lines, and remove from the file those that are damaged or that a kill cut short."""
     texts, lines = path.read_bytes().splitlines(), []
     for text in texts:
         with suppress(ValueError):
@@ -68,18 +71,18 @@ def mend_log(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
-_FILE = "overflows.json"
+_OVERFLOWS_FILE = "overflows.json"
 _MOST_IN_A_ROW = 30  # the scale starts at 2^16 and halves each time
 _ADVICE = "Start again with --mixed_precision bf16 or no, or with a lower learning rate."
 
 
 class OverflowGuard(TrainerCallback):
-    """Counts the steps that fp16's gradient scaler drops.
+    """Counts the steps that fp16's gradient scaler drops, so that a training that learnt nothing fails.
 
     It watches the scale: Accelerate's `optimizer_step_was_skipped` is never true of a fused optimizer.
     """
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
         self.dropped = self.in_a_row = 0
         self._scale = 0.0
@@ -107,9 +110,9 @@ class OverflowGuard(TrainerCallback):
 
     def save(self, checkpoint: Path) -> None:
         if self.dropped:
-            write_json(checkpoint / _FILE, {**STAMP, "dropped": self.dropped, "in_a_row": self.in_a_row})
+            write_json(checkpoint / _OVERFLOWS_FILE, {**STAMP, "dropped": self.dropped, "in_a_row": self.in_a_row})
 
     def load(self, checkpoint: Path) -> None:
-        if (checkpoint / _FILE).exists():
-            saved = read_json(checkpoint / _FILE)
+        if (checkpoint / _OVERFLOWS_FILE).exists():
+            saved = read_json(checkpoint / _OVERFLOWS_FILE)
             self.dropped, self.in_a_row = saved["dropped"], saved["in_a_row"]

@@ -1,4 +1,4 @@
-"""Checkpoints count only once they are sealed, so a kill or a full disk never costs the last good one."""
+"""Seal, check and prune checkpoints. Only a sealed one counts, so a crash never costs the last good one."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ LOSS_OPTIMIZER = "losses_optimizer.pt"
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first, sealed or not."""
+    """A stage's checkpoints, oldest first, sealed or not."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=step_of)
 
@@ -54,6 +54,7 @@ def last_intact(folder: Path) -> Path | None:
 
 
 def damage(checkpoint: Path) -> str | None:
+    """What keeps a run from going on from this checkpoint, or None."""
     if not checkpoint.is_dir():
         return f"{checkpoint} is missing"
     if problem := _changed(checkpoint, _checksums(checkpoint)) or model_damage(checkpoint, TRAINER_STATE_NAME):
@@ -65,14 +66,14 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def lost_optimizer(checkpoint: Path) -> Path | None:
-    """`Trainer` would go on without it, with a new optimizer and schedule, and say nothing."""
+    """The optimizer's or scheduler's file, if it is missing. `Trainer` would silently start them anew."""
     return next(
         (checkpoint / name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if not (checkpoint / name).exists()), None
     )
 
 
 def _damage_to_best(checkpoint: Path) -> str | None:
-    """The stage could not end with the best model if its weights were lost."""
+    """What is wrong with the best checkpoint's weights, which the stage must end with."""
     name = read_json(checkpoint / TRAINER_STATE_NAME).get("best_model_checkpoint")
     return damage_to_weights(checkpoint.with_name(Path(name).name)) if name else None
 
@@ -86,7 +87,7 @@ def damage_to_weights(checkpoint: Path) -> str | None:
 
 
 def _checksums(checkpoint: Path) -> dict[str, int]:
-    """There are none in an empty seal, and then the files' own structure has to tell."""
+    """The seal's checksums. An empty seal has none, and then the files' own structure has to tell."""
     try:
         record = read_json(checkpoint / SEAL)
     except (DamagedFile, FileNotFoundError):
@@ -131,7 +132,7 @@ def seal(checkpoint: Path) -> None:
 
 
 def unseal(folder: Path) -> None:
-    """The stage will start again. Its checkpoints stay, until new ones take their places."""
+    """Make the stage start again. Its checkpoints stay, until new ones take their places."""
     for checkpoint in checkpoints_in(folder):
         (checkpoint / SEAL).unlink(missing_ok=True)
 
@@ -168,8 +169,10 @@ def restore_weights(model: Any, checkpoint: Path) -> None:
     saved: dict[str, torch.Tensor] = {}
     for shard in checkpoint.glob("model*.safetensors"):
         saved |= load_file(shard)
-    own = model.state_dict(keep_vars=True)
-    covered = {id(own[name]) for name in saved if name in own}  # a tied weight is saved under one of its names
-    if wrong := [name for name in own if id(own[name]) not in covered] + [name for name in saved if name not in own]:
+    current = model.state_dict(keep_vars=True)
+    covered = {id(current[name]) for name in saved if name in current}  # a tied weight is saved under one of its names
+    if wrong := [name for name in current if id(current[name]) not in covered] + [
+        name for name in saved if name not in current
+    ]:
         raise UserError(f"{checkpoint} does not fit this model: {len(wrong)} weights differ, such as {wrong[0]}.")
     model.load_state_dict(saved, strict=False)

@@ -1,4 +1,4 @@
-"""What the SFT and PPO trainers share."""
+"""What the SFT and RL trainers share: LoRA, prompts, length checks and the references' validation loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from tqdm.auto import tqdm
 
 from visp_trl.data.rows import OTHER_TEXTS
@@ -21,6 +21,8 @@ from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 @dataclass
 class PolicyConfig(BaseConfig):
+    """What the SFT and RL configs share."""
+
     ce_reduction: str = "mean"
 
     def __post_init__(self) -> None:
@@ -30,7 +32,7 @@ class PolicyConfig(BaseConfig):
 
 
 class PolicyTrainer(BaseTrainer):
-    """Rows have `image` (a path), the prompt's parts, and as `text` any reference comment."""
+    """Trains a `Policy`. Rows have `image` (a path), the prompt's parts, and as `text` any reference completion."""
 
     caches_images = True
 
@@ -41,7 +43,7 @@ class PolicyTrainer(BaseTrainer):
         *,
         processing_class: PolicyProcessor,
         completion_columns: Sequence[str] = ("text", OTHER_TEXTS),
-        peft_config: Any = None,
+        peft_config: LoraConfig | None = None,
         **options: Any,
     ) -> None:
         model.train()
@@ -59,19 +61,19 @@ class PolicyTrainer(BaseTrainer):
         self.prompts.prepare(rows)
 
     def mean_count(self, masks: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Tokens in the step's average micro-batch. Dividing by it weighs all the step's tokens alike."""
-        own = torch.stack([mask.sum() for mask in masks]).sum().float()
-        return self.total(own).clamp(min=1) / (len(masks) * self.args.world_size)
+        """Count the masks' tokens in the step's average micro-batch. Dividing by that weighs all tokens alike."""
+        local = torch.stack([mask.sum() for mask in masks]).sum().float()
+        return self.total(local).clamp(min=1) / (len(masks) * self.args.world_size)
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
-        """`loss` is the cross-entropy of the references, per token."""
+        """The references' cross-entropy per token, as `loss`."""
         rows = [row for row in dataset if row.get("text")]
         size, device = self.args.per_device_eval_batch_size, self.args.device
         self.prompts.prepare(rows)
         loss = tokens = 0.0
         for start in tqdm(range(0, len(rows), size), desc="Validating", delay=5, leave=False):
             batch = self.data_collator(rows[start : start + size])
-            prompt = self.prompts(batch["rows"], batch["pictures"])
+            prompt = self.prompts(batch["rows"], batch["images"])
             with autocast(device, self.args.precision):
                 outputs = self.policy(labels=batch["labels"].to(device), **prompt)
             loss -= outputs.label_logprobs.sum().item()

@@ -1,4 +1,4 @@
-"""π_ref: a moving average of the policy."""
+"""The reference policy π_ref: a moving average of the policy."""
 
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from transformers import TrainerCallback
 
 from visp_trl.errors import UserError
+from visp_trl.policies.interface import PolicyOutput
 
 _FILE = "reference.safetensors"
 
 
 class MovingAverageReference(TrainerCallback):
-    """Holds the trained weights alone, so frozen towers and LoRA's base are shared with the policy.
+    """Runs the policy with averaged weights. It holds the trained ones alone, and shares all that is frozen.
 
     It stays in fp32: in bf16, an average with momentum 0.999 would never move.
     """
@@ -27,7 +28,7 @@ class MovingAverageReference(TrainerCallback):
         return {name: weight.detach() for name, weight in self.policy.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
-    def __call__(self, **inputs: Any) -> Any:
+    def __call__(self, **inputs: Any) -> PolicyOutput:
         return torch.func.functional_call(self.policy, self.weights, kwargs=inputs)
 
     def update(self) -> None:

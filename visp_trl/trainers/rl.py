@@ -1,4 +1,4 @@
-"""The second stage: learn from a reward, with auxiliary losses beside it."""
+"""The RL stage's loop: sample, score, and update with any algorithm and its auxiliary losses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.rewarded import single_samples
 from visp_trl.generation.sampler import Samples, sample
 from visp_trl.losses.ppo import ppo_weight
-from visp_trl.policies.interface import IGNORED
+from visp_trl.policies.interface import IGNORED, PolicyOutput
 from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
 from visp_trl.scoring.mix import RewardMix
@@ -35,10 +35,19 @@ _SEQUENCES_DRAWN_TOGETHER = 64
 
 
 class PPOTrainer(PolicyTrainer):
-    """`reward` is a function in TRL's convention, or what `load_rewards` returns. `aux_losses` join the config's own.
+    """Trains a policy against a reward, with the algorithm that `args.algorithm` names.
 
-    DPO on rows that have `chosen` and `rejected` needs no reward. The model's dropout is turned off for good, and it
-    gains or loses a value head as the estimator needs.
+    Rows have `image` (a path), the prompt's parts, and as `text` any reference completion.
+
+    Args:
+        model: The policy. Its dropout is turned off for good, and it gains or loses a value head as needed.
+        args: The config.
+        reward: A function in TRL's convention, or what `load_rewards` returns. An algorithm that takes pairs needs
+            none for rows that have `chosen` and `rejected`.
+        aux_losses: Further losses, beside those that the config gives a weight.
+        samples_file: Where sampled completions are logged. By default samples.jsonl in `args.output_dir`.
+        **options: `processing_class`, which is the policy's processor; `peft_config`, to train LoRA adapters; and
+            `Trainer`'s own, such as `train_dataset`, `eval_dataset` and `callbacks`.
     """
 
     def __init__(
@@ -76,11 +85,11 @@ class PPOTrainer(PolicyTrainer):
         self.add_callback(self.reference)
         self.add_callback(self.rollout_log.samples)
         self._rollouts: list[Rollout] = []
-        self._rollout_figures: dict[str, float] = {}
+        self._rollout_metrics: dict[str, float] = {}
         self._had_gradient: set[str] = set()
 
     def train(self, *args: Any, **options: Any) -> Any:
-        """If the rewards taught nothing, it raises, and the stage's checkpoints no longer count."""
+        """Train. If the rewards taught nothing, raise a `UserError`, and unseal the stage's checkpoints."""
         self.ties.reset()
         try:
             result = super().train(*args, **options)
@@ -97,26 +106,26 @@ class PPOTrainer(PolicyTrainer):
         return result
 
     def step_inputs(self, batches: list[Any]) -> list[Any]:
-        """The loader repeats a step's rows once for each pass; only the first pass draws a rollout."""
+        """Give a step its rollouts. The loader repeats the rows for each pass, and only the first samples."""
         step = self.state.global_step
         if step % self.args.num_passes == 0 or not self._rollouts:
             self.ties.check_patience()
             self._rollouts = self.collect_rollouts(batches)
             if not self.uses_table_pairs:
-                self._rollout_figures = self.rollout_log.record(self._rollouts, step + 1, self.is_world_process_zero())
-        self.track(self._rollout_figures)
+                self._rollout_metrics = self.rollout_log.record(self._rollouts, step + 1, self.is_world_process_zero())
+        self.track(self._rollout_metrics)
         return [{"rollout": rollout} for rollout in self._rollouts]
 
     @torch.no_grad()
     def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> list[Rollout]:
-        """One for each of a step's micro-batches, ready to train on."""
+        """Sample and score one rollout for each of a step's micro-batches, ready to train on."""
         args, processor = self.args, self.processing_class
-        batches = [batch | {"pictures": self.prompts.read(batch["rows"], batch["pictures"])} for batch in batches]
+        batches = [batch | {"images": self.prompts.read(batch["rows"], batch["images"])} for batch in batches]
         drawn = None if self.uses_table_pairs else self.draw(batches)
         score: Any = partial(self.reward.score, trainer_state=self.state) if drawn and self.reward else prefer_chosen
         rollouts = []
         for index, batch in enumerate(batches):
-            prompt = self.prompts(batch["rows"], batch["pictures"])
+            prompt = self.prompts(batch["rows"], batch["images"])
             candidates = drawn[index].candidates if drawn else table_pairs(batch["rows"], processor, args.device)
             with autocast(args.device, args.precision):
                 reference = self.reference(candidates=candidates, **prompt).logprobs
@@ -135,17 +144,17 @@ class PPOTrainer(PolicyTrainer):
         ]
 
     def draw(self, batches: Sequence[dict[str, Any]]) -> list[Samples]:
-        """Sampling holds no activations and is bound by reading the weights, so micro-batches share it.
+        """Sample k completions for each row. That is bound by reading the weights, so micro-batches share it.
 
-        Seeds follow a row's place among all the step's rows, so the number of processes does not change them.
+        Seeds follow a row's index among all the step's rows, so the number of processes does not change them.
         """
         args, drawn = self.args, []
         size = len(batches[0]["rows"])
         together = max(1, _SEQUENCES_DRAWN_TOGETHER // (size * args.k))
         for start in range(0, len(batches), together):
             rows = [row for batch in batches[start : start + together] for row in batch["rows"]]
-            pictures = [picture for batch in batches[start : start + together] for picture in batch["pictures"]]
-            prompt = self.prompts(rows, pictures)
+            images = [image for batch in batches[start : start + together] for image in batch["images"]]
+            prompt = self.prompts(rows, images)
             first = (args.process_index * len(batches) + start) * size
             seeds = [derive_seed(args.seed, self.state.global_step, first + index) for index in range(len(rows))]
             with autocast(args.device, args.precision):
@@ -156,15 +165,15 @@ class PPOTrainer(PolicyTrainer):
         rollout: Rollout = inputs["rollout"]
         outputs = model(**rollout.model_inputs)
         weight = ppo_weight(self.state.global_step, self.args.ramp * (self.state.max_steps - 1), self.args.weight)
-        main, figures = self.algorithm.update(rollout, outputs, self.args)
+        main, metrics = self.algorithm.update(rollout, outputs, self.args)
         terms = {loss.name: self._aux_term(loss, rollout, outputs) for loss in self.aux_losses}
-        self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()} | figures)
+        self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()} | metrics)
         if not self.uses_table_pairs:
             self._track_drift(rollout, outputs.logprobs.detach() - rollout.logprobs)
         return weight * main + sum(loss.weight * terms[loss.name] for loss in self.aux_losses)
 
-    def _aux_term(self, loss: AuxLoss, rollout: Rollout, outputs: Any) -> Tensor:
-        """A plain 0 says that the loss does not apply to this micro-batch."""
+    def _aux_term(self, loss: AuxLoss, rollout: Rollout, outputs: PolicyOutput) -> Tensor:
+        """An auxiliary loss's value. It must have a gradient, unless it is a plain 0, which says it does not apply."""
         value = loss(rollout, outputs)
         if loss.has_gradient(value, outputs, self.policy):
             self._had_gradient.add(loss.name)
@@ -184,17 +193,17 @@ class PPOTrainer(PolicyTrainer):
         )
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
-        """Adds the mean `reward` and the diversity of one sample for each post."""
+        """The references' `loss`, and the mean `reward` and the diversity of one sample for each row."""
         losses = super().validation_metrics(dataset)
         if self.reward is None:
             return losses
-        figures, _, _ = single_samples(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
-        if "reward" not in figures and self.args.metric_for_best_model in ("reward", "eval_reward"):
+        metrics, _, _ = single_samples(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
+        if "reward" not in metrics and self.args.metric_for_best_model in ("reward", "eval_reward"):
             raise UserError(
                 "No reward scored any validation comment, so the best checkpoint cannot be chosen by it. "
                 "Try the reward with `visp score`, and mend it."
             )
-        return losses | figures
+        return losses | metrics
 
     def save_training_state(self, checkpoint: Path) -> None:
         for part in (self.reference, self.ties, self.loss_weights):

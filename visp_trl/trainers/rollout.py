@@ -72,6 +72,7 @@ class Rollout:
 
     @property
     def kl(self) -> Tensor:
+        """(prompts, k, tokens): each token's log(π / π_ref), at the time of sampling."""
         return token_kl(self.logprobs, self.reference_logprobs, self.candidates.mask)
 
     @property
@@ -81,6 +82,7 @@ class Rollout:
 
     @property
     def is_scored(self) -> Tensor:
+        """(prompts, k): whether any reward applies to a candidate."""
         return ~self.rewards.isnan()
 
     @property
@@ -90,6 +92,7 @@ class Rollout:
 
     @property
     def worst(self) -> Tensor:
+        """(prompts,): the index of the candidate with the lowest reward."""
         return self.rewards.nan_to_num(torch.inf).argmin(1)
 
     @property
@@ -105,11 +108,11 @@ class Rollout:
         return torch.tensor(differs, device=self.rewards.device) & self.is_scored
 
     def token_mean(self, per_token: Tensor) -> Tensor:
-        """Over the tokens that the step trains on."""
+        """The mean of a (prompts, k, tokens) tensor over the tokens that the step trains on."""
         return (per_token * self.loss_mask).sum() / self.num_tokens
 
     def tokens_of(self, index: Tensor) -> Tensor:
-        """A mask of one candidate's tokens for each prompt."""
+        """(prompts, k, tokens): a mask of the tokens of each prompt's candidate at `index`, (prompts,)."""
         is_chosen = torch.arange(self.rewards.shape[1], device=index.device) == index[:, None]
         return self.candidates.mask & (is_chosen & self.is_scored)[..., None]
 
@@ -123,7 +126,7 @@ def scored_rollout(
     processor: PolicyProcessor,
     score: Callable[..., Scores],
 ) -> Rollout:
-    """`score` has the arguments of `RewardMix.score`."""
+    """Decode the samples, and score them with `score(rows, prompts, texts, ids)`."""
     ids, k = samples.token_lists(), samples.logprobs.shape[1]
     texts = processor.decode(ids)
     scores = score(rows, [processor.prompt(row) for row in rows], texts, ids)
@@ -165,4 +168,5 @@ def table_pairs(rows: Sequence[Row], processor: PolicyProcessor, device: torch.d
 
 
 def prefer_chosen(rows: Sequence[Row], *_: Any) -> Scores:
+    """The scores of `table_pairs`: 1 for `chosen`, 0 for `rejected`."""
     return Scores([1.0, 0.0] * len(rows), {})

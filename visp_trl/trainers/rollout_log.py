@@ -1,4 +1,4 @@
-"""What the logs say about a step's rollouts, over all processes."""
+"""Log a step's rollouts: metrics over all processes, and a few sampled completions."""
 
 import logging
 import math
@@ -28,18 +28,18 @@ class RolloutLog:
         self.warned = False
 
     def record(self, rollouts: Sequence[Rollout], step: int, writes: bool) -> dict[str, float]:
-        """A figure that nothing in the step defines is NaN, so that all processes give the same names."""
-        posts = gather_object([post for rollout in rollouts for post in _posts(rollout)])
+        """Log samples, and return the metrics. An undefined one is NaN, so that all processes give the same names."""
+        examples = gather_object([example for rollout in rollouts for example in _logged_rows(rollout)])
         logged = gather_object([rollout.scores.metrics for rollout in rollouts])
         tied = gather_object([is_tied for rollout in rollouts for is_tied in rollout.is_tied.tolist()])
-        candidates = [candidate for post in posts for candidate in post["candidates"]]
+        candidates = [candidate for example in examples for candidate in example["candidates"]]
         texts = [candidate["text"] for candidate in candidates]
         if writes:
-            self.samples.append(step, posts[:_PROMPTS_KEPT])
+            self.samples.append(step, examples[:_PROMPTS_KEPT])
             self._warn_of_collapse(texts)
         tokens = sum(candidate["tokens"] for candidate in candidates)
-        figures = {name: _mean(own.get(name) for own in logged) for metrics in logged for name in metrics}
-        figures |= {
+        summary = {name: _mean(values.get(name) for values in logged) for metrics in logged for name in metrics}
+        summary |= {
             "reward": _mean(candidate["reward"] for candidate in candidates),
             "tied_prompts": fmean(tied),
             "kl": fmean(candidate["kl"] for candidate in candidates),
@@ -49,8 +49,8 @@ class RolloutLog:
             "commonest_opening": commonest_opening(texts)[1],
         }
         for name in candidates[0]["rewards"]:
-            figures[f"reward/{name}"] = _mean(candidate["rewards"][name] for candidate in candidates)
-        return figures
+            summary[f"reward/{name}"] = _mean(candidate["rewards"][name] for candidate in candidates)
+        return summary
 
     def _warn_of_collapse(self, texts: list[str]) -> None:
         text, count = Counter(texts).most_common(1)[0]
@@ -68,17 +68,17 @@ def _mean(values: Iterable[float | None]) -> float:
     return fmean(given) if given else math.nan
 
 
-def _posts(rollout: Rollout) -> list[dict[str, Any]]:
+def _logged_rows(rollout: Rollout) -> list[dict[str, Any]]:
     sums = torch.stack([rollout.kl, rollout.logprobs, rollout.candidates.mask.float()], dim=-1).sum(2).flatten(0, 1)
-    scores, texts = rollout.scores, [text for own in rollout.texts for text in own]
+    scores, texts = rollout.scores, [text for group in rollout.texts for text in group]
     candidates = [
-        {name: cells[at] for name, cells in scores.extras.items()}
-        | {"text": text, "reward": or_none(scores.total[at]), "kl": kl, "logprob": logprob, "tokens": int(tokens)}
-        | {"rewards": {name: or_none(part[at]) for name, part in scores.parts.items()}}
-        for at, (text, (kl, logprob, tokens)) in enumerate(zip(texts, sums.tolist(), strict=True))
+        {name: cells[index] for name, cells in scores.extras.items()}
+        | {"text": text, "reward": or_none(scores.total[index]), "kl": kl, "logprob": logprob, "tokens": int(tokens)}
+        | {"rewards": {name: or_none(part[index]) for name, part in scores.parts.items()}}
+        for index, (text, (kl, logprob, tokens)) in enumerate(zip(texts, sums.tolist(), strict=True))
     ]
     k = len(rollout.texts[0])
     return [
-        {"id": row.get("id"), "target": row.get("target"), "candidates": candidates[post * k : (post + 1) * k]}
-        for post, row in enumerate(rollout.rows)
+        {"id": row.get("id"), "target": row.get("target"), "candidates": candidates[position * k : (position + 1) * k]}
+        for position, row in enumerate(rollout.rows)
     ]

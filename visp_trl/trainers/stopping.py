@@ -30,7 +30,7 @@ class Abandoned(BaseException):
 
 
 class StopSignals:
-    """The first signal sets `requested`. A second Ctrl-C stops at once.
+    """Listens for Ctrl-C and SIGTERM. The first signal sets `requested`, and a second Ctrl-C stops at once.
 
     If an abandoned call does not return, because it is stuck in native code or catches everything, another thread
     calls `rescue` and ends the process.
@@ -43,6 +43,7 @@ class StopSignals:
         self._leaving = threading.Lock()
 
     def call(self, function: Callable[[], Result]) -> Result:
+        """Call `function`, which a signal may cut short with `Abandoned`."""
         try:
             try:
                 self._in_call = self._may_raise = True
@@ -102,13 +103,13 @@ class StopSignals:
 
 
 def leave_process_group(worker: int) -> None:
-    """A launcher signals the whole group, and a loader whose worker dies would end the run before it has saved."""
+    """Shield a loader's worker from the launcher's signal. Its death would end the run before it has saved."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()
 
 
 def _forget_in_child() -> None:
-    """A signal to a worker that a reward forks, as when its pool closes, is no request to stop training."""
+    """Reset the handlers in a worker that a reward forks: a signal to it is no request to stop training."""
     if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignals):
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -144,7 +145,7 @@ class GuardedMix(RewardMix):
 
 
 class RewardGuard:
-    """Every process must score equally often, since after each call they agree on whether to go on."""
+    """Runs the rewards, and has all processes agree after each call whether to go on. All must score equally often."""
 
     def __init__(self, trainer: Any, signals: StopSignals) -> None:
         self.trainer, self.signals = trainer, signals
@@ -168,13 +169,13 @@ class RewardGuard:
             raise stop
         return scores
 
-    def agree(self, own: Outcome, error: BaseException | None = None) -> RewardStop | None:
-        outcome = Outcome(*self.trainer.total(torch.tensor(own)).tolist())
+    def agree(self, local: Outcome, error: BaseException | None = None) -> RewardStop | None:
+        outcome = Outcome(*self.trainer.total(torch.tensor(local)).tolist())
         return RewardStop(outcome, error, self.validating) if any(outcome) else None
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """A reward that draws random numbers gets the same ones in a resumed run, and takes none of training's."""
+        """Seed a reward's random numbers, so that they repeat in a resumed run and take none of training's."""
         args, moment = self.trainer.args, (self.trainer.state.global_step, self.validating)
         self.calls[moment] += 1
         # Every process validates on the same rows, and all must get the same figures.

@@ -1,4 +1,4 @@
-"""Rewards that differ by rounding alone are equal, and a stage in which they always are must not pass for trained."""
+"""Treat rewards that differ only by rounding as equal, and stop an RL stage in which they always are."""
 
 import logging
 import math
@@ -25,17 +25,17 @@ _ROLLOUTS_OF_A_TRIAL = 4
 
 
 class Total(NamedTuple):
-    """A comment's weighted reward, NaN if it has none, and how far rounding may have moved it."""
+    """A completion's weighted reward, NaN if it has none, and how far rounding may have moved it."""
 
     value: float
     rounding: float
 
 
 def totals_of(scores: Scores, rewards: Sequence[WeightedReward]) -> list[Total]:
-    """A sum is rounded as coarsely as its terms, however near to 0 it is."""
+    """Each completion's total. A sum is rounded as coarsely as its terms, however near to 0 it is."""
     totals = []
-    for place, value in enumerate(scores.total):
-        terms = [abs(reward.weight * scores.parts[reward.name][place]) for reward in rewards]
+    for index, value in enumerate(scores.total):
+        terms = [abs(reward.weight * scores.parts[reward.name][index]) for reward in rewards]
         size = sum(term for term in terms if not math.isnan(term))
         totals.append(Total(value, max(_RELATIVE_ROUNDING * size, _ABSOLUTE_ROUNDING)))
     return totals
@@ -44,10 +44,10 @@ def totals_of(scores: Scores, rewards: Sequence[WeightedReward]) -> list[Total]:
 def settled(totals: Sequence[Total]) -> list[float]:
     """The values, where those within rounding of each other all take the lowest."""
     values, lowest = [total.value for total in totals], None
-    for total, place in sorted((total, place) for place, total in enumerate(totals) if not math.isnan(total.value)):
+    for total, index in sorted((total, index) for index, total in enumerate(totals) if not math.isnan(total.value)):
         if lowest is None or total.value - lowest.value > max(total.rounding, lowest.rounding):
             lowest = total
-        values[place] = lowest.value
+        values[index] = lowest.value
     return values
 
 
@@ -60,7 +60,7 @@ class UninformativeReward(UserError):
 
 
 class TieWatch:
-    """What the rewards have said since the stage began. It is the same in every process."""
+    """Tracks whether the rewards have told any completions apart in this stage. It is the same in every process."""
 
     def __init__(self, rewards: Sequence[WeightedReward], args: PPOConfig) -> None:
         self.rewards, self.args = rewards, args
@@ -74,7 +74,7 @@ class TieWatch:
         self.first: Total | None = None
 
     def observe(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
-        """Settle the ties of a step's rollouts. A comment is compared with its prompt's, or for k = 1 the step's."""
+        """Settle the ties of a step's rollouts, among each prompt's completions, or for k = 1 among the step's."""
         local = [total for rollout in rollouts for total in totals_of(rollout.scores, self.rewards)]
         totals = gather_object(local)
         size = self.args.k if self.args.k > 1 else len(totals)
@@ -104,18 +104,20 @@ class TieWatch:
         is_zero = all(abs(total.value) <= total.rounding for total in scored)
         self.all_zero = is_zero and (self.all_zero or self.first is None)
         self.first = self.first or scored[0]
-        # Without whitening, or with a value head, a lone comment is in effect compared with those of other steps.
+        # Without whitening, or with a value head, a lone completion is in effect compared with those of other steps.
         if self.args.k == 1 and (self.args.needs_value_head or not self.args.whiten_advantages):
             self.told_apart |= not all_tie(settled([self.first, *scored]))
 
     def check_patience(self) -> None:
+        """Raise if `tie_patience` rollouts have taught nothing."""
         if self.rollouts >= self.args.tie_patience and (problem := self._unrated() or self._all_tied()):
             raise UninformativeReward(f"{problem} If it only seldom does, raise --ppo_tie_patience.")
 
     def check_result(self) -> None:
-        """A trial of a few steps is too short to show that equal scores would stay equal.
+        """Raise if the finished stage taught nothing.
 
-        But a user's own reward that is 0 throughout is most likely broken, and so fails a trial too.
+        A trial of a few steps is too short to show that equal scores would stay equal. But a user's own reward that is
+        0 throughout is most likely broken, and so fails a trial too.
         """
         if not self.rollouts:
             return
@@ -132,7 +134,7 @@ class TieWatch:
         return [reward.name for reward in self.rewards if reward.name not in self.scoring]
 
     def _unrated(self) -> str | None:
-        """Beside other rewards, one may never apply. A judge always does, so its silence is a failure."""
+        """The complaint if no reward scored anything, or if a judge did not: unlike others, it always applies."""
         silent = self._silent()
         if self.scoring:
             silent = [

@@ -16,7 +16,7 @@ _KINDS = {"vilt": "vilt", "vit": "vilt_from_vit", "siglip": "siglip"}
 
 
 class SiglipEncoder(nn.Module):
-    """The pooled image vector; followed, for `tokens` fusion, by the text tower's states."""
+    """Encodes an image as SigLIP's pooled vector, followed for `tokens` fusion by the text encoder's states."""
 
     def __init__(self, vision: Any, text: Any = None) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ def encoder_kind(name: str) -> str:
 
 
 def reads_prompt(kind: str | None, fusion: str, frozen: bool) -> bool:
-    """A frozen ViLT started from a ViT never learns to read, so for `cls` it gets the image alone."""
+    """Whether the encoder gets the prompt too. A frozen ViLT that started from a ViT never learns to read it."""
     return fusion == "tokens" or kind == "vilt" or (kind == "vilt_from_vit" and not frozen)
 
 
@@ -63,7 +63,7 @@ def pretrained_encoders(name: str, fusion: str, vilt_tokenizer: str) -> list[Any
 
 
 def build_encoder(config: Any, towers: list[Any] | None = None) -> ViltEncoder | SiglipEncoder:
-    """From `pretrained_encoders`, or with weights still to be loaded."""
+    """Build the encoder from `pretrained_encoders`, or with weights that are still to be loaded."""
     saved = [config_from_dict(values) for values in config.encoder_towers]
     if config.encoder_kind == "siglip":
         classes = (SiglipVisionModel, SiglipTextModel)

@@ -1,4 +1,4 @@
-"""The policy: an image-text encoder whose output leads the input of a text encoder-decoder."""
+"""The ViSP policy: an image-text encoder whose output leads the input of a text encoder-decoder."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +37,20 @@ _CONTROL_GAIN = 30
 
 
 class VispConfig(StampedConfig):
+    """The architecture of a `VispModel`, as config.json stores it. `VispModel.from_parts` fills it in.
+
+    Args:
+        fusion: What the text model gets from the image encoder: its `cls` vector, all its `tokens`, or `none`.
+        text_tower: The config of the encoder-decoder.
+        encoder_kind: `vilt`, `vilt_from_vit` or `siglip`; None without an image encoder.
+        encoder_towers: The configs of the image encoder's parts.
+        freeze_image_encoder: Whether the image encoder stays as it is.
+        value_head: Whether the model has one.
+        control_vectors: Whether each label that a prompt asks for adds a learnt vector to all its encoded tokens.
+        decoder_prefix: The tokens that open every completion. They are fed, never sampled or scored.
+        sources: The names of the pretrained models that the policy started from.
+    """
+
     model_type = "visp"
 
     fusion: str = "cls"
@@ -46,11 +60,8 @@ class VispConfig(StampedConfig):
     freeze_image_encoder: bool = False
     value_head: bool = False
     control_vectors: bool = False
-    """Each label that a prompt asks for adds a learnt vector to all of the prompt's encoded tokens."""
     decoder_prefix: list[int] | None = None
-    """The tokens that open every comment. They are fed, never drawn or scored."""
     sources: dict[str, str] | None = None
-    """The names of the pretrained models that the policy started from."""
 
     def describe(self) -> str:
         names = self.sources or {}
@@ -62,6 +73,14 @@ class VispConfig(StampedConfig):
 
 
 class VispModel(Policy, CompositeModel):
+    """The paper's policy. Build a new one with `from_parts`, or load a saved one with `from_pretrained`.
+
+    Args:
+        config: The architecture.
+        text_model: A pretrained encoder-decoder, in place of the random one that `config` describes.
+        towers: Likewise, the image encoder's pretrained parts.
+    """
+
     config_class = VispConfig
     base_model_prefix = "visp"
 
@@ -96,7 +115,19 @@ class VispModel(Policy, CompositeModel):
         vilt_tokenizer: str = BERT,
         control_vectors: bool = False,
     ) -> Self:
-        """An untrained policy from an encoder-decoder and a ViLT, ViT or SigLIP checkpoint."""
+        """Build an untrained policy from pretrained models.
+
+        Args:
+            text_model: The folder or Hub id of an encoder-decoder, such as BART or T5.
+            image_encoder: That of a ViLT, a ViT to start a ViLT from, or a SigLIP.
+            fusion: What the text model gets from the image encoder: `cls`, `tokens` or `none`.
+            freeze_image_encoder: Keep the image encoder as it is, so that its outputs can be cached.
+            vilt_tokenizer: The tokenizer of a ViLT that starts from a ViT.
+            control_vectors: Add learnt vectors for the length and strength that a prompt asks for.
+
+        Returns:
+            The policy, in evaluation mode.
+        """
         if fusion not in FUSIONS:
             raise UserError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}.")
         refuse_quantised(text_model, *([] if fusion == "none" else [image_encoder]))
@@ -125,7 +156,7 @@ class VispModel(Policy, CompositeModel):
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **options: Any) -> Self:
-        """A saved policy. An adapter is merged into its base."""
+        """Load a saved policy from a folder or a Hub id, with Transformers' `options`. An adapter is merged."""
         # Transformers' own options, such as `revision`, choose the files themselves.
         folder = None if options.keys() & {"revision", "subfolder"} else local_folder(name)
         if folder and is_adapter(folder):
@@ -241,24 +272,24 @@ class VispModel(Policy, CompositeModel):
             return None
         return FrozenEncoder(self.image_encoder, (self.config.fusion, self.config.encoder_kind), batched=True)
 
-    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
-        pixels = [picture["pixel_values"].to(self.device) for picture in pictures]
-        if "ids" not in pictures[0]:
+    def encode_images(self, images: Sequence[EncodedImage]) -> list[EncodedImage]:
+        pixels = [image["pixel_values"].to(self.device) for image in images]
+        if "ids" not in images[0]:
             return [{"states": states} for states in self.image_encoder(pixels, None, None)]
-        texts = [picture["ids"].to(self.device) for picture in pictures]
+        texts = [image["ids"].to(self.device) for image in images]
         ids, mask = (pad_sequence(rows, batch_first=True) for rows in (texts, list(map(torch.ones_like, texts))))
         states = self.image_encoder(pixels, ids, mask)
         return [{"states": row[: 1 + len(text)]} for row, text in zip(states, texts, strict=True)]
 
     def lora_scope(self) -> LoraScope:
-        """The new layers, and an image encoder that is not frozen, train in full."""
+        """Adapt the text model. The new layers, and an image encoder that is not frozen, train in full."""
         parts = ["image_projection", "value_head", "control_vectors"]
         parts += [] if self.config.freeze_image_encoder else ["image_encoder"]
         return LoraScope(["text_model"], [name for name in parts if getattr(self, name) is not None])
 
-    def check_lengths(self, prompt: int, comment: int) -> None:
+    def check_lengths(self, prompt: int, completion: int) -> None:
         positions = getattr(self.text_model.get_encoder().config, "max_position_embeddings", None)
-        if positions and max(prompt + 1, comment + len(self.config.decoder_prefix)) > positions:
+        if positions and max(prompt + 1, completion + len(self.config.decoder_prefix)) > positions:
             raise UserError(f"The text model has {positions} positions. Lower --max_prompt_length or --max_new_tokens.")
 
 

@@ -1,4 +1,4 @@
-"""BART's own modules, run without padding and with a prompt's keys and values shared by all its comments."""
+"""Run BART's own modules without padding, with a prompt's keys and values shared by all its completions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,12 +45,12 @@ class PackedBart(Seq2Seq):
         decoder = self.model.get_decoder()
         inputs, real, selections = self.decoder_inputs(groups)
         lengths = real.sum(2).flatten().tolist()
-        own = PackedAttention(lengths, lengths, real.device, causal=True)
+        causal = PackedAttention(lengths, lengths, real.device, causal=True)
         cross = PackedAttention(real.sum((1, 2)).tolist(), memory.mask.sum(1).tolist(), real.device)
         prompt = _cast(memory.states[memory.mask])
         states = _add_positions(decoder, self.embed(inputs[real]), real.nonzero()[:, -1])
         for layer in decoder.layers:
-            states = run_layer(_decoder_layer, layer, states, prompt, own, cross)
+            states = run_layer(_decoder_layer, layer, states, prompt, causal, cross)
 
         weight, bias = _cast(self.model.lm_head.weight), self.model.final_logits_bias[0]
         scored = []
@@ -91,16 +91,16 @@ class _StepLayer:
     """A decoder layer for one new token a row, with no dropout."""
 
     def __init__(self, layer: Any, prompt: Tensor, rows: int) -> None:
-        own, cross = layer.self_attn, layer.encoder_attn
-        self.layer, self.heads = layer, own.num_heads
-        self.project = kernels.frozen_layers([own.q_proj, own.k_proj, own.v_proj])
-        singles = (own.out_proj, cross.q_proj, cross.out_proj, layer.fc1, layer.fc2)
-        self.own_out, self.cross_query, self.cross_out, self.fc1, self.fc2 = (
-            kernels.frozen_layers([one]) for one in singles
+        self_attn, cross = layer.self_attn, layer.encoder_attn
+        self.layer, self.heads = layer, self_attn.num_heads
+        self.project = kernels.frozen_layers([self_attn.q_proj, self_attn.k_proj, self_attn.v_proj])
+        singles = (self_attn.out_proj, cross.q_proj, cross.out_proj, layer.fc1, layer.fc2)
+        self.self_out, self.cross_query, self.cross_out, self.fc1, self.fc2 = (
+            kernels.frozen_layers([linear]) for linear in singles
         )
         self.prompt = cross.k_proj(prompt), cross.v_proj(prompt)
         # (rows, tokens, 2 for keys and values, heads, head width)
-        self.history = prompt.new_empty(rows, 0, 2, self.heads, own.head_dim)
+        self.history = prompt.new_empty(rows, 0, 2, self.heads, self_attn.head_dim)
 
     def __call__(self, states: Tensor, cross: PackedAttention) -> Tensor:
         layer = self.layer
@@ -108,7 +108,7 @@ class _StepLayer:
         self.history = torch.cat([self.history, new[:, None, 1:]], dim=1)
         keys, values = self.history.permute(2, 0, 3, 1, 4)
         attended = kernels.attention(new[:, 0, :, None], keys, values, None, 0.0)
-        states = layer.self_attn_layer_norm(states + self.own_out(attended.flatten(1)))
+        states = layer.self_attn_layer_norm(states + self.self_out(attended.flatten(1)))
         attended = cross(self.cross_query(states), *self.prompt, self.heads)
         states = layer.encoder_attn_layer_norm(states + self.cross_out(attended))
         return layer.final_layer_norm(states + self.fc2(layer.activation_fn(self.fc1(states))))
@@ -139,8 +139,8 @@ def _attend(module: Any, states: Tensor, keys: Tensor, values: Tensor, attention
 
 
 def _self_attention(layer: Any, states: Tensor, attention: PackedAttention) -> Tensor:
-    own, source = layer.self_attn, _cast(states)
-    attended = _attend(own, source, own.k_proj(source), own.v_proj(source), attention)
+    module, source = layer.self_attn, _cast(states)
+    attended = _attend(module, source, module.k_proj(source), module.v_proj(source), attention)
     return _add(layer, layer.self_attn_layer_norm, states, attended)
 
 
@@ -159,8 +159,10 @@ def _encoder_layer(layer: Any, states: Tensor, attention: PackedAttention) -> Te
     return _feed_forward(layer, _self_attention(layer, states, attention))
 
 
-def _decoder_layer(layer: Any, states: Tensor, prompt: Tensor, own: PackedAttention, cross: PackedAttention) -> Tensor:
-    states = _self_attention(layer, states, own)
+def _decoder_layer(
+    layer: Any, states: Tensor, prompt: Tensor, causal: PackedAttention, cross: PackedAttention
+) -> Tensor:
+    states = _self_attention(layer, states, causal)
     module = layer.encoder_attn
     attended = _attend(module, states, module.k_proj(prompt), module.v_proj(prompt), cross)
     return _feed_forward(layer, _add(layer, layer.encoder_attn_layer_norm, states, attended))

@@ -1,4 +1,4 @@
-"""Turn posts into a ViSP policy's inputs."""
+"""Turn rows into a ViSP policy's inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -26,13 +26,21 @@ _ENCODER_TOKENIZER = "encoder_tokenizer"
 
 @dataclass
 class VispProcessor(PolicyProcessor):
+    """The processor of a `VispModel`. Get one from `for_model` or `from_pretrained`, and call it on a list of rows.
+
+    Args:
+        pixels: How images are resized and normalised; None without an image encoder.
+        encoder_tokenizer: The image encoder's own tokenizer, if it reads the prompt.
+        encoder_max_length: The most tokens of the prompt that it reads.
+    """
+
     pixels: PixelSpec | None = None
     encoder_tokenizer: Any = None
     encoder_max_length: int = TEXT_POSITIONS
 
     @classmethod
     def for_model(cls, model: VispModel, **fields: Any) -> Self:
-        """The processor of a policy that `VispModel.from_parts` has just built."""
+        """Build the processor of a new `VispModel.from_parts`. `fields` are those of `PolicyProcessor`."""
         config, origin = model.config, model.origin
         if config.fusion != "none":
             encoder = load_config(origin["image_encoder"])
@@ -76,12 +84,12 @@ class VispProcessor(PolicyProcessor):
     def image_settings(self) -> object:
         return self.pixels
 
-    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
+    def assemble(self, rows: Rows, images: Sequence[EncodedImage]) -> dict[str, Any]:
         inputs = self.encode_prompts(rows)
-        if "states" in pictures[0]:
-            inputs["image_states"] = pad_sequence([picture["states"].float() for picture in pictures], batch_first=True)
+        if "states" in images[0]:
+            inputs["image_states"] = pad_sequence([image["states"].float() for image in images], batch_first=True)
         elif self.pixels:
-            inputs["pixel_values"] = [picture["pixel_values"] for picture in pictures]
+            inputs["pixel_values"] = [image["pixel_values"] for image in images]
         return inputs
 
     def encode_prompts(self, rows: Rows) -> dict[str, Any]:
@@ -129,7 +137,7 @@ def _tokenize(tokenizer: Any, prompts: list[str], max_length: int) -> dict[str, 
 
 
 def _defused(tokenizer: Any, text: str) -> str:
-    """A SentencePiece vocabulary holds `</s>` as a piece, and finds it even when told to split special tokens."""
+    """Break up text that spells a special token. SentencePiece finds `</s>` even when told to split those."""
     for token in (token for token in tokenizer.all_special_tokens if token in text):
         if tokenizer.convert_tokens_to_ids(token) in tokenizer(token, add_special_tokens=False)["input_ids"]:
             text = text.replace(token, f"{token[0]} {token[1:]}")

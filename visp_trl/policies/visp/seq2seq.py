@@ -22,6 +22,8 @@ class Memory(NamedTuple):
 
 
 class Seq2Seq:
+    """Encodes, scores and steps with an encoder-decoder. `prefix` is the tokens that open every completion."""
+
     def __init__(self, model: Any, prefix: Sequence[int]) -> None:
         self.model, self.prefix = model, prefix
 
@@ -29,7 +31,7 @@ class Seq2Seq:
         return self.model.get_encoder().get_input_embeddings()(ids)
 
     def encode(self, embeddings: Tensor, mask: Tensor, ids: Tensor) -> Memory:
-        """`embeddings` take the place of the rows that `ids` look up.
+        """Run the encoder, with `embeddings` in place of the rows that `ids` look up.
 
         Given `inputs_embeds`, some encoders skip their scale, or take padding for text when they count positions.
         """
@@ -47,12 +49,12 @@ class Seq2Seq:
         return _Stepper(self.model, memory)
 
     def score(self, memory: Memory, groups: Sequence[Targets]) -> list[Scored]:
-        """Teacher-force every group of comments in one pass of the decoder."""
+        """Teacher-force every group of completions in one pass of the decoder."""
         inputs, _, selections = self.decoder_inputs(groups)
-        comments = inputs.shape[1]
+        completions = inputs.shape[1]
         outputs = self.model(
-            encoder_outputs=BaseModelOutput(memory.states.repeat_interleave(comments, 0)),
-            attention_mask=memory.mask.long().repeat_interleave(comments, 0),
+            encoder_outputs=BaseModelOutput(memory.states.repeat_interleave(completions, 0)),
+            attention_mask=memory.mask.long().repeat_interleave(completions, 0),
             decoder_input_ids=inputs.flatten(0, 1),
             output_hidden_states=True,
             use_cache=False,

@@ -1,4 +1,4 @@
-"""Load an encoder-decoder that gives its own logits through our code, or refuse it by name."""
+"""Load ViSP's encoder-decoder, and refuse one that our code would not run exactly."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _START_WITH_THE_LABELS_END = ("mbart", "plbart")
 
 
 def load_text_model(name: str) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+    """Load an encoder-decoder and its tokenizer, and check our logits against the model's own."""
     config = load_config(name)
     if not config.is_encoder_decoder:
         raise UserError(
@@ -43,11 +43,12 @@ def load_text_model(name: str) -> tuple[Any, Any]:
 
 
 def runner(model: Any, prefix: list[int]) -> Seq2Seq:
+    """The fastest of our ways to run this model."""
     return (PackedBart if PackedBart.supports(model) else Seq2Seq)(model, prefix)
 
 
 def end_token_id(tokenizer: Any) -> int:
-    """BERT's tokenizer ends a text with [SEP]."""
+    """The token that ends a text, which for BERT's tokenizer is [SEP]."""
     return tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
 
 
@@ -70,21 +71,26 @@ def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
 
 @torch.no_grad()
 def _largest_gap(model: Any, tokenizer: Any) -> float:
-    """Between the model's log-probabilities for each prompt alone, and ours in a batch: scored, and step by step."""
+    """The largest difference of our batched log-probabilities, scored and stepped, from the model's own."""
     ours = runner(model, prefix := decoder_prefix(model, tokenizer))
     batch = tokenizer(_TRIAL_PROMPTS, padding=True, padding_side="right", return_tensors="pt")
     ids, mask = batch["input_ids"], batch["attention_mask"].bool()
-    comments = ids[:, :3]
+    completions = ids[:, :3]
     memory = ours.encode(ours.embed(ids), mask, ids)
-    scored = ours.score(memory, [Targets(comments[:, None], torch.ones_like(comments[:, None], dtype=torch.bool))])
+    scored = ours.score(
+        memory, [Targets(completions[:, None], torch.ones_like(completions[:, None], dtype=torch.bool))]
+    )
     stepper, first = ours.start(memory)
     stepper.select(torch.arange(len(ids)))
-    stepped = torch.stack([first.logits, *(stepper.step(tokens).logits for tokens in comments.T[:-1])], dim=1)
+    stepped = torch.stack([first.logits, *(stepper.step(tokens).logits for tokens in completions.T[:-1])], dim=1)
     gaps = []
-    for row, comment in enumerate(comments):
-        inputs = torch.tensor([[*prefix, *comment[:-1].tolist()]])
+    for row, completion in enumerate(completions):
+        inputs = torch.tensor([[*prefix, *completion[:-1].tolist()]])
         prompt = ids[row, mask[row]][None]
         logits = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), decoder_input_ids=inputs).logits
-        own = logits[0, len(prefix) - 1 :].log_softmax(-1)
-        gaps += [own - stepped[row].log_softmax(-1), own.gather(1, comment[:, None])[:, 0] - scored[0].logprobs[row, 0]]
+        stock = logits[0, len(prefix) - 1 :].log_softmax(-1)
+        gaps += [
+            stock - stepped[row].log_softmax(-1),
+            stock.gather(1, completion[:, None])[:, 0] - scored[0].logprobs[row, 0],
+        ]
     return max(gap.abs().max().item() for gap in gaps)

@@ -42,7 +42,7 @@ class ViltEncoder(nn.Module):
     def forward(
         self, pixel_values: Sequence[Tensor], input_ids: Tensor | None, attention_mask: Tensor | None
     ) -> Tensor:
-        """(rows, 1, width): the [CLS] vector; followed, for `tokens` fusion, by the prompt's states."""
+        """Encode to the (rows, 1, width) [CLS] vector, followed for `tokens` fusion by the prompt's states."""
         embeddings = self.model.embeddings
         text_type, image_type = embeddings.token_type_embeddings.weight[:2]
         images = [patches + image_type for patches in self._embed_images(pixel_values)]
@@ -69,7 +69,7 @@ class ViltEncoder(nn.Module):
         patch, side = config.patch_size, config.image_size // config.patch_size
         grids = [(image.shape[1] // patch, image.shape[2] // patch) for image in pixel_values]
         patches = [image.unfold(1, patch, patch).unfold(2, patch, patch) for image in pixel_values]
-        flat = torch.cat([one.permute(1, 2, 0, 3, 4).flatten(2).flatten(0, 1) for one in patches])
+        flat = torch.cat([image.permute(1, 2, 0, 3, 4).flatten(2).flatten(0, 1) for image in patches])
         projection = embeddings.patch_embeddings.projection
         projected = F.linear(flat, projection.weight.flatten(1), projection.bias)
 
@@ -87,9 +87,11 @@ class ViltEncoder(nn.Module):
 
 
 def _layer(layer: Any, states: Tensor, attention: PackedAttention) -> Tensor:
-    own, source = layer.attention.attention, layer.layernorm_before(states)
-    dropout = own.dropout.p if layer.training else 0.0
-    attended = attention(own.query(source), own.key(source), own.value(source), own.num_attention_heads, dropout)
+    module, source = layer.attention.attention, layer.layernorm_before(states)
+    dropout = module.dropout.p if layer.training else 0.0
+    attended = attention(
+        module.query(source), module.key(source), module.value(source), module.num_attention_heads, dropout
+    )
     states = states + layer.attention.output(attended, states)
     return layer.output(layer.intermediate(layer.layernorm_after(states)), states)
 

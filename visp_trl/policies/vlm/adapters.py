@@ -11,7 +11,7 @@ from visp_trl.models.pretrained import loading
 
 
 def merged_into(stock: Any, folder: Path, name: str) -> Any:
-    """`stock` is the adapter's base, in fp32. Every weight of the adapter must find its place."""
+    """Merge the adapter in `folder` into `stock`, its base in fp32. Every weight of it must find its place."""
     with loading(name):
         config = PeftConfig.from_pretrained(folder)
         if config.is_prompt_learning:

@@ -1,4 +1,4 @@
-"""A model's own chat template, with users' text kept as text."""
+"""Tokenise prompts in a model's chat template, so that users' text never becomes a control token."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class ChatPrompt:
 
 
 class Chat:
-    """A user's turn of a picture and then a text, and the assistant's answer."""
+    """Tokenises one exchange: a user's turn of an image and then a text, and the assistant's answer."""
 
     def __init__(self, processor: Any, name: object) -> None:
         self.processor, self.tokenizer = processor, processor.tokenizer
@@ -57,7 +57,7 @@ class Chat:
         self.lead, self.end_token_id = processor.image_token + before_question, ending[0]
 
     def preprocess_image(self, image: Any, **options: Any) -> EncodedImage:
-        """The processor's tensors for it, and as `opening` the tokens up to the last that it brings."""
+        """The processor's tensors for an image, and as `opening` the prompt's tokens up to the image's last."""
         inputs = self.processor.apply_chat_template(
             user_turn(image, _QUESTION),
             add_generation_prompt=True,
@@ -67,18 +67,18 @@ class Chat:
             processor_kwargs=options,
         )
         opening = inputs["input_ids"][0, : -len(self.after_picture(_QUESTION))]
-        return {name: one for name, one in inputs.items() if name.startswith(("pixel_", "image_"))} | {
+        return {name: tensor for name, tensor in inputs.items() if name.startswith(("pixel_", "image_"))} | {
             "opening": opening
         }
 
     def encode_description(self, description: str) -> EncodedImage:
-        """Its words go where a picture's tokens would, and the tower has nothing to read."""
+        """Put a description's words where an image's tokens would go, with nothing for the vision encoder to read."""
         before, after = self._around_picture
         return {"opening": torch.tensor([*before, *self.encode(description), *after]), "states": torch.empty(0)}
 
     @cached_property
     def frame_length(self) -> int:
-        """The positions that a picture and the template take. Qwen-VL's pictures take few, whatever their size."""
+        """The positions that an image and the template take. Qwen-VL's images take few, whatever their size."""
         return len(self.preprocess_image(Image.new("RGB", _BLANK_SIZE))["opening"]) + len(self.after_picture(""))
 
     @cached_property
@@ -86,15 +86,15 @@ class Chat:
         is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
         one_tile = {"do_image_splitting": False} if is_tiled else {}
         opening = self.preprocess_image(Image.new("RGB", _BLANK_SIZE), **one_tile)["opening"]
-        places = (opening == opening.mode().values).nonzero()  # the token that is repeated for each patch
-        return opening[: places.min()].tolist(), opening[places.max() + 1 :].tolist()
+        indices = (opening == opening.mode().values).nonzero()  # the token that is repeated for each patch
+        return opening[: indices.min()].tolist(), opening[indices.max() + 1 :].tolist()
 
     def after_picture(self, text: str) -> list[int]:
         # The placeholder goes through the tokenizer too, so that what follows is cut up as in the whole prompt.
         return self.encode(text, self.lead, self.cue)[1:]
 
     def encode(self, text: str, before: str = "", after: str = "") -> list[int]:
-        """The tokens of the three together. Where `text` spells a control token, it is tokenised in two pieces."""
+        """Tokenise `before + text + after`. Where `text` spells a control token, that is cut in two."""
         whole = before + text + after
         cuts = [len(before) + match.start() + 1 for match in self._spellings.finditer(text)]
         return [token for start, end in pairwise([0, *cuts, len(whole)]) for token in self._ids(whole[start:end])]
@@ -104,12 +104,12 @@ class Chat:
 
 
 def _control_tokens(processor: Any, turn_marks: str) -> dict[int, str]:
-    """The special tokens, and the unmarked ones that lay out turns and pictures. Others, such as <think>, are text."""
+    """The special tokens, and the unmarked ones that lay out turns and images. Others, such as <think>, are text."""
     named = [value for key, value in vars(processor).items() if isinstance(value, str) and key != "chat_template"]
     layout = " ".join([turn_marks, *named])
     return {
-        at: token.content
-        for at, token in processor.tokenizer.added_tokens_decoder.items()
+        token_id: token.content
+        for token_id, token in processor.tokenizer.added_tokens_decoder.items()
         if token.special
         or _TILE_MARK.fullmatch(token.content)
         or (re.fullmatch(r"<.+>", token.content) and token.content in layout)

@@ -1,4 +1,4 @@
-"""Turn posts into a vision-language policy's inputs."""
+"""Turn rows into a vision-language policy's inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 @dataclass(kw_only=True)
 class VLMProcessor(PolicyProcessor):
-    """`max_prompt_length` counts the prompt's wording: the picture and the chat template come on top."""
+    """The processor of a `VLMPolicy`. `max_prompt_length` counts the text: image and chat template come on top."""
 
     family: ClassVar[str] = "vlm"
     reads_descriptions: ClassVar[bool] = True
@@ -38,8 +38,8 @@ class VLMProcessor(PolicyProcessor):
         chat = Chat(_stock_processor(name), name)
         model.architecture.limit_picture(chat.processor, max_image_tokens)
         fields |= {"positions": positions_of(model.config), "max_image_tokens": max_image_tokens}
-        own = model.generation_config.eos_token_id
-        ends = dict.fromkeys([chat.end_token_id, *([own] if isinstance(own, int) else own or [])])
+        eos = model.generation_config.eos_token_id
+        ends = dict.fromkeys([chat.end_token_id, *([eos] if isinstance(eos, int) else eos or [])])
         return cls(chat.tokenizer, model.lm_head.out_features, chat=chat, ends=list(ends), **fields)
 
     @classmethod
@@ -70,10 +70,10 @@ class VLMProcessor(PolicyProcessor):
     def image_settings(self) -> object:
         return self.chat.processor.image_processor.to_dict(), self.chat.processor.chat_template, self.chat.controls
 
-    def assemble(self, rows: Rows, pictures: Sequence[EncodedImage]) -> dict[str, Any]:
+    def assemble(self, rows: Rows, images: Sequence[EncodedImage]) -> dict[str, Any]:
         texts = [torch.tensor(self.chat.after_picture(self.fitted_prompt(row))) for row in rows]
-        pairs = zip(pictures, texts, strict=True)
-        return {"chats": [ChatPrompt(torch.cat([picture["opening"], text]), picture) for picture, text in pairs]}
+        pairs = zip(images, texts, strict=True)
+        return {"chats": [ChatPrompt(torch.cat([image["opening"], text]), image) for image, text in pairs]}
 
     def count_tokens(self, prompt: str) -> int:
         return len(self.chat.encode(prompt))
@@ -94,7 +94,7 @@ class VLMProcessor(PolicyProcessor):
 
 
 def _stock_processor(name: str) -> Any:
-    """PEFT saves none with an adapter, and a trainer may save the tokenizer alone. The base has the rest."""
+    """Load a model's processor. An adapter may have none, or a tokenizer alone, and its base has the rest."""
     base = adapted_model(name)
     if base is None or any((local_folder(name) / file).exists() for file in _PROCESSOR_FILES):
         return _load_processor(name)

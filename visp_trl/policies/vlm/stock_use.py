@@ -1,4 +1,4 @@
-"""What lets an exported vision-language policy write where this package is not installed."""
+"""What lets an exported vision-language policy generate where this package is not installed."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from visp_trl.policies.vlm.weights import four_bits
 
 
 def write_generation_config(processor: VLMProcessor, folder: Path) -> None:
-    """The run's decoding settings, in place of those that the base model came with."""
+    """Save the run's decoding settings, in place of those that the base model came with."""
     decoding, rules = processor.decoding, processor.sampling_rules()
     options: dict[str, dict[str, Any]] = {
         "sample": {"do_sample": True, "temperature": decoding.temperature, "top_k": decoding.top_k, "top_p": 1.0},
@@ -37,6 +37,7 @@ def write_generation_config(processor: VLMProcessor, folder: Path) -> None:
 
 
 def summarise(folder: Path) -> PolicySummary:
+    """Describe a saved policy for its card, with code that runs it in stock Transformers."""
     config, processor = load_config(str(folder)), VLMProcessor.from_pretrained(folder)
     fields = [*template_fields(processor.prompt_template or "{target}"), *processor.extractors]
     prompt = processor.prompt({name: "the weather" if name == "target" else f"[{name}]" for name in fields})
@@ -62,7 +63,7 @@ def summarise(folder: Path) -> PolicySummary:
 
 
 def _loading_an_adapter(origin: dict[str, Any], config: Any) -> list[str]:
-    """Through PEFT, since Transformers' own `load_adapter` drops DoRA's magnitudes."""
+    """Code that loads an adapter through PEFT, since Transformers' own `load_adapter` drops DoRA's magnitudes."""
     name = origin["policy_model"]
     imports = [
         "from peft import PeftModel",

@@ -18,6 +18,7 @@ from visp_trl.runtime import DTYPES
 
 
 def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.device | None) -> Any:
+    """Load a model, or an adapter merged into its base, in `precision` or in 4 bits."""
     config = load_config(name)
     architecture = architecture_of(config, name)
     if base := adapted_model(name):
@@ -78,7 +79,7 @@ def _check_published_quantisation(saved: dict[str, Any], name: str, load_in_4bit
 
 
 def _with_adapter(base: str, name: str) -> Any:
-    """In fp32, from the values that the adapter was trained on."""
+    """The base with the adapter merged in, in fp32, from the values that the adapter was trained on."""
     folder = local_folder(name)
     model = load_stock(base, "no", is_adapter(folder) and "quantization" in adapter_base(folder), torch.device("cpu"))
     if is_quantised(model.config):
@@ -87,7 +88,7 @@ def _with_adapter(base: str, name: str) -> Any:
 
 
 def _in_bf16(model: Any) -> Any:
-    """Round up or down by lot, with a fixed seed. To the nearest, most weights would go back to the base model's."""
+    """Round to bf16 stochastically, with a fixed seed. To the nearest, most weights would go back to the base's."""
     lots = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         noise = torch.randint(1 << 16, weight.shape, dtype=torch.int32, generator=lots)
@@ -96,7 +97,7 @@ def _in_bf16(model: Any) -> Any:
 
 
 def saved_value_head(folder: Path) -> dict[str, torch.Tensor]:
-    """It is saved among the stock class's weights, which has no place for it."""
+    """Read the value head, which is saved among the weights of a stock class that has no place for it."""
     found: dict[str, torch.Tensor] = {}
     for shard in folder.glob("model*.safetensors"):
         with safe_open(shard, "pt") as file:
