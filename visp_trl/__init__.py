@@ -44,7 +44,7 @@ _MODULES = {
     "VispModel": "policies.visp.model",
     "VispProcessor": "policies.visp.processor",
     "export_model": "pipeline.export",
-    "load_posts": "data.examples",
+    "load_posts": "preparation.loading",
     "load_rewards": "scoring.loading",
     "load_settings": "settings.loading",
     "open_run": "pipeline.run",

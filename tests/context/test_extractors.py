@@ -117,19 +117,19 @@ def test_extraction_is_batched_cached_by_content_and_resumes(tmp_path, monkeypat
     for width, row in enumerate(rows, 1):
         Image.new("RGB", (width, 3)).save(row["image"])
     with pytest.raises(KeyboardInterrupt):
-        fill_context(rows, {"caption": "blip:first"})
+        fill_context(rows, {"caption": "blip:first"}, task=None)
     rows += [{"image": shutil.copy(rows[0]["image"], tmp_path / "copy.png")}, {"image": "never read", "caption": ""}]
-    filled = fill_context(rows, {"caption": "blip:first"})
+    filled = fill_context(rows, {"caption": "blip:first"}, task=None)
     assert [row["caption"] for row in filled] == [*map(str, range(1, 12)), "1", ""]
     assert "ocr" not in filled[0]
-    fill_context(rows[:2], {"caption": "blip:second"})
+    fill_context(rows[:2], {"caption": "blip:second"}, task=None)
     assert batches == [8, 3, 3, 2]
 
 
 def test_a_result_that_is_not_kept_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(backends, "blip", lambda weights, device: lambda images: ["private"])
     monkeypatch.setenv("VISP_CACHE", str(tmp_path))
-    (row,) = fill_context([{"image": Image.new("RGB", (3, 3))}], {"caption": "blip"}, keep=False)
+    (row,) = fill_context([{"image": Image.new("RGB", (3, 3))}], {"caption": "blip"}, task=None, keep=False)
     assert (row["caption"], list(tmp_path.rglob("*.json"))) == ("private", [])
 
 

@@ -9,17 +9,20 @@ from smoke_runs import inputs_of
 from visp_trl import (
     UserError,
     load_posts,
+    load_settings,
 )
-from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks.image_copies import perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.data.task import load_task
 from visp_trl.jobs.fingerprints import fingerprint_splits
-from visp_trl.migrations import rows_0_1, rows_0_2
+from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
+from visp_trl.migrations.tables import demo_folder_0_1, read_rows_0_1, read_rows_0_2
 from visp_trl.pipeline.records import record_policy
 from visp_trl.reports.scored_rows import ScoredPosts
+from visp_trl.sarcasm.migrations import detector_data_0_1
 
 
 def stopped_in_format_1(folder, **splits):
@@ -32,7 +35,7 @@ def stopped_in_format_1(folder, **splits):
 
 def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_leak(tmp_path):
     data = write_posts(tmp_path, 10, comments=3)
-    old = rows_0_1.split_posts(read_posts(data), 42)
+    old = splits_0_1(read_posts(data), 42)
     flags = {"data": data, "reward": ["variety"], "output_dir": stopped_in_format_1(tmp_path / "run", data=old)}
     settings, inputs = inputs_of(**flags)
     assert list(inputs.posts["train"]) == list(old["train"])
@@ -46,17 +49,17 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
     rows = read_lines(write_posts(tmp_path, 2))
     rows[0]["text"], rows[1]["text"] = "\u2060 so\u00a0काम ", "so काम"
     rows += [rows[0] | {"id": "other vowel", "text": "so कीम"}]
-    read = rows_0_1.read_posts(write_lines(tmp_path / "t.jsonl", rows), {}, False)
+    read = read_rows_0_1(write_lines(tmp_path / "t.jsonl", rows), {}, False)
     assert [row["text"] for row in read] == ["\u2060 so\u00a0काम", "so काम", "so कीम"]
     other = [read[0] | {"id": word, "text": word} for word in ("first", "second")]
-    assert [len(split) for split in rows_0_1.split_posts(read + other, 0).values()] == [3, 1, 1]
+    assert [len(split) for split in splits_0_1(read + other, 0).values()] == [3, 1, 1]
 
 
 @pytest.mark.slow
 def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
-    old = demo_folder(format_1=True)
-    posts = rows_0_1.split_posts(read_posts(old / "posts.jsonl"), 42)
-    labelled = rows_0_1.detector_data(old / "labelled.jsonl", None, [], seed=42, borrow=False, skip_bad_rows=False)
+    old = demo_folder_0_1()
+    posts = splits_0_1(read_posts(old / "posts.jsonl"), 42)
+    labelled = detector_data_0_1(load_settings("smoke"), [])
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
     assert (len(inputs.posts["train"]), len(inputs.labelled["train"])) == (120, 240)
     assert all(split[0]["image"].startswith(f"{old}/") for split in (inputs.posts["test"], inputs.labelled["test"]))
@@ -71,19 +74,21 @@ TEST_IDS_OF_0_2 = ["8", "23"]
 
 def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split(tmp_path):
     data = write_lines(tmp_path / "t.jsonl", varied_answers(tmp_path))
-    old = rows_0_2.split_posts(read_posts(data), 42)
+    old = released_splits(split_rows_0_2(read_posts(data), 42))
     assert [row["id"] for row in old.test] == TEST_IDS_OF_0_2 != list(load_posts(data)["test"]["id"])
     run = stopped_in_format_1(tmp_path / "run", data=old)
     posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].posts
     assert list(posts["train"]) == list(old["train"])
     learnt = ExampleHashes(pictures=frozenset(perceptual_hashes([row["image"] for row in old.train])))
-    assert [row["id"] for row in ScoredPosts.of("t", read_posts(data), "test", 42, learnt).rows] == TEST_IDS_OF_0_2
+    assert [
+        row["id"] for row in ScoredPosts.of("t", read_posts(data), "test", 42, load_task(), learnt).rows
+    ] == TEST_IDS_OF_0_2
 
 
 def test_a_run_of_0_2_that_was_training_on_held_out_rows_stops(tmp_path):
     rows = [row | {"subset": "train" if at < 20 else "test"} for at, row in enumerate(varied_answers(tmp_path))]
     data = write_lines(tmp_path / "t.jsonl", rows)
-    old = rows_0_2.split_posts(rows_0_2.read_posts(data, (), False, {}, False), 42)
+    old = released_splits(split_rows_0_2(read_rows_0_2(data, {}, False), 42))
     run = stopped_in_format_1(tmp_path / "run", data=old)
     with pytest.raises(UserError, match=r"was training on \d+ rows that you held out"):
         inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)

@@ -14,7 +14,7 @@ from tiny_trainers import QUIET, length_reward, logged, one_rollout, ppo_trainer
 from torch.testing import assert_close
 
 from visp_trl import PPOConfig, SarcasmGenerator, Settings, UserError, load_settings
-from visp_trl.data.leaks.answers import giveaways
+from visp_trl.data.leaks.answers import leaking_parts
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.rows import to_dataset
 from visp_trl.generation.sampler import Samples
@@ -261,7 +261,7 @@ def test_a_reward_gets_each_cell_as_it_is_and_cannot_change_it(tmp_path, posts, 
 def test_a_chosen_comment_counts_as_learnt(posts):
     pair = posts[0] | {"text": None, "chosen": posts[1]["text"], "rejected": posts[2]["text"]}
     assert ExampleHashes.of([pair]).match(posts[1:3]) == [True, False]
-    assert giveaways(pair | {"ocr": posts[1]["text"]}) == ["ocr"]
+    assert leaking_parts(pair | {"ocr": posts[1]["text"]}) == ["ocr"]
 
 
 def test_the_only_scored_comment_of_a_prompt_has_no_advantage(tmp_path, posts):

@@ -93,8 +93,8 @@ def _model_subject(arguments: Namespace, rows: list[Any], settings: ReportSettin
     learnt = learnt_by_saved_policy(arguments.model) | learnt_by_rewards([generator.ranker])
     check_judge(settings.judge, [generator.ranker], learnt.reward_models, settings.reward_options, rows[:2])
     split_seed, seed = _first_seed(learnt.seed, arguments.seed), _first_seed(arguments.seed, learnt.seed)
-    split, template = arguments.split or "test", generator.processor.prompt_template
-    scored = ScoredPosts.of(arguments.data, rows, split, split_seed, learnt.trained, template)
+    split = arguments.split or "test"
+    scored = ScoredPosts.of(arguments.data, rows, split, split_seed, generator.processor.task, learnt.trained)
     if not arguments.score_learnt:
         scored = scored.without(learnt)
     scored = scored.drawn(settings.report_posts, seed)
@@ -189,10 +189,11 @@ def _read_posts(arguments: Namespace, outputs: list[Path]) -> list[Any]:
 
 
 def _predicted_posts(arguments: Namespace, rows: list[Any]) -> tuple[Any, dict[str, list[str]]]:
+    from visp_trl.data.task import load_task
     from visp_trl.reports.scored_rows import ScoredPosts
 
     split = arguments.split or ("test" if "split" in rows[0] else "all")
-    return ScoredPosts.of(arguments.data, rows, split, _first_seed(arguments.seed)).with_predictions(
+    return ScoredPosts.of(arguments.data, rows, split, _first_seed(arguments.seed), load_task()).with_predictions(
         arguments.predictions
     )
 

@@ -13,7 +13,9 @@ from tqdm.auto import tqdm
 
 from visp_trl.context.specs import check_usable, shareable
 from visp_trl.data.images import ImageLike, load_image, pixel_digest
+from visp_trl.data.leaks.answers import without_answer_leakage
 from visp_trl.data.rows import Row
+from visp_trl.data.task import Task
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import cache_dir, digest, file_digest, write_json
 
@@ -29,7 +31,12 @@ _FEW_IMAGES = 32
 
 
 def fill_context(
-    rows: Sequence[Row], extractors: Mapping[str, str], device: "torch.device | None" = None, *, keep: bool = True
+    rows: Sequence[Row],
+    extractors: Mapping[str, str],
+    device: "torch.device | None" = None,
+    *,
+    task: Task | None,
+    keep: bool = True,
 ) -> list[Row]:
     """Fill in the image context that the rows lack. A part that is None is extracted, and an empty one stays empty.
 
@@ -37,6 +44,8 @@ def fill_context(
         rows: Each has an `image`.
         extractors: The `TOOL[:WEIGHTS]` for each part to fill: "ocr", "caption" or "objects".
         device: Where the extractors run. By default the GPU, if there is one.
+        task: The task whose prompts the rows will make. If it hides answers, a part that holds its row's reference
+            completion is emptied, whether it was extracted or came with the row. None leaves every part whole.
         keep: Cache the results on disk. Pass False for images that should leave no trace.
 
     Returns:
@@ -49,7 +58,7 @@ def fill_context(
             values = extract(part, spec, [row["image"] for row in missing], device, keep=keep)
             for row, value in zip(missing, values, strict=True):
                 row.update({part: value, f"{part}_extractor": shareable(spec)})
-    return filled
+    return without_answer_leakage(filled) if task and task.hides_answers else filled
 
 
 def extract(

@@ -28,17 +28,17 @@ def demo_texts() -> list[str]:
     return [text for scene in _scenes() for example in scene["posts"] for text in example]
 
 
-def demo_folder(format_1: bool = False) -> Path:
+def demo_folder(with_wallpaper: bool = True) -> Path:
     """The demo set's folder in the cache, which is written on first use.
 
-    It holds `posts.jsonl` for the policy, `labelled.jsonl` for a detector, and their images. `format_1` gives the
-    images with no wallpaper, on which runs of that format were trained.
+    It holds `posts.jsonl` for the policy, `labelled.jsonl` for a detector, and their images. Without
+    `with_wallpaper`, the images have a plain background.
     """
-    folder = cache_dir("demo") / f"{file_digest(_SCENES)[:8]}{'' if format_1 else '-wallpaper'}"
+    folder = cache_dir("demo") / f"{file_digest(_SCENES)[:8]}{'-wallpaper' if with_wallpaper else ''}"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic(folder) as scratch:
-                _write(scratch, with_wallpaper=not format_1)
+                _write(scratch, with_wallpaper)
     return folder
 
 

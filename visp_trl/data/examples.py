@@ -3,17 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from visp_trl.data.rows import Row, clean_rows, to_dataset
-from visp_trl.data.splits import Splits, by_split, split_rows
+from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.tables.cells import fold, is_blank
 from visp_trl.data.tables.photos import is_photo_folder, read_photos
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
-
-if TYPE_CHECKING:
-    from datasets import DatasetDict
+from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
 REQUIRED = ("image", "target", "text")
 """What every row of the paper's task has."""
@@ -58,36 +55,10 @@ def read_posts(
     )
 
 
-def load_posts(
-    source: str | Path,
-    *,
-    seed: int = 42,
-    columns: Mapping[str, str] | None = None,
-    skip_bad_rows: bool = False,
-    optional_target: bool = False,
-    prompt_template: str | None = None,
-) -> "DatasetDict":
-    """Load examples for the trainers, split with no leak from a held-out row into training.
-
-    Args:
-        source: A table, a folder of tables or of photos, or a Hub data set.
-        seed: Seeds the 8:1:1 split of data that has none.
-        columns: The table's name for each of our columns, where it differs.
-        skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
-        optional_target: Whether some rows may lack a target.
-        prompt_template: The prompt, which decides the task. Without one, rows with targets are the default task's.
-
-    Returns:
-        A `DatasetDict` of `train`, `validation` and `test`.
-    """
-    from datasets import DatasetDict
-
-    rows = read_posts(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
-    if prompt_template is None and not any(row.get("target") for row in rows):
-        splits = Splits.of(split_rows(rows, seed))
-    else:
-        splits = by_split(rows, seed, prompt_template)
-    return DatasetDict({name: to_dataset(split, list(splits.rows[0])) for name, split in splits.items()})
+def prompt_fields(settings: RunSettings) -> list[str]:
+    """The table's columns that the run's template names. A detector's run has no template."""
+    template = settings.prompt_template if isinstance(settings, Settings) else None
+    return [name for name in template_fields(template or "") if name not in PARTS]
 
 
 def read_records(

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.leaks.between_splits import LAXER_SPLIT, linked_rows, own_image_groups, without_training_leaks
 from visp_trl.data.leaks.near_duplicates import (
     question,
@@ -48,9 +47,9 @@ class Splits(Mapping[str, list[Row]]):
         return len(SPLITS)
 
 
-def by_split(rows: Sequence[Row], seed: int, prompt_template: str | None = None) -> Splits:
-    """All three splits, with no leak between them or from a prompt."""
-    return Splits.of(without_giveaways(split_rows(rows, seed), prompt_template))
+def by_split(rows: Sequence[Row], seed: int) -> Splits:
+    """Split the rows, with no near-duplicate of a held-out row in training."""
+    return Splits.of(split_rows(rows, seed))
 
 
 def split_rows(

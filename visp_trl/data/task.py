@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
-from visp_trl.settings.schema import PolicySettings
+from visp_trl.settings.schema import PolicySettings, Settings
 
 TASKS = {
     "sarcasm": "visp_trl.sarcasm.task:Sarcasm",
@@ -164,6 +164,12 @@ def bundled_source(settings: PolicySettings) -> BundledData | None:
     """The bundled data whose reference completions the run learns, if any."""
     offered = load_task(settings.task or DEFAULT_TASK).bundled_data
     return None if settings.own_comments else offered.get(settings.written_set)
+
+
+def with_bundled_rows(rows: list[Row], settings: Settings) -> list[Row]:
+    """Add the bundled data to a run's split rows, unless they are that data."""
+    source = bundled_source(settings)
+    return source.add_to(rows) if source and (settings.data or not source.rows) else rows
 
 
 def brings_rows(settings: PolicySettings) -> bool:

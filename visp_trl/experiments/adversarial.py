@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl import launch
-from visp_trl.context.extraction import fill_context
 from visp_trl.data.examples import REQUIRED
-from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.data.text import text_key
@@ -39,7 +37,7 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
     machine, folder = launch.start(settings), Path(str(settings.output_dir)).absolute()
     with launch.state().main_process_first():
-        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed, settings.prompt_template)
+        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
         labelled = load_detector_data(settings, posts)
     _protect_inputs(settings, start, rounds, images_of(posts) + images_of(labelled))
     previous = start.absolute()
@@ -78,9 +76,7 @@ def _real_and_written(posts: list[Row], policy: Path, settings: Settings, seed: 
         policy, device=launch.state().device, precision=settings.mixed_precision
     )
     generator.cache_images()
-    filled = fill_context(posts, generator.processor.extractors, launch.state().device)
-    rows = without_giveaways(filled, generator.processor.prompt_template)
-    written = generator.batch(rows, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
+    written = generator.batch(posts, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
     return [
         {"id": f"{kind}-{post['id']}", "image": post["image"], "text": text, "label": label, "split": "train"}
         for post, (sample,) in zip(posts, written, strict=True)

@@ -17,7 +17,8 @@ from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import by_split
+from visp_trl.data.splits import Splits, by_split
+from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
 from visp_trl.experiments import fine_tuned, prompted
 from visp_trl.experiments.fine_tuning import CHECKPOINTS, SCHEDULE, fine_tune
@@ -28,8 +29,7 @@ from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
 from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.launch import refuse_sharding_launcher
-from visp_trl.migrations import rows_0_1, rows_0_2
-from visp_trl.migrations.stopped_runs import as_recorded, refuse_held_out
+from visp_trl.migrations.stopped_runs import resumed_baseline_splits
 from visp_trl.models.pretrained import public_name
 from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
@@ -137,28 +137,12 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     )
 
 
-def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Any:
-    columns = column_map(settings.columns)
-
-    def filled(rows: list[Row]) -> list[Row]:
-        return fill_context(rows, run_extractors(settings, settings.prompt_parts, rows), device)
-
-    def in_format_1() -> Any:
-        source = settings.data or demo_folder(format_1=True) / "posts.jsonl"
-        return rows_0_1.split_posts(filled(rows_0_1.read_posts(source, columns, settings.skip_bad_rows)), settings.seed)
-
+def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Splits:
     source = settings.data or demo_folder() / "posts.jsonl"
-    rows = read_posts(source, REQUIRED, columns=columns, skip_bad_rows=settings.skip_bad_rows)
-
-    def in_0_2() -> Any:
-        read = rows_0_2.read_posts(source, (), False, columns, settings.skip_bad_rows)
-        return rows_0_2.split_posts(filled(read), settings.seed)
-
-    today = by_split(filled(rows), settings.seed)
-    posts = as_recorded(recorded, today, in_0_2, in_format_1)
-    if posts is not today:
-        refuse_held_out(posts["train"], rows, settings.output_dir)
-    return posts
+    rows = read_posts(source, REQUIRED, columns=column_map(settings.columns), skip_bad_rows=settings.skip_bad_rows)
+    extractors = run_extractors(settings, settings.prompt_parts, rows)
+    splits = by_split(fill_context(rows, extractors, device, task=load_task()), settings.seed)
+    return resumed_baseline_splits(splits, recorded, settings, extractors, device)
 
 
 def _has_results(folder: Path) -> bool:

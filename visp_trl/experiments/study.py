@@ -12,21 +12,20 @@ import torch
 from visp_trl import launch
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.examples import REQUIRED, read_posts
-from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
+from visp_trl.data.task import choose_task
 from visp_trl.errors import UserError
 from visp_trl.generation.completions import Completions, generate_completions, prepare_rows
 from visp_trl.generation.selection import Candidate, filter_toxic, rank
 from visp_trl.jobs.damage import is_damaged
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.migrations.rows_0_1 import released_datasets
-from visp_trl.migrations.stopped_runs import refuse_held_out, rows_of_0_2
+from visp_trl.migrations.stopped_runs import is_earlier_study_table
 from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_data import format_1_posts, read_generator_rows, run_extractors
+from visp_trl.pipeline.run_data import read_generator_rows, run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.run_record import files_of_rewards
 from visp_trl.pipeline.train import train_dip, train_policy
@@ -98,7 +97,8 @@ class Study:
             parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
             _write_split(settings, rows, parts, table)
         launch.state().wait_for_everyone()
-        self.posts = by_split(read_posts(table), settings.seed, settings.prompt_template)
+        task = choose_task(settings.task, settings.prompt_template)
+        self.posts = by_split(fill_context(read_posts(table), {}, task=task), settings.seed)
         self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
         if any(parse_spec(spec).trained_as == "dip" for spec in specs):
@@ -149,7 +149,6 @@ class Study:
     def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:
         processor, decoding, device = load_processor(model), Decoding.of(settings), launch.state().device
         posts = prepare_rows(self.scored_posts, processor, decoding, device)
-        posts = without_giveaways(posts, processor.prompt_template)
         ranker = self._ranker(settings, processor, posts) if decoding.k > 1 and decoding.method != "greedy" else None
         if ranker is None and decoding.method == "sample":  # nothing could choose among several
             decoding = replace(decoding, k=1)
@@ -251,33 +250,17 @@ def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> No
 
 
 def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], table: Path) -> None:
-    splits = by_split(rows, settings.seed, settings.prompt_template)
+    splits = by_split(rows, settings.seed)
     if not len(splits[settings.report_split]):
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
     if not table.exists():
         study_folder(table.parent).refuse_other_files()
     device, shared = launch.state().device, run_extractors(settings, settings.prompt_parts, rows)
-
-    def lines(splits: Any) -> str:
-        return json_lines(fill_context([row for split in splits.values() for row in split], shared, device))
-
     # Every case's parts are extracted before any training. They stay in the cache and out of the table, which would
     # otherwise change when a case is added.
-    fill_context([row for split in splits.values() for row in split], run_extractors(settings, parts, rows), device)
-    text, kept = lines(splits), table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
-    if kept == text:
-        return
-    # A study that an earlier release began goes on with its own split.
-    for split_of_release in (_posts_of_0_2, format_1_posts) if kept else ():
-        try:
-            earlier = split_of_release(settings)
-        except UserError:  # that release could not read such data
-            continue
-        if kept == lines(earlier):
-            refuse_held_out(earlier["train"], rows, table.parent)
-            return
-    write_text(table, text)
-
-
-def _posts_of_0_2(settings: Settings) -> Any:
-    return released_datasets(without_giveaways(rows_of_0_2(settings)))
+    fill_context(splits.rows, run_extractors(settings, parts, rows), device, task=None)
+    task = choose_task(settings.task, settings.prompt_template)
+    text = json_lines(fill_context(splits.rows, shared, device, task=task))
+    kept = table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
+    if kept != text and not (kept and is_earlier_study_table(table, kept, settings, shared, device)):
+        write_text(table, text)

@@ -68,7 +68,7 @@ def prepare_rows(
     if processor.needs_target and not all(str(row.get("target") or "").strip() for row in prepared):
         raise UserError("The target is empty. Say what the comment should be about, such as `the weather`.")
     processor.check_targets(prepared)
-    return fill_context(prepared, processor.extractors, device)
+    return fill_context(prepared, processor.extractors, device, task=processor.task)
 
 
 @torch.no_grad()

@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from visp_trl.context.extraction import fill_context
 from visp_trl.data.examples import read_posts
 from visp_trl.data.images import load_image
-from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import fold
@@ -177,7 +175,7 @@ def _generate_in_parts(
     with_candidates: bool,
 ) -> None:
     """Generate a whole batch at a time, which is faster, and rank and save it in smaller parts."""
-    processor, device, decoding = generator.processor, generator.model.device, generator.decoding(**options)
+    device, decoding = generator.model.device, generator.decoding(**options)
     k = completions_per_row(decoding)
     batch_size = rows_per_batch(generator.model, k)
     largest = part_size(generator.ranker, device, k)
@@ -185,8 +183,7 @@ def _generate_in_parts(
 
     @lru_cache(maxsize=1)
     def generate_batch(start: int, seed: int) -> tuple[list[Row], Completions]:
-        batch = fill_context(rows[start : start + batch_size], processor.extractors, device)
-        return generator.generate(without_giveaways(batch, processor.prompt_template), decoding, seed, start)
+        return generator.generate(rows[start : start + batch_size], decoding, seed, start)
 
     def lines(part: slice, seed: int) -> list[dict[str, Any]]:
         offset = part.start % batch_size

@@ -1,33 +1,102 @@
-"""Let a run that an earlier release began go on with the rows that it had."""
+"""Let a run, a baseline or a study that an earlier release began go on with the rows that it had."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from visp_trl.data.demo import demo_folder
-from visp_trl.data.prompt_templates import template_fields
+import torch
+
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.examples import PAIR, prompt_fields, read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
-from visp_trl.data.task import bundled_source
+from visp_trl.data.task import bundled_source, load_task, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.jobs.fingerprints import fingerprint_splits
-from visp_trl.migrations import rows_0_2
-from visp_trl.pipeline.task import has_nothing_to_score
+from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
+from visp_trl.migrations.tables import read_rows_0_1, read_rows_0_2
+from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
-from visp_trl.settings.schema import PARTS, RunSettings, Settings
+from visp_trl.settings.schema import RunSettings, Settings
+from visp_trl.storage import json_lines
 
 logger = logging.getLogger(__name__)
 
+_Data = TypeVar("_Data", bound=Mapping[str, list[Row]])
 
-def as_recorded(recorded: str | None, splits: Splits, *earlier: Callable[[], Splits]) -> Splits:
-    """`splits`, unless the run that goes on was trained on the rows that an `earlier` release made of the same data."""
+
+def resumed_run_splits(
+    splits: Splits, recorded: str | None, settings: Settings, extractors: Mapping[str, str], device: torch.device
+) -> Splits:
+    """The splits with which a run goes on.
+
+    Args:
+        splits: What this release makes of the run's data.
+        recorded: The data's fingerprint in the run's record. None if the run is new.
+        settings: The run's settings.
+        extractors: The tool for each part of the image context.
+        device: Where those run.
+
+    Returns:
+        An earlier release's splits of the same data if they have the recorded fingerprint, and otherwise `splits`.
+    """
+    fill = partial(fill_context, extractors=extractors, device=device)
+    resumed = as_recorded(
+        recorded,
+        splits,
+        lambda: released_splits(fill(with_bundled_rows(run_rows_0_2(settings), settings), task=load_task())),
+        lambda: splits_0_1(fill(_rows_0_1(settings), task=None), settings.seed),
+    )
+    if resumed is not splits:
+        refuse_held_out(resumed.train, _marked_rows(settings), settings.output_dir)
+    return resumed
+
+
+def resumed_baseline_splits(
+    splits: Splits,
+    recorded: str | None,
+    settings: BaselineSettings,
+    extractors: Mapping[str, str],
+    device: torch.device,
+) -> Splits:
+    """As `resumed_run_splits`, for `visp baselines`."""
+    fill = partial(fill_context, extractors=extractors, device=device)
+
+    def in_0_2() -> Splits:
+        rows = read_rows_0_2(settings.data, column_map(settings.columns), settings.skip_bad_rows)
+        return released_splits(split_rows_0_2(fill(rows, task=load_task()), settings.seed))
+
+    resumed = as_recorded(
+        recorded, splits, in_0_2, lambda: splits_0_1(fill(_rows_0_1(settings), task=None), settings.seed)
+    )
+    if resumed is not splits:
+        refuse_held_out(resumed.train, _marked_rows(settings), settings.output_dir)
+    return resumed
+
+
+def is_earlier_study_table(
+    table: Path, text: str, settings: Settings, extractors: Mapping[str, str], device: torch.device
+) -> bool:
+    """Whether `text`, which is that of a study's `table`, is an earlier release's split of the same data."""
+
+    def in_0_2() -> Splits:
+        return released_splits(fill_context(run_rows_0_2(settings), {}, task=load_task()))
+
+    for earlier in _readable(in_0_2, lambda: run_splits_0_1(settings)):
+        if text == json_lines(fill_context(earlier.rows, extractors, device, task=None)):
+            refuse_held_out(earlier.train, _marked_rows(settings), table.parent)
+            return True
+    return False
+
+
+def as_recorded(recorded: str | None, splits: _Data, *earlier: Callable[[], _Data]) -> _Data:
+    """`splits`, unless the `recorded` fingerprint is that of what an `earlier` release made of the same data."""
     if recorded is None or fingerprint_splits(splits) == recorded:
         return splits
-    for make_rows in earlier:
-        try:
-            old = make_rows()
-        except UserError:  # that release could not read such data, so the run was not trained on it
-            continue
+    for old in _readable(*earlier):
         if fingerprint_splits(old) == recorded:
             logger.warning(
                 "This run was started by an earlier release, which cleaned and split its data otherwise. It goes on "
@@ -39,7 +108,7 @@ def as_recorded(recorded: str | None, splits: Splits, *earlier: Callable[[], Spl
 
 
 def refuse_held_out(trained: Iterable[Row], marked: Iterable[Row], folder: str | Path | None) -> None:
-    """`marked` are the rows as they are read today, with the split that their owner gave them, if any."""
+    """Stop a job that was training on rows which, as they are `marked` when read today, their owner held out."""
     held_out = {row["id"] for row in marked if row.get("split", "train") != "train"}
     if ids := [row["id"] for row in trained if row["id"] in held_out]:
         raise UserError(
@@ -48,24 +117,48 @@ def refuse_held_out(trained: Iterable[Row], marked: Iterable[Row], folder: str |
         )
 
 
-def prompt_fields(settings: RunSettings) -> list[str]:
-    """The table's columns that the run's template names. A detector's run has no template."""
-    template = settings.prompt_template if isinstance(settings, Settings) else None
-    return [name for name in template_fields(template or "") if name not in PARTS]
+def run_splits_0_1(settings: RunSettings) -> Splits:
+    """A run's splits in 0.1.0, with no image context filled in."""
+    return splits_0_1(_rows_0_1(settings), settings.seed)
 
 
-def rows_of_0_2(settings: RunSettings) -> list[Row]:
-    """The run's posts as 0.2.0 split them, before any written set joined them."""
+def run_rows_0_2(settings: RunSettings) -> list[Row]:
+    """A run's rows with their split in 0.2.0, before any bundled data joined them."""
     source = bundled_source(settings) if isinstance(settings, Settings) and settings.data is None else None
     if source and source.rows:
-        return rows_0_2.split_rows(source.rows(), settings.seed)
-    rows = rows_0_2.read_posts(
-        settings.data or demo_folder() / "posts.jsonl",
-        prompt_fields(settings),
-        settings.optional_target,
+        return split_rows_0_2(source.rows(), settings.seed)
+    rows = read_rows_0_2(
+        settings.data,
         column_map(settings.columns),
         settings.skip_bad_rows,
+        prompt_fields(settings),
+        settings.optional_target,
     )
-    if isinstance(settings, Settings) and has_nothing_to_score(rows, settings):
+    if isinstance(settings, Settings) and _trained_on_every_pair(rows, settings):
         return [row | {"split": "train"} for row in rows]
-    return rows_0_2.split_rows(rows, settings.seed)
+    return split_rows_0_2(rows, settings.seed)
+
+
+def _rows_0_1(settings: RunSettings | BaselineSettings) -> list[Row]:
+    return read_rows_0_1(settings.data, column_map(settings.columns), settings.skip_bad_rows)
+
+
+def _trained_on_every_pair(rows: Sequence[Row], settings: Settings) -> bool:
+    """Whether 0.2.0 held nothing out: DPO on unsplit pairs, with no reward or reference to score a model by."""
+    has_pairs = settings.algorithm == "dpo" and any(row.get(side) for row in rows for side in PAIR)
+    return has_pairs and not (settings.ppo.skipped or settings.reward or {"text", "split"} & rows[0].keys())
+
+
+def _marked_rows(settings: Settings | BaselineSettings) -> list[Row]:
+    """The user's table as it is read today. Bundled data has no split that a release could have missed."""
+    if not settings.data:
+        return []
+    fields = prompt_fields(settings) if isinstance(settings, Settings) else ()
+    columns = column_map(settings.columns)
+    return read_posts(settings.data, ("image",), fields=fields, columns=columns, skip_bad_rows=settings.skip_bad_rows)
+
+
+def _readable(*releases: Callable[[], _Data]) -> Iterator[_Data]:
+    for read in releases:
+        with suppress(UserError):  # that release could not read such data, so no job was trained on it
+            yield read()

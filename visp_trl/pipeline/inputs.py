@@ -10,6 +10,7 @@ from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
+from visp_trl.data.task import choose_task, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
@@ -23,7 +24,6 @@ from visp_trl.pipeline.run_data import (
     recorded_content,
     run_extractors,
     starting_rows,
-    with_bundled_rows,
     with_one_prompt,
 )
 from visp_trl.pipeline.space import Size, companions_size, size_of
@@ -122,7 +122,7 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     unread = 0 if reads_every_picture else sum(any(row.get(part) is None for part in extractors) for row in rows)
     device = launch.state().device
     if unread:
-        posts = with_one_prompt(rows, extractors, device, settings.prompt_template)
+        posts = with_one_prompt(rows, extractors, device, choose_task(settings.task, settings.prompt_template))
     else:
         posts = load_run_posts(settings, rows, extractors, device)
     logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in posts.items()))

@@ -8,9 +8,9 @@ import torch
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
+from visp_trl.migrations.stopped_runs import run_splits_0_1
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.pipeline.rewards import load_run_rewards
-from visp_trl.pipeline.run_data import format_1_posts
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import load_settings
 from visp_trl.settings.reward_options import RewardOptions
@@ -56,7 +56,7 @@ def _from_settings(settings: Settings, run: Path, stage: str) -> Provenance:
         "extra text or earlier training cannot be checked."
     )
     try:
-        learnt |= Provenance(trained=ExampleHashes.of(format_1_posts(settings)["train"]))
+        learnt |= Provenance(trained=ExampleHashes.of(run_splits_0_1(settings).train))
     except UserError:
         learnt |= _unchecked("That run's data can no longer be read, so its posts cannot be left out.")
     try:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,18 @@ import torch
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import check_usable, choose_extractors
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.examples import read_posts
-from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.examples import prompt_fields, read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
-from visp_trl.data.task import bundled_source
+from visp_trl.data.task import Task, bundled_source, choose_task
 from visp_trl.errors import UserError
-from visp_trl.migrations import rows_0_1, rows_0_2
-from visp_trl.migrations.stopped_runs import as_recorded, prompt_fields, refuse_held_out, rows_of_0_2
+from visp_trl.migrations.stopped_runs import resumed_run_splits
 from visp_trl.pipeline.rewards import starting_detector
 from visp_trl.pipeline.run_folder import starts_again
 from visp_trl.pipeline.run_record import read_record
-from visp_trl.sarcasm import synthetic
-from visp_trl.sarcasm.dip.data import labelled_rows, load_labelled, read_texts, without_posts
+from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
+from visp_trl.sarcasm.migrations import resumed_detector_data, resumed_extra_text, resumed_rated_prompts
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, DIPSettings, RunSettings, Settings
 
@@ -55,21 +54,6 @@ def starting_rows(settings: Settings) -> list[Row]:
     return read_generator_rows(settings, fields=prompt_fields(settings))
 
 
-def with_bundled_rows(rows: list[Row], settings: Settings) -> list[Row]:
-    """The split `starting_rows` with the bundled data, unless they are that data."""
-    source = bundled_source(settings)
-    return source.add_to(rows) if source and (settings.data or not source.rows) else rows
-
-
-def format_1_rows(settings: RunSettings) -> list[Row]:
-    source = settings.data or demo_folder(format_1=True) / "posts.jsonl"
-    return rows_0_1.read_posts(source, column_map(settings.columns), settings.skip_bad_rows)
-
-
-def format_1_posts(settings: RunSettings) -> Splits:
-    return rows_0_1.split_posts(format_1_rows(settings), settings.seed)
-
-
 def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
     """For each part: the flag's tool, else the table's, else the preset's."""
     asked = {part: getattr(settings, f"{part}_extractor") for part in PARTS}
@@ -80,61 +64,32 @@ def load_run_posts(
     settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device
 ) -> Splits:
     """`rows`, which are split already, with all that their prompts need."""
-
-    def in_0_2() -> Splits:
-        old = fill_context(with_bundled_rows(rows_of_0_2(settings), settings), extractors, device)
-        return rows_0_1.released_datasets(without_giveaways(old))
-
-    def in_0_1() -> Splits:
-        return rows_0_1.split_posts(fill_context(format_1_rows(settings), extractors, device), settings.seed)
-
-    new = Splits.of(without_giveaways(fill_context(rows, extractors, device), settings.prompt_template))
-    posts = as_recorded(recorded_content(settings, "data"), new, in_0_2, in_0_1)
-    if posts is not new and settings.data:
-        marked = read_generator_rows(settings, ("image",), prompt_fields(settings))
-        refuse_held_out(posts.train, marked, settings.output_dir)
-    return posts
+    task = choose_task(settings.task, settings.prompt_template)
+    splits = Splits.of(fill_context(rows, extractors, device, task=task))
+    return resumed_run_splits(splits, recorded_content(settings, "data"), settings, extractors, device)
 
 
 def load_rated(
     settings: Settings, rated: Sequence[Row], extractors: Mapping[str, str], device: torch.device
 ) -> list[Row]:
     """The prompts that `reader` learns from, with all that they need."""
-
-    def filled(rows: Sequence[Row]) -> dict[str, list[Row]]:
-        return {"train": fill_context(rows, extractors, device)}
-
-    return as_recorded(
-        recorded_content(settings, "written_set") if rated else None,
-        filled(rated),
-        lambda: filled(synthetic.rated_prompts(settings.written_set, rows_of_0_2(settings))),
-    )["train"]
+    fill = partial(fill_context, extractors=extractors, device=device, task=None)
+    return resumed_rated_prompts(fill(rated), recorded_content(settings, "written_set"), settings, fill)
 
 
-def with_one_prompt(
-    rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, prompt_template: str | None = None
-) -> Splits:
+def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task) -> Splits:
     """The splits, with only the first training post's picture read. Each tool that the others need is checked."""
     for part, spec in extractors.items():
         if any(row.get(part) is None for row in rows):
             check_usable(part, spec)
     first = next(place for place, row in enumerate(rows) if row["split"] == "train")
-    read = without_giveaways(fill_context([rows[first]], extractors, device), prompt_template)
+    read = fill_context([rows[first]], extractors, device, task=task)
     return Splits.of([*rows[:first], *read, *rows[first + 1 :]])
 
 
 def load_extra_text(source: str, settings: RunSettings, posts: Splits) -> list[Row]:
-    new = {"train": extra_posts(source, posts, settings.seed)}
-    extra = as_recorded(
-        recorded_content(settings, "extra_text"),
-        new,
-        lambda: {"train": rows_0_2.extra_posts(source, posts, settings.seed)},
-        lambda: {"train": rows_0_1.extra_posts(source, posts, settings.seed)},
-    )
-    if extra is not new:
-        marked = (row | {"id": f"extra-{row['id']}"} for row in labelled_rows(read_texts(source)))
-        refuse_held_out(extra["train"], marked, settings.output_dir)
-    return extra["train"]
+    extra = extra_posts(source, posts, settings.seed)
+    return resumed_extra_text(extra, recorded_content(settings, "extra_text"), source, settings, posts)
 
 
 def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
@@ -147,32 +102,13 @@ def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
     if settings.dip.skipped:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
 
-    def in_0_2() -> Splits:
-        return rows_0_2.detector_data(
-            settings.reward_data or demo_folder() / "labelled.jsonl",
-            settings.reward_images,
-            [] if posts is None else [row for row in rows_of_0_2(settings) if row["split"] != "train"],
-            seed=settings.seed,
-            borrow=settings.dip.borrow_missing_images,
-            skip_bad_rows=settings.skip_bad_rows,
-            is_tuned=tunes_detector(settings.dip),
-        )
-
-    def in_0_1() -> Splits:
-        return rows_0_1.detector_data(
-            settings.reward_data or demo_folder(format_1=True) / "labelled.jsonl",
-            settings.reward_images,
-            format_1_posts(settings).held_out if posts else [],
-            seed=settings.seed,
-            borrow=settings.dip.borrow_missing_images,
-            skip_bad_rows=settings.skip_bad_rows,
-        )
-
-    new = _without_held_out(settings, posts)
-    labelled = as_recorded(recorded_content(settings, "reward_data"), new, in_0_2, in_0_1)
-    if labelled is not new and settings.reward_data:
-        marked = labelled_rows(read_texts(settings.reward_data), settings.skip_bad_rows)
-        refuse_held_out(labelled.train, marked, settings.output_dir)
+    labelled = resumed_detector_data(
+        _without_held_out(settings, posts),
+        recorded_content(settings, "reward_data"),
+        settings,
+        has_posts=posts is not None,
+        is_tuned=tunes_detector(settings.dip),
+    )
     _check_detector_data(settings.dip, labelled)
     starting_detector(settings.dip)
     return labelled

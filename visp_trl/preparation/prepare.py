@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
-from visp_trl.data.leaks.answers import giveaways
+from visp_trl.data.leaks.answers import leaking_parts
 from visp_trl.data.leaks.between_splits import linked_rows, overlap, refuse_losing_most, training_leaks
 from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.data.leaks.near_duplicates import BY_NOTHING, BY_TEXT, LINKED_BY
@@ -86,7 +86,7 @@ def prepare(options: Preparation, device: "torch.device | None" = None) -> str:
     if options.dip:  # after the split, so that a filter moves no row to another split
         rows = _filter_by_dip(rows, options.dip, options.dip_threshold, device)
         funnel.record(steps.DIP_KEPT, rows)
-    rows = fill_context(rows, extractors, device)
+    rows = fill_context(rows, extractors, device, task=None)
     report = {
         **STAMP,
         "made_from": made_from,
@@ -95,7 +95,7 @@ def prepare(options: Preparation, device: "torch.device | None" = None) -> str:
         "overlap": overlap(rows, [row["_image_group"] for row in rows]),
         "statistics": steps.statistics(rows),
         # These rows keep their OCR text, since only a run knows whether its task hides it.
-        "comment_in_ocr": [row["id"] for row in rows if giveaways(row)],
+        "comment_in_ocr": [row["id"] for row in rows if leaking_parts(row)],
     }
     rows = [{name: row[name] for name in row if name not in _WORKING_COLUMNS} for row in rows]
     write_prepared(options.output_dir, rows, report, funnel.dropped, options.overwrite)

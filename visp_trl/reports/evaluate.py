@@ -17,7 +17,7 @@ def rows_of_split(rows: list[Row], data: str, split: str, model: SavedModel, see
     provenance = learnt_by_saved_policy(model.name)
     usable = [row for row in rows if row.get("text")] or rows  # training takes no row without a reference completion
     seed = _first_seed(provenance.seed, seed)
-    scored = ScoredPosts.of(data, usable, split, seed, provenance.trained, model.processor.prompt_template)
+    scored = ScoredPosts.of(data, usable, split, seed, model.processor.task, provenance.trained)
     ids = {row["id"] for row in scored.rows}
     return [row for row in rows if row["id"] in ids]
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.leaks.answers import without_giveaways
 from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
@@ -81,9 +80,7 @@ def model_predictions(
         )
         return [[Candidate(**one) for one in own] for own in saved]
 
-    posts = without_giveaways(
-        fill_context(rows, processor.extractors, generator.model.device), processor.prompt_template
-    )
+    posts = fill_context(rows, processor.extractors, generator.model.device, task=processor.task)
     ranked = {"model": write("model", posts)}
     used = asdict(processor.decoding) | {
         "method" if name == "decoding" else name: value for name, value in decoding.items()

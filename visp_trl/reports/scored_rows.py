@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from visp_trl.data.leaks.answers import without_giveaways
-from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut, drawn, known, undrawn_ids, without_learnt
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut, drawn, undrawn_ids, without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import split_rows, why_empty, with_splits
+from visp_trl.data.splits import split_rows, why_empty
 from visp_trl.data.tables.sources import SPLITS
+from visp_trl.data.task import Task
 from visp_trl.errors import UserError
-from visp_trl.migrations import rows_0_1, rows_0_2
+from visp_trl.migrations.splits import split_as_trained
 from visp_trl.reports.prediction_files import read_systems
 from visp_trl.storage import read_json
 
@@ -40,17 +41,17 @@ class ScoredPosts:
         rows: Sequence[Row],
         split: str,
         seed: int,
+        task: Task,
         trained: ExampleHashes | None = None,
-        prompt_template: str | None = None,
     ) -> Self:
         """A table that has no split gets the one that it had when a model was `trained` on it."""
         if split == "all":
-            return cls({"all": without_giveaways(rows, prompt_template)}, split, ExampleHashes())
+            return cls({"all": fill_context(rows, {}, task=task)}, split, ExampleHashes())
         if trained is not None and "split" not in rows[0]:
-            rows = _as_trained_on(rows, seed, trained)
+            rows = split_as_trained(rows, seed, trained)
         # Predictions for the training split are for all of its rows.
         kept = rows if split == "train" and "split" in rows[0] else split_rows(rows, seed, may_lose_most=True)
-        kept = without_giveaways(kept, prompt_template)
+        kept = fill_context(kept, {}, task=task)
         posts = {name: [row for row in kept if row["split"] == name] for name in SPLITS}
         if not posts[split]:
             raise UserError(f"{source} has no {split} post. {why_empty(rows, split)} Or choose another --split.")
@@ -88,19 +89,3 @@ class ScoredPosts:
         left_out = LeftOut(posts=len(ids), learnt_by_a_system=len(ids), ids=ids)
         scored = replace(self, posts=self.posts | {self.split: kept}, left_out=left_out, undrawn=undrawn)
         return scored, read_systems(paths, kept, ids + undrawn)
-
-
-def _as_trained_on(rows: Sequence[Row], seed: int, trained: ExampleHashes) -> Sequence[Row]:
-    """With the split of the release that trained the model: the one whose training rows are those that it learnt."""
-    candidates = [with_splits(rows, seed), rows_0_2.split_rows(rows, seed)]
-    if all(isinstance(row.get("text"), str) for row in rows):
-        split_of = {row["id"]: row["split"] for part in rows_0_1.split_posts(rows, seed).values() for row in part}
-        candidates.append([row | {"split": split_of[row["id"]]} for row in rows])
-        if trained == ExampleHashes():  # only 0.1.0 kept no record
-            return candidates[-1]
-    learnt = known(rows, trained)
-
-    def agreement(candidate: Sequence[Row]) -> int:
-        return sum((row["split"] == "train") == is_learnt for row, is_learnt in zip(candidate, learnt, strict=True))
-
-    return max(candidates, key=agreement) if any(learnt) else candidates[0]

@@ -52,7 +52,7 @@ def saved_extractors(extractors: Mapping[str, str]) -> dict[str, str]:
 def with_context(
     judgements: Sequence[Judgement], extractors: Mapping[str, str], device: torch.device
 ) -> list[Judgement]:
-    posts = fill_context([one.post for one in judgements], extractors, device)
+    posts = fill_context([one.post for one in judgements], extractors, device, task=None)
     return [replace(one, post=post) for one, post in zip(judgements, posts, strict=True)]
 
 

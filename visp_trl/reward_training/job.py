@@ -23,7 +23,6 @@ from visp_trl.errors import UserError
 from visp_trl.hub.cards import reward_card
 from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.migrations import comparisons as release_0_2
 from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.models.text_scorer import TextScorer
@@ -32,6 +31,7 @@ from visp_trl.reward_training import data
 from visp_trl.reward_training import folder as reward_folder
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
 from visp_trl.reward_training.comparisons import Comparison
+from visp_trl.reward_training.migrations import comparisons_0_2
 from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
 from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
 from visp_trl.scoring.reward_models import REPORT, scores_by_post
@@ -124,7 +124,7 @@ def _as_begun_by_0_2(
     """The comparisons of the job that goes on, if they are what 0.2.0 made of this data."""
     with without_inferred_splits():
         as_read = data.with_context(read_judgements(settings.data, how), tools, device)
-    training, held_out = data.by_side(release_0_2.comparisons(as_read, settings.seed), settings)
+    training, held_out = data.by_side(comparisons_0_2(as_read, settings.seed), settings)
     if _fingerprint([*training, *held_out], tools) != recorded:
         return None
 

@@ -84,7 +84,7 @@ class PictureReward(ModelReward):
         keys = [(id(row["image"]), *(repr(row.get(part)) for part in extractors)) for row in rows]
         posts: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
         keep = self.scorer.prompts.collator.store is not None  # a page's pictures must leave no trace
-        read = fill_context(list(posts.values()), extractors, self.scorer.policy.device, keep=keep)
+        read = fill_context(list(posts.values()), extractors, self.scorer.policy.device, task=None, keep=keep)
         filled = dict(zip(posts, read, strict=True))
         return [row | {part: filled[key][part] for part in extractors} for row, key in zip(rows, keys, strict=True)]
 

@@ -91,7 +91,7 @@ def generate_round(
         raise UserError(f"The {empty[0]} is empty, and this model's prompt needs it.")
     if processor.overlong([row]):
         raise UserError(f"What you typed does not fit in a prompt of {processor.max_prompt_length} tokens. Shorten it.")
-    (row,) = fill_context([row], processor.extractors, generator.model.device, keep=False)
+    (row,) = fill_context([row], processor.extractors, generator.model.device, task=processor.task, keep=False)
     # Without a ranker the generator samples one completion for a row, so the row is repeated.
     copies, k = (k, 1) if generator.ranker is None and processor.decoding.method == "sample" else (1, k)
     groups = generator.batch([row] * copies, k=k, length=controls.get("length"), strength=controls.get("strength"))

@@ -4,13 +4,14 @@ import pytest
 from files import answers, read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
 
-from visp_trl import UserError
+from visp_trl import UserError, load_posts
 from visp_trl.data.leaks.image_copies import copies_of, image_groups, perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.splits import by_split, split_rows
-from visp_trl.migrations import rows_0_2
+from visp_trl.data.task import choose_task
+from visp_trl.migrations.splits import image_groups_0_2
 from visp_trl.reports.scored_rows import ScoredPosts
 
 
@@ -66,7 +67,7 @@ def test_a_table_that_would_lose_most_of_its_training_rows_is_refused(tmp_path):
 
 def test_receipts_of_one_shop_differ_and_their_copies_are_found(tmp_path):
     receipts = [receipt(tmp_path, number) for number in range(1, 9)]
-    assert len(set(rows_0_2.image_groups(receipts))) == 1
+    assert len(set(image_groups_0_2(receipts))) == 1
     groups = image_groups([*receipts, smaller_copy(receipts[2])])
     assert len(set(groups)) == 8 and groups[2] == groups[8]
     assert copies_of(receipts[:4], [smaller_copy(receipts[0]), *receipts[3:6]]) == [True, True, False, False]
@@ -90,5 +91,8 @@ def test_a_record_of_hashes_alone_needs_an_equal_one_for_a_document(tmp_path):
 def test_a_reading_task_keeps_the_ocr_text_that_holds_its_answer(tmp_path):
     rows = answers(tmp_path, 1, text="25 Dec 2018", ocr="Date: 25 Dec 2018", split="test")
     for template, kept in (("Which date is in {ocr}?", "Date: 25 Dec 2018"), ("Be sarcastic on {ocr}", ""), (None, "")):
-        assert by_split(rows, 0, template)["test"][0]["ocr"] == kept
-        assert ScoredPosts.of("table", rows, "test", 0, None, template).rows[0]["ocr"] == kept
+        assert (
+            load_posts(write_lines(tmp_path / "reading.jsonl", rows), prompt_template=template)["test"][0]["ocr"]
+            == kept
+        )
+        assert ScoredPosts.of("table", rows, "test", 0, choose_task(None, template)).rows[0]["ocr"] == kept

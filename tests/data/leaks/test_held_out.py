@@ -12,10 +12,10 @@ from visp_trl import load_posts, load_settings
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_posts
 from visp_trl.data.leaks import image_copies
-from visp_trl.data.leaks.answers import without_giveaways
+from visp_trl.data.leaks.answers import without_answer_leakage
 from visp_trl.data.splits import why_empty
 from visp_trl.jobs.fingerprints import fingerprint_splits
-from visp_trl.migrations import rows_0_1
+from visp_trl.migrations.splits import splits_0_1
 from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
@@ -29,7 +29,7 @@ def test_comments_on_one_picture_share_a_split(tmp_path):
 
 def test_a_table_with_no_leak_keeps_the_rows_that_it_had_in_format_1(tmp_path):
     path = write_posts(tmp_path, 30)
-    assert fingerprint_splits(load_posts(path, seed=7)) == fingerprint_splits(rows_0_1.split_posts(read_posts(path), 7))
+    assert fingerprint_splits(load_posts(path, seed=7)) == fingerprint_splits(splits_0_1(read_posts(path), 7))
 
 
 def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
@@ -53,7 +53,7 @@ def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
     ],
 )
 def test_ocr_text_that_gives_the_comment_away_is_emptied(text, ocr, kept):
-    (row,) = without_giveaways([{"id": "a", "text": text, "ocr": ocr, "caption": "a sign"}])
+    (row,) = without_answer_leakage([{"id": "a", "text": text, "ocr": ocr, "caption": "a sign"}])
     assert (row["ocr"], row["caption"]) == (ocr if kept else "", "a sign")
 
 

@@ -21,7 +21,7 @@ from visp_trl.data.tables.arrow import read_hub
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import read_table
 from visp_trl.data.text import letters_key, text_key
-from visp_trl.migrations.cells import as_released
+from visp_trl.migrations.tables import released_records
 from visp_trl.policies.prompts import build_prompt
 
 SHOWN = [
@@ -112,7 +112,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     records = read_table(tmp_path / "t.xlsx", ["answer"])
     assert [record.cells["answer"] for record in records] == [shown for *_, shown in SHOWN]
     assert [NumberColumn("answer").read(records[at].cells["answer"]) for at in (1, 2, 7)] == [2.675, 0.15, 1200]
-    assert [record.cells["answer"] for record in as_released(records)[:5]] == ["2.5", "2.675", "0.15", "0.1234", "501"]
+    released = released_records(lambda: records)
+    assert [record.cells["answer"] for record in released[:5]] == ["2.5", "2.675", "0.15", "0.1234", "501"]
 
 
 def test_a_sheet_that_lacks_an_optional_column_is_never_dropped(folder):

@@ -139,8 +139,8 @@ def _parse(path: Path, lines: list[str], start: int, separator: str) -> Grid:
             if grid and len(spanned) > 1 and all(_fills_a_row(line, separator, len(grid[0])) for line in spanned):
                 raise UserError(
                     f"{path} row {start + len(grid) + 1} can be read two ways: a quote opens a cell that takes in "
-                    f"{len(spanned) - 1} more lines, which look like rows. {_HOW_TO_QUOTE} If it is one cell, put it on "
-                    "one line, or save the table as .xlsx or JSON Lines."
+                    f"{len(spanned) - 1} more lines, which look like rows. {_HOW_TO_QUOTE} If it is one cell, put it "
+                    "on one line, or save the table as .xlsx or JSON Lines."
                 )
             grid.append(row)
     except csv.Error as error:

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.text import letters_key
-from visp_trl.migrations import rows_0_2
+from visp_trl.migrations.splits import image_groups_0_2, matcher_0_2
 from visp_trl.reward_training.comparisons import Comparison, compare
 from visp_trl.reward_training.holding_out import linked_by_keys
 from visp_trl.reward_training.reading import Judgement
 
 
-def comparisons(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
-    """A split with no training rows was made anew, and each `source` was compared only with itself."""
+def comparisons_0_2(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
+    """The comparisons of 0.2.0, which redrew a split with no training rows and compared a `source` with itself."""
     named = {judgement.post["split"] for judgement in judgements if "split" in judgement.post}
     placed = []
     for judgement, drawn in zip(judgements, assign_splits(_linked(judgements), seed), strict=True):
@@ -26,14 +26,14 @@ def comparisons(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
 
 def _linked(judgements: Sequence[Judgement]) -> list[int]:
     return linked_by_keys(
-        judgements, rows_0_2.image_groups, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
+        judgements, image_groups_0_2, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
     )
 
 
 def _without_leaks(judgements: Sequence[Judgement]) -> list[Judgement]:
     held_out = [judgement for judgement in judgements if judgement.post["split"] != "train"]
     texts = {letters_key(text) for judgement in held_out for text, _ in judgement.comments}
-    is_shown, kept = rows_0_2.matcher(judgement.post for judgement in held_out), []
+    is_shown, kept = matcher_0_2(judgement.post for judgement in held_out), []
     for judgement in judgements:
         comments, image = judgement.comments, judgement.post.get("image")
         if judgement.post["split"] == "train" and image:
