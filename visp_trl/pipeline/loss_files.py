@@ -29,7 +29,7 @@ _BUILT_IN = ("ce", "contrastive", "ranking", "value")
 
 
 def load_losses(specs: Sequence[str], algorithm: str, seed: int = 0) -> list[AuxLoss]:
-    """Each is `FILE[=WEIGHT]`, and is named for its file. One that is a module draws its first weights from `seed`."""
+    """Load the losses of `--aux_loss`, each `FILE[=WEIGHT]` and named for its file. `seed` draws any first weights."""
     losses: list[AuxLoss] = []
     for spec in map(parse_spec, specs):
         path = Path(spec.source).expanduser()
@@ -72,7 +72,7 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
 
 
 def stand_in(completions: Sequence[str], **_: Any) -> list[float]:
-    """The run's own rewards may not be trained yet, or may cost money."""
+    """Score completions in place of the run's rewards, which may not be trained yet, or may cost money."""
     return [(place + 1) / len(completions) for place in range(len(completions))]
 
 
@@ -84,7 +84,7 @@ class _TrialRollout(Rollout):
 
 
 class LossTrial(PPOTrainer):
-    """Give it a policy that is thrown away afterwards. It takes no step, and tries copies of losses with weights."""
+    """An RL trainer that takes no step, and only tries copies of the losses. Its policy is thrown away afterwards."""
 
     caches_images = False  # a picture's states depend, in their last bits, on its batch
 

@@ -15,13 +15,14 @@ from visp_trl.scoring.ranker import saved_rewards
 
 
 def next_steps(folder: Path, inputs: Inputs) -> str:
+    """Return the lines that end a run: where its results are, and a command that tries its model."""
     places = {"Model": folder / "model", "Report": folder / "report.html"}
     lines = [f"{name + ':':<8}{path}" for name, path in places.items() if path.exists()]
     return "\n".join(["", *lines, f"{'Next:':<8}{shlex.join(_generate_command(folder / 'model', inputs))}"])
 
 
 def _generate_command(model: Path, inputs: Inputs) -> list[str]:
-    """It writes about one of the run's own pictures, a held-out one if there is any."""
+    """Build a `visp generate` command for one of the run's own images, a held-out one if there is any."""
     settings, processor = inputs.settings, inputs.processor
     row = next(split[0] for name in ("test", "validation", "train") if len(split := inputs.posts[name]))
     if settings.data is None and brings_rows(settings):  # it has only descriptions
@@ -37,7 +38,7 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
 
 
 def _part_flags(part: str, spec: str, row: Row) -> list[str]:
-    """The tool's own weights, which are not saved; or the table's cell, if no tool could read the picture."""
+    """Name an extractor's unsaved weights; or give the table's cell, if no extractor could read the image."""
     try:
         check_usable(part, spec)
     except UserError:
@@ -48,7 +49,7 @@ def _part_flags(part: str, spec: str, row: Row) -> list[str]:
 
 
 def _ranker_flags(model: Path, inputs: Inputs) -> list[str]:
-    """Plug-ins are named again. A ranker that may need a secret is passed over."""
+    """Name the ranker's plug-ins again. A ranker that may need a secret is passed over."""
     decoding = inputs.processor.decoding
     plugins = [spec.source for spec in inputs.ranker if spec.plugin]
     if any(entry.withheld for entry in saved_rewards(model)):

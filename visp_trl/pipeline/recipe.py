@@ -16,16 +16,19 @@ Rewards = Sequence[str | RewardFunction]
 
 
 def listed_rewards(rewards: Rewards | RewardFunction) -> list[str | RewardFunction]:
+    """Return a recipe's rewards as a list, though it may have given a single one."""
     return [rewards] if isinstance(rewards, str) or callable(rewards) else list(rewards)
 
 
 def listed_losses(losses: Sequence[AuxLoss]) -> list[AuxLoss]:
+    """Return a recipe's losses as a list, and refuse anything but `AuxLoss`es."""
     if callable(losses) or not all(isinstance(loss, AuxLoss) for loss in losses):
         raise UserError('`aux_losses` takes a list of the form [AuxLoss("name", function, weight)].')
     return list(losses)
 
 
 def reward_names(rewards: Rewards) -> list[str]:
+    """Name each reward as a SPEC would, with its weight."""
     return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
 
 
@@ -34,7 +37,7 @@ def _in_mix(function: RewardFunction) -> str:
 
 
 def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> dict[str, Any]:
-    """What `run.json` keeps of them."""
+    """Describe a recipe's rewards and losses as `run.json` keeps them: by name, and by hashes of their code."""
     functions = [reward for given in rewards if not isinstance(given, str) for reward in RewardMix.of(given).rewards]
     code = {f"the reward {reward.name}": reward.function.code for reward in functions}
     code |= {f"the loss {loss.name}": loss.function for loss in losses}
@@ -44,7 +47,7 @@ def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) ->
 
 
 def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
-    """Settings that a recipe's run stored do not repeat that run without the recipe."""
+    """Refuse the settings of a recipe's run without that recipe, as they would not repeat the run."""
     given = run_record.recipe_parts(recipe)
     if lacking := [name for name in settings.from_recipe if name not in given]:
         raise UserError(
@@ -55,7 +58,7 @@ def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
 
 
 def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> None:
-    """For a run with no second stage. The user may leave that out, but a preset must not do so unnoticed."""
+    """Refuse a recipe's rewards and losses in a run whose RL stage a preset, and not the user, left out."""
     has_own = losses or any(reward not in settings.reward for reward in rewards)
     if has_own and not settings.given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
         raise UserError(
@@ -65,7 +68,7 @@ def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Setting
 
 
 def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
-    """It is refused if PPO has begun with another."""
+    """Note the recipe in the run's folder. Refuses one that differs from what the RL stage began with."""
     folder = Path(str(settings.output_dir))
     if run_folder.ppo_has_begun(folder):
         run_record.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))

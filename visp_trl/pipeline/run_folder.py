@@ -45,40 +45,44 @@ _TABLES = ("data", "reward_data", "extra_text")
 
 
 def is_finished(stage_folder: Path) -> bool:
+    """Whether a stage has written its result, which ends it."""
     return (stage_folder / RESULT).exists()
 
 
 def has_work(stage_folder: Path) -> bool:
+    """Whether a stage is finished, or has a checkpoint to resume from."""
     return is_finished(stage_folder) or last_checkpoint(stage_folder) is not None
 
 
 def starts_again(folder: Path, overwrite: bool) -> bool:
-    """A model is work too, even if the stages' folders were removed to save space."""
+    """Whether a run starts from nothing. A model is work too, even if the stages' folders were removed."""
     return overwrite or not ((folder / "model").exists() or any(has_work(folder / name) for name in STAGE_FOLDERS))
 
 
 def settings_so_far(settings: Settings) -> dict[str, Any]:
-    """Those of the run that this one goes on with, if there is one."""
+    """Return the flat settings of the run that this command resumes. Empty if it starts a new one."""
     folder = Path(str(settings.output_dir))
     return {} if starts_again(folder, settings.overwrite_output_dir) else recorded_settings(folder)
 
 
 def goes_on_from_format_1(settings: Settings) -> bool:
+    """Whether this command resumes a run that 0.1.0 or 0.2.0 began."""
     return bool(settings_so_far(settings)) and read_record(Path(str(settings.output_dir))).get("format_version") == 1
 
 
 def ppo_has_begun(folder: Path) -> bool:
+    """Whether the RL stage has saved anything, after which its settings may not change."""
     return has_work(folder / "ppo") or (folder / "model").exists()
 
 
 def may_mend_rewards(folder: Path) -> bool:
-    """A reward's code may change if PPO has not used it, or if it is what stopped PPO."""
+    """Whether a reward's code may change: if the RL stage has not used it, or if it is what stopped that stage."""
     last = None if is_finished(folder / "ppo") else last_checkpoint(folder / "ppo")
     return (last / STOPPED_IN_REWARD).exists() if last else not ppo_has_begun(folder)
 
 
 def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
-    """Every file and model that flat settings name."""
+    """List every file and model that flat settings name."""
     found: list[str | Path] = []
     for name, value in values.items():
         if not value or value is True:
@@ -97,7 +101,7 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
 
 
 def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
-    """A finished stage stays as it is unless the run starts again, so it may be an input."""
+    """Refuse a run that would replace one of its inputs. A finished stage that the run keeps may be one."""
     again = starts_again(folder, overwrite)
     written = [name for name in _FOLDERS if again or not (name == "model" or is_finished(folder / name))]
     files = [folder / name for name in (*_FILES, RECORD, "config.yaml")]
@@ -105,7 +109,7 @@ def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) 
 
 
 def check_claim(settings: Settings, data: Mapping[str, str | None], processes: int, precision_was_auto: bool) -> None:
-    """Refuse a folder that holds other work."""
+    """Refuse a folder that holds other files, or a run with other settings or data."""
     folder = Path(str(settings.output_dir))
     if not (folder / RECORD).exists():
         job_folder(folder).refuse_other_files([*_FOLDERS, *_FILES, "config.yaml"])
@@ -120,7 +124,15 @@ def check_claim(settings: Settings, data: Mapping[str, str | None], processes: i
 def claim(
     settings: Settings, identity: str, data: Mapping[str, str | None], processes: int, precision_was_auto: bool
 ) -> None:
-    """Record the run in its locked folder, unless that holds other work."""
+    """Record the run in its locked folder, unless that holds other work. Mends a stopped run, or clears a replaced one.
+
+    Args:
+        settings: The run's settings.
+        identity: The run's id, by which an upload knows its repository.
+        data: The fingerprint of each data flag's rows.
+        processes: The number of processes, which counts towards the size of a step.
+        precision_was_auto: If so, the run may resume in another precision.
+    """
     check_claim(settings, data, processes, precision_was_auto)
     folder, facts = Path(str(settings.output_dir)), facts_of(settings, data, processes)
     earlier: dict[str, Any] = {}
@@ -137,6 +149,7 @@ def claim(
 
 
 def as_kept(settings: Settings) -> Settings:
+    """Return the settings as a run stores them: with absolute paths, and without the flags that destroy."""
     paths = {
         name: str(Path(path).absolute()) for name in PATHS if (path := getattr(settings, name)) and Path(path).exists()
     }
@@ -144,7 +157,7 @@ def as_kept(settings: Settings) -> Settings:
 
 
 def write_config(settings: Settings) -> None:
-    """It is often the command's own `--config`, and is left as it is if it says the same."""
+    """Write `config.yaml`, unless it says the same already, as it is often the command's own `--config`."""
     path = Path(str(settings.output_dir), "config.yaml")
     settings = with_recipe_noted(as_kept(settings), path.parent)
     with suppress(UserError):

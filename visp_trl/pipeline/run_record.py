@@ -63,11 +63,12 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def run_id(folder: Path, starts_again: bool) -> str:
+    """Return the id of the run that resumes in this folder, or a new one."""
     return (None if starts_again else read_record(folder).get("id")) or uuid.uuid4().hex
 
 
 def recorded_settings(folder: Path) -> dict[str, Any]:
-    """Flat, and empty if the folder is not a run's."""
+    """Return the flat settings of the run in a folder. Empty if the folder is not a run's."""
     if settings := read_record(folder).get("settings"):
         return settings
     is_run = (folder / RECORD).exists() and (folder / "config.yaml").exists()
@@ -75,20 +76,21 @@ def recorded_settings(folder: Path) -> dict[str, Any]:
 
 
 def run_of(model: str) -> Path | None:
-    """The run that holds a model, a stage or a checkpoint."""
+    """Find the run that holds a model, a stage or a checkpoint."""
     folder = Path(model).resolve()
     runs = (folder, *folder.parents[: 2 if folder.name.startswith("checkpoint-") else 1]) if folder.is_dir() else ()
     return next((run for run in runs if (run / RECORD).exists()), None)
 
 
 def settings_of_stage(model: str) -> dict[str, Any]:
+    """Return the flat settings of the run that trained a model. Empty if it is in no run's folder."""
     return recorded_settings(run) if (run := run_of(model)) else {}
 
 
 def write_record(
     folder: Path, identity: str, settings: Settings, facts: dict[str, Any], earlier: Mapping[str, Any]
 ) -> None:
-    """`earlier` is the record of the run that goes on, if any."""
+    """Write `run.json`. `earlier` is the record of the run that resumes, if any."""
     record = {
         **earlier,
         **STAMP,
@@ -101,10 +103,12 @@ def write_record(
 
 
 def note(folder: Path, **entries: Any) -> None:
-    job_folder(folder).update_record(**entries)
+    """Set entries of `run.json`, even of a damaged one."""
+    write_json(folder / RECORD, read_record(folder) | entries)
 
 
 def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int) -> dict[str, Any]:
+    """Fingerprint what the settings do not show: the data, the size of a step, local weights and the rewards' code."""
     facts: dict[str, Any] = {f"the content of --{name}": value for name, value in data.items()}
     for name in STAGES:
         stage = getattr(settings, name)
@@ -124,7 +128,7 @@ def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int)
 
 
 def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
-    """Hashes of the plug-ins, the modules that they import, and the models that score."""
+    """Hash the plug-ins that SPECs name, the modules that those import, and the reward models."""
     facts = {}
     for spec in specs:
         hashes = fingerprint(spec)
@@ -138,7 +142,7 @@ def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
 
 
 def unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
-    """The settings and facts that no stage before the second has used, so that a mended reward keeps SFT."""
+    """Name the settings and facts that no stage before RL has used, so that a mended reward keeps SFT."""
     names = [*CHANGE_PPO, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
     if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's comments
         names = [name for name in names if name not in ("reward", "reward_options")]
@@ -155,7 +159,10 @@ def _step_size(stage: str) -> str:
 def refuse_changes(
     folder: Path, settings: Settings, facts: dict[str, Any], free: Collection[str], may_mend: bool
 ) -> None:
-    """`free` names further settings and facts that may differ, and `may_mend` lets the rewards' code differ."""
+    """Refuse settings or facts that differ from the recorded ones.
+
+    `free` names further ones that may differ, and `may_mend` lets the rewards' code differ.
+    """
     record = read_record(folder)
     if not record:
         logger.warning(
@@ -181,17 +188,21 @@ def refuse_changes(
 
 
 def _training_options(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Those that can change what is learnt, with a hash in place of what must not be printed."""
+    """Return the reward options that can change what is learnt, with a hash in place of each secret."""
     names = option_names(parse_specs(values["reward"]), parse_specs(values["ranker"]))
     return {
-        reward: {name: f"(hash {digest(one)[:8]})" if is_private(name, one) else one for name, one in own.items()}
-        for reward, own in deciding(values["reward_options"]).items()
+        reward: {name: _printable(name, value) for name, value in options.items()}
+        for reward, options in deciding(values["reward_options"]).items()
         if reward in names
     }
 
 
+def _printable(name: str, value: object) -> object:
+    return f"(hash {digest(value)[:8]})" if is_private(name, value) else value
+
+
 def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> None:
-    """What a recipe gave PPO beyond the settings must stay the same once PPO has begun."""
+    """Refuse a recipe whose rewards or losses are not those that the RL stage began with."""
     if (before := read_record(folder).get("recipe")) is not None:
         # A hash that an earlier release did not take cannot differ.
         unhashed = {name: recipe[name] for name in recipe if name.startswith(_MENDABLE) and name not in before}
@@ -199,6 +210,7 @@ def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> Non
 
 
 def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+    """Build a recipe's record from the names of its rewards and losses, and their functions."""
     recipe: dict[str, Any] = {name: value for name, value in ((_REWARDS, rewards), (_LOSSES, losses)) if value}
     for name, function in code.items():
         recipe[f"{_CODE}{name}"] = source_digest(function)
@@ -207,13 +219,13 @@ def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable
 
 
 def recipe_parts(recipe: Mapping[str, Any]) -> list[str]:
-    """The names of its rewards and losses."""
+    """Name the rewards and losses in a recipe's record."""
     parts = [part for name in (_REWARDS, _LOSSES) for entry in recipe.get(name, ()) for part in entry.split(" + ")]
     return [parse_spec(part).source for part in parts]
 
 
 def with_recipe_noted(settings: Settings, folder: Path) -> Settings:
-    """With `from_recipe` as the run in that folder has recorded it."""
+    """Set `from_recipe` to what the run in that folder has recorded of its recipe."""
     if (recipe := read_record(folder).get("recipe")) is None:
         return settings
     parts, named = recipe_parts(recipe), [parse_spec(spec).source for spec in settings.reward]

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 def with_kept_filter(settings: Settings) -> Settings:
-    """Unless the user says otherwise, a run keeps its own filter, or else that of the model that it starts from."""
+    """Keep the run's toxicity filter, or else that of the model it starts from, unless the user says otherwise."""
     so_far = settings_so_far(settings)
     # Format 1 stored `false` where nobody had chosen.
     has_declined = so_far.get("withhold_toxic") is False and not goes_on_from_format_1(settings)
@@ -51,7 +51,7 @@ def with_kept_filter(settings: Settings) -> Settings:
 
 
 def _classifier_so_far(settings: Settings, so_far: Mapping[str, Any]) -> str | None:
-    """By its first name while that still loads, so that the run's settings and report stay as they are."""
+    """Name the resumed run's classifier, by its first name while that loads, so that its report stays valid."""
     if not so_far:
         return None
     model, first = Path(str(settings.output_dir), "model"), so_far.get("withhold_toxic") and so_far["toxicity_model"]
@@ -63,7 +63,7 @@ def _classifier_so_far(settings: Settings, so_far: Mapping[str, Any]) -> str | N
 
 
 def _classifier_of(model: str) -> str | None:
-    """That of a saved model, of the run that it is a stage of, or of an adapter's base."""
+    """Find the classifier of a saved model, of the run that it is a stage of, or of an adapter's base."""
     if model.startswith(TINY):
         return None
     if not Path(model).is_dir() and (hub_id := HubId.parse(model)) and hub_id.subfolder in ("sft", "ppo"):
@@ -83,7 +83,7 @@ def _classifier_of(model: str) -> str | None:
 
 
 def asked_filter(settings: Settings) -> ToxicityFilter | None:
-    """It is only checked and copied, which needs no GPU."""
+    """Load the toxicity filter that the settings ask for, on the CPU, as it is only checked and copied."""
     if not settings.withhold_toxic:
         return None
     try:
@@ -96,7 +96,7 @@ def asked_filter(settings: Settings) -> ToxicityFilter | None:
 
 
 def update_filter(model: Path, settings: Settings) -> bool:
-    """Returns whether the model has begun or ceased to withhold, which its card must then say."""
+    """Give an exported model the filter that the settings ask for. Returns whether it began or ceased to filter."""
     if settings.withhold_toxic is None:
         return False
     before = None
