@@ -1,1 +1,1 @@
-"""Metrics, floors and the report."""
+"""Metrics of completions, their statistics, and trivial baselines."""

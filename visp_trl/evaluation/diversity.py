@@ -1,4 +1,4 @@
-"""How varied a set of comments is."""
+"""How varied a set of completions is."""
 
 import math
 from collections import Counter
@@ -14,6 +14,6 @@ def distinct_n(texts: Sequence[str], n: int) -> float:
 
 
 def commonest_opening(texts: Sequence[str]) -> tuple[str, float]:
-    """The commonest first three words, and the share of comments that start with them."""
+    """The commonest first three words, and the share of completions that start with them."""
     opening, count = Counter(" ".join(words(text)[:3]) for text in texts).most_common(1)[0]
     return opening, count / len(texts)

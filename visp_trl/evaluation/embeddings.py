@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
 
+import numpy as np
 import torch
 
 from visp_trl.data.rows import Row
@@ -15,6 +15,8 @@ from visp_trl.models.pretrained import loading, locate
 
 
 class SentenceScorer:
+    """The cosine of a completion's sentence vector to the reference's (`sent_bert`) and to the target's."""
+
     def __init__(self, name: str, rows: Sequence[Row], device: torch.device) -> None:
         if not find_spec("sentence_transformers"):
             raise UserError('It needs sentence-transformers. In the visp-trl checkout, run: pip install ".[metrics]".')
@@ -29,14 +31,14 @@ class SentenceScorer:
             if having(rows, source).any()
         }
 
-    def _embed(self, texts: Sequence[str]) -> Any:
+    def _embed(self, texts: Sequence[str]) -> np.ndarray:
         return self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
 
     def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
-        written = self._embed(texts)
+        embedded = self._embed(texts)
         return {
-            key: mean((written * wanted).sum(1), scale).only(posts)
-            for key, (wanted, scale, posts) in self.compared.items()
+            key: mean((embedded * vectors).sum(1), scale).only(covered)
+            for key, (vectors, scale, covered) in self.compared.items()
         }
 
 

@@ -28,6 +28,8 @@ _JAVA_OPTIONS = [
 
 
 class MeteorScorer:
+    """Keeps one Java process, which scores each system against the same references."""
+
     implementation = "METEOR 1.5 from pycocoevalcap, as the mean over posts; its stems and synonyms are English"
 
     def __init__(self, references: Sequence[str]) -> None:
@@ -65,7 +67,7 @@ class MeteorScorer:
 
 
 def _spelled(text: str) -> str:
-    """METEOR would cut a word of another script into letters, so that goes as a code, which matches only itself."""
+    """Spell each word of another script as a code that matches only itself. METEOR would cut it into letters."""
     return " ".join(
         word if is_latin(word) else "".join(f"u{ord(character)}" for character in word) for word in words(text)
     )

@@ -23,29 +23,32 @@ _ENGLISH_ASCII_SHARE = 0.98
 
 
 def overlap_measures(texts: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
+    """BLEU, ROUGE and CIDEr by key, for completions that have one reference each."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    written, wanted = _coco_layout(texts), _coco_layout(references)
-    counts = [cook_test(written[index][0], cook_refs(wanted[index]), eff="closest") for index in written]
-    statistics = np.array([[one["testlen"], one["reflen"], *one["correct"], *one["guess"]] for one in counts], float)
+    hypotheses, truths = _coco_layout(texts), _coco_layout(references)
+    counts = [cook_test(hypotheses[index][0], cook_refs(truths[index]), eff="closest") for index in hypotheses]
+    statistics = np.array(
+        [[count["testlen"], count["reflen"], *count["correct"], *count["guess"]] for count in counts], float
+    )
     lengths = statistics[:, 1]
-    measures = {f"bleu{n}": needing(Measure(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
+    metrics = {f"bleu{n}": needing(Measure(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
     scorer = RougeScorer(list(_ROUGE_ORDERS), tokenizer=_RougeTokenizer(references))
-    rouges = [scorer.score(wanted[index][0], written[index][0]) for index in written]
+    rouges = [scorer.score(truths[index][0], hypotheses[index][0]) for index in hypotheses]
     for name, n in _ROUGE_ORDERS.items():
-        measures[name] = needing(mean([one[name].fmeasure for one in rouges], 100), lengths >= n)
+        metrics[name] = needing(mean([rouge[name].fmeasure for rouge in rouges], 100), lengths >= n)
     has_words = lengths > 0
     # It takes two texts without words for a match.
-    measures["rougeL_coco"] = needing(mean(Rouge().compute_score(wanted, written)[1] * has_words, 100), has_words)
+    metrics["rougeL_coco"] = needing(mean(Rouge().compute_score(truths, hypotheses)[1] * has_words, 100), has_words)
     # What every reference holds has no weight, so with one reference even a copy would score 0.
-    has_weights = len({reference for (reference,) in wanted.values()}) > 1
-    ciders = Cider().compute_score(wanted, written)[1] if has_weights else np.zeros(len(texts))
-    measures["cider"] = needing(mean(ciders, 100), has_words & has_weights)
-    return measures
+    has_weights = len({reference for (reference,) in truths.values()}) > 1
+    ciders = Cider().compute_score(truths, hypotheses)[1] if has_weights else np.zeros(len(texts))
+    metrics["cider"] = needing(mean(ciders, 100), has_words & has_weights)
+    return metrics
 
 
 class _RougeTokenizer:
-    """rouge-score's own drops every letter but a to z. Only English keeps that rule, to match published figures."""
+    """Keeps the letters of every script. English keeps a to z alone, as in rouge-score, to match published figures."""
 
     def __init__(self, references: Sequence[str]) -> None:
         is_ascii = [word.isascii() for text in references for word in words(text)]
@@ -64,7 +67,7 @@ def _coco_layout(texts: Sequence[str]) -> dict[int, list[str]]:
 
 
 def _bleu(n: int, sums: np.ndarray) -> np.ndarray:
-    """pycocoevalcap's formula, which it offers for a whole corpus only."""
+    """BLEU-n from summed counts, by the formula that pycocoevalcap offers for a whole corpus only."""
     precisions = (sums[..., 2 : 2 + n] + 1e-15) / (sums[..., 6 : 6 + n] + 1e-9)
     brevity = np.exp(np.minimum(0, 1 - (sums[..., 1] + 1e-9) / (sums[..., 0] + 1e-15)))
     return 100 * brevity * precisions.prod(-1) ** (1 / n)

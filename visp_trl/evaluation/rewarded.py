@@ -1,4 +1,4 @@
-"""The reward of unranked comments, post by post, so that two sets of them can be paired."""
+"""Metrics of a policy's unranked samples: their reward, variety and length."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,16 +24,16 @@ class Samples(NamedTuple):
 
 
 def single_samples(
-    reader: PromptEncoder, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
+    encoder: PromptEncoder, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
 ) -> Samples:
-    """Figures for one plain sample (temperature 1, no top-k) for each post, the samples, and their rewards."""
-    comments = generate_completions(reader, rows, Decoding(k=1), seed, precision)
-    prompts = [reader.processor.prompt(row) for row in rows]
-    totals = reward.score(rows, prompts, comments.texts, comments.ids).total if reward else [np.nan] * len(rows)
-    figures = {}
+    """Draw one plain sample (temperature 1, no top-k) for each row, and score it with `reward`, if there is one."""
+    completions = generate_completions(encoder, rows, Decoding(k=1), seed, precision)
+    prompts = [encoder.processor.prompt(row) for row in rows]
+    totals = reward.score(rows, prompts, completions.texts, completions.ids).total if reward else [np.nan] * len(rows)
+    values = {}
     if known := [score for score in totals if not np.isnan(score)]:
         error = np.std(known) / np.sqrt(max(len(known) - 1, 1))
-        figures = {"reward": float(np.mean(known)), "reward_standard_error": float(error)}
-    figures |= {key: value for key, value in variety(comments.texts).items() if key != "distinct_1"}
-    figures["length"] = float(np.mean([len(ids) for ids in comments.ids]))
-    return Samples(defined(figures), comments.texts, [or_none(score) for score in totals])
+        values = {"reward": float(np.mean(known)), "reward_standard_error": float(error)}
+    values |= {key: value for key, value in variety(completions.texts).items() if key != "distinct_1"}
+    values["length"] = float(np.mean([len(ids) for ids in completions.ids]))
+    return Samples(defined(values), completions.texts, [or_none(score) for score in totals])

@@ -1,4 +1,4 @@
-"""A metric as statistics that add up over posts, so that it can be bootstrapped and taken on any subset."""
+"""A metric as statistics that add up over examples, so that it can be bootstrapped and taken on any subset."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,64 +33,73 @@ class RewardLead(Difference, populate_by_name=True):
 
 @dataclass(frozen=True)
 class Measure:
+    """One system's statistics on each example, and the function that makes a metric of their sums."""
+
     statistics: np.ndarray
-    """(posts, n)"""
+    """(examples, n)"""
     combine: Callable[[np.ndarray], np.ndarray]
     """From sums of statistics, (..., n), to the metric. It is NaN where the metric is undefined."""
-    posts: np.ndarray | None = None
-    """Marks the posts that it was taken on, if not all. The others' statistics are 0."""
+    mask: np.ndarray | None = None
+    """Marks the examples that it was taken on, if not all. The others' statistics are 0."""
 
     @property
     def covered(self) -> np.ndarray:
-        return np.ones(len(self.statistics), bool) if self.posts is None else self.posts
+        """A mask of the examples that it was taken on."""
+        return np.ones(len(self.statistics), bool) if self.mask is None else self.mask
 
-    def only(self, posts: np.ndarray) -> "Measure":
-        return Measure(self.statistics * posts[:, None], self.combine, self.covered & posts)
+    def only(self, mask: np.ndarray) -> "Measure":
+        """The same metric on the examples that `mask` marks."""
+        return Measure(self.statistics * mask[:, None], self.combine, self.covered & mask)
 
-    def spread(self, posts: np.ndarray) -> "Measure":
-        """This measure of the marked posts, as one of all."""
-        statistics = np.zeros((len(posts), self.statistics.shape[1]))
-        statistics[posts] = self.statistics
-        return Measure(statistics, self.combine, posts)
+    def spread(self, mask: np.ndarray) -> "Measure":
+        """The same metric within a larger set, in which `mask` marks its examples."""
+        statistics = np.zeros((len(mask), self.statistics.shape[1]))
+        statistics[mask] = self.statistics
+        return Measure(statistics, self.combine, mask)
 
-    def value(self, posts: np.ndarray | slice = slice(None)) -> float:
-        return float(self.combine(self.statistics[posts].sum(0)))
+    def value(self, examples: np.ndarray | slice = slice(None)) -> float:
+        """The metric, on all examples or on those that are indexed."""
+        return float(self.combine(self.statistics[examples].sum(0)))
 
     def resampled(self, counts: np.ndarray) -> np.ndarray:
+        """The metric on each resample of `resample_counts`."""
         return self.combine(counts @ self.statistics)
 
 
 def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | np.ndarray) -> Measure:
+    """The metric that divides one sum by the other."""
     statistics = np.column_stack([numerators, denominators]).astype(float)
     return Measure(statistics, lambda sums: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan))
 
 
 def mean(values: Sequence[float] | np.ndarray, scale: float = 1) -> Measure:
+    """The metric that averages a value for each example, times `scale`."""
     return ratio(np.asarray(values, float) * scale, np.ones(len(values)))
 
 
 def mean_of_known(values: Sequence[float | None]) -> Measure:
-    """Posts with None or NaN are left out."""
+    """The mean over the examples whose value is neither None nor NaN."""
     scores = np.array(values, float)
     return mean(np.nan_to_num(scores)).only(~np.isnan(scores))
 
 
-def needing(measure: Measure, usable: Sequence[bool] | np.ndarray) -> Measure:
-    """`measure`, but undefined on posts of which none is `usable`."""
-    statistics = np.column_stack([measure.statistics, usable])
-    return Measure(statistics, lambda sums: np.where(sums[..., -1] > 0, measure.combine(sums[..., :-1]), np.nan))
+def needing(stats: Measure, usable: Sequence[bool] | np.ndarray) -> Measure:
+    """The same metric, but undefined on a set in which no example is `usable`."""
+    statistics = np.column_stack([stats.statistics, usable])
+    return Measure(statistics, lambda sums: np.where(sums[..., -1] > 0, stats.combine(sums[..., :-1]), np.nan))
 
 
-def defined(values: Mapping[str, float]) -> dict[str, float]:
+def defined(values: Mapping[str, float]) -> Values:
+    """The values that are not NaN."""
     return {name: value for name, value in values.items() if not np.isnan(value)}
 
 
-def resample_counts(posts: int, seed: int) -> np.ndarray:
-    """(resamples, posts): how often each post is drawn. Sharing it between systems makes their differences paired."""
-    return np.random.default_rng(seed).multinomial(posts, np.full(posts, 1 / posts), RESAMPLES).astype(float)
+def resample_counts(examples: int, seed: int) -> np.ndarray:
+    """How often the bootstrap draws each example, as (resamples, examples). Systems that share it are paired."""
+    return np.random.default_rng(seed).multinomial(examples, np.full(examples, 1 / examples), RESAMPLES).astype(float)
 
 
-def interval(draws: np.ndarray) -> list[float]:
+def interval(draws: np.ndarray) -> Interval:
     """The central 95% of the draws on which the metric is defined."""
     return np.nanpercentile(draws, [2.5, 97.5]).tolist()
 
@@ -119,8 +128,8 @@ def direction(bounds: Sequence[float]) -> int:
     return int(bounds[0] > _NEGLIGIBLE) - int(bounds[1] < -_NEGLIGIBLE)
 
 
-def wilson_interval(share: float, count: float) -> list[float]:
-    """95%, for a share of `count` independent cases. Unlike a bootstrap's, it is not empty at 0 and at 1."""
+def wilson_interval(share: float, count: float) -> Interval:
+    """The 95% interval of a share of `count` independent cases. Unlike a bootstrap's, it is not empty at 0 and at 1."""
     z = 1.959964
     centre, half = share + z**2 / (2 * count), z * np.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
     return np.clip(np.array([centre - half, centre + half]) / (1 + z**2 / count), 0, 1).tolist()

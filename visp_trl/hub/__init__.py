@@ -1,1 +1,1 @@
-"""Model cards and uploads."""
+"""Model cards, and uploads to the Hugging Face Hub."""

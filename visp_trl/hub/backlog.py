@@ -1,4 +1,4 @@
-"""Uploads that wait their turn, and are sent in order by one background thread."""
+"""A queue of uploads, which one background thread sends in order."""
 
 import shutil
 import tempfile
@@ -11,15 +11,17 @@ from typing import NamedTuple, Self
 _WAITING_CHECKPOINTS = 2
 
 
-class Parcel(NamedTuple):
+class Upload(NamedTuple):
+    """One commit: the `contents` of the folder `source`, for a `subfolder` of the repository ("" is its root)."""
+
     source: Path
-    place: str
+    subfolder: str
     contents: dict[str, Path | bytes]
     is_checkpoint: bool = False
     scratch: Path | None = None
 
     def detached(self, run_folder: Path) -> Self:
-        """With hard links of its own to the weights, so that training may delete the source."""
+        """A copy that holds hard links to the weights, so that training may delete the source."""
         # A run clears folders of this name when it starts, so a kill leaves nothing for long.
         scratch = Path(tempfile.mkdtemp(prefix=".upload.", suffix=".part", dir=run_folder))
         try:
@@ -33,21 +35,24 @@ class Parcel(NamedTuple):
         return self._replace(contents=kept, scratch=scratch)
 
     def discard(self) -> None:
+        """Remove the links that `detached` made."""
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
 
 class Backlog:
-    def __init__(self, send: Callable[[Parcel], None]) -> None:
+    """Calls `send` on each upload in turn, while training goes on."""
+
+    def __init__(self, send: Callable[[Upload], None]) -> None:
         self._send, self._changed = send, threading.Condition()
-        self._waiting: deque[Parcel] = deque()
+        self._waiting: deque[Upload] = deque()
         self.is_busy = False
 
-    def add(self, parcel: Parcel) -> None:
-        """When the link is slower than training, the oldest checkpoint gives way, so the disk does not fill."""
+    def add(self, upload: Upload) -> None:
+        """Queue an upload. If the network is slower than training, drop the oldest checkpoint to spare the disk."""
         with self._changed:
-            self._waiting.append(parcel)
-            checkpoints = [one for one in self._waiting if one.is_checkpoint]
+            self._waiting.append(upload)
+            checkpoints = [waiting for waiting in self._waiting if waiting.is_checkpoint]
             if len(checkpoints) > _WAITING_CHECKPOINTS:
                 self._waiting.remove(checkpoints[0])
                 checkpoints[0].discard()
@@ -57,20 +62,22 @@ class Backlog:
                 threading.Thread(target=self._work, name="uploads", daemon=True).start()
 
     def wait(self) -> None:
+        """Block until all is sent."""
         with self._changed:
             self._changed.wait_for(lambda: not self.is_busy)
 
     def abandon(self) -> None:
+        """Drop the uploads that have not started."""
         with self._changed:
             while self._waiting:
                 self._waiting.pop().discard()
 
     def _work(self) -> None:
-        while parcel := self._next():
-            self._send(parcel)
-            parcel.discard()
+        while upload := self._next():
+            self._send(upload)
+            upload.discard()
 
-    def _next(self) -> Parcel | None:
+    def _next(self) -> Upload | None:
         with self._changed:
             self.is_busy = bool(self._waiting)
             self._changed.notify_all()

@@ -6,6 +6,7 @@ import re
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from pydantic import JsonValue
 from safetensors import safe_open
 
 from visp_trl.hub.cards import MODEL_PLACEHOLDER
@@ -27,7 +28,7 @@ _VOCABULARIES = (
     r"|(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model|(source|target)\.spm"
 )
 _TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[\w-]+\.jinja"
-# Nothing else goes up. Optimizer states are pickles; logs, samples and reports quote posts or hold local paths.
+# Nothing else goes up. Optimizer states are pickles; logs, samples and reports quote the data or hold local paths.
 _LISTED = re.compile(
     r"README\.md|toxicity_filter\.json|(encoder_tokenizer/|ranker/\d+/|toxicity_filter/)?"
     rf"({_SETTINGS}|{_WEIGHTS}|{_VOCABULARIES}|{_TEMPLATES}|learnt\.json)"
@@ -39,25 +40,29 @@ _BY_SOURCE = re.compile(rb"(?<=%\)\n)  .*?, \d+ pairs: reward [^\n]*\n", re.DOTA
 
 
 def is_listed(name: str) -> bool:
+    """Whether a file of this name, relative to a model's folder, may be uploaded."""
     return bool(_LISTED.fullmatch(name))
 
 
 def listed_files(folder: Path) -> list[str]:
+    """The names of the files in `folder` that may be uploaded."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(filter(is_listed, names))
 
 
 def holds_a_model(folder: Path) -> bool:
+    """Whether `folder` has the config and the weights of a model or an adapter."""
     has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
     return has_config and any(folder.glob("*model*.safetensors"))
 
 
 def contents(folder: Path, hub_id: str) -> dict[str, Path | bytes]:
-    """By name: the path of each file of weights, and the bytes of each other file."""
+    """What to upload, by name: the path of each file of weights, and the other files' bytes without local paths."""
     return {name: _content(folder / name, hub_id) for name in listed_files(folder)}
 
 
 def is_absolute_path(text: str) -> bool:
+    """Whether `text` is an absolute path on any system."""
     return any(path.is_absolute() and path.name for path in (PurePosixPath(text), PureWindowsPath(text)))
 
 
@@ -76,7 +81,7 @@ def _content(path: Path, hub_id: str) -> Path | bytes:
 
 
 def _without_local_options(ranker: dict[str, Any]) -> dict[str, Any]:
-    """A plug-in's option that holds a path is named, so that whoever loads the model is asked for their own."""
+    """Drop a plug-in's options that hold a path, and name them, so that whoever loads the model is asked for them."""
     rewards = []
     for entry in ranker["rewards"]:
         options = entry.get("options", {}) if SavedReward(**entry).is_plugin else {}
@@ -90,7 +95,7 @@ def _is_path(text: str) -> bool:
     return is_absolute_path(text) or text.startswith(("~/", "./", "../")) or ("/" in text and os.path.lexists(text))
 
 
-def _without_paths(value: Any, names_a_file: bool = False) -> Any:
+def _without_paths(value: JsonValue, names_a_file: bool = False) -> JsonValue:
     if isinstance(value, dict):
         return {
             key: _without_paths(item, names_a_file or bool(_NAMES_A_FILE.fullmatch(key))) for key, item in value.items()

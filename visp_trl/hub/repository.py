@@ -6,9 +6,8 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
 
 from visp_trl.errors import UserError, first_line
 from visp_trl.hub.files import RUN_MARK, is_listed
@@ -20,12 +19,21 @@ logger = logging.getLogger(__name__)
 
 Listing = dict[str, RepoFile]
 
-STAGE_PLACES = ("reward", "sft", "ppo")
+STAGE_SUBFOLDERS = ("reward", "sft", "ppo")
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|gguf|onnx)")
 
 
 class Repository:
-    """A place is the root ("") or a stage's folder. `folder` holds the run's own weights, if it has any yet."""
+    """Commits a run's models to the root ("") or a stage's subfolder, and refuses to replace another run's.
+
+    Args:
+        settings: The repository's name and visibility.
+        run_id: Marks what this run uploads.
+        folder: Holds the run's weights, if it has any yet.
+
+    Raises:
+        UserError: If the token cannot write there, or the repository is another run's or unexpectedly public.
+    """
 
     def __init__(self, settings: HubSettings, run_id: str | None, folder: Path | None) -> None:
         if not settings.hub_model_id:
@@ -47,33 +55,33 @@ class Repository:
             ) from None
         self._replaceable = {file.blob_id for file in unmarked}
         # Replacing weights that this folder holds too loses nothing, whoever sent them.
-        self._other_runs = {_place_of(file.path) for file in unmarked if not _is_in(folder, file)}
+        self._other_runs = {_subfolder_of(file.path) for file in unmarked if not _is_in(folder, file)}
         if self._other_runs and not settings.hub_replace:
             raise self._taken(min(self._other_runs))
         self._check_visibility(settings, is_private, any(map(_WEIGHTS.fullmatch, files)) and not self._other_runs)
 
-    def commit(self, place: str, contents: Mapping[str, Path | bytes], message: str) -> None:
-        """Make `place` hold this model, and no part of an earlier one."""
+    def commit(self, subfolder: str, contents: Mapping[str, Path | bytes], message: str) -> None:
+        """Make `subfolder` hold this model, and no part of an earlier one."""
         mark = {RUN_MARK: json.dumps({"id": self.run_id}).encode()} if self.run_id else {}
-        new = {_path(place, name): content for name, content in {**contents, **mark}.items()}
-        retried(lambda: self._commit(place, new, message))
+        new = {_path(subfolder, name): content for name, content in {**contents, **mark}.items()}
+        retried(lambda: self._commit(subfolder, new, message))
 
-    def _commit(self, place: str, new: Mapping[str, Path | bytes], message: str) -> None:
+    def _commit(self, subfolder: str, new: Mapping[str, Path | bytes], message: str) -> None:
         files = self._files()
         unmarked = self._unmarked_weights(files)
         if arrived := [file for file in unmarked if file.blob_id not in self._replaceable]:
-            raise self._taken(_place_of(arrived[0].path))
+            raise self._taken(_subfolder_of(arrived[0].path))
         # The stages of a replaced run go with its model, or they would pass for this one's.
-        replaced = set() if place else self._other_runs & {_place_of(file.path) for file in unmarked} - {""}
+        replaced = set() if subfolder else self._other_runs & {_subfolder_of(file.path) for file in unmarked} - {""}
         stale = [
             path
             for path in files.keys() - new.keys()
-            if _place_of(path) in {place, *replaced} and path != "README.md"
-            if (name := path.removeprefix(f"{_place_of(path)}/")) == RUN_MARK or is_listed(name)
+            if _subfolder_of(path) in {subfolder, *replaced} and path != "README.md"
+            if (name := path.removeprefix(f"{_subfolder_of(path)}/")) == RUN_MARK or is_listed(name)
         ]
-        operations: list[Any] = [CommitOperationDelete(path) for path in sorted(stale)]
+        operations: list[CommitOperation] = [CommitOperationDelete(path) for path in sorted(stale)]
         operations += [CommitOperationAdd(path, content) for path, content in new.items()]
-        self._written.add(place)  # a commit may arrive though its answer does not
+        self._written.add(subfolder)  # a commit may arrive though its answer does not
         self.api.create_commit(self.name, operations, commit_message=message)
 
     def _open(self, private: bool) -> bool:
@@ -100,30 +108,30 @@ class Repository:
         return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
     def _unmarked_weights(self, files: Listing) -> list[RepoFile]:
-        """The weights in the places that do not bear this run's mark."""
-        marks = {place: _path(place, RUN_MARK) for place in ("", *STAGE_PLACES)}
-        own = {
-            place
-            for place, mark in marks.items()
+        """The weights in the subfolders that do not bear this run's mark."""
+        marks = {subfolder: _path(subfolder, RUN_MARK) for subfolder in ("", *STAGE_SUBFOLDERS)}
+        marked = {
+            subfolder
+            for subfolder, mark in marks.items()
             if mark in files and read_json(Path(self.api.hf_hub_download(self.name, mark))) == {"id": self.run_id}
         }
-        own |= set() if self.run_id else self._written  # a folder with no run's id leaves no mark
-        return [file for path, file in files.items() if _WEIGHTS.fullmatch(path) and _place_of(path) not in own]
+        marked |= set() if self.run_id else self._written  # a folder with no run's id leaves no mark
+        return [file for path, file in files.items() if _WEIGHTS.fullmatch(path) and _subfolder_of(path) not in marked]
 
-    def _taken(self, place: str) -> UserError:
+    def _taken(self, subfolder: str) -> UserError:
         return UserError(
-            f"{self.name}{place and f'/{place}'} holds another run's model. Choose another repository, or pass "
+            f"{self.name}{subfolder and f'/{subfolder}'} holds another run's model. Choose another repository, or pass "
             "--hub_replace to replace it."
         )
 
 
-def _path(place: str, name: str) -> str:
-    return f"{place}/{name}" if place else name
+def _path(subfolder: str, name: str) -> str:
+    return f"{subfolder}/{name}" if subfolder else name
 
 
-def _place_of(path: str) -> str:
+def _subfolder_of(path: str) -> str:
     first = path.partition("/")[0]
-    return first if first in STAGE_PLACES else ""
+    return first if first in STAGE_SUBFOLDERS else ""
 
 
 def _is_in(folder: Path | None, file: RepoFile) -> bool:

@@ -21,6 +21,7 @@ _CUT_OFF = (httpx2.TimeoutException, httpx2.ReadError, httpx2.WriteError, httpx2
 
 
 def retried(request: Callable[[], Result]) -> Result:
+    """The result of `request`, which is repeated after each of `RETRY_SECONDS`, or when the Hub says."""
     for pause in RETRY_SECONDS:
         try:
             return request()
@@ -33,7 +34,7 @@ def retried(request: Callable[[], Result]) -> Result:
 
 
 def _wait_after(error: BaseException | None, pause: int) -> int | None:
-    """None if another try would fail alike."""
+    """The seconds to wait before another try, or None if that would fail alike."""
     if error is None:
         return None
     if isinstance(error, _CUT_OFF):

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from types import TracebackType
+from typing import Self
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from visp_trl.errors import Interrupted, UserError, first_line
-from visp_trl.hub.backlog import Backlog, Parcel
+from visp_trl.hub.backlog import Backlog, Upload
 from visp_trl.hub.files import contents, holds_a_model, is_absolute_path
-from visp_trl.hub.repository import STAGE_PLACES, Repository
+from visp_trl.hub.repository import STAGE_SUBFOLDERS, Repository
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.loading import base_models
 from visp_trl.settings.schema import HubSettings
@@ -20,9 +21,12 @@ logger = logging.getLogger(__name__)
 
 
 class Uploader:
-    """Creating one checks the token and the repository. Leaving its `with` block waits for the uploads.
+    """Uploads a run's models. Creating it checks the token and the repository, and its `with` block waits for the rest.
 
-    `folder` holds what the run has trained so far, and is None for a run that starts again.
+    Args:
+        settings: The repository's name and visibility.
+        run_id: Marks what this run uploads.
+        folder: Holds what the run has trained so far. None for a run that starts again.
     """
 
     def __init__(self, settings: HubSettings, run_id: str | None, folder: Path | None = None) -> None:
@@ -39,7 +43,9 @@ class Uploader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         if not self._backlog.is_busy:
             return
         if isinstance(error, Interrupted | KeyboardInterrupt):
@@ -50,51 +56,53 @@ class Uploader:
             self._backlog.wait()
 
     def check_adapter(self, bases: Iterable[str], is_exported: bool) -> None:
-        """`bases` are the models that are adapted. `is_exported` says that the adapter is the result."""
+        """Refuse an adapter of `bases` that would replace them, or that `is_exported` though nobody could load it."""
         _check_adapter(bases, self.repository.name, is_exported)
 
-    def push(self, folder: Path, place: str = "") -> None:
-        self._send(self._parcel(folder, place))
+    def push(self, folder: Path, subfolder: str = "") -> None:
+        """Upload a model now, and raise a `UserError` if that fails."""
+        self._send(self._prepare(folder, subfolder))
 
-    def try_push(self, folder: Path, place: str = "") -> None:
-        """Send a result in the background. Before the root go the stages that an earlier process finished."""
-        for stage in () if place else _finished_stages(folder.parent):
+    def try_push(self, folder: Path, subfolder: str = "") -> None:
+        """Upload a result in the background. The stages that an earlier process finished go before the root."""
+        for stage in () if subfolder else _finished_stages(folder.parent):
             if stage not in self._results:
                 self.try_push(folder.parent / stage, stage)
-        self._results.add(place)
-        self._queue(folder, place, folder.parent)
+        self._results.add(subfolder)
+        self._queue(folder, subfolder, folder.parent)
 
     def try_push_checkpoint(self, checkpoint: Path, stage: str) -> None:
+        """Upload a checkpoint's model in the background."""
         self._queue(checkpoint, stage, checkpoint.parent.parent, is_checkpoint=True)
 
     def checkpoint_callback(self, stage: str) -> TrainerCallback:
+        """A callback that uploads each checkpoint of this stage."""
         return _PushCheckpoints(self, stage)
 
-    def _parcel(self, folder: Path, place: str, is_checkpoint: bool = False) -> Parcel:
-        self.check_adapter(base_models(folder), is_exported=not place)
-        return Parcel(folder, place, contents(folder, str(HubId(self.repository.name, place))), is_checkpoint)
+    def _prepare(self, folder: Path, subfolder: str, is_checkpoint: bool = False) -> Upload:
+        self.check_adapter(base_models(folder), is_exported=not subfolder)
+        return Upload(folder, subfolder, contents(folder, str(HubId(self.repository.name, subfolder))), is_checkpoint)
 
-    def _queue(self, folder: Path, place: str, run_folder: Path, is_checkpoint: bool = False) -> None:
-        """A failed upload does not end a run."""
+    def _queue(self, folder: Path, subfolder: str, run_folder: Path, is_checkpoint: bool = False) -> None:
         try:
-            self._backlog.add(self._parcel(folder, place, is_checkpoint).detached(run_folder))
-        except (UserError, OSError) as error:
+            self._backlog.add(self._prepare(folder, subfolder, is_checkpoint).detached(run_folder))
+        except (UserError, OSError) as error:  # a failed upload does not end a run
             logger.warning("%s was not uploaded: %s", folder, error)
 
-    def _send(self, parcel: Parcel) -> None:
-        message = " ".join(dict.fromkeys(filter(None, ["Upload", parcel.place, parcel.source.name])))
+    def _send(self, upload: Upload) -> None:
+        message = " ".join(dict.fromkeys(filter(None, ["Upload", upload.subfolder, upload.source.name])))
         try:
-            self.repository.commit(parcel.place, parcel.contents, message)
+            self.repository.commit(upload.subfolder, upload.contents, message)
         except Exception as error:
             raise UserError(
-                f"The upload of {parcel.source} failed: {first_line(error)} "
+                f"The upload of {upload.source} failed: {first_line(error)} "
                 "Nothing is lost: send it later with `visp push`."
             ) from None
-        logger.info("Uploaded %s to %s.", parcel.source, HubId(self.repository.name, parcel.place))
+        logger.info("Uploaded %s to %s.", upload.source, HubId(self.repository.name, upload.subfolder))
 
-    def _send_or_warn(self, parcel: Parcel) -> None:
+    def _send_or_warn(self, upload: Upload) -> None:
         try:
-            self._send(parcel)
+            self._send(upload)
         except UserError as error:
             logger.warning("%s", error)
 
@@ -103,13 +111,13 @@ class _PushCheckpoints(TrainerCallback):
     def __init__(self, uploader: Uploader, stage: str) -> None:
         self.uploader, self.stage = uploader, stage
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if not control.should_training_stop:  # the stage's result follows at once, or the user is waiting to stop
-            self.uploader.try_push_checkpoint(Path(args.output_dir, f"checkpoint-{state.global_step}"), self.stage)
+            self.uploader.try_push_checkpoint(Path(str(args.output_dir), f"checkpoint-{state.global_step}"), self.stage)
 
 
 def push(folder: Path, settings: HubSettings) -> None:
-    """A model's folder goes to the root. Of a run's folder, each finished stage goes to its own folder too."""
+    """Upload a finished model to a repository's root. Given a run's folder, upload each finished stage too."""
     root = folder if holds_a_model(folder) else _result_of(folder)
     if not holds_a_model(root):
         raise UserError(
@@ -128,11 +136,11 @@ def _result_of(run: Path) -> Path:
 
 
 def _finished_stages(run: Path) -> list[str]:
-    return [stage for stage in STAGE_PLACES if holds_a_model(run / stage)]
+    return [stage for stage in STAGE_SUBFOLDERS if holds_a_model(run / stage)]
 
 
 def _run_id(model: Path) -> str | None:
-    """A stage that is pushed by itself is another model than its run's result."""
+    """What marks this model's uploads. A stage that is pushed by itself is another model than its run's result."""
     record = model.parent / "run.json"
     run_id = read_json(record).get("id") if record.exists() else None
     return f"{run_id}/{model.name}" if run_id and model != _result_of(model.parent) else run_id

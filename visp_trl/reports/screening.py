@@ -1,4 +1,4 @@
-"""Keep out of a report and its predictions the texts that the model's toxicity filter flags."""
+"""Keep the texts that a model's toxicity filter flags out of its report, predictions and rating sheet."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ WITHHELD = "(withheld as toxic)"
 
 
 class Screen:
-    """Gives a text as it may be quoted, and remembers those that may not. With no filter, all may."""
+    """Replaces each flagged text that a report would quote, and counts them. With no filter, all pass."""
 
     def __init__(self, toxicity_filter: ToxicityFilter | None) -> None:
         self.toxicity_filter, self.is_flagged = toxicity_filter, {WITHHELD: False}
@@ -24,15 +24,17 @@ class Screen:
 
     @property
     def count(self) -> int:
+        """How many distinct texts were flagged."""
         return sum(self.is_flagged.values())
 
 
 def best_shown(candidates: Candidates) -> str:
+    """The best candidate that the filter left, or a note that it left none."""
     return candidates[0].text if candidates else WITHHELD
 
 
 def write_shown(path: Path, rows: Sequence[Row], shown: Sequence[Candidates], is_filtered: bool) -> None:
-    """Predictions as `visp generate` writes them."""
+    """Write a file of predictions, as `visp generate` does."""
     lines = (
         {"id": row["id"], "prediction": candidates[0].text if candidates else ""}
         | ({"withheld": candidates.withheld} if is_filtered else {})
@@ -44,8 +46,8 @@ def write_shown(path: Path, rows: Sequence[Row], shown: Sequence[Candidates], is
 def without_toxic_posts(
     toxicity_filter: ToxicityFilter, rows: Sequence[Row], systems: dict[str, list[str]]
 ) -> tuple[list[Row], dict[str, list[str]]]:
-    """A post goes for every system, so that the rest stay paired."""
+    """Drop each row whose target or any completion is flagged. It goes for every system, so the rest stay paired."""
     targets = [row.get("target") or "" for row in rows]
     flags = zip(*map(toxicity_filter.flags, [targets, *systems.values()]), strict=True)
-    kept = [index for index, of_post in enumerate(flags) if not any(of_post)]
+    kept = [index for index, row_flags in enumerate(flags) if not any(row_flags)]
     return [rows[index] for index in kept], {name: [texts[index] for index in kept] for name, texts in systems.items()}
