@@ -23,6 +23,7 @@ from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.statistics import Interval, interval, mean, resample_counts, wilson_interval
+from visp_trl.jobs.outputs import check_outputs
 from visp_trl.sarcasm.spelling import natural_spelling
 from visp_trl.settings.schema import PARTS
 from visp_trl.storage import STAMP, atomic, check_format, digest, read_json, write_json
@@ -198,6 +199,14 @@ def import_ratings(folder: Path, sheets: Sequence[Path]) -> Ratings:
         ],
         items={item: {name: means[name][item] for name in CRITERIA if item in means[name]} for item in key["items"]},
     )
+
+
+def save_ratings(folder: Path, sheets: Sequence[Path]) -> Ratings:
+    """Save what `import_ratings` returns as the folder's `ratings.json`, and return it."""
+    check_outputs([folder / "ratings.json"], inputs=[*sheets, folder / KEY], flag="DIR")
+    ratings = import_ratings(folder, sheets)
+    write_json(folder / "ratings.json", ratings)
+    return ratings
 
 
 def ratings_summary(ratings: Ratings) -> str:
