@@ -16,11 +16,14 @@ def sft_then_ppo(settings: Settings) -> None:
     # A reward of your own is a function: reward(completions, **columns) returns a score for each.
     # A loss of your own is AuxLoss("name", function, weight): function(rollout, outputs) returns a scalar.
     with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
-        # Reward: train `dip` on --reward_data, or `reader` on ratings, if it is a reward. `reader` runs SFT first.
-        train_reward(run)
+        # A reward model that needs no policy, if you named one: `dip` learns from --reward_data.
+        train_reward(run, "before_sft")
 
         # SFT: teach the policy the reference comments, if the posts have them.
         train_sft(run)
+
+        # A reward model that is built on the fine-tuned policy, if you named one: `reader` learns from ratings.
+        train_reward(run, "after_sft")
 
         # PPO, or the --algorithm that you chose, with --reward and what you gave above.
         train_ppo(run)

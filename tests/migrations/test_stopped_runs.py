@@ -61,8 +61,10 @@ def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
     posts = splits_0_1(read_posts(old / "posts.jsonl"), 42)
     labelled = detector_data_0_1(load_settings("smoke"), [])
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
-    assert (len(inputs.posts["train"]), len(inputs.labelled["train"])) == (120, 240)
-    assert all(split[0]["image"].startswith(f"{old}/") for split in (inputs.posts["test"], inputs.labelled["test"]))
+    assert (len(inputs.posts["train"]), len(inputs.reward_stage.data["train"])) == (120, 240)
+    assert all(
+        split[0]["image"].startswith(f"{old}/") for split in (inputs.posts["test"], inputs.reward_stage.data["test"])
+    )
 
 
 def varied_answers(folder):

@@ -67,7 +67,7 @@ def train_dip(arguments: Namespace) -> None:
             "pass --config demo."
         )
     quiet_libraries()
-    from visp_trl.pipeline.train import train_dip
+    from visp_trl.sarcasm.dip.stage import train_dip
 
     train_dip(settings)
 

@@ -28,7 +28,7 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_data import read_generator_rows, run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.run_record import files_of_rewards
-from visp_trl.pipeline.train import train_dip, train_policy
+from visp_trl.pipeline.train import train_policy
 from visp_trl.pipeline.withholding import asked_filter
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
@@ -36,6 +36,7 @@ from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.reports.screening import write_shown
+from visp_trl.sarcasm.dip.stage import train_dip
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing

@@ -7,9 +7,11 @@ from visp_trl.data.rows import Row
 from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.examples import POST_REPEATS_BESIDE_EXTRA_TEXT
 from visp_trl.pipeline.inputs import Inputs
+from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import RunSetup
 from visp_trl.pipeline.space import steps_in
 from visp_trl.pipeline.task import learns_from_pairs
+from visp_trl.scoring.reward import TrainingTime
 from visp_trl.settings.schema import Settings, Stage
 
 
@@ -17,7 +19,7 @@ def dry_run(asked: Settings) -> None:
     with RunSetup(asked, uploads=False) as opening:  # opening an upload would create its repository
         inputs, _ = opening.checked_inputs(reads_every_picture=False)
         if launch.state().is_main_process:
-            opening.check(inputs.data, inputs.policy_size, has_all_data=not inputs.unread)
+            opening.check(inputs.data, inputs.policy_size, inputs.reward_stage, has_all_data=not inputs.unread)
             print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
 
 
@@ -27,15 +29,13 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in posts.items()), "Policy": inputs.policy_name}
     if inputs.unread:
         lines["Extract"] = f"{', '.join(inputs.processor.extractors)} for {inputs.unread} posts, unless it is cached"
-    if inputs.labelled is not None:
-        lines["DIP"] = _stage(settings, "reward", settings.dip, len(inputs.labelled["train"]))
+    lines |= _reward_stage(inputs.reward_stage, "before_sft")
     if settings.sft_model or settings.sft.skipped:
         lines["SFT"] = f"done, in {settings.sft_model}" if settings.sft_model else "left out"
     else:
         rows = len(posts["train"]) * (POST_REPEATS_BESIDE_EXTRA_TEXT if inputs.extra_posts else 1)
         lines["SFT"] = _stage(settings, "sft", settings.sft, rows + len(inputs.extra_posts))
-    if inputs.rated:
-        lines["Reader"] = f"learns from {sum(len(row['rated']) for row in inputs.rated)} model-labelled ratings"
+    lines |= _reward_stage(inputs.reward_stage, "after_sft")
     second = settings.rl_algorithm.title
     lines[second] = "left out" if settings.ppo.skipped else _stage(settings, "ppo", settings.ppo, len(posts["train"]))
     if learns_from_pairs(posts["train"], settings):
@@ -51,6 +51,13 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     lines["Upload"] = f"to {repository}; a dry run does not contact the Hub for it" if repository else ""
     plan = [f"  {name + ':':<16}{text}" for name, text in lines.items() if text]
     return "\n".join(["The plan:", *plan, "", *_prompt(inputs, posts["train"][0]), "", "Nothing was trained."])
+
+
+def _reward_stage(stage: RewardStage | None, time: TrainingTime) -> dict[str, str]:
+    if not stage or stage.time != time:
+        return {}
+    steps = stage.trainer_settings
+    return {stage.title: _stage(stage.settings, "reward", steps, len(stage.data["train"])) if steps else stage.plan()}
 
 
 def _stage(settings: Settings, name: str, stage: Stage, rows: int) -> str:

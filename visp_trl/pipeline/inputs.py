@@ -10,16 +10,14 @@ from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
-from visp_trl.data.task import choose_task, with_bundled_rows
+from visp_trl.data.task import brings_rows, choose_task, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
-from visp_trl.pipeline.provenance import learnt_by_saved_detector, learnt_by_saved_policy
-from visp_trl.pipeline.rewards import choose_ranker
+from visp_trl.pipeline.provenance import learnt_by_saved_policy
+from visp_trl.pipeline.rewards import RewardStage, choose_ranker, load_reward_stage
 from visp_trl.pipeline.run_data import (
-    load_detector_data,
     load_extra_text,
-    load_rated,
     load_run_posts,
     recorded_content,
     run_extractors,
@@ -30,9 +28,8 @@ from visp_trl.pipeline.space import Size, companions_size, size_of
 from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge, learnt_by_rewards
-from visp_trl.sarcasm import synthetic_rows
 from visp_trl.scoring.loading import load_existing
-from visp_trl.scoring.specs import Spec, option_names, parse_spec, parse_specs
+from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
 
@@ -44,12 +41,10 @@ class Inputs:
     settings: Settings
     """Without what the task has no use for."""
     posts: Splits
-    labelled: Splits | None
-    """The detector's data; None if no detector is trained."""
+    reward_stage: RewardStage | None
+    """With its data; None if the run trains no reward."""
     processor: PolicyProcessor
     extra_posts: list[Row]
-    rated: list[Row]
-    """The prompts that `reader` learns from; none if it is not trained."""
     policy_size: Size
     why_empty: dict[str, str]
     """For each split that has no post."""
@@ -63,8 +58,8 @@ class Inputs:
     def data(self) -> dict[str, Any]:
         """The splits of each data flag, or None."""
         extra = {"train": self.extra_posts} if self.extra_posts else None
-        rated = {"written_set": {"train": self.rated}} if self.rated else {}
-        return {"data": self.posts, "reward_data": self.labelled, "extra_text": extra, **rated}
+        of_reward = {self.reward_stage.data_flag: self.reward_stage.data} if self.reward_stage else {}
+        return {"data": self.posts, "reward_data": None, "extra_text": extra} | of_reward
 
 
 def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
@@ -93,24 +88,23 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
         checks.check_splits(empty, validates, settings.report_split)
-    rated, rows = synthetic_rows.rated_prompts(rows, settings), with_bundled_rows(rows, settings)
-    wants_dip = any(parse_spec(spec).trained_as == "dip" for spec in settings.reward + settings.ranker)
-    if settings.reward_data and not wants_dip:
-        raise UserError(
-            "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
-        )
-    labelled = load_detector_data(settings, Splits.of(rows)) if wants_dip else None
+    specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
+    table_rows, rows = rows, with_bundled_rows(rows, settings)
+    stage = load_reward_stage([*specs[0], *specs[1]], settings, table_rows, rows)
 
     policy, processor = starting_policy(settings)
     logger.info("Policy: %s.", policy.describe())
     check_policy(settings, policy, processor)
     processor.needs_target &= all(row.get("target") for row in rows)
     processor.check_targets(rows)
-    # A test post's comment is only compared as text, unless `reader` scores it.
+    # A test post's comment is only compared as text.
     learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
-    processor.check_completions([row for row in rows if rated or row["split"] != "test"], learnt_from)
-    synthetic_rows.check_policy_suits(processor, settings, bool(rated))
-    ranker, companions = _check_given_models(settings, processor, rows, wants_dip)
+    processor.check_completions([row for row in rows if row["split"] != "test"], learnt_from)
+    if brings_rows(settings) and not processor.reads_descriptions:
+        raise UserError(task.NEEDS_A_VLM)
+    if stage:
+        stage.check_policy(processor, rows)
+    ranker, companions = _check_given_models(settings, processor, rows, specs, stage)
     size = size_of(policy)._replace(companions=companions)
 
     if settings.sft_model:
@@ -132,16 +126,20 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         processor.check_targets(extra)
         processor.check_completions(extra)
         logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
-    rated = rated if unread else load_rated(settings, rated, extractors, device)
-    return Inputs(settings, posts, labelled, processor, extra, rated, size, empty, policy.describe(), unread, ranker)
+    if stage and not unread:
+        stage.fill_context(extractors, device)
+    return Inputs(settings, posts, stage, processor, extra, size, empty, policy.describe(), unread, ranker)
 
 
 def _check_given_models(
-    settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], wants_dip: bool
+    settings: Settings,
+    processor: PolicyProcessor,
+    rows: Sequence[Row],
+    specs: Sequence[Sequence[Spec]],
+    stage: RewardStage | None,
 ) -> tuple[list[Spec], int]:
     """Returns the ranker, and the bytes of the models that are saved with the policy."""
     machine = launch.state().device, settings.mixed_precision
-    specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
     mixes = [load_existing(parsed, *machine) for parsed in specs]
     for mix in mixes:
         checks.try_mix(mix, processor, rows)
@@ -151,8 +149,8 @@ def _check_given_models(
     learnt = learnt_by_rewards(mixes)
     if settings.sft_model:
         learnt |= learnt_by_saved_policy(settings.sft_model)
-    if settings.dip.model and wants_dip:
-        learnt |= learnt_by_saved_detector(settings.dip.model).as_reward()
+    if stage:
+        learnt |= stage.starting_provenance().as_reward()
     check_judge(
         settings.judge,
         mixes,

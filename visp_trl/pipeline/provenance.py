@@ -9,7 +9,7 @@ from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
 from visp_trl.migrations.stopped_runs import run_splits_0_1
-from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.models.pretrained import local_folder
 from visp_trl.pipeline.rewards import load_run_rewards
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import load_settings
@@ -30,11 +30,6 @@ def learnt_by_saved_policy(name: str | Path) -> Provenance:
             "split, --seed must be that of its training."
         )
     return _from_settings(load_settings(run / "config.yaml"), run, folder.name)
-
-
-def learnt_by_saved_detector(name: str) -> Provenance:
-    record = Provenance.read(local_folder(inside_run(name, "reward")))
-    return record or _unchecked("A detector started from one with no record, whose posts cannot be left out.")
 
 
 def learnt_by_specs(specs: Sequence[str], run: Path, options: RewardOptions) -> Provenance:

@@ -7,27 +7,11 @@ from typing import Any
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.provenance import (
-    learnt_by_saved_detector,
-    learnt_by_saved_policy,
-    learnt_by_specs,
-    training_rewards,
-)
+from visp_trl.pipeline.provenance import learnt_by_saved_policy, learnt_by_specs, training_rewards
 from visp_trl.pipeline.rewards import own_reward
-from visp_trl.pipeline.run_data import tunes_detector
 from visp_trl.reports.independence import learnt_by_rewards
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.settings.schema import RunSettings, Settings
-
-
-def record_detector(folder: Path, settings: RunSettings, labelled: Any) -> None:
-    if (folder / LEARNT).exists():
-        return
-    tuned = ExampleHashes.of(labelled["validation"] if tunes_detector(settings.dip) else ())
-    learnt = Provenance(ExampleHashes.of(labelled["train"]), tuned, seed=settings.seed)
-    if settings.dip.model:
-        learnt |= learnt_by_saved_detector(settings.dip.model)
-    learnt.save(folder)
+from visp_trl.settings.schema import Settings
 
 
 def record_policy(
@@ -37,8 +21,8 @@ def record_policy(
     if (folder / LEARNT).exists():
         return
     run = Path(str(settings.output_dir))
-    if inputs.labelled is not None and own_reward(run).exists():  # in format 1 it has none yet
-        record_detector(own_reward(run), settings, inputs.labelled)
+    if inputs.reward_stage and own_reward(run).exists():  # in format 1 it has none yet
+        inputs.reward_stage.record(own_reward(run))
     if stage == "model" and (last := Provenance.read(run / ("sft" if settings.ppo.skipped else "ppo"))):
         last.save(folder)
         return

@@ -28,8 +28,6 @@ from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
 from visp_trl.reports.runs import run_predictions
 from visp_trl.reports.summary import run_summary
 from visp_trl.reports.writing import write_report
-from visp_trl.sarcasm.dip.report import detector_line, score_detector
-from visp_trl.sarcasm.linear_probe import reader_line
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RewardFunction
@@ -68,7 +66,8 @@ def report_run(
     else:
         return
     write_card(folder / "model", settings, report, inputs)
-    print(run_summary(report, _reward_model_line(report)))
+    stage, result = inputs.reward_stage, report.stages.get("reward")
+    print(run_summary(report, stage.summary(result) if stage and result else None))
 
 
 def _score_run(
@@ -95,8 +94,8 @@ def _score_run(
     rows = drawn(held_out, settings.report_posts, settings.seed)
     logger.info("Scoring %d posts of the %s split.", len(rows), split)
     finished = {name: read_json(folder / name / RESULT) for name in STAGE_FOLDERS if is_finished(folder / name)}
-    if "reward" in finished and inputs.labelled is not None:
-        finished["reward"]["metrics"] = score_detector(settings, inputs.labelled)
+    if "reward" in finished and inputs.reward_stage:
+        finished["reward"] |= inputs.reward_stage.evaluate()
 
     cache = CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward))
     subject = run_predictions(
@@ -160,9 +159,3 @@ def _peak_memory() -> float | None:
     import resource
 
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
-
-
-def _reward_model_line(report: Report) -> str | None:
-    if "metrics" in (result := report.stages.get("reward", {})):
-        return detector_line(result["metrics"], report.split)
-    return reader_line(result) if result else None

@@ -1,25 +1,118 @@
-"""A run's detector and rewards."""
+"""A run's rewards: the stage that trains one, the choice of its ranker, and their loading."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
 
 from visp_trl import launch
+from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
-from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.errors import UserError
+from visp_trl.hub.upload import Uploader
+from visp_trl.pipeline.space import Size
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.sarcasm.dip.model import DIPModel
-from visp_trl.sarcasm.dip.processor import DIPProcessor
 from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
 from visp_trl.scoring.loading import load_specs
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import saved_trained_models
-from visp_trl.scoring.reward import RewardFunction
+from visp_trl.scoring.registry import import_class
+from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.scoring.specs import Spec, parse_specs, unique_names
 from visp_trl.settings.reward_options import RewardOptions
-from visp_trl.settings.schema import DIPSettings
+from visp_trl.settings.schema import Settings, Stage
+
+
+@dataclass
+class RewardStage(ABC):
+    """Trains a reward model into a run's `reward/`. A `Reward` that `trains` names its own as its `stage`."""
+
+    settings: Settings
+    data: Mapping[str, Sequence[Row]]
+    """What it learns from, by split."""
+    time: TrainingTime | None = None
+    """Its reward's `trains`."""
+
+    title: ClassVar[str]
+    data_flag: ClassVar[str]
+    """The flag that gives its data. A stopped run goes on only if that data is unchanged."""
+    how_to_train_apart: ClassVar[str] = ""
+    """Advice for a user who names a second reward to train, which a run has no room for."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, settings: Settings, table_rows: Sequence[Row], all_rows: Sequence[Row]) -> Self:
+        """Read and check the stage's data, leaving out whatever the policy holds out.
+
+        Args:
+            settings: The run's.
+            table_rows: The policy's rows, each with its `split`.
+            all_rows: Those, and the bundled data.
+        """
+
+    @abstractmethod
+    def train(self, processor: PolicyProcessor, uploader: Uploader | None) -> None:
+        """Train into `folder`, or go on there, unless it is finished. `processor` is the policy's."""
+
+    @abstractmethod
+    def size(self, policy: Size) -> Size:
+        """The reward model's size on disk, given what a stage saves of the policy."""
+
+    @abstractmethod
+    def summary(self, result: Mapping[str, Any]) -> str | None:
+        """A line for the run's summary, from the stage's `result.json` and what `evaluate` added."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.settings.output_dir), "reward")
+
+    @property
+    def trainer_settings(self) -> Stage | None:
+        """Its steps and checkpoints. None if it is fitted at once, as `plan` then tells a dry run."""
+        return None
+
+    def plan(self) -> str:
+        return f"learns from {len(self.data['train'])} rows"
+
+    def check_policy(self, processor: PolicyProcessor, rows: Sequence[Row]) -> None:  # noqa: B027
+        """Refuse, before any training, a policy or rows that the reward could not work with."""
+
+    def fill_context(self, extractors: Mapping[str, str], device: torch.device) -> None:  # noqa: B027
+        """Add to `data` the OCR text, captions and objects that the policy's prompts have, if it needs them."""
+
+    def starting_provenance(self) -> Provenance:
+        """What the saved model that it starts from, if any, has learnt already."""
+        return Provenance()
+
+    def record(self, folder: Path) -> None:  # noqa: B027
+        """Save the provenance of the trained model in `folder`, if an earlier release left it without."""
+
+    def evaluate(self) -> dict[str, Any]:
+        """What the run's report adds to the stage's result."""
+        return {}
+
+
+def load_reward_stage(
+    specs: Sequence[Spec], settings: Settings, table_rows: Sequence[Row], all_rows: Sequence[Row]
+) -> RewardStage | None:
+    """The stage of the one reward among `specs` that the run trains, if any, with its data."""
+    trained = {spec.trained_as: spec.reward_class for spec in specs if spec.reward_class and spec.trained_as}
+    stages: list[type[RewardStage]] = [import_class(reward.stage) for reward in trained.values()]
+    if len(stages) > 1:
+        names = " or ".join(f"`{name}`" for name in sorted(trained))
+        advice = " ".join(filter(None, (stage.how_to_train_apart for stage in stages)))
+        raise UserError(f"A run trains {names}, not both. {advice}")
+    if settings.reward_data and not any(stage.data_flag == "reward_data" for stage in stages):
+        raise UserError(
+            "--reward_data trains `dip`, which is not among the rewards. Add `dip` to --reward, or drop it."
+        )
+    if not stages:
+        return None
+    (reward,) = trained.values()
+    return replace(stages[0].load(settings, table_rows, all_rows), time=reward.trains)
 
 
 def choose_ranker(
@@ -32,17 +125,8 @@ def choose_ranker(
     return [spec for spec in specs if spec.trains or next(loaded) in usable.rewards]
 
 
-def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:
-    if settings.model:
-        folder = local_folder(inside_run(settings.model, "reward"))
-        return DIPModel.from_pretrained(folder), DIPProcessor.from_pretrained(folder)
-    towers = settings.text_model, settings.image_model
-    model = DIPModel.from_parts(*towers, freeze_image_tower=settings.freeze_image_tower)
-    return model, DIPProcessor.from_parts(*towers)
-
-
 def own_reward(run: Path) -> Path:
-    """The DIP or reader that the run trained: its stage, or the model's copy if the stage's folder was removed."""
+    """The reward model that the run trained: its stage, or the model's copy if the stage's folder was removed."""
     if (run / "reward" / "result.json").exists():
         return run / "reward"
     return next(iter(saved_trained_models(run / "model").values()), run / "reward")

@@ -15,7 +15,7 @@ from visp_trl.pipeline import checks, idle_settings, recipe, run_folder, run_rec
 from visp_trl.pipeline.inputs import Inputs, load_inputs
 from visp_trl.pipeline.loss_files import load_losses, try_losses
 from visp_trl.pipeline.policies import base_models
-from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
+from visp_trl.pipeline.rewards import RewardStage, rewards_of_run
 from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.reward import RewardFunction
@@ -41,6 +41,8 @@ class Run:
     """What the recipe gave `open_run`."""
     code_at_opening: dict[str, str] = field(default_factory=dict)
     """The hashes of those, from before their first call could change what they hold."""
+    reward_awaits_sft: bool = False
+    """Whether `train_reward` was called too early for a reward that trains after SFT."""
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def open_run(
         inputs, losses = opening.checked_inputs(extra_losses)
         settings = inputs.settings
         _try_recipe(rewards, extra_losses, inputs)
-        opening.claim(inputs.data, inputs.policy_size)
+        opening.claim(inputs.data, inputs.policy_size, inputs.reward_stage)
         run = Run(settings, opening.folder, inputs, opening.uploader, started, losses)
         run.extra_rewards, run.extra_losses = rewards, extra_losses
         run.code_at_opening = {name: value for name, value in described.items() if isinstance(value, str)}
@@ -122,30 +124,38 @@ class RunSetup(ExitStack):
             try_losses([*losses, *extra_losses], self.settings, inputs.posts["train"], inputs.processor)
         return inputs, losses
 
-    def claim(self, data: Mapping[str, Any], policy: space.Size | None = None) -> None:
+    def claim(
+        self, data: Mapping[str, Any], policy: space.Size | None = None, reward_stage: RewardStage | None = None
+    ) -> None:
         """`data` has the splits of each data flag, or None."""
         settings, state = self.settings, launch.state()
         state.wait_for_everyone()  # the others are still reading the record that this replaces
         if state.is_main_process:
-            self._check_outputs(data, policy)
+            self._check_outputs(data, policy, reward_stage)
             self.enter_context(run_record.job_folder(self.folder).locked())
             hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
             run_folder.claim(settings, self.identity, hashes, state.num_processes, self.precision_was_auto)
         state.wait_for_everyone()
 
-    def check(self, data: Mapping[str, Any], policy: space.Size, has_all_data: bool) -> None:
+    def check(
+        self, data: Mapping[str, Any], policy: space.Size, reward_stage: RewardStage | None, has_all_data: bool
+    ) -> None:
         """Refuse what `claim` would, and write nothing. Posts that are not whole yet cannot be compared."""
-        self._check_outputs(data, policy)
+        self._check_outputs(data, policy, reward_stage)
         hashes = {name: fingerprint_splits(one) for name, one in data.items() if has_all_data or name != "data"}
         run_folder.check_claim(self.settings, hashes, launch.state().num_processes, self.precision_was_auto)
 
-    def _check_outputs(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
+    def _check_outputs(
+        self, data: Mapping[str, Any], policy: space.Size | None, reward_stage: RewardStage | None
+    ) -> None:
         images = [image for splits in data.values() for image in images_of(splits)]
         inputs = run_folder.named_inputs(flatten(self.settings)) + images
         run_folder.protect_inputs(self.folder, self.settings.overwrite_output_dir, inputs)
-        self._check_space(data, policy)
+        self._check_space(data, policy, reward_stage)
 
-    def _check_space(self, data: Mapping[str, Any], policy: space.Size | None) -> None:
+    def _check_space(
+        self, data: Mapping[str, Any], policy: space.Size | None, reward_stage: RewardStage | None
+    ) -> None:
         settings, again = self.settings, self.settings.overwrite_output_dir
         if (self.folder / "model").exists() and not again:
             return
@@ -157,19 +167,24 @@ class RunSetup(ExitStack):
                 kept = stage.save_total_limit + bool(stage.metric_for_best_model)
                 needs[name] = space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
 
-        detector = space.Size(0, 0)
-        if data["reward_data"] is not None:
-            detector = space.size_of(starting_detector(settings.dip)[0])
-            add("reward", settings.dip, detector, data["reward_data"])
+        def add_reward() -> None:
+            if reward_stage and reward_stage.trainer_settings:
+                add("reward", reward_stage.trainer_settings, reward, reward_stage.data)
+            elif reward.stored:
+                needs["reward"] = space.Need(reward.stored, reward.stored)
+
+        trained = policy if policy and not settings.use_peft else space.Size(0, 0)  # adapters are too small to count
+        reward = reward_stage.size(trained) if reward_stage else space.Size(0, 0)
+        is_after_sft = reward_stage and reward_stage.time == "after_sft"
+        if not is_after_sft:
+            add_reward()
         if policy:
-            trained = space.Size(0, 0) if settings.use_peft else policy  # adapters are too small to count
             if not settings.sft_model:
                 add("sft", settings.sft, trained, data["data"])
-            reader = trained.stored if "written_set" in data else 0  # a copy of the policy
-            if reader:
-                needs["reward"] = space.Need(reader, reader)
+            if is_after_sft:
+                add_reward()
             add("ppo", settings.ppo, trained, data["data"])
-            model = detector.stored + reader + policy.companions
+            model = reward.stored + policy.companions
             model += 0 if settings.lora_export == "adapter" else policy.exported
             needs["model"] = space.Need(model, model)
         space.check_space(self.folder, needs)

@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +14,13 @@ from visp_trl.data.examples import prompt_fields, read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
 from visp_trl.data.task import Task, bundled_source, choose_task
-from visp_trl.errors import UserError
 from visp_trl.migrations.stopped_runs import resumed_run_splits
-from visp_trl.pipeline.rewards import starting_detector
 from visp_trl.pipeline.run_folder import starts_again
 from visp_trl.pipeline.run_record import read_record
-from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
-from visp_trl.sarcasm.migrations import resumed_detector_data, resumed_extra_text, resumed_rated_prompts
+from visp_trl.sarcasm.migrations import resumed_extra_text
 from visp_trl.settings.loading import column_map
-from visp_trl.settings.schema import PARTS, DIPSettings, RunSettings, Settings
+from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +64,6 @@ def load_run_posts(
     return resumed_run_splits(splits, recorded_content(settings, "data"), settings, extractors, device)
 
 
-def load_rated(
-    settings: Settings, rated: Sequence[Row], extractors: Mapping[str, str], device: torch.device
-) -> list[Row]:
-    """The prompts that `reader` learns from, with all that they need."""
-    fill = partial(fill_context, extractors=extractors, device=device, task=None)
-    return resumed_rated_prompts(fill(rated), recorded_content(settings, "written_set"), settings, fill)
-
-
 def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task) -> Splits:
     """The splits, with only the first training post's picture read. Each tool that the others need is checked."""
     for part, spec in extractors.items():
@@ -92,71 +79,9 @@ def load_extra_text(source: str, settings: RunSettings, posts: Splits) -> list[R
     return resumed_extra_text(extra, recorded_content(settings, "extra_text"), source, settings, posts)
 
 
-def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
-    """The labelled data, from which the detector learns nothing of the generator's held-out `posts`, if given."""
-    if settings.reward_data is None and settings.data is not None:
-        raise UserError(
-            "The `dip` reward has no public weights, so it must be trained. Give --reward_data (labelled posts, such "
-            "as MMSD2.0), or --reward with a trained DIP, a text classifier or a plug-in from rewards/."
-        )
-    if settings.dip.skipped:
-        raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
-
-    labelled = resumed_detector_data(
-        _without_held_out(settings, posts),
-        recorded_content(settings, "reward_data"),
-        settings,
-        has_posts=posts is not None,
-        is_tuned=tunes_detector(settings.dip),
-    )
-    _check_detector_data(settings.dip, labelled)
-    starting_detector(settings.dip)
-    return labelled
-
-
-def tunes_detector(settings: DIPSettings) -> bool:
-    """Whether its validation split changes the detector that is saved."""
-    return bool(settings.calibrate or settings.metric_for_best_model)
-
-
 def recorded_content(settings: RunSettings, flag: str) -> str | None:
     """The fingerprint of that flag's data in the run that this one goes on with, if there is one."""
     folder = Path(str(settings.output_dir))
     if starts_again(folder, settings.overwrite_output_dir):
         return None
     return read_record(folder).get("facts", {}).get(f"the content of --{flag}")
-
-
-def _without_held_out(settings: RunSettings, posts: Splits | None) -> Splits:
-    labelled = load_labelled(
-        settings.reward_data or demo_folder() / "labelled.jsonl",
-        settings.reward_images,
-        seed=settings.seed,
-        borrow_missing_images=settings.dip.borrow_missing_images,
-        skip_bad_rows=settings.skip_bad_rows,
-        held_out=posts.held_out if posts else [],
-    )
-    if posts is not None:
-        before = len(labelled.train)
-        labelled = replace(labelled, train=without_posts(labelled.train, posts.held_out))
-        logger.info("Kept %d of the generator's held-out posts out of DIP's training.", before - len(labelled.train))
-    if posts is not None and tunes_detector(settings.dip):
-        before = len(labelled.validation)
-        labelled = replace(labelled, validation=without_posts(labelled.validation, posts.test))
-        logger.info("Kept %d of its test posts out of DIP's validation.", before - len(labelled.validation))
-    return labelled
-
-
-def _check_detector_data(settings: DIPSettings, labelled: Splits) -> None:
-    if {row["label"] for row in labelled.train} != {0, 1}:
-        raise UserError(
-            "The detector's training split needs both sarcastic (1) and plain (0) posts, beside those that have a "
-            "held-out post's text or picture."
-        )
-    if settings.calibrate and {row["label"] for row in labelled.validation} != {0, 1}:
-        raise UserError(
-            "Calibrating DIP needs sarcastic and plain posts in the validation split of --reward_data. "
-            "Add some, or pass --dip_calibrate false."
-        )
-    if (settings.metric_for_best_model or settings.eval_steps) and not labelled.validation:
-        raise UserError("Validating DIP needs a validation split in --reward_data.")

@@ -5,9 +5,9 @@ import gc
 import logging
 import multiprocessing
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from transformers import set_seed
 
@@ -19,15 +19,13 @@ from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline import recipe
 from visp_trl.pipeline.examples import ppo_examples, sft_examples
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
-from visp_trl.pipeline.records import record_detector, record_policy
-from visp_trl.pipeline.rewards import rewards_of_run, starting_detector
+from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.reports.independence import check_judge
-from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig
-from visp_trl.sarcasm.linear_probe import reader_stage
-from visp_trl.scoring.reward import RewardFunction
+from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
@@ -40,30 +38,25 @@ from visp_trl.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
 
-_NOT_FOR_DIPS_TRAINER = {"text_model", "image_model", "model", "freeze_image_tower", "borrow_missing_images"}
 
+def train_reward(run: Run, when: TrainingTime | None = None) -> None:
+    """Train the reward model that `--reward` or `--ranker` asks the run for, if any, into `reward/`.
 
-def train_reward(run: Run) -> None:
-    """Train `dip` or `reader` into `reward/`, if it is a reward or a ranker. `reader` needs SFT, so that runs first."""
-    if run.inputs.rated:
-        train_sft(run)
-        if not _is_done(run.folder / "reward"):
-            reader_stage(run)
-    if run.inputs.labelled is not None:
-        detector_stage(run.settings, run.inputs.labelled, run.uploader)
-
-
-def detector_stage(settings: Settings, labelled: Any, uploader: Uploader | None) -> None:
-    dip, folder = settings.dip, Path(str(settings.output_dir), "reward")
-
-    def build() -> DIPTrainer:
-        detector, processor = starting_detector(dip)
-        origin = dip.model or f"{dip.text_model} and {dip.image_model}"
-        logger.info("Training DIP on %d posts, from %s.", len(labelled["train"]), origin)
-        config = trainer_config(DIPTrainingConfig, dip, settings, folder, unused=_NOT_FOR_DIPS_TRAINER)
-        return DIPTrainer(detector, config, processing_class=processor, **_datasets(labelled))
-
-    _run_stage(folder, build, lambda: record_detector(folder, settings, labelled), settings, uploader)
+    Args:
+        run: From `open_run`.
+        when: "before_sft" trains a reward such as `dip`, and "after_sft" one such as `reader`, which is built on the
+            fine-tuned policy. By default either is trained as soon as it can be: now, or when `train_sft` ends.
+    """
+    if when not in (None, *get_args(TrainingTime)):
+        raise UserError(f'`train_reward` takes "before_sft" or "after_sft", not {when!r}.')
+    stage = run.inputs.reward_stage
+    if not stage or when not in (None, stage.time):
+        return
+    run.reward_awaits_sft = stage.time == "after_sft" and not _is_past_sft(run)
+    if not run.reward_awaits_sft:
+        stage.train(run.inputs.processor, run.uploader)
+    elif when:
+        raise UserError("This reward is built on SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
 
 
 def train_sft(run: Run) -> None:
@@ -83,6 +76,8 @@ def train_sft(run: Run) -> None:
 
     if not (settings.sft.skipped or settings.sft_model):
         _run_policy_stage(run, folder, build)
+    if run.reward_awaits_sft:
+        train_reward(run, "after_sft")
 
 
 def train_ppo(
@@ -102,7 +97,7 @@ def train_ppo(
     run.own_rewards = None if mixed == settings.reward else mixed
     if not (mixed or learns_from_pairs(run.inputs.posts["train"], settings)):
         raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
-    if not (settings.sft.skipped or settings.sft_model or is_finished(sft) or (run.folder / "model").exists()):
+    if not _is_past_sft(run):
         raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
     described = recipe.describe(run.own_rewards or [], losses, settings) | run.code_at_opening
     recipe.refuse_lacking(described, settings)
@@ -175,7 +170,8 @@ def _policy_options(settings: Settings) -> dict[str, Any]:
     return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
 
 
-def _datasets(splits: Any) -> dict[str, Any]:
+def trainer_datasets(splits: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+    """A trainer's two dataset keywords."""
     return {
         "train_dataset": splits["train"],
         "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
@@ -184,17 +180,23 @@ def _datasets(splits: Any) -> dict[str, Any]:
 
 def _policy_datasets(examples: list[Row], run: Run) -> dict[str, Any]:
     validation = drawn(list(run.inputs.posts["validation"]), run.settings.validation_posts, run.settings.seed)
-    return _datasets({"train": examples, "validation": validation})
+    return trainer_datasets({"train": examples, "validation": validation})
 
 
 def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) -> None:
     def record() -> None:
         record_policy(folder, folder.name, run.settings, run.inputs, run.own_rewards if folder.name == "ppo" else None)
 
-    _run_stage(folder, build, record, run.settings, run.uploader)
+    run_stage(folder, build, record, run.settings, run.uploader)
 
 
-def _is_done(folder: Path) -> bool:
+def _is_past_sft(run: Run) -> bool:
+    needs_none = run.settings.sft.skipped or run.settings.sft_model
+    return bool(needs_none or is_finished(run.folder / "sft") or (run.folder / "model").exists())
+
+
+def is_done(folder: Path) -> bool:
+    """Whether the stage in this folder needs no more training. If so, it says why."""
     if is_finished(folder):
         logger.info("%s is finished already.", folder)
     elif (folder.parent / "model").exists() and not has_work(folder):
@@ -204,15 +206,18 @@ def _is_done(folder: Path) -> bool:
     return True
 
 
-def _run_stage(
+def run_stage(
     folder: Path,
     build: Callable[[], BaseTrainer],
     record: Callable[[], None],
     settings: RunSettings,
     uploader: Uploader | None,
 ) -> None:
-    """`record` notes in the folder what the stage has learnt from."""
-    if _is_done(folder):
+    """Train, resume or skip one stage with the trainer that `build` makes.
+
+    `record` notes in the folder what the stage has learnt from.
+    """
+    if is_done(folder):
         if is_finished(folder) and launch.state().is_main_process:
             record()
         return

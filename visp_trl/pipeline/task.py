@@ -19,6 +19,7 @@ from visp_trl.trainers.rollout import uses_table_pairs
 logger = logging.getLogger(__name__)
 
 NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no reference comment to score the model by."
+NEEDS_A_VLM = "`reader` and the described scenes need a vision-language model. Give a --policy_model."
 NAME_A_REWARD = "Name one with --reward: a .py file, a built-in reward, a text classifier or a learnt reward."
 
 

@@ -1,19 +1,14 @@
-"""The main job: DIP, SFT, PPO, then the model and its report."""
+"""The main job: a reward model, SFT and RL, then the model and its report."""
 
 import logging
 from pathlib import Path
 
 from visp_trl import launch
-from visp_trl.data.splits import by_split
-from visp_trl.pipeline import idle_settings
-from visp_trl.pipeline.checks import check_reporting
 from visp_trl.pipeline.export import export_model
 from visp_trl.pipeline.next_steps import next_steps
 from visp_trl.pipeline.results import report_run
-from visp_trl.pipeline.run import Run, RunSetup, open_run
-from visp_trl.pipeline.run_data import load_detector_data, read_generator_rows
-from visp_trl.pipeline.stages import detector_stage, train_ppo, train_reward, train_sft
-from visp_trl.sarcasm.dip.report import report_detector
+from visp_trl.pipeline.run import Run, open_run
+from visp_trl.pipeline.stages import train_ppo, train_reward, train_sft
 from visp_trl.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
@@ -43,26 +38,8 @@ def train_policy(settings: Settings) -> None:
         _train_stages(run)
 
 
-def train_dip(settings: Settings) -> Path:
-    """The detector alone. With `data`, that table's held-out posts are kept out of its training."""
-    with RunSetup(settings) as opening:
-        settings, folder = opening.settings, opening.folder / "reward"
-        check_reporting(settings.report_to)
-        idle_settings.refuse_idle(settings, (settings, idle_settings.idle_in_detector_alone(settings)))
-        with launch.state().main_process_first():
-            posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
-            labelled = load_detector_data(settings, posts)
-        opening.claim({"reward_data": labelled})
-        detector_stage(settings, labelled, opening.uploader)
-        if launch.state().is_main_process:
-            report_detector(settings, labelled)
-            if opening.uploader:
-                opening.uploader.try_push(folder)
-            logger.info("Use the detector with --reward %s", folder)
-    return folder
-
-
 def _train_stages(run: Run) -> None:
-    train_reward(run)
+    train_reward(run, "before_sft")
     train_sft(run)
+    train_reward(run, "after_sft")
     train_ppo(run)

@@ -1,28 +1,40 @@
-"""The stage that learns `reader`: a head on the policy after SFT, fitted to the ratings of a written set."""
+"""The stage that learns `reader`: a linear probe on the policy after SFT, fitted to the bundled ratings."""
 
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from visp_trl import launch
+from visp_trl.context.extraction import fill_context
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.errors import UserError
 from visp_trl.hub.cards import reward_card
+from visp_trl.hub.upload import Uploader
 from visp_trl.models.feature_cache import FeatureStore
 from visp_trl.pipeline.policies import policy_after_sft, starting_policy
 from visp_trl.pipeline.provenance import learnt_by_saved_policy
-from visp_trl.pipeline.run import Run
+from visp_trl.pipeline.rewards import RewardStage
+from visp_trl.pipeline.run_data import recorded_content
 from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.pipeline.space import Size
+from visp_trl.pipeline.stages import is_done
+from visp_trl.pipeline.task import NAME_A_REWARD, NEEDS_A_VLM
 from visp_trl.policies.lora import base_policy
 from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reward_training.ridge import fit_head
+from visp_trl.sarcasm import synthetic
+from visp_trl.sarcasm.migrations import resumed_rated_prompts
+from visp_trl.settings.schema import Settings
 from visp_trl.storage import STAMP, atomic, digest, remove, write_json, write_text
 from visp_trl.trainers.checkpoints import flush
 
@@ -32,21 +44,55 @@ _FOLDS = 5
 _GOOD = 4
 
 
-def reader_stage(run: Run) -> None:
-    """What it has read of the comments is cached, so a stopped stage goes on from there."""
-    folder = run.folder / "reward"
-    if launch.state().is_main_process:
-        remove(folder)  # what is left of a damaged one
-        with atomic(folder) as scratch:
-            scratch.mkdir()
-            logger.info("%s", reader_line(_learn(run, scratch)))
-            flush(scratch)
-        if run.uploader:
-            run.uploader.try_push(folder, folder.name)
-    launch.state().wait_for_everyone()
+class LinearProbeStage(RewardStage):
+    """Fits `reader`. What it has read of the comments is cached, so a stopped stage goes on from there."""
+
+    title = "Reader"
+    data_flag = "written_set"
+
+    @classmethod
+    def load(cls, settings: Settings, table_rows: Sequence[Row], all_rows: Sequence[Row]) -> Self:
+        if settings.written_set == "none":
+            raise UserError(
+                f"`reader` is learnt from the ratings of a --written_set, for the default prompt. {NAME_A_REWARD}"
+            )
+        return cls(settings, {"train": synthetic.rated_prompts(settings.written_set, table_rows)})
+
+    def check_policy(self, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
+        # Otherwise a test post's comment is only compared as text, but `reader` scores it.
+        processor.check_completions([row for row in rows if row["split"] == "test"], ("text", OTHER_TEXTS))
+        if not processor.reads_descriptions:
+            raise UserError(NEEDS_A_VLM)
+
+    def fill_context(self, extractors: Mapping[str, str], device: torch.device) -> None:
+        fill = partial(fill_context, extractors=extractors, device=device, task=None)
+        recorded = recorded_content(self.settings, self.data_flag)
+        self.data = {"train": resumed_rated_prompts(fill(self.data["train"]), recorded, self.settings, fill)}
+
+    def size(self, policy: Size) -> Size:
+        return policy  # it holds a copy
+
+    def plan(self) -> str:
+        return f"learns from {sum(len(row['rated']) for row in self.data['train'])} model-labelled ratings"
+
+    def train(self, processor: PolicyProcessor, uploader: Uploader | None) -> None:
+        if is_done(self.folder):
+            return
+        if launch.state().is_main_process:
+            remove(self.folder)  # what is left of a damaged one
+            with atomic(self.folder) as scratch:
+                scratch.mkdir()
+                logger.info("%s", self.summary(_learn(self.settings, processor, self.data["train"], scratch)))
+                flush(scratch)
+            if uploader:
+                uploader.try_push(self.folder, self.folder.name)
+        launch.state().wait_for_everyone()
+
+    def summary(self, result: Mapping[str, Any]) -> str:
+        return _summary(result)
 
 
-def reader_line(result: Mapping[str, Any]) -> str:
+def _summary(result: Mapping[str, Any]) -> str:
     line = f"The reader learnt from {result['ratings']} model-labelled ratings."
     if figures := result["validation"]:
         line += (
@@ -56,9 +102,9 @@ def reader_line(result: Mapping[str, Any]) -> str:
     return line
 
 
-def _learn(run: Run, folder: Path) -> dict[str, Any]:
-    settings, prompts, started = run.settings, run.inputs.rated, time.monotonic()
-    learnt = _save_policy(run, folder) | Provenance(trained=ExampleHashes.of(prompts))
+def _learn(settings: Settings, processor: PolicyProcessor, prompts: Sequence[Row], folder: Path) -> dict[str, Any]:
+    started = time.monotonic()
+    learnt = _save_policy(settings, processor, folder) | Provenance(trained=ExampleHashes.of(prompts))
     scorer = LinearProbeModel.without_head(folder, launch.state().device, settings.mixed_precision)
     scorer.cache_images()
     features = read_features(scorer, prompts)
@@ -74,17 +120,17 @@ def _learn(run: Run, folder: Path) -> dict[str, Any]:
     scorer.save_head(folder)
     learnt.save(folder)
     shown = {"written_set": settings.written_set, "keep_spelling": True}
-    write_text(folder / "README.md", reward_card(scorer.policy.config.sources, True, shown, reader_line(result)))
+    write_text(folder / "README.md", reward_card(scorer.policy.config.sources, True, shown, _summary(result)))
     write_json(folder / RESULT, {**STAMP, **result})
     return result
 
 
-def _save_policy(run: Run, folder: Path) -> Provenance:
-    """The one that the second stage starts from, marked as a reward. Returns what it has learnt."""
-    settings, sft = run.settings, run.folder / "sft"
+def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -> Provenance:
+    """Save the policy that the RL stage starts from, marked as a reward model. Returns its provenance."""
+    sft = Path(str(settings.output_dir), "sft")
     model = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
     base_policy(model).config.update({"scores_comments": True, "probe": True, "plain_text": False})
-    LinearProbeModel(model, run.inputs.processor, settings.mixed_precision, use_cache=False).export(folder)
+    LinearProbeModel(model, processor, settings.mixed_precision, use_cache=False).export(folder)
     source = sft if is_finished(sft) else settings.sft_model
     return learnt_by_saved_policy(source) if source else Provenance(seed=settings.seed)
 
@@ -102,20 +148,20 @@ def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tens
 
 def fit_reader(features: Sequence[Tensor], ratings: Sequence[Tensor]) -> Tensor:
     """`ratings` are (comments, counts). A comment is as good as its worst count, and the mean breaks ties."""
-    merits = [(own.amin(1) + own.mean(1)) / 2 for own in ratings]
+    merits = [(counts.amin(1) + counts.mean(1)) / 2 for counts in ratings]
     return fit_head(features, merits, (LIKELIHOODS, features[0].shape[1] - LIKELIHOODS))
 
 
 def cross_validate(features: Sequence[Tensor], ratings: Sequence[Tensor], pictures: Sequence[str]) -> dict[str, float]:
-    """The share of good comments among its first choices, by heads that have not met the picture, and two floors."""
+    """The share of good comments among its first choices, by heads that have not met the image, and two baselines."""
     numbers = {picture: number for number, picture in enumerate(dict.fromkeys(pictures))}
     if len(numbers) < _FOLDS:
         return {}
     folds, rows = [numbers[picture] % _FOLDS for picture in pictures], []
     for fold in range(_FOLDS):
-        others = [place for place, own in enumerate(folds) if own != fold]
+        others = [place for place, its_fold in enumerate(folds) if its_fold != fold]
         head = fit_reader([features[place] for place in others], [ratings[place] for place in others])
-        for place in (place for place, own in enumerate(folds) if own == fold):
-            own, is_good = features[place], (ratings[place].amin(1) >= _GOOD).float()
-            rows.append([is_good[(own @ head).argmax()], is_good[own[:, 0].argmax()], is_good.mean()])
+        for place in (place for place, its_fold in enumerate(folds) if its_fold == fold):
+            comments, is_good = features[place], (ratings[place].amin(1) >= _GOOD).float()
+            rows.append([is_good[(comments @ head).argmax()], is_good[comments[:, 0].argmax()], is_good.mean()])
     return dict(zip(("first_choice", "likeliest", "any"), torch.tensor(rows).mean(0).tolist(), strict=True))

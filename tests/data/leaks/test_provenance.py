@@ -12,7 +12,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.pipeline.records import record_detector, record_policy
+from visp_trl.pipeline.records import record_policy
 
 
 def test_every_stage_records_what_it_learnt_and_no_text(run):
@@ -31,7 +31,7 @@ def test_a_record_includes_what_the_starting_models_had_learnt(run, posts, tmp_p
     labelled = write_lines(tmp_path / "l.jsonl", [row | {"label": n % 2} for n, row in enumerate(read_lines(data))])
     flags = {"sft_model": run / "sft", "dip_model": run, "output_dir": tmp_path / "run"}
     settings, inputs = inputs_of(data=data, reward_data=labelled, **flags)
-    record_detector(tmp_path / "dip", settings, inputs.labelled)
+    inputs.reward_stage.record(tmp_path / "dip")
     record_policy(tmp_path / "policy", "ppo", settings, inputs, rewards=["variety"])
     for name in ("dip", "policy"):
         trained = Provenance.read(tmp_path / name).trained

@@ -15,11 +15,11 @@ from torch.testing import assert_close
 from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError, load_settings
 from visp_trl.data.rows import to_dataset
 from visp_trl.data.splits import Splits
-from visp_trl.pipeline.run_data import load_detector_data
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.dip.layers import CosineBanks
 from visp_trl.sarcasm.dip.metrics import classification_metrics, detector_metrics
 from visp_trl.sarcasm.dip.reward import DIPReward
+from visp_trl.sarcasm.dip.training_data import load_detector_data
 
 TOWERS = ("tiny:bert", "tiny:vit")
 

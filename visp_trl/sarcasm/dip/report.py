@@ -6,25 +6,16 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.hub.cards import detector_card
-from visp_trl.pipeline.records import record_detector
 from visp_trl.reports.writing import load_detector
 from visp_trl.sarcasm.dip.metrics import detector_metrics
 from visp_trl.sarcasm.dip.model import DIPConfig
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import STAMP, write_json, write_text
-
-
-def report_detector(settings: Settings, labelled: Any) -> None:
-    figures = score_detector(settings, labelled)
-    report = {**STAMP, "split": settings.report_split, "metrics": figures}
-    write_json(Path(str(settings.output_dir), "report.json"), report)
-    print(detector_line(figures, settings.report_split))
+from visp_trl.storage import write_text
 
 
 def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
     """Its figures on the posts that it has not learnt. They go into its card."""
     folder, split = Path(str(settings.output_dir), "reward"), settings.report_split
-    record_detector(folder, settings, labelled)
     detector = load_detector(str(folder), launch.state().device, settings.mixed_precision)
     rows, left_out = without_learnt(list(labelled[split]), detector.training_record(), split)
     figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}

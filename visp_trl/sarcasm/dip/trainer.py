@@ -11,10 +11,12 @@ from scipy.special import expit, logit
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
+from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.sarcasm.dip.metrics import detector_metrics
 from visp_trl.sarcasm.dip.model import DIPModel
 from visp_trl.sarcasm.dip.processor import DIPProcessor, image_state_cache
 from visp_trl.sarcasm.dip.reward import DIPReward
+from visp_trl.settings.schema import DIPSettings
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
 
@@ -101,3 +103,13 @@ class DIPTrainer(BaseTrainer):
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
         return detector_metrics(self.scorer.score, list(dataset), self.args.seed)
+
+
+def starting_detector(settings: DIPSettings) -> tuple[DIPModel, DIPProcessor]:
+    """The detector before training: a saved one, or else new from its two encoders."""
+    if settings.model:
+        folder = local_folder(inside_run(settings.model, "reward"))
+        return DIPModel.from_pretrained(folder), DIPProcessor.from_pretrained(folder)
+    towers = settings.text_model, settings.image_model
+    model = DIPModel.from_parts(*towers, freeze_image_tower=settings.freeze_image_tower)
+    return model, DIPProcessor.from_parts(*towers)

@@ -1,0 +1,103 @@
+"""Train DIP: as the first stage of a run, or alone for `visp train-dip`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from visp_trl import launch
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import LEARNT, Provenance
+from visp_trl.data.rows import Row
+from visp_trl.data.splits import Splits, by_split
+from visp_trl.hub.upload import Uploader
+from visp_trl.models.pretrained import inside_run, local_folder
+from visp_trl.pipeline import idle_settings
+from visp_trl.pipeline.checks import check_reporting
+from visp_trl.pipeline.rewards import RewardStage
+from visp_trl.pipeline.run import RunSetup
+from visp_trl.pipeline.run_data import read_generator_rows
+from visp_trl.pipeline.space import Size, size_of
+from visp_trl.pipeline.stages import run_stage, trainer_config, trainer_datasets
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.sarcasm.dip.report import detector_line, score_detector
+from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig, starting_detector
+from visp_trl.sarcasm.dip.training_data import load_detector_data, tunes_detector
+from visp_trl.settings.schema import Settings, Stage
+from visp_trl.storage import STAMP, write_json
+
+logger = logging.getLogger(__name__)
+
+_NOT_FOR_THE_TRAINER = {"text_model", "image_model", "model", "freeze_image_tower", "borrow_missing_images"}
+
+
+class DIPStage(RewardStage):
+    """Trains DIP on the labelled posts of `--reward_data`."""
+
+    title = "DIP"
+    data_flag = "reward_data"
+    how_to_train_apart = "Train DIP with `visp train-dip`, and give its folder."
+
+    @classmethod
+    def load(cls, settings: Settings, table_rows: Sequence[Row], all_rows: Sequence[Row]) -> Self:
+        return cls(settings, load_detector_data(settings, Splits.of(all_rows)))
+
+    @property
+    def trainer_settings(self) -> Stage:
+        return self.settings.dip
+
+    def size(self, policy: Size) -> Size:
+        return size_of(starting_detector(self.settings.dip)[0])
+
+    def starting_provenance(self) -> Provenance:
+        if not self.settings.dip.model:
+            return Provenance()
+        unrecorded = "A detector started from one with no record, whose posts cannot be left out."
+        record = Provenance.read(local_folder(inside_run(self.settings.dip.model, "reward")))
+        return record or Provenance(unchecked=frozenset([unrecorded]))
+
+    def train(self, processor: PolicyProcessor | None, uploader: Uploader | None) -> None:
+        settings, dip = self.settings, self.settings.dip
+
+        def build() -> DIPTrainer:
+            detector, detector_processor = starting_detector(dip)
+            origin = dip.model or f"{dip.text_model} and {dip.image_model}"
+            logger.info("Training DIP on %d posts, from %s.", len(self.data["train"]), origin)
+            config = trainer_config(DIPTrainingConfig, dip, settings, self.folder, unused=_NOT_FOR_THE_TRAINER)
+            return DIPTrainer(detector, config, processing_class=detector_processor, **trainer_datasets(self.data))
+
+        run_stage(self.folder, build, lambda: self.record(self.folder), settings, uploader)
+
+    def record(self, folder: Path) -> None:
+        if not (folder / LEARNT).exists():
+            tuned = ExampleHashes.of(self.data["validation"] if tunes_detector(self.settings.dip) else ())
+            learnt = Provenance(ExampleHashes.of(self.data["train"]), tuned, seed=self.settings.seed)
+            (learnt | self.starting_provenance()).save(folder)
+
+    def evaluate(self) -> dict[str, Any]:
+        self.record(self.folder)
+        return {"metrics": score_detector(self.settings, self.data)}
+
+    def summary(self, result: Mapping[str, Any]) -> str | None:
+        return detector_line(result["metrics"], self.settings.report_split) if "metrics" in result else None
+
+
+def train_dip(settings: Settings) -> Path:
+    """Train and score the detector alone, and return its folder. The held-out posts of `--data` are kept from it."""
+    with RunSetup(settings) as setup:
+        settings = setup.settings
+        check_reporting(settings.report_to)
+        idle_settings.refuse_idle(settings, (settings, idle_settings.idle_in_detector_alone(settings)))
+        with launch.state().main_process_first():
+            posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
+            stage = DIPStage(settings, load_detector_data(settings, posts))
+        setup.claim({stage.data_flag: stage.data}, reward_stage=stage)
+        stage.train(None, setup.uploader)
+        if launch.state().is_main_process:
+            result = stage.evaluate()
+            write_json(setup.folder / "report.json", {**STAMP, "split": settings.report_split, **result})
+            print(stage.summary(result))
+            if setup.uploader:
+                setup.uploader.try_push(stage.folder)
+            logger.info("Use the detector with --reward %s", stage.folder)
+    return stage.folder
