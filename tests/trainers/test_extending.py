@@ -53,7 +53,7 @@ def test_one_new_file_shows_in_the_help_gives_its_defaults_and_trains(tmp_path):
 def test_a_declaration_reads_as_it_runs_and_names_real_settings(name):
     declared = ALGORITHMS[name]
     assert declared == load_algorithm(name).ALGORITHM
-    assert {*declared.defaults, *declared.ignores} <= RLSettings.model_fields.keys()
+    assert {*declared.all_defaults, *declared.all_ignored} <= RLSettings.model_fields.keys()
 
 
 @pytest.mark.parametrize("source", ["", "ALGORITHM = Algorithm(title=NAME)", "ALGORITHM = Algorithm(titel='A')"])

@@ -11,8 +11,9 @@ from visp_trl.pipeline.run_folder import as_kept, settings_so_far
 from visp_trl.pipeline.run_record import settings_of_stage
 from visp_trl.policies.loading import load_processor
 from visp_trl.scoring.specs import parse_spec
+from visp_trl.settings.algorithms import GAE_SETTINGS
 from visp_trl.settings.loading import flat_fields, flatten
-from visp_trl.settings.schema import GAE_SETTINGS, PARTS, STAGES, Settings, Source
+from visp_trl.settings.schema import PARTS, STAGES, Settings, Source
 from visp_trl.storage import read_json
 
 _MODELS = ("policy_model", "text_model", "image_encoder", "vilt_tokenizer", "fusion", "freeze_image_encoder")
@@ -147,7 +148,7 @@ def _idle_in_algorithm(settings: Settings, table: Table) -> Iterator[Idle]:
 
     algorithm = settings.rl_algorithm
     why = f"{settings.algorithm} does not use it. Choose another --algorithm"
-    yield Idle(flags(algorithm.ignores), why, ["algorithm"])
+    yield Idle(flags(algorithm.all_ignored), why, ["algorithm"])
     if settings.ppo.estimator != "gae" and algorithm.value_head != "always":
         why = "it belongs to the value head. Pass --ppo_estimator gae"
         yield Idle(flags(GAE_SETTINGS), why, ["algorithm", "ppo_estimator"])

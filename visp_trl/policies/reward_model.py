@@ -80,7 +80,7 @@ class VLMRewardModel:
         )
         return policy
 
-    def posts(self, rows: Sequence[Row]) -> list[list[int]]:
+    def group_by_prompt(self, rows: Sequence[Row]) -> list[list[int]]:
         """The rows' indices, grouped by image and prompt."""
         indices: dict[Hashable, list[int]] = {}
         for index, row in enumerate(rows):
@@ -90,7 +90,7 @@ class VLMRewardModel:
 
     def read(self, rows: Sequence[Row], ends: int) -> tuple[Targets, list[int], dict[str, Any]]:
         """Batch the rows: their completions with `ends` end tokens, their indices in that order, and the prompt."""
-        groups, end = self.posts(rows), self.processor.end_token_ids()[0]
+        groups, end = self.group_by_prompt(rows), self.processor.end_token_ids()[0]
         texts = as_read_by(self.policy.config, [row["text"] for row in rows])
         self.processor.check_completions(
             [{"id": f"with {row['text'][:40]!r}", **row, "text": text} for row, text in zip(rows, texts, strict=True)]

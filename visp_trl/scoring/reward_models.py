@@ -91,7 +91,7 @@ class PictureReward(ModelReward):
 
 @torch.no_grad()
 def scores_by_post(scorer: VLMRewardModel, rows: Sequence[Row]) -> list[float]:
-    posts, scores = scorer.posts(rows), dict[int, float]()
+    posts, scores = scorer.group_by_prompt(rows), dict[int, float]()
     for start in tqdm(range(0, len(posts), _POSTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
         places = [place for own in posts[start : start + _POSTS_PER_BATCH] for place in own]
         scores.update(zip(places, scorer([rows[place] for place in places]).tolist(), strict=True))

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 _FOLDER = Path(__file__).parent.parent / "trainers" / "algorithms"
+GAE_SETTINGS = ("gamma", "gae_lambda", "value_coef", "value_clip_range")
+_ESTIMATOR_SETTINGS = ("estimator", "best_only", "whiten_advantages", *GAE_SETTINGS)
+_PLAIN_DEFAULTS = {"num_passes": 1, "ramp": 0.0, "reference_momentum": 1.0, "ce_weight": 0.0, "contrastive_weight": 0.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +21,11 @@ class Algorithm:
 
     Args:
         title: Its name in messages and reports.
-        defaults: The `--ppo_` settings, without that prefix, for which it has other defaults than `RLSettings`.
-        ignores: The `--ppo_` settings that have no effect on it. A user who gives one is told so.
+        plain: Whether it goes by default without ViSP's additions: a second pass, the ramp, the moving reference
+            policy, and the cross-entropy and contrastive terms.
+        defaults: Any further `--ppo_` settings, without that prefix, for which it has other defaults than `RLSettings`.
+        uses_estimator: Whether it reads `estimator`, `best_only`, `whiten_advantages` and GAE's settings.
+        ignores: Any further settings that have no effect on it. A user who gives one is told so.
         needs_group: Whether it compares a prompt's completions with each other, and so needs k > 1.
         takes_pairs: Whether a table's `chosen` and `rejected` can take the place of samples and a reward.
         value_head: When the policy gets one. `with_gae` is under `--ppo_estimator gae`.
@@ -27,12 +33,22 @@ class Algorithm:
     """
 
     title: str
+    plain: bool = False
     defaults: dict[str, object] = field(default_factory=dict)
+    uses_estimator: bool = False
     ignores: tuple[str, ...] = ()
     needs_group: bool = False
     takes_pairs: bool = False
     value_head: Literal["never", "with_gae", "always"] = "never"
     order: int = 100
+
+    @property
+    def all_defaults(self) -> dict[str, object]:
+        return {**_PLAIN_DEFAULTS, **self.defaults} if self.plain else self.defaults
+
+    @property
+    def all_ignored(self) -> tuple[str, ...]:
+        return self.ignores if self.uses_estimator else (*_ESTIMATOR_SETTINGS, *self.ignores)
 
     def needs_value_head(self, estimator: str) -> bool:
         return self.value_head == "always" or (self.value_head == "with_gae" and estimator == "gae")
@@ -56,4 +72,4 @@ DEFAULT_ALGORITHM = next(iter(ALGORITHMS))
 
 def defaults_of(name: object) -> dict[str, object]:
     """An algorithm's own defaults. A name that is wrong has none, and is left for validation to refuse."""
-    return ALGORITHMS[str(name)].defaults if str(name) in ALGORITHMS else {}
+    return ALGORITHMS[str(name)].all_defaults if str(name) in ALGORITHMS else {}

@@ -117,9 +117,6 @@ class RLSettings(Section):
     tie_patience: int = setting(20, "Stop if no reward has told two comments apart in this many rollouts.", ge=1)
 
 
-GAE_SETTINGS = ("gamma", "gae_lambda", "value_coef", "value_clip_range")
-
-
 class PPOSettings(RLSettings, Stage):
     """The `--ppo_` flags: the RL stage, with any algorithm."""
 

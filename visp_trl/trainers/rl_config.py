@@ -76,7 +76,7 @@ class PPOConfig(PolicyConfig):
         if self.algorithm not in ALGORITHMS:
             raise UserError(f"algorithm must be one of {', '.join(ALGORITHMS)}, not {self.algorithm!r}.")
         given = {name: value for name in RLSettings.model_fields if (value := getattr(self, name)) is not None}
-        for name, value in validated(RLSettings, ALGORITHMS[self.algorithm].defaults | given, prefix=""):
+        for name, value in validated(RLSettings, ALGORITHMS[self.algorithm].all_defaults | given, prefix=""):
             setattr(self, name, value)
         super().__post_init__()
 

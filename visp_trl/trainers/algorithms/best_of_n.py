@@ -13,26 +13,9 @@ from visp_trl.trainers.rollout import Rollout
 
 ALGORITHM = Algorithm(
     title="best-of-n",
-    defaults={
-        "kl_coef": 0.0,
-        "num_passes": 1,
-        "ramp": 0.0,
-        "reference_momentum": 1.0,
-        "ce_weight": 0.0,
-        "contrastive_weight": 0.0,
-    },
-    ignores=(
-        "estimator",
-        "best_only",
-        "whiten_advantages",
-        "gamma",
-        "gae_lambda",
-        "value_coef",
-        "value_clip_range",
-        "clip_range",
-        "kl_coef",
-        "reference_momentum",
-    ),
+    plain=True,
+    defaults={"kl_coef": 0.0},
+    ignores=("clip_range", "kl_coef", "reference_momentum"),
     needs_group=True,
     order=4,
 )

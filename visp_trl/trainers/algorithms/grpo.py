@@ -11,20 +11,7 @@ from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
-ALGORITHM = Algorithm(
-    title="GRPO",
-    defaults={
-        "kl_coef": 0.04,
-        "num_passes": 1,
-        "ramp": 0.0,
-        "reference_momentum": 1.0,
-        "ce_weight": 0.0,
-        "contrastive_weight": 0.0,
-    },
-    ignores=("estimator", "best_only", "whiten_advantages", "gamma", "gae_lambda", "value_coef", "value_clip_range"),
-    needs_group=True,
-    order=2,
-)
+ALGORITHM = Algorithm(title="GRPO", plain=True, defaults={"kl_coef": 0.04}, needs_group=True, order=2)
 
 
 def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:

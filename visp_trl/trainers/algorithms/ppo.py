@@ -13,7 +13,7 @@ from visp_trl.settings.algorithms import Algorithm
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
 
-ALGORITHM = Algorithm(title="PPO", value_head="with_gae", order=1)
+ALGORITHM = Algorithm(title="PPO", uses_estimator=True, value_head="with_gae", order=1)
 
 
 def prepare(rollouts: Sequence[Rollout], args: PPOConfig, total: Callable[[Tensor], Tensor]) -> list[Rollout]:
