@@ -8,13 +8,13 @@ from pytest import approx
 from rouge_score.rouge_scorer import RougeScorer
 
 from visp_trl import SarcasmMetrics, UserError
+from visp_trl.data.spelling import natural_spelling
 from visp_trl.data.text import copy_key, spaced_words, text_key, words
 from visp_trl.evaluation.baselines import floor_comments
 from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
 from visp_trl.evaluation.overlap import overlap_measures
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.evaluation.statistics import defined, interval, resample_counts
-from visp_trl.sarcasm.spelling import natural_spelling
 from visp_trl.settings.schema import ReportSettings
 
 SLOW = ["meteor", "sent_bert", "incongruity", "toxicity"]

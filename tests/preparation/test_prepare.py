@@ -8,9 +8,9 @@ from files import picture, read_lines, write_lines
 from smoke_runs import SMOKE
 
 from visp_trl import load_posts, runtime
+from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.text import text_key
 from visp_trl.preparation import prepare as preparing
-from visp_trl.sarcasm.spelling import natural_spelling, paper_spelling
 
 NO_CONTEXT = ["--prompt_parts"]
 

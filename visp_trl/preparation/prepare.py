@@ -15,6 +15,7 @@ from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.data.leaks.near_duplicates import BY_NOTHING, BY_TEXT, LINKED_BY
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.splits import assign_splits, example_key, with_splits
 from visp_trl.data.tables.cells import id_key, is_blank
 from visp_trl.data.tables.reading import Record, read_text
@@ -24,7 +25,6 @@ from visp_trl.errors import UserError
 from visp_trl.preparation import funnel as steps
 from visp_trl.preparation.folder import check_folder, write_prepared
 from visp_trl.sarcasm.public_data import read_more_plus, read_msti
-from visp_trl.sarcasm.spelling import natural_spelling, paper_spelling
 from visp_trl.storage import STAMP, digest, file_digest
 
 if TYPE_CHECKING:

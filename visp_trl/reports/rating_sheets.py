@@ -18,13 +18,13 @@ from openpyxl.worksheet.datavalidation import DataValidation
 from visp_trl.data.images import load_image
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
+from visp_trl.data.spelling import natural_spelling
 from visp_trl.data.tables.cells import is_blank
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.statistics import Interval, interval, mean, resample_counts, wilson_interval
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.sarcasm.spelling import natural_spelling
 from visp_trl.settings.schema import PARTS
 from visp_trl.storage import STAMP, atomic, check_format, digest, read_json, write_json
 

@@ -8,10 +8,10 @@ import regex
 
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.rows import Row
+from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.text import spaced_words
 from visp_trl.errors import UserError
 from visp_trl.sarcasm.dip.data import labelled_rows, read_texts, sarcastic_training
-from visp_trl.sarcasm.spelling import natural_spelling, paper_spelling
 
 _TARGET_WORDS = 3
 MAX_WORDS = 60

@@ -16,6 +16,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.image_copies import near_hashes, perceptual_hashes
 from visp_trl.data.leaks.near_duplicates import has_own_image
 from visp_trl.data.rows import Row
+from visp_trl.data.spelling import natural_spelling
 from visp_trl.data.splits import Splits
 from visp_trl.data.tables.reading import Record
 from visp_trl.migrations.splits import matcher_0_1, matcher_0_2, released_splits, split_rows_0_2, splits_0_1
@@ -24,7 +25,6 @@ from visp_trl.migrations.tables import demo_folder_0_1, released_records, with_t
 from visp_trl.sarcasm import synthetic
 from visp_trl.sarcasm.dip import data
 from visp_trl.sarcasm.extra_text import MAX_WORDS, as_posts, content_phrases, subjects
-from visp_trl.sarcasm.spelling import natural_spelling
 from visp_trl.settings.schema import RunSettings, Settings
 
 

@@ -1,4 +1,4 @@
-"""Undo the tokenisation of MSTI and MORE+."""
+"""Undo the tokenisation of a published table, such as MSTI or MORE+."""
 
 import html
 import re
