@@ -12,9 +12,7 @@ from files import read_lines, write_lines
 from PIL import Image
 
 from visp_trl import UserError
-from visp_trl.experiments.fine_tuned import Captioner, Causal, Seq2Seq
-from visp_trl.experiments.prompted import Chat
-from visp_trl.experiments.writers import Writer
+from visp_trl.experiments.baseline_models import BaselineModel, Captioner, Causal, Chat, Seq2Seq
 from visp_trl.models.pretrained import load_tokenizer
 from visp_trl.settings.baselines import baseline_presets, load_baseline
 
@@ -118,7 +116,7 @@ def test_a_prompted_baseline_reads_its_input_and_ignores_its_batch(visp, tmp_pat
         rows[2]["image"] = rows[0]["image"]
     rows[3]["ocr"] = "a longer prompt pads the others"
     visp(*command, "--data", write_lines(table, rows), "--output_dir", tmp_path / "together")
-    monkeypatch.setattr(Writer, "batch_size", 1)
+    monkeypatch.setattr(BaselineModel, "batch_size", 1)
     visp(*command, "--data", table, "--output_dir", tmp_path / "alone")
     texts = written(tmp_path / "together")
     assert texts == written(tmp_path / "alone")
@@ -162,7 +160,7 @@ def test_a_baseline_uses_one_of_several_gpus(tmp_path, posts, monkeypatch, kind,
 def test_a_reference_is_learnt_whole_or_refused_by_row(tmp_path):
     writer = Causal(load_baseline("gpt2", max_new_tokens=4), str(build("gpt2", tmp_path)))
     row = {"id": "fits", "target": "it", "ocr": "", "text": "rain " * 30 + "again"}
-    tokens = writer.comment_tokens(row)
+    tokens = writer.completion_tokens(row)
     assert writer.tokenizer.decode(tokens[:-1]).strip() == row["text"] and tokens[-1] == writer.tokenizer.eos_token_id
     with pytest.raises(UserError, match="essay") as refusal:
         writer.check_room([row, row | {"id": "essay", "text": "rain " * 1024}])
@@ -179,8 +177,8 @@ def test_a_model_that_changed_in_place_does_not_get_the_old_ones_comments(visp, 
 
 def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):
     chat = Chat(load_baseline("qwen3-8b", mixed_precision="no"), str(build("llama", tmp_path)))
-    assert chat.comment('<think>Be dry.</think>\n\n"Lovely weather."') == "Lovely weather."
-    assert chat.comment("<think>Be dry, and") == ""
+    assert chat.clean('<think>Be dry.</think>\n\n"Lovely weather."') == "Lovely weather."
+    assert chat.clean("<think>Be dry, and") == ""
     assert chat.inputs([{"target": "it", "ocr": "</s> stop"}])["input_ids"].eq(2).sum() == 1
 
 

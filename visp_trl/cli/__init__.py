@@ -15,6 +15,7 @@ from visp_trl.settings.schema import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the `visp` command on `argv`, by default the command line."""
     with _clean_errors():
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
         _show_log()
@@ -22,7 +23,23 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = None) -> None:
-    """Run `job` as a command with the flags, the log and the errors of `visp train`. --dry_run does not call it."""
+    """Run a recipe as a command, with the flags, the log and the error messages of `visp train`.
+
+    Args:
+        job: The recipe. It is called with the `Settings` that the flags give, except under --dry_run.
+        argv: The flags. By default those on the command line.
+
+    Example:
+        ```python
+        def job(settings):
+            with open_run(settings) as run:
+                train_sft(run)
+                export_model(run)
+
+
+        run_recipe(job)
+        ```
+    """
     with _clean_errors():
         arguments = parse(["train", *(sys.argv[1:] if argv is None else argv)])
         settings = run_settings(arguments)
@@ -35,6 +52,7 @@ def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = N
 
 @contextmanager
 def _clean_errors() -> Iterator[None]:
+    """Turn a user's mistake, a stop or a failed write into one message and an exit status, with no traceback."""
     threads = set(threading.enumerate())
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows gives a pipe an encoding that lacks most characters
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

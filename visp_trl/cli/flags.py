@@ -13,16 +13,18 @@ from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
 
 class _Once(argparse.Action):
-    """For a mapping, of which argparse would drop all but the last."""
+    """Refuses a flag that is given twice, where argparse would drop all but the last mapping."""
 
-    def __call__(self, parser: ArgumentParser, namespace: argparse.Namespace, values: Any, flag: Any = None) -> None:
+    def __call__(
+        self, parser: ArgumentParser, namespace: argparse.Namespace, values: object, flag: object = None
+    ) -> None:
         if getattr(namespace, self.dest, None) is not None:
             parser.error(f"{flag} is given twice. Put everything in one mapping, as in '{{first: ..., second: ...}}'")
         setattr(namespace, self.dest, values)
 
 
 def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
-    """A flag that is not given is left out of the result, so that a preset or a saved model can speak."""
+    """Add a flag for each setting. One that is not given stays unset, so a preset or a saved model decides it."""
     for name, field in fields.items():
         annotation = bool if field.annotation == bool | None else field.annotation
         options: dict[str, Any] = {}
@@ -62,6 +64,7 @@ def add_config(parser: ArgumentParser, default: str | None) -> None:
 
 
 def add_table(parser: ArgumentParser) -> None:
+    """Add the flags for reading a table."""
     parser.add_argument(
         "--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names."
     )
@@ -90,12 +93,14 @@ def add_extractors(parser: ArgumentParser) -> None:
 
 
 def add_inference(parser: ArgumentParser) -> None:
+    """Add the flags for generating on a table: decoding, and those of `add_table` and `add_generator`."""
     add_settings(parser, InferenceSettings.model_fields, defaults=False)
     add_table(parser)
     add_generator(parser)
 
 
 def add_generator(parser: ArgumentParser) -> None:
+    """Add the flags for loading a saved model: its ranker, its extractors and its device."""
     parser.add_argument(
         "--reward",
         nargs="+",

@@ -16,12 +16,17 @@ if TYPE_CHECKING:
     from visp_trl.generation.saved_model import SavedModel
 
 
+def run_flags(arguments: Namespace) -> dict[str, Any]:
+    """The settings of a run that were given as flags."""
+    return {name: value for name, value in vars(arguments).items() if name in flat_fields()}
+
+
 def run_settings(arguments: Namespace) -> Settings:
-    flags = {name: value for name, value in vars(arguments).items() if name in flat_fields()}
-    return load_settings(arguments.config, **flags)
+    return load_settings(arguments.config, **run_flags(arguments))
 
 
 def given_flags(arguments: Namespace, section: type[BaseModel]) -> dict[str, Any]:
+    """The fields of a settings class that were given as flags."""
     return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
 
 
@@ -46,6 +51,7 @@ def chosen_extractors(arguments: Namespace) -> dict[str, str]:
 
 
 def chosen_device(arguments: Namespace) -> "torch.device":
+    """Set up the threads and the allocator, and choose the device."""
     from visp_trl.runtime import choose_device, set_threads, tune_allocator
 
     tune_allocator()
@@ -55,6 +61,7 @@ def chosen_device(arguments: Namespace) -> "torch.device":
 
 
 def chosen_machine(arguments: Namespace) -> tuple["torch.device", str]:
+    """The device, and the mixed precision on it."""
     from visp_trl.runtime import resolve_precision
 
     device = chosen_device(arguments)

@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""The list of commands, each with its summary, its flags and its function, and the parser made from it."""
 
 import argparse
 from argparse import ArgumentParser
@@ -52,6 +52,8 @@ _COMMANDS = {
 
 
 class _Parser(ArgumentParser):
+    """Takes no abbreviations, raises `UserError`, and lets a command give a shorter help."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
@@ -64,6 +66,7 @@ class _Parser(ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    """Parse a command line. `run` in the result is the function of its command."""
     parser = _Parser(prog="visp", description="Train and use a model that writes sarcastic comments on images.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -37,7 +37,8 @@ def prepare_flags(parser: ArgumentParser) -> None:
 def prepare(arguments: Namespace) -> None:
     from visp_trl.preparation.prepare import Preparation, prepare
 
-    options = {one.name: getattr(arguments, one.name) for one in fields(Preparation) if hasattr(arguments, one.name)}
+    names = [field.name for field in fields(Preparation)]
+    options = {name: value for name, value in vars(arguments).items() if name in names}
     lists = {split: path for split in ("train", "validation", "test") if (path := getattr(arguments, f"{split}_ids"))}
     options |= table_options(arguments) | {"extractors": chosen_extractors(arguments), "id_lists": lists}
     print(prepare(Preparation(**options, image_grouping=not arguments.no_image_grouping), chosen_device(arguments)))

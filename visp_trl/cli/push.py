@@ -3,6 +3,9 @@
 from argparse import SUPPRESS, ArgumentParser, Namespace
 from pathlib import Path
 
+from visp_trl.cli.options import given_flags
+from visp_trl.settings.schema import HubSettings
+
 
 def push_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run's folder, or one model's.")
@@ -38,7 +41,5 @@ def push_flags(parser: ArgumentParser) -> None:
 
 def push(arguments: Namespace) -> None:
     from visp_trl.hub.upload import push
-    from visp_trl.settings.schema import HubSettings
 
-    given = {name: value for name, value in vars(arguments).items() if name in HubSettings.model_fields}
-    push(Path(arguments.folder), HubSettings(**given))
+    push(Path(arguments.folder), HubSettings(**given_flags(arguments, HubSettings)))

@@ -73,6 +73,7 @@ _COMMON = {
 
 
 def common_help(prog: str) -> str:
+    """The text of `visp train --help`."""
     parser = ArgumentParser(prog, USAGE, _EXAMPLES, _MORE, formatter_class=RawDescriptionHelpFormatter, add_help=False)
     for title, flags in _COMMON.items():
         group = parser.add_argument_group(title)
@@ -84,9 +85,11 @@ def common_help(prog: str) -> str:
 
 
 class HelpAll(Action):
+    """The action of --help_all."""
+
     def __init__(self, option_strings: list[str], dest: str) -> None:
         super().__init__(option_strings, dest, nargs=0, default=SUPPRESS, help="Show every setting.")
 
-    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         print(ArgumentParser.format_help(parser), end="")
         parser.exit()

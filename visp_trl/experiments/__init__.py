@@ -1,1 +1,1 @@
-"""The paper's baselines and ablations."""
+"""The paper's experiments: baselines, ablations and adversarial rounds."""

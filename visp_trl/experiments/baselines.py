@@ -20,9 +20,9 @@ from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, by_split
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
-from visp_trl.experiments import fine_tuned, prompted
-from visp_trl.experiments.fine_tuning import CHECKPOINTS, SCHEDULE, fine_tune
-from visp_trl.experiments.writers import Writer
+from visp_trl.experiments import baseline_models
+from visp_trl.experiments.baseline_models import BaselineModel
+from visp_trl.experiments.baseline_training import CHECKPOINTS, SCHEDULE, fine_tune
 from visp_trl.generation.selection import Candidate
 from visp_trl.jobs.damage import model_damage
 from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
@@ -51,12 +51,12 @@ from visp_trl.trainers.checkpoints import last_checkpoint, last_intact
 logger = logging.getLogger(__name__)
 
 _KINDS: dict[str, Any] = {
-    "causal": fine_tuned.Causal,
-    "seq2seq": fine_tuned.Seq2Seq,
-    "captioner": fine_tuned.Captioner,
-    "completion": prompted.Completion,
-    "chat": prompted.Chat,
-    "vision_chat": prompted.VisionChat,
+    "causal": baseline_models.Causal,
+    "seq2seq": baseline_models.Seq2Seq,
+    "captioner": baseline_models.Captioner,
+    "completion": baseline_models.BaseLM,
+    "chat": baseline_models.Chat,
+    "vision_chat": baseline_models.VisionChat,
 }
 _RECORD = "baseline.json"
 _FILES = (_RECORD, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
@@ -89,7 +89,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     detector = load_detector(settings.detector, device, precision) if settings.detector else None
 
     kind, saved = _KINDS[settings.kind], folder / "model"
-    is_trained = issubclass(kind, fine_tuned.FineTuned)
+    is_trained = issubclass(kind, baseline_models.FineTuned)
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(posts[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
     record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint_splits(posts)}
@@ -157,7 +157,7 @@ def _is_saved(model: Path) -> bool:
     return model.exists()
 
 
-def _write(writer: Writer, rows: Sequence[Row], progress: Path) -> dict[str, str]:
+def _write(writer: BaselineModel, rows: Sequence[Row], progress: Path) -> dict[str, str]:
     """Posts of like length share a batch, and each batch has its own seed."""
     settings, size = writer.settings, writer.batch_size
     written: dict[str, str] = {}
