@@ -42,7 +42,7 @@ def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_le
     record_policy(tmp_path / "model", "model", settings, inputs)
     assert without_learnt(list(old["test"]), Provenance.read(tmp_path / "model"), "test")[1].trained_on == 3
     again = inputs_of(**flags, overwrite_output_dir=True)[1].posts
-    assert not set(again["train"]["image"]) & set(again["test"]["image"])
+    assert not {row["image"] for row in again.train} & {row["image"] for row in again.test}
 
 
 def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):

@@ -18,13 +18,13 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from visp_trl import UserError, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.evaluation.provenance import rewards_provenance
 from visp_trl.hub.files import contents
 from visp_trl.models.pretrained import locate
 from visp_trl.models.text_scorer import TextScorer
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.vlm.model import VLMPolicy
-from visp_trl.reports.independence import learnt_by_rewards
 from visp_trl.reward_training.comparisons import Comparison
 from visp_trl.reward_training.trainer import ScorerConfig, ScorerTrainer
 from visp_trl.scoring.ranker import load_ranker, save_ranker
@@ -161,9 +161,9 @@ def test_both_kinds_travel_as_a_ranker_with_their_records(text_reward, picture_r
         (tmp_path / "hub" / name).write_bytes(content if isinstance(content, bytes) else content.read_bytes())
     again, texts = load_ranker(tmp_path / "hub", [], CPU, "no"), ["GREAT rain! #not"] * 3
     assert scores(again, shown, texts) == scores(mix, shown, texts)
-    record = learnt_by_rewards([again])
+    record = rewards_provenance([again])
     assert record.through_rewards == Provenance.read(text_reward).trained | Provenance.read(picture_reward).trained
-    assert record == learnt_by_rewards([mix]) and len(record.reward_models) == 2
+    assert record == rewards_provenance([mix]) and len(record.reward_models) == 2
     uploaded = contents(picture_reward, "me/reward")
     assert b"--reward me/reward" in uploaded["README.md"] and "training.json" not in uploaded
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import drawn, without_learnt
 from visp_trl.errors import UserError
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.experiments.comparison import compare_cases
 from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
 from visp_trl.experiments.study import Study, study_folder
 from visp_trl.hub.cards import public_settings
 from visp_trl.jobs.folder import JobFolder
-from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
-from visp_trl.reports.independence import dependent_metrics, learnt_by_rewards
+from visp_trl.reports.independence import dependent_metrics
 from visp_trl.reports.predictions import detector_in
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases, Changes
@@ -101,9 +101,9 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> di
             ).rewards
         ]
     )
-    learnt = learnt_by_rewards([mix])
+    learnt = rewards_provenance([mix])
     for model in {model for case in cases.values() for model in case.models.values()}:
-        learnt |= learnt_by_saved_policy(model)
+        learnt |= policy_provenance(model)
     rows, left_out = without_learnt(study.scored_posts, learnt, settings.report_split)
     if not rows:
         raise UserError(f"No {settings.report_split} post is left to compare the cases on ({left_out.reasons}).")

@@ -12,14 +12,13 @@ from visp_trl.hub.cards import policy_card
 from visp_trl.jobs.damage import files_of, model_damage
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.records import record_policy
-from visp_trl.pipeline.rewards import load_run_rewards
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import COMMENTS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards, note, read_record
 from visp_trl.pipeline.withholding import asked_filter, update_filter
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
 from visp_trl.reports.report import Report
-from visp_trl.scoring.ranker import RANKER_FILE, save_ranker, saved_rewards
+from visp_trl.scoring.ranker import RANKER_FILE, load_run_rewards, save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import save_filter, withholds
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import DamagedFile, atomic, remove, write_text

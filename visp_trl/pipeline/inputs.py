@@ -12,9 +12,9 @@ from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.task import brings_rows, choose_task, with_bundled_rows
 from visp_trl.errors import UserError
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.pipeline import checks, idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy
-from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import RewardStage, choose_ranker, load_reward_stage
 from visp_trl.pipeline.run_data import (
     load_extra_text,
@@ -27,7 +27,7 @@ from visp_trl.pipeline.run_data import (
 from visp_trl.pipeline.space import Size, companions_size, size_of
 from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reports.independence import check_judge, learnt_by_rewards
+from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
@@ -146,9 +146,9 @@ def _check_given_models(
     ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
     ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
     companions = companions_size(ranking, asked_filter(settings))
-    learnt = learnt_by_rewards(mixes)
+    learnt = rewards_provenance(mixes)
     if settings.sft_model:
-        learnt |= learnt_by_saved_policy(settings.sft_model)
+        learnt |= policy_provenance(settings.sft_model)
     if stage:
         learnt |= stage.starting_provenance().as_reward()
     check_judge(

@@ -12,17 +12,16 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import drawn, undrawn_ids, without_learnt
 from visp_trl.data.rows import Row
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.pipeline.export import write_card
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import starting_policy
-from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, is_finished
 from visp_trl.pipeline.run_record import files_of_rewards
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy
-from visp_trl.reports.independence import learnt_by_rewards
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
 from visp_trl.reports.runs import run_predictions
@@ -82,7 +81,7 @@ def _score_run(
 
     reward = load(rewards)
     ranker = reward if list(rewards) == [spec.text for spec in inputs.ranker] else load(inputs.ranker)
-    learnt = learnt_by_saved_policy(folder / "model") | learnt_by_rewards([ranker])
+    learnt = policy_provenance(folder / "model") | rewards_provenance([ranker])
     held_out, left_out = without_learnt(list(inputs.posts[split]), learnt, split)
     if not held_out:
         logger.warning(

@@ -16,9 +16,8 @@ from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline.space import Size
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
-from visp_trl.scoring.loading import load_specs
 from visp_trl.scoring.mix import RewardMix
-from visp_trl.scoring.ranker import saved_trained_models
+from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.scoring.specs import Spec, parse_specs, unique_names
@@ -123,18 +122,6 @@ def choose_ranker(
     try_on(usable, processor, examples, as_at_inference(examples, processor))
     loaded = iter(existing.rewards)
     return [spec for spec in specs if spec.trains or next(loaded) in usable.rewards]
-
-
-def own_reward(run: Path) -> Path:
-    """The reward model that the run trained: its stage, or the model's copy if the stage's folder was removed."""
-    if (run / "reward" / "result.json").exists():
-        return run / "reward"
-    return next(iter(saved_trained_models(run / "model").values()), run / "reward")
-
-
-def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str = "no") -> RewardMix:
-    """Load SPECs, with the run's own model for those that it trains."""
-    return load_specs(specs, device, precision, {spec.trained_as: own_reward(run) for spec in specs if spec.trained_as})
 
 
 def rewards_of_run(

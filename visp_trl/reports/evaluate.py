@@ -13,11 +13,11 @@ from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import table_files
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.generation.saved_model import SavedModel
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.pipeline.provenance import learnt_by_saved_policy
-from visp_trl.reports.independence import check_judge, learnt_by_rewards
+from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions, file_predictions, filter_of_files, model_predictions
 from visp_trl.reports.rating_sheets import KEY, SHEET, write_sheet
 from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report
@@ -104,7 +104,7 @@ def evaluate_model(
     toxicity_filter, generator.toxicity_filter = generator.toxicity_filter, None
     generator.cache_images()
 
-    provenance = learnt_by_saved_policy(model.name) | learnt_by_rewards([generator.ranker])
+    provenance = policy_provenance(model.name) | rewards_provenance([generator.ranker])
     check_judge(settings.judge, [generator.ranker], provenance.reward_models, settings.reward_options, rows[:2])
     split_seed, seed = _first_seed(provenance.seed, data.seed), _first_seed(data.seed, provenance.seed)
     split, task = data.split or "test", generator.processor.task
@@ -224,7 +224,7 @@ def rows_of_split(rows: list[Row], data: str, split: str, model: SavedModel, see
         if chosen := [row for row in rows if row["split"] == split]:
             return chosen
         raise UserError(f"{data} has no row whose `split` is {split}.")
-    provenance = learnt_by_saved_policy(model.name)
+    provenance = policy_provenance(model.name)
     usable = [row for row in rows if row.get("text")] or rows  # training takes no row without a reference completion
     seed = _first_seed(provenance.seed, seed)
     scored = ScoredPosts.of(data, usable, split, seed, model.processor.task, provenance.trained)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
@@ -21,11 +20,6 @@ Mixes = Sequence[RewardMix | None]
 
 _CPU = torch.device("cpu")
 _WHY = "Its model is also a reward or the ranker."
-
-
-def learnt_by_rewards(mixes: Mixes) -> Provenance:
-    """What these rewards add to the record of a policy that they train or rank."""
-    return RewardMix([reward for mix in mixes if mix for reward in mix.rewards]).provenance()
 
 
 def check_judge(

@@ -17,11 +17,11 @@ from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.errors import UserError
+from visp_trl.evaluation.provenance import policy_provenance
 from visp_trl.hub.cards import reward_card
 from visp_trl.hub.upload import Uploader
 from visp_trl.models.feature_cache import FeatureStore
 from visp_trl.pipeline.policies import policy_after_sft, starting_policy
-from visp_trl.pipeline.provenance import learnt_by_saved_policy
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run_data import recorded_content
 from visp_trl.pipeline.run_folder import RESULT, is_finished
@@ -132,7 +132,7 @@ def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -
     base_policy(model).config.update({"scores_comments": True, "probe": True, "plain_text": False})
     LinearProbeModel(model, processor, settings.mixed_precision, use_cache=False).export(folder)
     source = sft if is_finished(sft) else settings.sft_model
-    return learnt_by_saved_policy(source) if source else Provenance(seed=settings.seed)
+    return policy_provenance(source) if source else Provenance(seed=settings.seed)
 
 
 def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tensor]:

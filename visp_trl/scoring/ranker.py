@@ -214,3 +214,15 @@ def _source(entry: SavedReward, plugins: Mapping[str, Spec]) -> str:
     if entry.served_model:
         return f"{entry.kind}:{entry.served_model}"
     return plugins[entry.name].source if entry.name in plugins else entry.name
+
+
+def own_reward(run: Path) -> Path:
+    """The reward model that the run trained: its stage, or the model's copy if the stage's folder was removed."""
+    if (run / "reward" / "result.json").exists():
+        return run / "reward"
+    return next(iter(saved_trained_models(run / "model").values()), run / "reward")
+
+
+def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str = "no") -> RewardMix:
+    """Load SPECs, with the run's own model for those that it trains."""
+    return load_specs(specs, device, precision, {spec.trained_as: own_reward(run) for spec in specs if spec.trained_as})
