@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 
 from visp_trl import UserError
 from visp_trl.data.text import plain_text
-from visp_trl.models.text_scorer import pass_sizes
+from visp_trl.models.text_reward_model import pass_sizes
 from visp_trl.reports.rating_sheets import import_ratings, write_sheet
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
 from visp_trl.reward_training.comparisons import Comparison, compare

@@ -21,7 +21,7 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.evaluation.provenance import rewards_provenance
 from visp_trl.hub.files import contents
 from visp_trl.models.pretrained import locate
-from visp_trl.models.text_scorer import TextScorer
+from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.vlm.model import VLMPolicy
@@ -100,7 +100,7 @@ def test_punctuation_is_learnt_only_when_asked(refused, tmp_path):
 def test_the_loss_is_that_of_trls_reward_trainer(tmp_path):
     from trl import RewardConfig, RewardTrainer
 
-    scorer = TextScorer("tiny:bert", "no", max_length=128, plain_text=False)
+    scorer = TextRewardModel("tiny:bert", "no", max_length=128, plain_text=False)
     for weight in scorer.model.parameters():
         weight.data.normal_(std=0.5)
     pairs = [[{"text": "great day"}, {"text": "what a day " * 20}], [{"text": "oh good rain again"}, {"text": "rain"}]]

@@ -15,7 +15,7 @@ from transformers import (
 
 from visp_trl import UserError, load_rewards
 from visp_trl.models.pretrained import locate
-from visp_trl.models.text_scorer import TextScorer
+from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.scoring.ranker import load_ranker, save_ranker
 
 CPU = torch.device("cpu")
@@ -93,7 +93,7 @@ def test_an_adapter_judges_as_its_merged_model_does(tmp_path):
 
 
 def test_a_learnt_reward_reads_a_text_whole_or_gives_no_score(tmp_path):
-    scorer = TextScorer("tiny:bert", "no", max_length=None, plain_text=False)
+    scorer = TextRewardModel("tiny:bert", "no", max_length=None, plain_text=False)
     scorer.model.eval().classifier.weight.data.normal_()
     scorer.tokenizer.model_max_length = 8  # as an earlier release saved it
     scorer.save_pretrained(tmp_path)

@@ -22,8 +22,8 @@ from visp_trl.cli.options import (
 )
 from visp_trl.cli.train_help import DRY_RUN, USAGE, HelpAll, common_help
 from visp_trl.errors import UserError
-from visp_trl.settings.learning import LearningSettings
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, validated
+from visp_trl.settings.reward_training import RewardTrainingSettings
 from visp_trl.settings.schema import HubSettings, RunSettings
 
 _SYNTHETIC_PRESETS = ("demo", "smoke")
@@ -73,17 +73,17 @@ def train_dip(arguments: Namespace) -> None:
 
 
 def train_reward_flags(parser: ArgumentParser) -> None:
-    add_settings(parser, LearningSettings.model_fields)
+    add_settings(parser, RewardTrainingSettings.model_fields)
     add_table(parser)
     add_extractors(parser)
     add_machine(parser)
 
 
 def train_reward(arguments: Namespace) -> None:
-    given = given_flags(arguments, LearningSettings)
+    given = given_flags(arguments, RewardTrainingSettings)
     if not (given.get("data") and given.get("output_dir")):
         raise UserError("`visp train-reward` needs --data, the pairs or ratings, and --output_dir for the reward.")
-    settings = validated(LearningSettings, given)
+    settings = validated(RewardTrainingSettings, given)
     quiet_libraries()
     from visp_trl.reward_training.accuracy import accuracy_summary
     from visp_trl.reward_training.job import learn_reward

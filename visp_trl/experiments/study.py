@@ -42,7 +42,7 @@ from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
-from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO, Changes
+from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
 from visp_trl.settings.schema import (
@@ -60,10 +60,10 @@ from visp_trl.trainers.checkpoints import checkpoints_in, discard
 logger = logging.getLogger(__name__)
 
 _REWARDS = ("reward", "ranker")
-_BUILD_A_POLICY = set(PolicySettings.model_fields) - {*CHANGE_PPO, "ranker", "prompt_parts"}
+_BUILD_A_POLICY = set(PolicySettings.model_fields) - {*CHANGE_RL_STAGE, "ranker", "prompt_parts"}
 _DECIDE_A_POLICY = {
     *_BUILD_A_POLICY - {"withhold_toxic"},
-    *CHANGE_PPO - {"reward", "aux_loss"},
+    *CHANGE_RL_STAGE - {"reward", "aux_loss"},
     *LoRASettings.model_fields,
     *(f"sft_{name}" for name in SFTSettings.model_fields),
     "prompt_parts",
@@ -177,7 +177,7 @@ class Study:
         """The changes that SFT and the second stage each depend on, or None for one that is skipped."""
         settings = self._settings(changes)
         learnt = {name: value for name, value in self._new(changes).items() if name not in CHANGE_INFERENCE}
-        early = {name: value for name, value in learnt.items() if name not in CHANGE_PPO}
+        early = {name: value for name, value in learnt.items() if name not in CHANGE_RL_STAGE}
         if settings.ppo.skipped and "strength" in settings.controls and "reward" in learnt:
             early["reward"] = learnt["reward"]  # it labels SFT's examples
         return None if settings.sft.skipped else early, None if settings.ppo.skipped else learnt

@@ -12,7 +12,7 @@ from visp_trl.jobs.versions import with_current_versions
 from visp_trl.policies.loading import LIMITS
 from visp_trl.scoring.fingerprints import files_of_spec, fingerprint
 from visp_trl.scoring.specs import Spec, option_names, parse_spec, parse_specs
-from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_PPO
+from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE
 from visp_trl.settings.loading import flat_fields, flatten, load_settings
 from visp_trl.settings.reward_options import deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, Settings
@@ -143,7 +143,7 @@ def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
 
 def unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
     """Name the settings and facts that no stage before RL has used, so that a mended reward keeps SFT."""
-    names = [*CHANGE_PPO, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
+    names = [*CHANGE_RL_STAGE, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
     if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's comments
         names = [name for name in names if name not in ("reward", "reward_options")]
     if not has_trained_reward:

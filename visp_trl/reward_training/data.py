@@ -15,7 +15,7 @@ from visp_trl.errors import UserError
 from visp_trl.reward_training.comparisons import Comparison, compare
 from visp_trl.reward_training.holding_out import split_judgements
 from visp_trl.reward_training.reading import Judgement
-from visp_trl.settings.learning import LearningSettings
+from visp_trl.settings.reward_training import RewardTrainingSettings
 from visp_trl.settings.schema import PARTS
 
 logger = logging.getLogger(__name__)
@@ -57,12 +57,14 @@ def with_context(
 
 
 def training_and_held_out(
-    judgements: Sequence[Judgement], settings: LearningSettings
+    judgements: Sequence[Judgement], settings: RewardTrainingSettings
 ) -> tuple[list[Comparison], list[Comparison]]:
     return by_side(compare(split_judgements(judgements, settings.seed), settings.seed), settings)
 
 
-def by_side(comparisons: Sequence[Comparison], settings: LearningSettings) -> tuple[list[Comparison], list[Comparison]]:
+def by_side(
+    comparisons: Sequence[Comparison], settings: RewardTrainingSettings
+) -> tuple[list[Comparison], list[Comparison]]:
     """Those to train on, and those that are held out."""
     training = [one for one in comparisons if one.split == "train"]
     held_out = [one for one in comparisons if one.split != "train"]

@@ -25,7 +25,7 @@ from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.models.pretrained import load_config, local_folder
-from visp_trl.models.text_scorer import TextScorer
+from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training import data
 from visp_trl.reward_training import folder as reward_folder
@@ -35,7 +35,7 @@ from visp_trl.reward_training.migrations import comparisons_0_2
 from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
 from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
 from visp_trl.scoring.reward_models import REPORT, scores_by_post
-from visp_trl.settings.learning import PICTURE_MODEL, TEXT_MODEL, LearningSettings
+from visp_trl.settings.reward_training import PICTURE_MODEL, TEXT_MODEL, RewardTrainingSettings
 from visp_trl.storage import STAMP, digest, read_json, write_json, write_text
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ _FREE = {"data", "posts", "output_dir", "overwrite_output_dir", "save_steps"}
 
 
 def learn_reward(
-    settings: LearningSettings,
+    settings: RewardTrainingSettings,
     device: torch.device,
     precision: str,
     extractors: Mapping[str, str] | None = None,
@@ -116,7 +116,7 @@ def learn_reward(
 def _as_begun_by_0_2(
     recorded: str,
     judgements: Sequence[Judgement],
-    settings: LearningSettings,
+    settings: RewardTrainingSettings,
     how: Reading,
     tools: Mapping[str, str],
     device: torch.device,
@@ -155,7 +155,9 @@ def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> 
         )
 
 
-def _with_defaults(settings: LearningSettings, training: Sequence[Comparison], pictures: bool) -> LearningSettings:
+def _with_defaults(
+    settings: RewardTrainingSettings, training: Sequence[Comparison], pictures: bool
+) -> RewardTrainingSettings:
     comments = fmean(len(one.rows) for one in training)
     size = settings.per_device_train_batch_size or max(2, round((16 if pictures else 32) / comments))
     size = min(size, len(training))
@@ -168,7 +170,7 @@ def _with_defaults(settings: LearningSettings, training: Sequence[Comparison], p
     return settings.model_copy(update=chosen | {"per_device_train_batch_size": size})
 
 
-def _new_scorer(settings: LearningSettings, pictures: bool, extractors: dict[str, str], precision: str) -> Scorer:
+def _new_scorer(settings: RewardTrainingSettings, pictures: bool, extractors: dict[str, str], precision: str) -> Scorer:
     name, plain_text = str(settings.model), not settings.keep_spelling
     if hasattr(load_config(name), "vision_config") != pictures:
         raise UserError(
@@ -178,12 +180,12 @@ def _new_scorer(settings: LearningSettings, pictures: bool, extractors: dict[str
         )
     set_seed(settings.seed)
     if not pictures:
-        return TextScorer(name, precision, max_length=settings.max_length, plain_text=plain_text)
+        return TextRewardModel(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
     return VLMRewardModel.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
 
 
-def _trainer_config(settings: LearningSettings, device: torch.device, precision: str) -> ScorerConfig:
+def _trainer_config(settings: RewardTrainingSettings, device: torch.device, precision: str) -> ScorerConfig:
     shared = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed"}
     return ScorerConfig(
         output_dir=str(settings.output_dir),

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 
 from visp_trl.losses.preference import preference_loss
-from visp_trl.models.text_scorer import TextScorer
+from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training.comparisons import Comparison
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
-Scorer = TextScorer | VLMRewardModel
+Scorer = TextRewardModel | VLMRewardModel
 
 
 @dataclass

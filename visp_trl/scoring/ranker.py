@@ -19,7 +19,7 @@ from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import (
-    USERS_OWN,
+    USER_ONLY_OPTIONS,
     Options,
     RewardOptions,
     is_private,
@@ -64,7 +64,7 @@ class SavedReward(BaseModel):
         if self.is_plugin:
             dropped = needed = [name for name, value in self.options.items() if is_private(name, value)]
         else:
-            dropped, needed = list(USERS_OWN), ["url"] if self.served_model else []
+            dropped, needed = list(USER_ONLY_OPTIONS), ["url"] if self.served_model else []
         kept = {name: value for name, value in self.options.items() if name not in dropped}
         return self.model_copy(update={"options": kept, "withheld": sorted({*self.withheld, *needed})})
 

@@ -12,11 +12,11 @@ Changes = dict[str, Any]
 Cases = Mapping[str, Mapping[str, Changes]]
 
 CHANGE_INFERENCE = {*InferenceSettings.model_fields, "ranker"}
-CHANGE_PPO = {"reward", "algorithm", "aux_loss", *(name for name in flat_fields() if name.startswith("ppo_"))}
+CHANGE_RL_STAGE = {"reward", "algorithm", "aux_loss", *(name for name in flat_fields() if name.startswith("ppo_"))}
 # The rest would give a case other examples, another detector or other metrics than the case it is compared with.
 _CHANGEABLE = {
     *CHANGE_INFERENCE,
-    *CHANGE_PPO,
+    *CHANGE_RL_STAGE,
     *PolicySettings.model_fields,
     *(name for name in flat_fields() if name.startswith("sft_")),
 } - {"sft_model", "task", *(f"{part}_extractor" for part in PARTS)}

@@ -62,7 +62,7 @@ class JudgeOptions(Connection):
 
 
 # A saved model neither tells where its maker's judge was, nor has a say in where its user's images and key go.
-USERS_OWN = frozenset({*Connection.model_fields, "url", "request"})
+USER_ONLY_OPTIONS = frozenset({*Connection.model_fields, "url", "request"})
 
 
 def read_options(given: Any) -> dict[str, dict[str, Any]]:

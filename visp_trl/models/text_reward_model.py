@@ -20,7 +20,7 @@ from visp_trl.runtime import autocast
 _TOKENS_PER_PASS = 48
 
 
-class TextScorer:
+class TextRewardModel:
     """Scores each row's `text`."""
 
     def __init__(self, name: str, precision: str, *, max_length: int | None, plain_text: bool) -> None:

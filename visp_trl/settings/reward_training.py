@@ -10,7 +10,7 @@ TEXT_MODEL = "FacebookAI/roberta-base"
 PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-class LearningSettings(BaseModel):
+class RewardTrainingSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     data: list[str] = Field(
