@@ -10,6 +10,7 @@ from pydantic import JsonValue
 from safetensors import safe_open
 
 from visp_trl.hub.cards import MODEL_PLACEHOLDER
+from visp_trl.migrations.formats import updated_reward_card
 from visp_trl.models.pretrained import loading
 from visp_trl.scoring.ranker import SavedReward
 from visp_trl.settings.reward_options import texts_in
@@ -35,8 +36,6 @@ _LISTED = re.compile(
 )
 # Only these can name a file. Elsewhere a value such as `/think` is a token, a label or a prompt.
 _NAMES_A_FILE = re.compile(r"(.*_)?(path|file|dir|folder)|base|sources|extractors")
-# A reward's card of format 1 gives its accuracy for each `source`, which is a cell of the user's table.
-_BY_SOURCE = re.compile(rb"(?<=%\)\n)  .*?, \d+ pairs: reward [^\n]*\n", re.DOTALL)
 
 
 def is_listed(name: str) -> bool:
@@ -71,7 +70,7 @@ def _content(path: Path, hub_id: str) -> Path | bytes:
         with loading(path.parent), safe_open(path, "pt"):  # a damaged file must not replace a sound one
             return path
     if path.name == "README.md":  # with the model's id, the card's example runs as it stands
-        return _BY_SOURCE.sub(b"", path.read_bytes()).replace(MODEL_PLACEHOLDER.encode(), hub_id.encode())
+        return updated_reward_card(path.read_bytes()).replace(MODEL_PLACEHOLDER.encode(), hub_id.encode())
     if re.fullmatch(_SETTINGS, path.name):
         saved = read_json(path)
         public = _without_local_options(saved) if path.name == "ranker.json" else _without_paths(saved)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from visp_trl.data.images import ImageLike, load_image
 from visp_trl.errors import UserError
+from visp_trl.migrations.formats import updated_preprocessor
 from visp_trl.models.pretrained import loading, locate
 from visp_trl.storage import write_json
 
@@ -41,7 +42,7 @@ class PixelSpec:
             location = locate(name, weights=False)
             saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(location)
             if not saved.keys() & {"image_processor_type", "feature_extractor_type"}:
-                return cls._from_settings(_migrated(saved, config), config)
+                return cls._from_settings(updated_preprocessor(saved, config), config)
             stock = transformers.AutoImageProcessor.from_pretrained(location, backend="pil", trust_remote_code=False)
             spec = cls._from_settings(stock.to_dict(), config)
             if not spec._agrees_with(stock):
@@ -109,14 +110,6 @@ class PixelSpec:
         scale = min(self.size / min(width, height), int(self.size * _VILT_MAX_ASPECT) / max(width, height))
         across, down = (max(1, int(side * scale + 0.5) // patch) for side in (width, height))
         return across * patch, down * patch
-
-
-def _migrated(saved: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Format 1 stored a ranker's colours and no geometry, which loses CLIP's crop."""
-    if config.model_type != "clip" or "size" in saved:
-        return saved
-    side = config.vision_config.image_size
-    return saved | {"size": {"shortest_edge": side}, "do_center_crop": True, "crop_size": {"height": side}}
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

@@ -10,6 +10,7 @@ import torch
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from visp_trl.errors import UserError
+from visp_trl.migrations.formats import excuses_absent_plugins
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring import registry
 from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
@@ -154,18 +155,12 @@ def load_ranker(
 def _entries_to_load(
     folder: Path, entries: Sequence[SavedReward], plugins: Mapping[str, Spec], processor: PolicyProcessor | None
 ) -> dict[int, SavedReward]:
-    """Format 1 saved every reward as a ranker, even one that reads an answer key. Nobody is asked to supply that."""
+    """The entries that can rank with these plug-ins and this processor, by their index."""
     absent = [entry.name for entry in entries if entry.is_plugin and entry.name not in plugins]
-    if absent and read_json(folder / RANKER_FILE)["format_version"] > 1:
+    if absent and not excuses_absent_plugins(absent, read_json(folder / RANKER_FILE)["format_version"]):
         raise IncompleteRanker(
             "This model ranks its comments with a plug-in, whose code is not saved with it. "
             f"Pass it again (--reward {' '.join(absent)}), or ask for one unranked comment (--k 1)."
-        )
-    if absent:
-        logger.warning(
-            "This model's comments are not ranked by %s: an earlier release saved it, and did not check that such a "
-            "plug-in needs no answer key. If it needs none, pass it again (--reward %s).",
-            *(", ".join(absent), " ".join(absent)),
         )
     kept = {}
     for index, entry in enumerate(entries):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, NonNegativeInt, StrictBool, ValidationError
 
 from visp_trl import __version__
 from visp_trl.errors import UserError
+from visp_trl.migrations.formats import implied_filter_record
 from visp_trl.models.pretrained import load_config
 from visp_trl.scoring.classifier import ToxicityClassifier, ToxicityPenalty
 from visp_trl.scoring.ranker import saved_rewards, weights_folder
@@ -90,7 +91,12 @@ def has_spare_weights(folder: Path) -> bool:
 
 def _record(folder: Path) -> _Record:
     if not (folder / FILTER_FILE).exists():
-        return _implied_record(folder)
+        has_folder = (folder / FILTER_FOLDER).exists()
+        rewards = enumerate([] if has_folder else saved_rewards(folder))
+        labels = {
+            index: entry.options.get("label") for index, entry in rewards if entry.reward_class is ToxicityPenalty
+        }
+        return _Record(**implied_filter_record(has_folder, labels))
     try:
         saved = read_json(folder / FILTER_FILE)
         check_format(saved["format_version"], folder)
@@ -100,16 +106,6 @@ def _record(folder: Path) -> _Record:
             f"{folder / FILTER_FILE} is damaged: it does not say whether the model withholds toxic comments. Restore "
             "it, or run the model's `visp train` command again."
         ) from None
-
-
-def _implied_record(folder: Path) -> _Record:
-    """A model that does not say withholds by any toxicity classifier that is saved with it."""
-    if (folder / FILTER_FOLDER).exists():
-        return _Record(withholds=True)
-    for index, entry in enumerate(saved_rewards(folder)):
-        if entry.reward_class is ToxicityPenalty:
-            return _Record(withholds=True, ranker=index, label=entry.options.get("label"))
-    return _Record(withholds=False)
 
 
 def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.migrations.formats import updated_config
 from visp_trl.settings.algorithms import DEFAULT_ALGORITHM, defaults_of
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 from visp_trl.settings.reward_options import read_options
@@ -171,13 +172,6 @@ def _for_policy(values: Mapping[str, Any], policy_model: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if not (policy_model and name in _REPLACED_BY_POLICY_MODEL)}
 
 
-def _from_format_1(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what those releases stored although nobody had chosen it, or although it had no effect."""
-    unused = ["max_new_tokens", "max_prompt_length", "max_image_tokens"] if values.get("sft_model") else []
-    unused += ["withhold_toxic"] if values.get("withhold_toxic") is False else []
-    return {name: value for name, value in values.items() if name not in unused}
-
-
 def _read_config(config: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values of a preset, and those of the user's own file."""
     path = PRESET_FOLDER / f"{config}.yaml" if str(config) in presets() else Path(config)
@@ -190,8 +184,7 @@ def _read_config(config: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f"{path} must hold lines of the form `name: value`.")
     check_format(version, path)
     values.pop("visp_trl_version", None)
-    if version == 1:
-        values = _from_format_1(values)
+    values = updated_config(values, version)
     base = values.pop("extends", None)
     if base is not None and base not in presets():
         raise UserError(

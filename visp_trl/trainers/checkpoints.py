@@ -15,6 +15,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 
 from visp_trl.errors import UserError
 from visp_trl.jobs.damage import files_of, is_damaged, model_damage
+from visp_trl.migrations.formats import sealed_checksums
 from visp_trl.policies.lora import load_adapter_weights
 from visp_trl.storage import STAMP, DamagedFile, check_format, read_json, write_json
 
@@ -93,7 +94,7 @@ def _checksums(checkpoint: Path) -> dict[str, int]:
     except (DamagedFile, FileNotFoundError):
         return {}
     check_format(record.get("format_version", 1), checkpoint)
-    return record.get("checksums", record)  # format 1 holds nothing else
+    return sealed_checksums(record)
 
 
 def _write_seal(checkpoint: Path, checksums: dict[str, int]) -> None:

@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 
 from visp_trl.errors import UserError
+from visp_trl.migrations.formats import logged_rewards
 from visp_trl.scoring.mix import Scores, WeightedReward
 from visp_trl.storage import STAMP, read_json, write_json
 from visp_trl.trainers.rl_config import PPOConfig
@@ -164,11 +165,9 @@ class TieWatch:
         write_json(checkpoint / _FILE, {**STAMP, **state, "scoring": sorted(self.scoring), "first": self.first})
 
     def load(self, checkpoint: Path) -> None:
-        if not (checkpoint / _FILE).exists():  # format 1 has only the logged means to go by
-            lines = read_json(checkpoint / TRAINER_STATE_NAME)["log_history"]
-            self.told_apart = any(line.get("reward") for line in lines)
-            logged = {name for line in lines for name in line}
-            self.scoring = {reward.name for reward in self.rewards if f"reward/{reward.name}" in logged}
+        if not (checkpoint / _FILE).exists():
+            history = read_json(checkpoint / TRAINER_STATE_NAME)["log_history"]
+            self.told_apart, self.scoring = logged_rewards(history, [reward.name for reward in self.rewards])
             return
         saved = read_json(checkpoint / _FILE)
         self.rollouts, self.told_apart, self.all_zero = saved["rollouts"], saved["told_apart"], saved["all_zero"]
