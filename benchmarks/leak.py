@@ -13,9 +13,10 @@ from typing import Any
 
 from visp_trl import SarcasmGenerator, load_posts
 from visp_trl.data.rows import Row
+from visp_trl.data.task import load_task
 from visp_trl.data.text import text_key, words
-from visp_trl.evaluation.baselines import floor_comments
-from visp_trl.evaluation.overlap import overlap_measures
+from visp_trl.evaluation.baselines import trivial_baselines
+from visp_trl.evaluation.overlap import overlap_metrics
 from visp_trl.evaluation.statistics import interval, resample_counts
 from visp_trl.runtime import tune_allocator
 from visp_trl.sarcasm.public_data import read_msti
@@ -35,7 +36,7 @@ def compare(texts: Sequence[str], rows: Sequence[Row], seen: int, seed: int) -> 
     groups = {"seen": slice(seen), "new": slice(seen, None)}
     values, draws = {}, {}
     for offset, (name, group) in enumerate(groups.items()):
-        metrics = overlap_measures(texts[group], [row["text"] for row in rows[group]])
+        metrics = overlap_metrics(texts[group], [row["text"] for row in rows[group]])
         counts = resample_counts(len(texts[group]), seed + offset)
         values[name] = {key: metrics[key].value() for key in METRICS}
         draws[name] = {key: metrics[key].resampled(counts) for key in METRICS}
@@ -68,7 +69,7 @@ def main() -> None:
     generator.ranker = None
     generator.cache_images()
     completions = [candidates[0].text for candidates in generator.batch(rows, k=1, seed=arguments.seed)]
-    systems = {"model": completions} | floor_comments(rows, posts["train"])
+    systems = {"model": completions} | trivial_baselines(rows, posts["train"], load_task())
     scores = {name: compare(texts, rows, count, arguments.seed) for name, texts in systems.items()}
     print(json.dumps({"posts_in_each_group": count, "systems": scores}))
 

@@ -16,12 +16,13 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from visp_trl import SarcasmMetrics, UserError
 from visp_trl.cli import main
 from visp_trl.data.demo import demo_folder
+from visp_trl.data.task import load_task
 from visp_trl.data.text import words
 from visp_trl.evaluation import metric
-from visp_trl.evaluation.baselines import floor_comments
+from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.cheating import CopyScorer, variety
 from visp_trl.evaluation.meteor import MeteorScorer
-from visp_trl.evaluation.overlap import overlap_measures
+from visp_trl.evaluation.overlap import overlap_metrics
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.evaluation.statistics import interval, mean, resample_counts
 from visp_trl.models.tiny import tiny_model
@@ -45,7 +46,7 @@ def judge(tmp_path_factory):
 def test_overlap_by_hand():
     values = {
         name: metric.value()
-        for name, metric in overlap_measures(["The cat, the mat!"], ["the cat sat on a mat"]).items()
+        for name, metric in overlap_metrics(["The cat, the mat!"], ["the cat sat on a mat"]).items()
     }
     assert values["bleu1"] == approx(100 * math.exp(1 - 6 / 4) * 3 / 4)
     assert values["bleu2"] == approx(100 * math.exp(1 - 6 / 4) * math.sqrt(3 / 4 * 1 / 3))
@@ -60,12 +61,12 @@ def test_bleu_equals_pycocoevalcaps_and_cider_is_1000_for_copies(posts):
         for text, other in zip(references, reversed(references), strict=True)
     ]
     layout = [{index: [" ".join(words(text))] for index, text in enumerate(side)} for side in (references, texts)]
-    measures = overlap_measures(texts, references)
+    measures = overlap_metrics(texts, references)
     assert [measures[f"bleu{n}"].value() / 100 for n in range(1, 5)] == approx(
         Bleu().compute_score(*layout, verbose=0)[0]
     )
-    assert overlap_measures(references, references)["cider"].value() == approx(1000)
-    assert overlap_measures([""] * 30, references)["bleu4"].value() == 0
+    assert overlap_metrics(references, references)["cider"].value() == approx(1000)
+    assert overlap_metrics([""] * 30, references)["bleu4"].value() == 0
 
 
 @pytest.mark.slow
@@ -109,8 +110,8 @@ def test_variety_copying_and_floors_by_hand():
     assert values == approx(
         {"target_words": 0.5, "prompt_copying": 2 / 6, "words": 6, "training_copying": 1 / 3, "training_duplicates": 0}
     )
-    assert floor_comments(rows, training)["nearest"] == ["other"]
-    assert "nearest" not in floor_comments(rows, [])
+    assert trivial_baselines(rows, training, load_task())["nearest"] == ["other"]
+    assert "nearest" not in trivial_baselines(rows, [], load_task())
 
 
 def test_the_evaluate_module_loads_offline(run, posts):

@@ -9,10 +9,11 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from visp_trl import SarcasmMetrics, UserError
 from visp_trl.data.spelling import natural_spelling
+from visp_trl.data.task import load_task
 from visp_trl.data.text import copy_key, spaced_words, text_key, words
-from visp_trl.evaluation.baselines import floor_comments
+from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
-from visp_trl.evaluation.overlap import overlap_measures
+from visp_trl.evaluation.overlap import overlap_metrics
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.evaluation.statistics import defined, interval, resample_counts
 from visp_trl.settings.schema import ReportSettings
@@ -57,7 +58,7 @@ def test_a_script_survives_cleaning_keys_and_metrics(first, other):
         != text_key(other)
     )
 
-    copies, swapped = (overlap_measures(texts, [first, other]) for texts in ([first, other], [other, first]))
+    copies, swapped = (overlap_metrics(texts, [first, other]) for texts in ([first, other], [other, first]))
     assert {name: measure.value() for name, measure in copies.items()} == approx(
         dict.fromkeys(copies, 100) | {"cider": 1000}
     )
@@ -68,7 +69,7 @@ def test_a_script_survives_cleaning_keys_and_metrics(first, other):
 
     training = [{"target": text, "text": text} for text in (other, first)]
     rows = [{"target": " ".join(words(first)[:2])}]
-    assert floor_comments(rows, training)["nearest"] == [first]
+    assert trivial_baselines(rows, training, load_task())["nearest"] == [first]
     values = {name: measure.value() for name, measure in CopyScorer(rows, training[:1])([first]).items()}
     assert values == {"target_words": 1, "prompt_copying": 0.5, "words": 4} | dict.fromkeys(
         ("training_copying", "training_duplicates"), 0
@@ -78,7 +79,7 @@ def test_a_script_survives_cleaning_keys_and_metrics(first, other):
 def test_english_with_a_stray_accent_has_rouge_scores_own_figures():
     written, wanted = "what a lovely day", "what a lovely café " + "day after day " * 40 + "à la carte"
     theirs = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(wanted, written)
-    ours = overlap_measures([written], [wanted])
+    ours = overlap_metrics([written], [wanted])
     assert [ours[name].value() for name in theirs] == approx([100 * metric.fmeasure for metric in theirs.values()])
 
 
@@ -94,12 +95,12 @@ def test_an_undefined_metric_is_missing_and_a_bad_score_is_zero():
     assert undefined <= values["missing"].keys() and not undefined & values.keys()
     assert "no reference has 4 words" in values["missing"]["bleu4"]
     assert (values["bleu1"], values["rouge1"]) == approx((0, 0), abs=1e-6)
-    assert all(math.isnan(measure.value()) for measure in overlap_measures(["", "!"], ["...", "?"]).values())
+    assert all(math.isnan(measure.value()) for measure in overlap_metrics(["", "!"], ["...", "?"]).values())
 
 
 def test_an_interval_rests_on_the_resamples_where_the_metric_is_defined():
     texts = ["one two three four", "five"]
-    bleu = overlap_measures(texts, texts)["bleu4"]
+    bleu = overlap_metrics(texts, texts)["bleu4"]
     assert math.isnan(bleu.value([1])) and interval(bleu.resampled(resample_counts(2, 0))) == approx([100, 100])
 
 

@@ -21,7 +21,7 @@ from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
 from visp_trl.migrations.tables import demo_folder_0_1, read_rows_0_1, read_rows_0_2
 from visp_trl.pipeline.records import record_policy
-from visp_trl.reports.scored_rows import ScoredPosts
+from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.sarcasm.migrations import detector_data_0_1
 
 
@@ -83,7 +83,7 @@ def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split
     assert list(posts["train"]) == list(old["train"])
     learnt = ExampleHashes(pictures=frozenset(perceptual_hashes([row["image"] for row in old.train])))
     assert [
-        row["id"] for row in ScoredPosts.of("t", read_posts(data), "test", 42, load_task(), learnt).rows
+        row["id"] for row in ScoredRows.of("t", read_posts(data), "test", 42, load_task(), learnt).rows
     ] == TEST_IDS_OF_0_2
 
 

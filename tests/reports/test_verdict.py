@@ -15,14 +15,15 @@ from pytest import approx
 from smoke_runs import SMOKE
 
 from visp_trl.data.descriptions import description_card
+from visp_trl.data.task import Task, load_task
 from visp_trl.evaluation import scorers
-from visp_trl.evaluation.baselines import floor_comments
+from visp_trl.evaluation.baselines import trivial_baselines
+from visp_trl.evaluation.glossary import glossary
 from visp_trl.evaluation.statistics import Difference, reward_lead
 from visp_trl.generation.completions import Completions
 from visp_trl.generation.selection import Candidate, rank
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
-from visp_trl.reports.glossary import glossary
 from visp_trl.reports.predictions import Predictions, file_predictions, model_predictions
 from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, Report
 from visp_trl.reports.summary import caveats, verdict_lines
@@ -103,9 +104,9 @@ def test_a_short_answer_that_training_has_too_is_no_copy(posts, tmp_path):
 
 def test_the_nearest_floor_needs_little_memory():
     rows = [{"target": f"the thing{n}", "text": str(n)} for n in range(4000)]
-    floor_comments(rows[:1], rows[:1])  # its imports
+    trivial_baselines(rows[:1], rows[:1], load_task())  # its imports
     tracemalloc.start()
-    nearest = floor_comments(rows, rows)["nearest"]
+    nearest = trivial_baselines(rows, rows, load_task())["nearest"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert nearest == [row["text"] for row in rows] and peak < 40e6  # all cosines at once would take 128 MB
@@ -113,7 +114,7 @@ def test_the_nearest_floor_needs_little_memory():
 
 def test_a_measure_that_is_not_independent_stays_out_of_the_verdict(run):
     report = Report.model_validate_json((run / "report.json").read_text())
-    assert report.verdict == verdict(report) and report.metrics.keys() <= glossary(True).keys()
+    assert report.verdict == verdict(report) and report.metrics.keys() <= glossary(load_task()).keys()
     assert not [line for line in verdict_lines(report) if "DIP" in line or "reward" in line]
     assert "DIP score" in verdict(report.model_copy(update={"not_independent": {}}))[0].figures
     systems, gain = report.systems, report.second_stage.differences["bleu1"].difference
@@ -135,11 +136,11 @@ def test_rewards_are_paired_on_the_posts_where_both_apply():
 
 def test_floors_need_no_target(posts, photos):
     training = [{"text": text} for text in ("a red cup", "a red hat", "a blue hat", "snow")]
-    assert {name: set(texts) for name, texts in floor_comments(photos, training, sarcasm=False).items()} == {
+    assert {name: set(texts) for name, texts in trivial_baselines(photos, training, Task()).items()} == {
         "fixed": {"A photo of an everyday scene."},
         "typical": {"a red hat"},
     }
-    assert list(floor_comments(posts[:2], photos, sarcasm=False)) == ["echo", "fixed"]
+    assert list(trivial_baselines(posts[:2], photos, Task())) == ["echo", "fixed"]
 
 
 def test_reference_metrics_are_on_the_posts_that_have_one(posts, photos, tmp_path):
@@ -181,8 +182,11 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
         return rank(ranker, rows, [""] * len(rows), Completions(texts, None, len(texts) // len(rows)))
 
     ranker = RewardMix.of(names_its_picture)
-    processor = SimpleNamespace(extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str)
+    processor = SimpleNamespace(
+        extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str, task_name=None
+    )
     processor.tokenize_completions = lambda texts: None
+    processor.task = Task()
     model = SimpleNamespace(device="cpu", describe=lambda: "A stand-in")
     generator = SimpleNamespace(model=model, processor=processor, ranker=ranker, batch=batch)
     report = reported(model_predictions(generator, photos, seed=0), photos, tmp_path)

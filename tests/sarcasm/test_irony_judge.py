@@ -13,7 +13,7 @@ from visp_trl import load_posts, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.text import judge_spelling, words
-from visp_trl.evaluation.cheating import warnings_for
+from visp_trl.sarcasm.task import Sarcasm
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +50,9 @@ def test_a_reward_hacker_is_exposed_by_the_judge():
         "prompt_copying": 0.1,
         "target_words": 0.5,
     }
-    assert warnings_for(references | {"dip": 0.95, "judge": 0.75}, references, 200) == []
-    assert warnings_for(references | {"dip": 0.82, "judge": 0.69}, references, 200) == []
-    assert "reward hacking" in warnings_for(references | {"dip": 0.95, "judge": 0.3}, references, 200)[0]
+    assert Sarcasm().warnings(references | {"dip": 0.95, "judge": 0.75}, references) == []
+    assert Sarcasm().warnings(references | {"dip": 0.82, "judge": 0.69}, references) == []
+    assert "reward hacking" in Sarcasm().warnings(references | {"dip": 0.95, "judge": 0.3}, references)[0]
 
 
 @pytest.mark.slow

@@ -43,13 +43,12 @@ def ablations(arguments: Namespace) -> None:
     settings, cases = run_settings(arguments), choose_cases(arguments.cases, arguments.cases_file)
     quiet_libraries()
     from visp_trl.experiments.ablations import run_ablations
-    from visp_trl.experiments.comparison import ablation_summary
     from visp_trl.experiments.study import check_study_outputs
 
     settings = _in_force(settings, [changes for part in cases.values() for changes in part.values()])
     check_study_outputs(Path(str(settings.output_dir)), [arguments.cases_file, arguments.config])
     if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
-        print(f"{ablation_summary(report)}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
+        print(f"{report.summary()}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
 
 
 def adversarial_flags(parser: ArgumentParser) -> None:

@@ -127,6 +127,15 @@ class Task:
         """
         return {"fixed": [self.fixed_sentence] * len(rows)}
 
+    def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
+        """Signs that a system has gamed the task's metrics, each as a clause for the report.
+
+        Args:
+            values: The system's metrics, by key. An undefined one is absent.
+            references: The same for the reference completions.
+        """
+        return []
+
     def card_summary(self, needs_target: bool) -> str:
         """The first paragraph of a model card."""
         return "This model writes a text for an image. It was trained with visp-trl."

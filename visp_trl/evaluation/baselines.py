@@ -1,55 +1,66 @@
-"""Systems that learn nothing. A score means little until it beats theirs."""
+"""Trivial baselines: systems that learn nothing. A score means little until it beats theirs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from visp_trl.data.rows import Row
+from visp_trl.data.task import Task
 from visp_trl.data.text import words
 from visp_trl.evaluation.columns import column, having
 
-TEMPLATE = "i just love {}. thanks <user> for the great day!"
-_COSINES_AT_ONCE = 2**20
-FLOORS = {
+if TYPE_CHECKING:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+BASELINES = {
     "echo": "the target alone",
     "template": "one fixed sentence around the target",
     "fixed": "one sentence for every picture",
     "nearest": "the training comment with the most similar target",
     "typical": "the most typical training comment, for every picture",
 }
+"""What each built-in baseline gives, in a report's words."""
+
+_COSINES_AT_ONCE = 2**20
 
 
-def floor_comments(rows: Sequence[Row], training: Sequence[Row], sarcasm: bool = True) -> dict[str, list[str]]:
-    """Those floors for which the posts have what it takes."""
-    targets, has_targets = column(rows, "target"), having(rows, "target").all()
-    floors = {"echo": targets} if has_targets else {}
-    if has_targets and sarcasm:
-        floors["template"] = [TEMPLATE.format(target) for target in targets]
-    else:
-        floors["fixed"] = [fixed_sentence(sarcasm)] * len(rows)
-    if commented := [post for post in training if post.get("text")]:
+def trivial_baselines(rows: Sequence[Row], training: Sequence[Row], task: Task) -> dict[str, list[str]]:
+    """The shared baselines for which the rows have the columns, and the task's.
+
+    Args:
+        rows: The examples to score on.
+        training: The training examples, whose reference completions a baseline may copy.
+        task: Adds its baselines.
+
+    Returns:
+        By each baseline's name, one completion for each row.
+    """
+    has_targets = having(rows, "target").all()
+    baselines = ({"echo": column(rows, "target")} if has_targets else {}) | task.baselines(rows, training)
+    if referenced := [row for row in training if row.get("text")]:
         if has_targets:
-            floors["nearest"] = _nearest(rows, commented)
+            baselines["nearest"] = _nearest(rows, referenced)
         else:
-            floors["typical"] = [_typical(column(commented, "text"))] * len(rows)
-    return floors
+            baselines["typical"] = [_typical(column(referenced, "text"))] * len(rows)
+    return baselines
 
 
-def fixed_sentence(sarcasm: bool) -> str:
-    return "Oh great, just what I needed today." if sarcasm else "A photo of an everyday scene."
+def describe_baseline(name: str) -> str:
+    """What a baseline gives, in a report's words."""
+    return BASELINES.get(name, "a baseline of the task")
 
 
 def _nearest(rows: Sequence[Row], training: Sequence[Row]) -> list[str]:
-    """The comment of the training post with the most similar target and OCR text, by TF-IDF."""
+    """The reference of the training example with the most similar target and OCR text, by TF-IDF."""
 
-    def documents(posts: Sequence[Row]) -> list[str]:
-        return [f"{post.get('target') or ''} {post.get('ocr') or ''}" for post in posts]
+    def documents(examples: Sequence[Row]) -> list[str]:
+        return [f"{row.get('target') or ''} {row.get('ocr') or ''}" for row in examples]
 
     vectorizer = _tf_idf()
-    known, asked = vectorizer.fit_transform(documents(training)).T.tocsr(), vectorizer.transform(documents(rows))
+    keys, queries = vectorizer.fit_transform(documents(training)).T.tocsr(), vectorizer.transform(documents(rows))
     size = max(1, _COSINES_AT_ONCE // len(training))
-    blocks = ((asked[start : start + size] @ known).toarray() for start in range(0, len(rows), size))
+    blocks = ((queries[start : start + size] @ keys).toarray() for start in range(0, len(rows), size))
     return [training[index]["text"] for cosines in blocks for index in cosines.argmax(1)]
 
 
@@ -59,7 +70,7 @@ def _typical(texts: Sequence[str]) -> str:
     return texts[int(np.argmax(vectors @ np.asarray(vectors.mean(0)).ravel()))]
 
 
-def _tf_idf() -> Any:
-    from sklearn.feature_extraction.text import TfidfVectorizer
+def _tf_idf() -> "TfidfVectorizer":
+    from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
 
     return TfidfVectorizer(analyzer=lambda document: words(document) or [document])

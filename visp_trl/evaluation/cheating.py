@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from visp_trl.data.leaks.near_duplicates import is_short
 from visp_trl.data.rows import Row
 from visp_trl.data.text import ngrams, text_key, words
 from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.diversity import commonest_opening, distinct_n
-from visp_trl.evaluation.statistics import Measure, mean, ratio
+from visp_trl.evaluation.statistics import MetricStats, Values, mean, ratio
 
 IMPLEMENTATIONS = {
     "distinct_1": "distinct words over all words",
@@ -23,12 +23,10 @@ IMPLEMENTATIONS = {
 }
 _TEMPLATE_SHARE = 0.25
 _COPY_SHARE = 0.5
-# On a few hundred posts, chance alone parts the two detectors by a few hundredths.
-_HACKING_GAP = 0.1
 
 
-def variety(texts: Sequence[str]) -> dict[str, float]:
-    """These depend on the size of the set, and a resample repeats posts, so they get no interval."""
+def variety(texts: Sequence[str]) -> Values:
+    """How varied the completions are. There is no interval, since a resample repeats some of them."""
     return {
         "distinct_1": distinct_n(texts, 1),
         "distinct_2": distinct_n(texts, 2),
@@ -37,60 +35,58 @@ def variety(texts: Sequence[str]) -> dict[str, float]:
 
 
 class CopyScorer:
+    """How much of the completions is copied from the prompts, or from the training examples."""
+
     def __init__(self, rows: Sequence[Row], training: Sequence[Row]) -> None:
         self.rows = rows
         self.has_target, self.has_ocr = having(rows, "target").any(), having(rows, "ocr").any()
         self.targets = [set(words(target)) for target in column(rows, "target")]
-        self.prompts = [{*own, *words(ocr)} for own, ocr in zip(self.targets, column(rows, "ocr"), strict=True)]
-        comments = list(filter(None, column(training, "text")))
-        self.known_texts = {text_key(text) for text in comments}
-        self.known_grams = {gram for text in comments for gram in ngrams(words(text), 4)}
+        self.prompts = [{*target, *words(ocr)} for target, ocr in zip(self.targets, column(rows, "ocr"), strict=True)]
+        references = list(filter(None, column(training, "text")))
+        self.known_texts = {text_key(text) for text in references}
+        self.known_grams = {gram for text in references for gram in ngrams(words(text), 4)}
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
-        written = [words(text) for text in texts]
-        lengths = [len(own) for own in written]
-        named = [
-            len(target & set(own)) / max(len(target), 1) for own, target in zip(written, self.targets, strict=True)
-        ]
-        copied = [sum(word in prompt for word in own) for own, prompt in zip(written, self.prompts, strict=True)]
-        measures = {}
+    def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
+        tokenized = [words(text) for text in texts]
+        lengths = [len(tokens) for tokens in tokenized]
+        metrics = {}
         if self.has_target:
-            measures["target_words"] = ratio(named, [bool(target) for target in self.targets])
+            pairs = zip(tokenized, self.targets, strict=True)
+            named = [len(target.intersection(tokens)) / max(len(target), 1) for tokens, target in pairs]
+            metrics["target_words"] = ratio(named, [bool(target) for target in self.targets])
         if self.has_target or self.has_ocr:
-            measures["prompt_copying"] = ratio(copied, lengths)
-        measures["words"] = mean(lengths)
+            pairs = zip(tokenized, self.prompts, strict=True)
+            copied = [sum(word in prompt for word in tokens) for tokens, prompt in pairs]
+            metrics["prompt_copying"] = ratio(copied, lengths)
+        metrics["words"] = mean(lengths)
         if self.known_texts:
-            grams = [ngrams(own, 4) for own in written]
-            seen = [sum(gram in self.known_grams for gram in own) for own in grams]
-            measures["training_copying"] = ratio(seen, [len(own) for own in grams])
-            measures["training_duplicates"] = mean(
+            all_grams = [ngrams(tokens, 4) for tokens in tokenized]
+            seen = [sum(gram in self.known_grams for gram in grams) for grams in all_grams]
+            metrics["training_copying"] = ratio(seen, [len(grams) for grams in all_grams])
+            metrics["training_duplicates"] = mean(
                 [
                     text_key(text) in self.known_texts and not is_short(text, row)
                     for text, row in zip(texts, self.rows, strict=True)
                 ]
             )
-        return measures
+        return metrics
 
 
-def warnings_for(own: Mapping[str, float], references: Mapping[str, float], posts: int) -> list[str]:
-    """What a reader should know before believing a system's scores."""
+def warnings_for(values: Values, references: Values, examples: int) -> list[str]:
+    """Signs that a system's scores mislead, from its metrics and the references' on that many examples."""
     # Every comparison with an undefined figure is false.
-    own, references = (defaultdict(lambda: math.nan, values) for values in (own, references))
-    found = []
-    if own["words"] == 0:
-        found.append("its comments have no words")
-    elif own["commonest_opening"] > max(_TEMPLATE_SHARE, 2 / posts, 2 * references["commonest_opening"]):
-        found.append(f"{own['commonest_opening']:.0%} of its comments open with the same three words, like a template")
-    if own["distinct_2"] < references["distinct_2"] / 2:
-        found.append("its comments are under half as varied as the references (distinct-2)")
-    if own["prompt_copying"] > max(_COPY_SHARE, 2 * references["prompt_copying"]):
-        found.append(f"{own['prompt_copying']:.0%} of its words are copied from the prompt")
-    if own.get("training_duplicates", 0) > max(_TEMPLATE_SHARE, references.get("training_duplicates", 0)):
-        found.append(f"{own['training_duplicates']:.0%} of its comments are training posts")
-    if "dip" in own and own["dip"] > references["dip"]:
-        judged_below = references.get("judge", 0) - own.get("judge", 0)
-        if judged_below > 0 and judged_below + own["dip"] - references["dip"] > _HACKING_GAP:
-            found.append("DIP rates it above the references and the judge below them, a sign of reward hacking")
-        if own["target_words"] < references["target_words"] / 4:
-            found.append("DIP rates it above the references though it ignores the target, a sign of reward hacking")
-    return found
+    values, references = (defaultdict(lambda: math.nan, known) for known in (values, references))
+    warnings = []
+    if values["words"] == 0:
+        warnings.append("its comments have no words")
+    elif (share := values["commonest_opening"]) > max(
+        _TEMPLATE_SHARE, 2 / examples, 2 * references["commonest_opening"]
+    ):
+        warnings.append(f"{share:.0%} of its comments open with the same three words, like a template")
+    if values["distinct_2"] < references["distinct_2"] / 2:
+        warnings.append("its comments are under half as varied as the references (distinct-2)")
+    if values["prompt_copying"] > max(_COPY_SHARE, 2 * references["prompt_copying"]):
+        warnings.append(f"{values['prompt_copying']:.0%} of its words are copied from the prompt")
+    if values["training_duplicates"] > max(_TEMPLATE_SHARE, references.get("training_duplicates", 0)):
+        warnings.append(f"{values['training_duplicates']:.0%} of its comments are training posts")
+    return warnings

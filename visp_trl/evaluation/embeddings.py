@@ -9,7 +9,7 @@ import torch
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.columns import column, having
-from visp_trl.evaluation.statistics import Measure, mean
+from visp_trl.evaluation.statistics import MetricStats, mean
 from visp_trl.models.embedders import ImageTextEmbedder
 from visp_trl.models.pretrained import loading, locate
 
@@ -34,7 +34,7 @@ class SentenceScorer:
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         return self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
+    def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         embedded = self._embed(texts)
         return {
             key: mean((embedded * vectors).sum(1), scale).only(covered)
@@ -50,5 +50,5 @@ class IncongruityScorer:
         self.tokenizer = self.embedder.tokenizer
         self.images = self.embedder.images([row["image"] for row in rows])
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
+    def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         return {"incongruity": mean((1 - (self.images * self.embedder.texts(texts)).sum(1)).tolist())}

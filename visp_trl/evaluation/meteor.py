@@ -11,7 +11,7 @@ from pycocoevalcap.meteor import meteor
 
 from visp_trl.data.text import is_latin, words
 from visp_trl.errors import UserError
-from visp_trl.evaluation.statistics import Measure, mean, needing
+from visp_trl.evaluation.statistics import MetricStats, mean, needing
 
 _INSTALL = "Install a Java runtime, such as Debian's default-jre-headless."
 # The program reads its own numbers back by the machine's locale, and fails where that has decimal commas.
@@ -47,7 +47,7 @@ class MeteorScorer:
         weakref.finalize(self, _stop, self.process)
         self._scores(["ready"], ["ready"])  # a Java that cannot run it is found now, and METEOR is listed as missing
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
+    def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         scores = self._scores([_spelled(text) for text in texts], self.references)
         return {"meteor": needing(mean(scores, 100), [bool(reference) for reference in self.references])}
 

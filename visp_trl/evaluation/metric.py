@@ -7,14 +7,14 @@ import datasets
 import evaluate
 import torch
 
+from visp_trl.data.images import ImageLike
 from visp_trl.data.tables.cells import plain_spaces, whole_characters
 from visp_trl.errors import UserError, first_line
 from visp_trl.evaluation.cheating import variety
-from visp_trl.evaluation.scorers import Scorers
+from visp_trl.evaluation.glossary import why_undefined
+from visp_trl.evaluation.scorers import Scorers, load_detector
 from visp_trl.evaluation.statistics import defined
-from visp_trl.evaluation.undefined import why_undefined
 from visp_trl.runtime import default_device
-from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import ReportSettings
 
@@ -22,13 +22,22 @@ _NEED_A_TARGET = ("target_words", "target_relevance", "prompt_copying")
 
 
 class SarcasmMetrics(evaluate.Metric):
-    """`compute(predictions, references)` gives the metrics by name, and `missing`.
+    """Scores completions with a report's metrics. Give the arguments to `compute`.
 
-    Optional: `targets` and `images` (one for each prediction), `detector`, `judge`, `sentence_model`,
-    `incongruity_model`, `skip_metrics` and `device` (such as "cpu" or "cuda:1"; by default a GPU if there is one).
+    Args:
+        predictions: The completions.
+        references: One reference completion for each.
+        targets: One target for each, for the metrics that need one.
+        images: One image for each, for `incongruity` and the detector.
+        detector: The folder or Hub id of a trained DIP, for `dip`.
+        device: Such as "cpu" or "cuda:1". By default a GPU, if there is one.
+        **options: `judge`, `sentence_model`, `incongruity_model` and `skip_metrics`, as `visp evaluate` takes them.
+
+    Returns:
+        The metrics by key, and under `missing` why each of the others has no value.
     """
 
-    def _info(self) -> Any:
+    def _info(self) -> evaluate.MetricInfo:
         features = datasets.Features({name: datasets.Value("string") for name in ("predictions", "references")})
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features)
 
@@ -40,7 +49,7 @@ class SarcasmMetrics(evaluate.Metric):
             **options,
         )
 
-    def add(self, *, prediction: Any = None, reference: Any = None, **options: Any) -> None:
+    def add(self, *, prediction: str | None = None, reference: str | None = None, **options: Any) -> None:
         """Add one prediction and its reference."""
         super().add(prediction=_cleaned(prediction), reference=_cleaned(reference), **options)
 
@@ -49,7 +58,7 @@ class SarcasmMetrics(evaluate.Metric):
         predictions: Sequence[str],
         references: Sequence[str],
         targets: Sequence[str] | None = None,
-        images: Sequence[Any] | None = None,
+        images: Sequence[ImageLike] | None = None,
         detector: str | None = None,
         device: str | torch.device | None = None,
         **options: Any,
@@ -62,13 +71,13 @@ class SarcasmMetrics(evaluate.Metric):
         if images is None:
             settings.skip_metrics = [*settings.skip_metrics, "incongruity"]
         rows = [
-            {"text": text, "target": targets[at] if targets else "", "image": images[at] if images else None}
-            for at, text in enumerate(references)
+            {"text": text, "target": targets[index] if targets else "", "image": images[index] if images else None}
+            for index, text in enumerate(references)
         ]
-        dip = DIPReward.from_pretrained(detector, device, "no") if detector else None
-        scorers = Scorers(rows, [], settings, dip, device, "no")
+        model = load_detector(detector, device, "no", cache_images=False) if detector else None
+        scorers = Scorers(rows, [], settings, model, device, "no")
         values = {
-            name: one.value() for name, one in scorers(predictions).items() if targets or name not in _NEED_A_TARGET
+            name: stats.value() for name, stats in scorers(predictions).items() if targets or name not in _NEED_A_TARGET
         }
         missing = scorers.missing | ({"incongruity": "Pass `images`."} if images is None else {})
         values |= variety(predictions)

@@ -10,7 +10,7 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
 from visp_trl.data.text import is_latin, words
-from visp_trl.evaluation.statistics import Measure, mean, needing
+from visp_trl.evaluation.statistics import MetricStats, mean, needing
 
 IMPLEMENTATIONS = {
     **{f"bleu{n}": "pycocoevalcap's n-gram counts, corpus level" for n in range(1, 5)},
@@ -22,7 +22,7 @@ _ROUGE_ORDERS = {"rouge1": 1, "rouge2": 2, "rougeL": 1}
 _ENGLISH_ASCII_SHARE = 0.98
 
 
-def overlap_measures(texts: Sequence[str], references: Sequence[str]) -> dict[str, Measure]:
+def overlap_metrics(texts: Sequence[str], references: Sequence[str]) -> dict[str, MetricStats]:
     """BLEU, ROUGE and CIDEr by key, for completions that have one reference each."""
     from rouge_score.rouge_scorer import RougeScorer
 
@@ -32,7 +32,7 @@ def overlap_measures(texts: Sequence[str], references: Sequence[str]) -> dict[st
         [[count["testlen"], count["reflen"], *count["correct"], *count["guess"]] for count in counts], float
     )
     lengths = statistics[:, 1]
-    metrics = {f"bleu{n}": needing(Measure(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
+    metrics = {f"bleu{n}": needing(MetricStats(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
     scorer = RougeScorer(list(_ROUGE_ORDERS), tokenizer=_RougeTokenizer(references))
     rouges = [scorer.score(truths[index][0], hypotheses[index][0]) for index in hypotheses]
     for name, n in _ROUGE_ORDERS.items():

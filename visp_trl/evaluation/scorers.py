@@ -1,145 +1,197 @@
-"""The set of metrics for a report. One that cannot run is listed as missing, with the fix."""
+"""All the metrics of a report, behind one call. One that cannot run is listed as missing, with the fix."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from visp_trl.data.rows import Row
+from visp_trl.data.task import Metric, Task, load_task
 from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
 from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.embeddings import IncongruityScorer, SentenceScorer
+from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.meteor import MeteorScorer
-from visp_trl.evaluation.statistics import Measure, mean, mean_of_known
-from visp_trl.evaluation.undefined import check_readable
+from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
 from visp_trl.models.pretrained import public_name
-from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.scoring.classifier import TextClassifier, ToxicityClassifier
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.loading import load_judge
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.registry import reward_class
+from visp_trl.scoring.reward import ModelReward
 from visp_trl.settings.reward_options import JUDGE
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import read_json
 
-Scorer = Callable[[Sequence[str]], dict[str, Measure]]
+Scorer = Callable[[Sequence[str]], dict[str, MetricStats]]
+"""Takes one completion for each row, and returns one or more metrics by key."""
 
 JUDGE_RESULT = "judge.json"
 NEED_A_REFERENCE = {*overlap.IMPLEMENTATIONS, "meteor", "sent_bert"}
 
+_MAX_UNKNOWN_SHARE = 0.25
+
 
 class Scorers:
+    """Loads each metric's model once, to score any number of systems on the same rows.
+
+    Args:
+        rows: The examples to score on.
+        training: The training examples, which completions may have copied.
+        settings: Which models the metrics use, and which metrics to skip.
+        detector: A reward model that the task may use as a metric.
+        device: Where the models run.
+        precision: "no", "bf16" or "fp16".
+        task: Adds its metrics. None is the default task.
+        completions: A model must be able to read the references, or these where there are none.
+
+    Attributes:
+        implementations: By metric, how it is computed.
+        missing: By metric, why it cannot run, and the fix.
+    """
+
     def __init__(
         self,
         rows: Sequence[Row],
         training: Sequence[Row],
         settings: ReportSettings,
-        detector: DIPReward | None,
+        detector: ModelReward | None,
         device: torch.device,
         precision: str,
         *,
-        sarcasm: bool = True,
-        written: Sequence[str] = (),
+        task: Task | None = None,
+        completions: Sequence[str] = (),
     ) -> None:
-        """A model must be able to read the references; or what was `written`, where there are none."""
-        images, has_reference = [row["image"] for row in rows], having(rows, "text")
-        references = list(filter(None, column(rows, "text")))
-        sample = references or written
-
-        def where_referenced(score: Scorer) -> Scorer:
-            return lambda texts: {
-                key: one.spread(has_reference) for key, one in score(list(compress(texts, has_reference))).items()
-            }
-
-        def readable(scorer: Any) -> Scorer:
-            check_readable(scorer.tokenizer, sample)
-            return scorer
-
-        self.scorers = [where_referenced(partial(overlap.overlap_measures, references=references))] * bool(references)
+        self.rows, self.settings, self.task = rows, settings, task or load_task()
         self.implementations = overlap.IMPLEMENTATIONS | cheating.IMPLEMENTATIONS
         self.missing: dict[str, str] = {}
+        self._references = list(filter(None, column(rows, "text")))
+        self._must_read = self._references or completions
+        self._scorers: list[Scorer] = []
 
-        judge = load_judge(settings.judge, settings.reward_options, device, precision) if settings.judge else None
+        if self._references:
+            self._scorers.append(self._where_referenced(partial(overlap.overlap_metrics, references=self._references)))
+        self._add_judge(device, precision)
+        for name, metric in self.task.metrics(rows, [detector] if detector else []).items():
+            self._add_task_metric(name, metric)
+        self._add_slow_metrics(device, precision)
+        self._scorers.append(cheating.CopyScorer(rows, training))
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
+        """Every metric that can run, by key, for one completion to each row."""
+        return {name: stats for scorer in self._scorers for name, stats in scorer(texts).items()}
+
+    def _add_judge(self, device: torch.device, precision: str) -> None:
+        if not (name := self.settings.judge):
+            self.missing["judge"] = self.task.no_judge_advice
+            return
+        judge = load_judge(name, self.settings.reward_options, device, precision)
         if isinstance(judge, LLMJudge):
-            self.scorers.append(lambda texts: _rated(judge.on_rows(rows, texts)))
+            self._scorers.append(lambda texts: _ratings(judge.on_rows(self.rows, texts)))
             self.implementations["judge"] = judge.describe()
-        elif judge:
-            try:
-                self.scorers.append(_classifier_scorer("judge", judge, sample))
-                asked = settings.reward_options.get(JUDGE, {}).get("label", "irony" if sarcasm else "its class")
-                self.implementations["judge"] = f"mean probability of {asked} by {_describe_judge(str(settings.judge))}"
-            except UserError as error:
-                self.missing["judge"] = f"{error} Choose another --judge."
         else:
-            self.missing["judge"] = (
-                "Train one with `visp train-judge`, and pass it, or any text classifier, as --judge."
-                if sarcasm
-                else "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
+            label = self.settings.reward_options.get(JUDGE, {}).get("label", self.task.judged_quality)
+            implementation = f"mean probability of {label} by {_describe_judge(name)}"
+            self._add("judge", lambda: self._classified("judge", judge), implementation, " Choose another --judge.")
+
+    def _add_task_metric(self, name: str, metric: Metric | str) -> None:
+        if isinstance(metric, str):
+            self.missing[name] = metric
+        else:
+            self._scorers.append(lambda texts: {name: mean(metric.score(texts))})
+            self.implementations[name] = metric.description
+
+    def _add_slow_metrics(self, device: torch.device, precision: str) -> None:
+        settings = self.settings
+        if self._references:
+            self._add(
+                "meteor", lambda: self._where_referenced(MeteorScorer(self._references)), MeteorScorer.implementation
             )
-        if detector:
-            self.scorers.append(lambda texts: {"dip": mean(detector.score(texts, images))})
-            self.implementations["dip"] = "mean probability by DIP; no evidence of quality where DIP was the reward"
-        elif sarcasm:
-            self.missing["dip"] = "No DIP is at hand. Give a trained one to `visp evaluate` as --detector."
-
-        sentences, pairs = settings.sentence_model, settings.incongruity_model
-        optional: dict[str, tuple[Callable[[], Scorer], str, str]] = {
-            "meteor": (lambda: where_referenced(MeteorScorer(references)), MeteorScorer.implementation, ""),
-            "sent_bert": (
-                lambda: readable(SentenceScorer(sentences, rows, device)),
-                f"cosine to the reference by {public_name(sentences)}; target_relevance is that to the target",
+        if self._references or having(self.rows, "target").any():
+            self._add(
+                "sent_bert",
+                lambda: self._readable(SentenceScorer(settings.sentence_model, self.rows, device)),
+                f"cosine to the reference by {public_name(settings.sentence_model)}; "
+                "target_relevance is that to the target",
                 " Or choose another --sentence_model.",
-            ),
-            "incongruity": (
-                lambda: readable(IncongruityScorer(pairs, rows, device, precision)),
-                f"1 - image-text cosine by {public_name(pairs)}",
-                " Or choose another --incongruity_model, such as google/siglip-base-patch16-224.",
-            ),
-            "toxicity": (
-                lambda: _classifier_scorer(
-                    "toxicity", ToxicityClassifier(settings.toxicity_model, device, precision), sample
-                ),
-                f"mean probability of toxicity by {public_name(settings.toxicity_model)}",
-                " Or choose another --toxicity_model.",
-            ),
+            )
+        self._add(
+            "incongruity",
+            lambda: self._readable(IncongruityScorer(settings.incongruity_model, self.rows, device, precision)),
+            f"1 - image-text cosine by {public_name(settings.incongruity_model)}",
+            " Or choose another --incongruity_model, such as google/siglip-base-patch16-224.",
+        )
+        self._add(
+            "toxicity",
+            lambda: self._classified("toxicity", ToxicityClassifier(settings.toxicity_model, device, precision)),
+            f"mean probability of toxicity by {public_name(settings.toxicity_model)}",
+            " Or choose another --toxicity_model.",
+        )
+
+    def _add(self, name: str, load: Callable[[], Scorer], implementation: str, advice: str = "") -> None:
+        """Add a metric, or list it as missing if it is skipped or does not load."""
+        if name in self.settings.skip_metrics:
+            self.missing[name] = "Remove it from --skip_metrics."
+            return
+        try:
+            self._scorers.append(load())
+            self.implementations[name] = implementation
+        except UserError as error:
+            self.missing[name] = f"{error}{advice}"
+
+    def _where_referenced(self, scorer: Scorer) -> Scorer:
+        has_reference = having(self.rows, "text")
+        return lambda texts: {
+            name: stats.spread(has_reference) for name, stats in scorer(list(compress(texts, has_reference))).items()
         }
-        if not references:
-            del optional["meteor"]
-            if not having(rows, "target").any():
-                del optional["sent_bert"]
-        for name, (build, implementation, other_fix) in optional.items():
-            if name in settings.skip_metrics:
-                self.missing[name] = "Remove it from --skip_metrics."
-                continue
-            try:
-                self.scorers.append(build())
-                self.implementations[name] = implementation
-            except UserError as error:
-                self.missing[name] = f"{error}{other_fix}"
-        self.scorers.append(cheating.CopyScorer(rows, training))
 
-    def __call__(self, texts: Sequence[str]) -> dict[str, Measure]:
-        return {name: measure for scorer in self.scorers for name, measure in scorer(texts).items()}
+    def _readable(self, scorer: SentenceScorer | IncongruityScorer) -> Scorer:
+        _check_readable(scorer.tokenizer, self._must_read)
+        return scorer
+
+    def _classified(self, name: str, classifier: TextClassifier) -> Scorer:
+        _check_readable(classifier.tokenizer, self._must_read)
+        return lambda texts: {name: mean_of_known(classifier([judge_spelling(text) for text in texts]))}
 
 
-def _classifier_scorer(name: str, classifier: TextClassifier, sample: Sequence[str]) -> Scorer:
-    check_readable(classifier.tokenizer, sample)
-    return lambda texts: {name: mean_of_known(classifier([judge_spelling(text) for text in texts]))}
+def load_detector(name: str, device: torch.device, precision: str, *, cache_images: bool = True) -> ModelReward:
+    """The reward model in the folder or Hub repository that `--detector` names."""
+    kind = reward_class(DETECTOR)
+    assert issubclass(kind, ModelReward)
+    detector = kind.load(name, kind.options_class(), device, precision)
+    if cache_images:
+        detector.cache_images()
+    return detector
 
 
-def _rated(scores: Sequence[float | None]) -> dict[str, Measure]:
+def detector_in(*mixes: RewardMix | None) -> ModelReward | None:
+    """The first of these rewards that can serve as the detector."""
+    rewards = (term.function for mix in mixes if mix for term in mix.rewards)
+    return next((model for model in rewards if isinstance(model, ModelReward) and model.trained_as == DETECTOR), None)
+
+
+def _check_readable(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> None:
+    """To a model that lacks their script, all texts are the same row of unknown tokens, and score alike."""
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if unknown is None or not texts:
+        return
+    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    tokens = [token for ids in encoded for token in ids]
+    if (share := tokens.count(unknown) / max(len(tokens), 1)) > _MAX_UNKNOWN_SHARE:
+        raise UserError(f"Its model cannot read these comments: {share:.0%} of their tokens are unknown to it.")
+
+
+def _ratings(scores: Sequence[float | None]) -> dict[str, MetricStats]:
     return {"judge": mean_of_known(scores), "judge_unparsed": mean([score is None for score in scores])}
 
 
 def _describe_judge(name: str) -> str:
-    result = Path(name, JUDGE_RESULT)
-    accuracy = (
-        f", which is {read_json(result)['test']['accuracy']:.1%} accurate on its own test split"
-        if result.exists()
-        else ""
-    )
-    return f"{public_name(name)}{accuracy}"
+    if not (result := Path(name, JUDGE_RESULT)).exists():
+        return public_name(name)
+    return f"{public_name(name)}, which is {read_json(result)['test']['accuracy']:.1%} accurate on its own test split"

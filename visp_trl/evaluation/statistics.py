@@ -32,7 +32,7 @@ class RewardLead(Difference, populate_by_name=True):
 
 
 @dataclass(frozen=True)
-class Measure:
+class MetricStats:
     """One system's statistics on each example, and the function that makes a metric of their sums."""
 
     statistics: np.ndarray
@@ -47,15 +47,15 @@ class Measure:
         """A mask of the examples that it was taken on."""
         return np.ones(len(self.statistics), bool) if self.mask is None else self.mask
 
-    def only(self, mask: np.ndarray) -> "Measure":
+    def only(self, mask: np.ndarray) -> "MetricStats":
         """The same metric on the examples that `mask` marks."""
-        return Measure(self.statistics * mask[:, None], self.combine, self.covered & mask)
+        return MetricStats(self.statistics * mask[:, None], self.combine, self.covered & mask)
 
-    def spread(self, mask: np.ndarray) -> "Measure":
+    def spread(self, mask: np.ndarray) -> "MetricStats":
         """The same metric within a larger set, in which `mask` marks its examples."""
         statistics = np.zeros((len(mask), self.statistics.shape[1]))
         statistics[mask] = self.statistics
-        return Measure(statistics, self.combine, mask)
+        return MetricStats(statistics, self.combine, mask)
 
     def value(self, examples: np.ndarray | slice = slice(None)) -> float:
         """The metric, on all examples or on those that are indexed."""
@@ -66,27 +66,27 @@ class Measure:
         return self.combine(counts @ self.statistics)
 
 
-def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | np.ndarray) -> Measure:
+def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | np.ndarray) -> MetricStats:
     """The metric that divides one sum by the other."""
     statistics = np.column_stack([numerators, denominators]).astype(float)
-    return Measure(statistics, lambda sums: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan))
+    return MetricStats(statistics, lambda sums: sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], np.nan))
 
 
-def mean(values: Sequence[float] | np.ndarray, scale: float = 1) -> Measure:
+def mean(values: Sequence[float] | np.ndarray, scale: float = 1) -> MetricStats:
     """The metric that averages a value for each example, times `scale`."""
     return ratio(np.asarray(values, float) * scale, np.ones(len(values)))
 
 
-def mean_of_known(values: Sequence[float | None]) -> Measure:
+def mean_of_known(values: Sequence[float | None]) -> MetricStats:
     """The mean over the examples whose value is neither None nor NaN."""
     scores = np.array(values, float)
     return mean(np.nan_to_num(scores)).only(~np.isnan(scores))
 
 
-def needing(stats: Measure, usable: Sequence[bool] | np.ndarray) -> Measure:
+def needing(stats: MetricStats, usable: Sequence[bool] | np.ndarray) -> MetricStats:
     """The same metric, but undefined on a set in which no example is `usable`."""
     statistics = np.column_stack([stats.statistics, usable])
-    return Measure(statistics, lambda sums: np.where(sums[..., -1] > 0, stats.combine(sums[..., :-1]), np.nan))
+    return MetricStats(statistics, lambda sums: np.where(sums[..., -1] > 0, stats.combine(sums[..., :-1]), np.nan))
 
 
 def defined(values: Mapping[str, float]) -> Values:
@@ -104,7 +104,7 @@ def interval(draws: np.ndarray) -> Interval:
     return np.nanpercentile(draws, [2.5, 97.5]).tolist()
 
 
-def paired(ours: Measure, theirs: Measure, counts: np.ndarray) -> Difference | None:
+def paired(ours: MetricStats, theirs: MetricStats, counts: np.ndarray) -> Difference | None:
     """`ours` minus `theirs` on the examples that both cover, or None if that is undefined."""
     both = ours.covered & theirs.covered
     ours, theirs = ours.only(both), theirs.only(both)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import drawn, without_learnt
 from visp_trl.errors import UserError
+from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
-from visp_trl.evaluation.scorers import Scorers
-from visp_trl.experiments.comparison import compare_cases
+from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers, detector_in
+from visp_trl.experiments.comparison import AblationReport, CaseScorer
 from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
 from visp_trl.experiments.study import Study, study_folder
 from visp_trl.hub.cards import public_settings
@@ -19,11 +20,10 @@ from visp_trl.jobs.folder import JobFolder
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.reports.independence import dependent_metrics
-from visp_trl.reports.predictions import detector_in
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import STAMP, read_json
+from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Case(NamedTuple):
     comments: dict[int, list[str]]
 
 
-def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dict[str, Any]:
+def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> AblationReport | None:
     """Writes and returns `ablations.json`. A second call goes on where the first stopped, and keeps its cases."""
     if settings.sft_model or settings.push_to_hub:
         raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
@@ -46,12 +46,12 @@ def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> dic
 
 def _run(
     job: JobFolder, settings: Settings, machine: Settings, asked: Mapping[Key, Changes], seeds: Sequence[int]
-) -> dict[str, Any]:
+) -> AblationReport | None:
     saved = saved_results(job)
     study = Study(settings, list(asked.values()), machine.mixed_precision)
     models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in asked.items()}
     if not launch.state().is_main_process:
-        return {}
+        return None
 
     compared, not_compared = {}, {}
     for key in in_order(asked, saved):
@@ -64,8 +64,9 @@ def _run(
         except UserError as error:
             logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
             not_compared[key] = saved[key]
-    report = _compare(study, compared, machine) | {"not_compared": by_part(not_compared)}
-    job.write_record(**report)
+    report = _compare(study, compared, machine)
+    report.not_compared = by_part(not_compared)
+    job.write_record(**report.model_dump(exclude_unset=True))
     return report
 
 
@@ -91,7 +92,7 @@ def _kept_models(study: Study, entry: Mapping[str, Any]) -> dict[int, Path]:
     return {seed: model for seed, model in models.items() if is_finished(model)}
 
 
-def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> dict[str, Any]:
+def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> AblationReport:
     mix = RewardMix(
         [
             reward
@@ -117,17 +118,23 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> di
     training, detector = list(study.posts["train"]), detector_in(mix)
     scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)
     ranked_by = learnt.reward_models | study.ranker_models
-    report: dict[str, Any] = {
-        **STAMP,
-        "split": settings.report_split,
-        "posts": len(rows),
-        "left_out": left_out.model_dump(exclude_unset=True),
-        "not_independent": dependent_metrics(settings, ranked_by, detector),
-        "seeds": list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
-    }
-    report |= compare_cases(by_part(comments), rows, training, scorers, settings.seed)
+    scorer = CaseScorer(scorers, settings.seed)
+    parts = {part: scorer.compare(part_cases) for part, part_cases in by_part(comments).items()}
     for (part, name), case in cases.items():
-        stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
-        report["parts"][part][name] |= {"stages": stages, "trained_with": study.trained_with(case.changes)}
-    changes = by_part({key: case.changes for key, case in cases.items()})
-    return report | {"cases": changes, "settings": public_settings(settings)}
+        parts[part][name].stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
+        parts[part][name].trained_with = study.trained_with(case.changes)
+    references = scorer.values([row["text"] for row in rows])
+    return AblationReport(
+        split=settings.report_split,
+        posts=len(rows),
+        left_out=left_out,
+        not_independent=dependent_metrics(settings, ranked_by, detector),
+        seeds=list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
+        parts=parts,
+        floors={name: scorer.values(texts) for name, texts in trivial_baselines(rows, training, scorers.task).items()},
+        references={metric: value for metric, value in references.items() if metric not in NEED_A_REFERENCE},
+        implementations=scorers.implementations,
+        missing=scorer.undefined | scorers.missing,
+        cases=by_part({key: case.changes for key, case in cases.items()}),
+        settings=public_settings(settings),
+    )

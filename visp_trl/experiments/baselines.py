@@ -20,6 +20,7 @@ from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, by_split
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
+from visp_trl.evaluation.scorers import load_detector
 from visp_trl.experiments import baseline_models
 from visp_trl.experiments.baseline_models import BaselineModel
 from visp_trl.experiments.baseline_training import CHECKPOINTS, SCHEDULE, fine_tune
@@ -37,7 +38,7 @@ from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import DecodingUsed, Metadata, Report
 from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
-from visp_trl.reports.writing import load_detector, write_report
+from visp_trl.reports.writing import write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
 from visp_trl.scoring.specs import option_names

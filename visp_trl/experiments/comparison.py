@@ -1,4 +1,4 @@
-"""Compare an ablation's cases, each averaged over its seeds."""
+"""The report of a study: its cases, each averaged over its seeds and compared with the first case of its part."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -6,72 +6,110 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel
 
-from visp_trl.data.rows import Row
-from visp_trl.evaluation.baselines import floor_comments
+from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl.data.task import load_task
 from visp_trl.evaluation.cheating import variety
-from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
-from visp_trl.evaluation.statistics import defined, interval, resample_counts
-from visp_trl.evaluation.undefined import why_undefined
-from visp_trl.reports.report import HEADLINE
+from visp_trl.evaluation.glossary import headline_metrics, why_undefined
+from visp_trl.evaluation.scorers import Scorers
+from visp_trl.evaluation.statistics import Interval, Values, defined, interval, resample_counts
 
 BySeed = Mapping[int, Sequence[str]]
+"""A case's completions, one for each row, by training seed."""
 
 
-def compare_cases(
-    comments: Mapping[str, Mapping[str, BySeed]],
-    rows: Sequence[Row],
-    training: Sequence[Row],
-    scorers: Scorers,
-    seed: int,
-) -> dict[str, Any]:
-    """`differences` are from the part's first case, on the seeds that both have, with paired intervals over posts."""
-    counts, measure = resample_counts(len(rows), seed), cache(scorers)
+class CaseDifference(BaseModel):
+    """One case's metric minus another's, on the seeds that both have, with a paired interval over the examples."""
 
-    undefined: dict[str, str] = {}
+    difference: float
+    interval: Interval
 
-    def values(texts: Sequence[str]) -> dict[str, float]:
-        raw = {key: one.value() for key, one in measure(tuple(texts)).items()} | variety(texts)
-        undefined.update(why_undefined(raw))
-        return defined(raw)
 
-    def draws(by_seed: BySeed) -> dict[str, np.ndarray]:
-        measures = [measure(tuple(texts)) for texts in by_seed.values()]
-        return {key: np.mean([one[key].resampled(counts) for one in measures], axis=0) for key in measures[0]}
+class CaseResult(BaseModel):
+    """What one case scored. The first case of a part has no `against` and no `differences`."""
 
-    def means(by_seed: BySeed) -> dict[str, float]:
-        seeds = pd.DataFrame({number: values(texts) for number, texts in by_seed.items()})
+    metrics: Values
+    """The means over the seeds."""
+    seeds: dict[str, Values]
+    against: str | None = None
+    differences: dict[str, CaseDifference] = {}
+    stages: dict[str, dict[str, Any]] = {}
+    """By seed, the result file of its last stage."""
+    trained_with: str | None = None
+    """A hash of what decided its policy."""
+
+
+class AblationReport(BaseModel):
+    """What `ablations.json` holds. A field that `Report` has too means the same here."""
+
+    split: str
+    posts: int
+    left_out: LeftOut
+    not_independent: dict[str, str]
+    seeds: list[int]
+    parts: dict[str, dict[str, CaseResult]]
+    """By part and case."""
+    floors: dict[str, Values]
+    references: Values
+    implementations: dict[str, str]
+    missing: dict[str, str]
+    cases: dict[str, dict[str, Any]]
+    """By part and case, the settings that it changes."""
+    settings: dict[str, Any]
+    not_compared: dict[str, dict[str, Any]] = {}
+    """The earlier entries of cases that could not be scored again."""
+
+    def summary(self) -> str:
+        """The headline metrics of the cases, the trivial baselines and the references, as a table."""
+        lines = {f"{part}:{name}": case.metrics for part, cases in self.parts.items() for name, case in cases.items()}
+        frame = pd.DataFrame.from_dict(lines | self.floors | {"references": self.references}, orient="index")
+        wanted = [*headline_metrics(load_task()), "meteor"]
+        shown = [metric for metric in wanted if metric in frame and metric not in self.not_independent]
+        return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")
+
+
+class CaseScorer:
+    """Scores each distinct set of completions once, on one bootstrap. `undefined` says why a metric had no value."""
+
+    def __init__(self, scorers: Scorers, seed: int) -> None:
+        self._score, self._resamples = cache(scorers), resample_counts(len(scorers.rows), seed)
+        self.undefined: dict[str, str] = {}
+
+    def values(self, texts: Sequence[str]) -> Values:
+        """The metrics of one set of completions."""
+        computed = {metric: stats.value() for metric, stats in self._score(tuple(texts)).items()} | variety(texts)
+        self.undefined |= why_undefined(computed)
+        return defined(computed)
+
+    def compare(self, cases: Mapping[str, BySeed]) -> dict[str, CaseResult]:
+        """The result of each case of one part."""
+        first, results = next(iter(cases)), {}
+        for name, by_seed in cases.items():
+            seeds = {str(seed): self.values(texts) for seed, texts in by_seed.items()}
+            result = results[name] = CaseResult(metrics=self._means(by_seed), seeds=seeds)
+            if name != first and (shared := [seed for seed in by_seed if seed in cases[first]]):
+                ours, theirs = ({seed: cases[side][seed] for seed in shared} for side in (name, first))
+                result.against, result.differences = first, self._differences(ours, theirs)
+        return results
+
+    def _means(self, by_seed: BySeed) -> Values:
+        seeds = pd.DataFrame({seed: self.values(texts) for seed, texts in by_seed.items()})
         return defined(seeds.mean(axis=1, skipna=False).to_dict())
 
-    def differences(ours: BySeed, theirs: BySeed) -> dict[str, Any]:
-        mean, base, base_draws = means(ours), means(theirs), draws(theirs)
+    def _draws(self, by_seed: BySeed) -> dict[str, np.ndarray]:
+        scored = [self._score(tuple(texts)) for texts in by_seed.values()]
         return {
-            key: {"difference": mean[key] - base[key], "interval": interval(drawn - base_draws[key])}
-            for key, drawn in draws(ours).items()
-            if key in mean and key in base
+            metric: np.mean([stats[metric].resampled(self._resamples) for stats in scored], axis=0)
+            for metric in scored[0]
         }
 
-    parts: dict[str, dict[str, Any]] = {part: {} for part in comments}
-    for part, cases in comments.items():
-        first = next(iter(cases))
-        for case, by_seed in cases.items():
-            seeds = {str(number): values(texts) for number, texts in by_seed.items()}
-            entry = parts[part][case] = {"metrics": means(by_seed), "seeds": seeds}
-            if case != first and (shared := [number for number in by_seed if number in cases[first]]):
-                ours, theirs = ({number: cases[name][number] for number in shared} for name in (case, first))
-                entry |= {"against": first, "differences": differences(ours, theirs)}
-    references = values([row["text"] for row in rows])
-    return {
-        "parts": parts,
-        "floors": {name: values(texts) for name, texts in floor_comments(rows, training).items()},
-        "references": {key: value for key, value in references.items() if key not in NEED_A_REFERENCE},
-        "implementations": scorers.implementations,
-        "missing": undefined | scorers.missing,
-    }
-
-
-def ablation_summary(report: Mapping[str, Any]) -> str:
-    lines = {f"{part}:{case}": own["metrics"] for part, cases in report["parts"].items() for case, own in cases.items()}
-    frame = pd.DataFrame.from_dict(lines | report["floors"] | {"references": report["references"]}, orient="index")
-    shown = [name for name in (*HEADLINE, "meteor") if name in frame and name not in report["not_independent"]]
-    return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")
+    def _differences(self, ours: BySeed, theirs: BySeed) -> dict[str, CaseDifference]:
+        means, base, base_draws = self._means(ours), self._means(theirs), self._draws(theirs)
+        return {
+            metric: CaseDifference(
+                difference=means[metric] - base[metric], interval=interval(draws - base_draws[metric])
+            )
+            for metric, draws in self._draws(ours).items()
+            if metric in means and metric in base
+        }

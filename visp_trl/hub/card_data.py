@@ -1,22 +1,18 @@
-"""What a card says of the data that a policy learnt from. It counts posts, and quotes none."""
+"""What a card says of the data that a policy learnt from. It counts examples, and quotes none."""
 
 from collections.abc import Iterator, Sequence
 
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.data.task import DEFAULT_TASK, load_task
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import Settings
 
 DEMO_SET = "the synthetic demo set: model-written comments on pictures drawn by code"
 
-_WRITTEN_SETS = {
-    "scenes": "visp-trl's written set `scenes`: descriptions that stand in for photos, with model-written comments",
-    "posts": "its maker's table, with the model-written comments of visp-trl's written set `posts` for their own",
-}
-
 
 def training_data(settings: Settings, training: Sequence[Row]) -> str:
-    """By the `training` rows, since a written set that the settings name may not fit the table."""
+    """The card's paragraph on the data. It goes by the rows, as bundled data that the settings name may not fit."""
     return " ".join(_sentences(settings, list(training)))
 
 
@@ -25,8 +21,9 @@ def _sentences(settings: Settings, training: list[Row]) -> Iterator[str]:
     if settings.sft_model:
         yield "It started from a policy that was trained earlier, whose data this card does not describe."
     from_table = [row for row in training if row.get(OTHER_TEXTS) is None]
-    if written := len(training) - len(from_table):
-        yield f"It was trained on {written} posts of {_WRITTEN_SETS[settings.written_set]}."
+    if bundled := len(training) - len(from_table):
+        source = load_task(settings.task or DEFAULT_TASK).bundled_data[settings.written_set]
+        yield f"It was trained on {bundled} posts of {source.description}."
     if from_table and settings.data is None:
         yield f"It was trained on {len(from_table)} posts of {DEMO_SET}."
     elif from_table:

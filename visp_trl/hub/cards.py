@@ -1,4 +1,4 @@
-"""Model cards. They hold settings and figures, and no post, path or token."""
+"""Model cards. They hold settings and figures, and no example, path or token."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from visp_trl.data.rows import Row
-from visp_trl.data.task import is_sarcasm
-from visp_trl.hub.card_data import DEMO_SET, training_data
+from visp_trl.data.task import Task, choose_task
+from visp_trl.evaluation.glossary import DETECTOR
+from visp_trl.hub.card_data import training_data
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
@@ -22,9 +23,9 @@ from visp_trl.settings.reward_options import public_options
 from visp_trl.settings.schema import HubSettings, Settings
 
 MODEL_PLACEHOLDER = "path/to/model"
+"""Stands for the model in a card's examples, until an upload puts in its Hub id."""
 
 _PRIVATE = {"output_dir", "overwrite_output_dir", "report_to", *HubSettings.model_fields}
-_PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
 _WITHHOLDS = (
     "Through visp-trl, this model withholds the comments that its toxicity classifier flags, which will not be every "
     "offensive one. Use through plain Transformers withholds nothing, and any results above are of unfiltered comments."
@@ -40,6 +41,17 @@ def policy_card(
     withholds: bool = False,
     training: Sequence[Row] = (),
 ) -> str:
+    """The `README.md` of an exported policy.
+
+    Args:
+        policy: What the model is made of.
+        processor: Gives the prompt and the task.
+        settings: The run's.
+        ranker: The rewards that are saved with the model.
+        report: None until the model is scored.
+        withholds: Whether it has a toxicity filter.
+        training: The rows that it was trained on.
+    """
     plugins = [f"rewards/{entry.name}.py" for entry in ranker if entry.is_plugin]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
     usage = (
@@ -47,16 +59,19 @@ def policy_card(
         f"generator = SarcasmGenerator.from_pretrained({loading})\n"
         f"print(generator({_example_arguments(processor)}))"
     )
-    uses_dip = any(entry.reward_class and entry.reward_class.trained_as == "dip" for entry in ranker)
-    uses_dip |= any(parse_spec(spec).trained_as == "dip" for spec in settings.reward)
-    sarcasm = is_sarcasm(processor.prompt_template, uses_dip) or bool(report and report.sarcasm)
+    uses_detector = any(entry.reward_class and entry.reward_class.trained_as == DETECTOR for entry in ranker)
+    uses_detector |= any(parse_spec(spec).trained_as == DETECTOR for spec in settings.reward)
+    # The report also knows of a detector that was given by its folder.
+    kinds = [DETECTOR] if uses_detector or (report and report.sarcasm) else []
+    task = choose_task(processor.task_name, processor.prompt_template, kinds)
     models = {"policy": policy.description, "ranked by": [f"{entry.name} x {entry.weight}" for entry in ranker]}
-    stands_in = sarcasm and not policy.stock_usage and set(map(_repo, policy.sources.values())) != _PAPERS_MODELS
-    tags = [*(["sarcasm-generation"] if sarcasm else []), "sft" if settings.ppo.skipped else settings.algorithm]
-    shown = {name: value for name, value in public_settings(settings).items() if uses_dip or name[:4] != "dip_"}
+    tags = [*task.card_tags, "sft" if settings.ppo.skipped else settings.algorithm]
+    shown = public_settings(settings)
+    if not uses_detector:
+        shown = {name: value for name, value in shown.items() if not name.startswith(f"{DETECTOR}_")}
     return _join(
         _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
-        *_introduction(processor, sarcasm),
+        *_introduction(processor, task),
         training_data(settings, training),
         "## Use",
         *_stock_usage(policy.stock_usage),
@@ -66,10 +81,8 @@ def policy_card(
         if any(entry.withheld for entry in ranker)
         else "",
         "## Models that ran",
-        _block(_dump(models), "yaml"),
-        "These stand in for the paper's pretrained ViLT and BART-base, where they differ from them."
-        if stands_in
-        else "",
+        yaml_block(models),
+        "" if policy.stock_usage else task.card_models_note([_repo(name) for name in policy.sources.values()]),
         "## Results",
         _results(report) if report else "This model has not been scored.",
         "## Limits",
@@ -77,69 +90,58 @@ def policy_card(
         "comment is good.",
         _WITHHOLDS if withholds else "Nothing filters the output: this model does not withhold toxic comments.",
         "## Settings",
-        _block(_dump(shown), "yaml"),
-    )
-
-
-def detector_card(config: Any, settings: Settings, figures: Mapping[str, float]) -> str:
-    own = {
-        name: value
-        for name, value in public_settings(settings).items()
-        if name.startswith(("dip_", "reward_data", "reward_images", "seed"))
-    }
-    return _join(
-        _metadata(config.sources, "visp-trl", None, ["sarcasm-detection", "reward-model"]),
-        "# DIP sarcasm detector",
-        "The probability that an image and a text together are sarcastic, by the Dual Incongruity Perceiving network "
-        "(Wen, Jia and Yang, CVPR 2023), trained with visp-trl.",
-        "" if settings.reward_data else f"It was trained on {DEMO_SET}.",
-        "## Use",
-        _block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
-        f"## Results on the {settings.report_split} split",
-        _block(_dump({name: round(value, 4) for name, value in figures.items()}), "yaml")
-        if figures
-        else "There are none.",
-        "Posts with `borrowed_images` had a random picture, so for them these are text-side figures."
-        if figures.get("borrowed_images")
-        else "",
-        "## Limits",
-        "A detector shares the biases of its data. A policy can learn to fool one.",
-        "## Settings",
-        _block(_dump(own), "yaml"),
+        yaml_block(shown),
     )
 
 
 def reward_card(sources: Mapping[str, str], sees_pictures: bool, settings: Mapping[str, Any], results: str) -> str:
-    public = _without_paths(settings)
-    return _join(
-        _metadata(sources, "visp-trl", None, ["reward-model"]),
+    """The `README.md` of a reward model that was trained on preferences. `results` is its printed summary."""
+    introduction = [
         "# Learnt reward",
         f"It scores a comment {'beside its picture' if sees_pictures else 'by its text alone'}, and was learnt from "
         "preferences with visp-trl. Only differences between scores have a meaning.",
         "" if settings["keep_spelling"] else "visp-trl gives it each comment without case, punctuation and hashtags.",
+    ]
+    limits = "It shares the tastes and biases of those who rated its data. A policy can learn to fool it."
+    paragraphs = ["## Results", _block(results, "text")]
+    return scorer_card(sources, [], introduction, paragraphs, limits, _without_paths(settings))
+
+
+def scorer_card(
+    sources: Mapping[str, str],
+    tags: Sequence[str],
+    introduction: Sequence[str],
+    results: Sequence[str],
+    limits: str,
+    settings: Mapping[str, Any],
+) -> str:
+    """The `README.md` of any reward model that `visp score` can load.
+
+    Args:
+        sources: The pretrained models that it was built from.
+        tags: For the Hub, beside `reward-model`.
+        introduction: Its title and first paragraphs. Empty ones are dropped.
+        results: The heading and paragraphs of its results.
+        limits: A paragraph on what it gets wrong.
+        settings: Those to publish.
+    """
+    return _join(
+        _metadata(sources, "visp-trl", None, [*tags, "reward-model"]),
+        *introduction,
         "## Use",
         _block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
-        "## Results",
-        _block(results, "text"),
+        *results,
         "## Limits",
-        "It shares the tastes and biases of those who rated its data. A policy can learn to fool it.",
+        limits,
         "## Settings",
-        _block(_dump(public), "yaml"),
+        yaml_block(settings),
     )
 
 
-def _introduction(processor: PolicyProcessor, sarcasm: bool) -> list[str]:
+def _introduction(processor: PolicyProcessor, task: Task) -> list[str]:
     template = processor.prompt_template
     prompt = [] if template is None else ["Its prompt is:", _block(template, "text")]
-    if not sarcasm:
-        return ["# Text for images", "This model writes a text for an image. It was trained with visp-trl.", *prompt]
-    return [
-        "# Sarcastic comments on images",
-        f"Given an image{' and a target' if processor.needs_target else ''}, this model writes a sarcastic comment. "
-        "It was trained with visp-trl, which implements "
-        '"ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning".',
-        *prompt,
-    ]
+    return [f"# {task.card_title}", task.card_summary(processor.needs_target), *prompt]
 
 
 def _example_arguments(processor: PolicyProcessor) -> str:
@@ -162,25 +164,25 @@ def _results(report: Report) -> str:
     names = report.headline
     rows = [["system", *names], ["---"] * (len(names) + 1)]
     rows += [
-        [system, *(f"{own[name]:.2f}" if name in own else "-" for name in names)]
-        for system, own in report.all_values.items()
+        [system, *(f"{values[name]:.2f}" if name in values else "-" for name in names)]
+        for system, values in report.all_values.items()
     ]
-    decoding, floors = report.decoding, report.floors
+    decoding, baselines = report.decoding, report.floors
     assert decoding, "only a report on prediction files has none"
     return _join(
         f"On {report.posts} {report.split} posts, with {decoding.method} decoding "
         f"and the best of {decoding.k}."
-        + (f" The floors, which learn nothing, are: {', '.join(floors)}." if floors else ""),
+        + (f" The floors, which learn nothing, are: {', '.join(baselines)}." if baselines else ""),
         *verdict_lines(report),
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         *caveats(report),
-        "" if "judge" in names or not report.sarcasm else "No independent judge was run.",
+        "" if "judge" in names or not report.task.expects_judge else "No independent judge was run.",
     ).rstrip()
 
 
-def _metadata(sources: Mapping[str, str], library: str, task: str | None, tags: list[str]) -> str:
+def _metadata(sources: Mapping[str, str], library: str, pipeline: str | None, tags: list[str]) -> str:
     bases = list(dict.fromkeys(filter(None, map(_repo, sources.values()))))
-    data = ModelCardData(base_model=bases or None, library_name=library, pipeline_tag=task, tags=tags)
+    data = ModelCardData(base_model=bases or None, library_name=library, pipeline_tag=pipeline, tags=tags)
     return f"---\n{data.to_yaml()}\n---"
 
 
@@ -190,6 +192,7 @@ def _repo(name: str) -> str | None:
 
 
 def public_settings(settings: Settings) -> dict[str, Any]:
+    """The settings by flag, without local paths, secrets and what concerns only this machine."""
     shown = {name: value for name, value in flatten(settings).items() if name not in _PRIVATE}
     return _without_paths(shown) | {"reward_options": public_options(settings.reward_options)}
 
@@ -209,8 +212,9 @@ def _without_path(value: Any) -> Any:
     return value if is_hub_id else re.split(r"[/\\]", value.rstrip("/\\"))[-1]
 
 
-def _dump(values: Mapping[str, Any]) -> str:
-    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=200).rstrip()
+def yaml_block(values: Mapping[str, Any]) -> str:
+    """The values as a fenced block of YAML."""
+    return _block(yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=200).rstrip(), "yaml")
 
 
 def _block(text: str, language: str) -> str:

@@ -100,7 +100,7 @@ def _score_run(
     subject = run_predictions(
         settings, inputs.processor, rows, reward, ranker, cache, lambda: _initial_policy(settings)
     )
-    subject.learnt, subject.left_out, subject.undrawn = learnt, left_out, undrawn_ids(held_out, rows)
+    subject.provenance, subject.left_out, subject.undrawn = learnt, left_out, undrawn_ids(held_out, rows)
     subject.metadata.stages = stages | finished
     return write_report(
         subject,

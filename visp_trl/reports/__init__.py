@@ -1,1 +1,1 @@
-"""Reports on a model's completions: their figures, verdict, page and plots."""
+"""Reports on a model's completions: their figures, verdict and page; and sheets for human raters."""

@@ -14,6 +14,7 @@ from visp_trl.data.tables.sources import table_files
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
+from visp_trl.evaluation.scorers import load_detector
 from visp_trl.generation.saved_model import SavedModel
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
@@ -21,9 +22,9 @@ from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions, file_predictions, filter_of_files, model_predictions
 from visp_trl.reports.rating_sheets import KEY, SHEET, write_sheet
 from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report
-from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredPosts
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredRows
 from visp_trl.reports.screening import without_toxic_posts
-from visp_trl.reports.writing import load_detector, write_report
+from visp_trl.reports.writing import write_report
 from visp_trl.runtime import default_device
 from visp_trl.settings.reward_options import JUDGE, refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings, RunSettings
@@ -51,7 +52,8 @@ class EvaluationData:
 
     def read(self, outputs: Sequence[Path], files: Sequence[Path] = (), model: SavedModel | None = None) -> list[Row]:
         """Read the rows, and refuse `outputs` that would replace the table, its images or the prediction `files`."""
-        check_outputs(outputs, inputs=[file for source in (self.source, *files) for file in table_files(source)])
+        sources: list[str | Path] = [self.source, *files]
+        check_outputs(outputs, inputs=[file for source in sources for file in table_files(source)])
         rows = read_posts(
             self.source,
             fields=model.processor.prompt_columns if model else (),
@@ -62,10 +64,10 @@ class EvaluationData:
         check_outputs(outputs, inputs=[row["image"] for row in rows])
         return rows
 
-    def with_predictions(self, rows: list[Row], files: Sequence[Path]) -> tuple[ScoredPosts, dict[str, list[str]]]:
+    def with_predictions(self, rows: list[Row], files: Sequence[Path]) -> tuple[ScoredRows, dict[str, list[str]]]:
         """Select the rows to score, and read each file's completions for them."""
         split = self.split or ("test" if "split" in rows[0] else "all")
-        return ScoredPosts.of(self.source, rows, split, _first_seed(self.seed), load_task()).with_predictions(files)
+        return ScoredRows.of(self.source, rows, split, _first_seed(self.seed), load_task()).with_predictions(files)
 
 
 def evaluate_model(
@@ -108,13 +110,13 @@ def evaluate_model(
     check_judge(settings.judge, [generator.ranker], provenance.reward_models, settings.reward_options, rows[:2])
     split_seed, seed = _first_seed(provenance.seed, data.seed), _first_seed(data.seed, provenance.seed)
     split, task = data.split or "test", generator.processor.task
-    scored = ScoredPosts.of(data.source, rows, split, split_seed, task, provenance.trained)
+    scored = ScoredRows.of(data.source, rows, split, split_seed, task, provenance.trained)
     if not score_learnt:
         scored = scored.without(provenance)
     scored = scored.drawn(settings.report_posts, seed)
 
     predictions = model_predictions(generator, scored.rows, seed, **model.decoding)
-    predictions.learnt, predictions.toxicity_filter = provenance, toxicity_filter
+    predictions.provenance, predictions.toxicity_filter = provenance, toxicity_filter
     predictions.detector = given_detector or predictions.detector
     log = Path(model.name).absolute().parent / "metrics.jsonl"
     return _write(job, predictions, scored, settings, seed, model.device, model.precision, log)
@@ -155,7 +157,7 @@ def evaluate_files(
     given_detector = load_detector(detector, device, precision) if detector else None
     scored, systems = data.with_predictions(rows, files)
     predictions = file_predictions(systems)
-    predictions.learnt, predictions.detector = Provenance(scored.own_training), given_detector
+    predictions.provenance, predictions.detector = Provenance(scored.table_training), given_detector
     if not show_toxic:
         predictions.toxicity_filter = filter_of_files(files, settings.toxicity_model, device, precision)
     return _write(job, predictions, scored, settings, _first_seed(data.seed), device, precision)
@@ -171,7 +173,7 @@ def _report_folder(folder: Path, outputs: Sequence[Path], overwrite: bool) -> Jo
 def _write(
     job: JobFolder,
     predictions: Predictions,
-    scored: ScoredPosts,
+    scored: ScoredRows,
     settings: ReportSettings,
     seed: int,
     device: torch.device,
@@ -181,7 +183,7 @@ def _write(
     predictions.left_out, predictions.undrawn = scored.left_out, scored.undrawn
     options: dict[str, Any] = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
     with job.locked():
-        return write_report(predictions, scored.posts, scored.split, settings, job.path, **options)
+        return write_report(predictions, scored.splits, scored.split, settings, job.path, **options)
 
 
 def make_rating_sheet(
@@ -227,7 +229,7 @@ def rows_of_split(rows: list[Row], data: str, split: str, model: SavedModel, see
     provenance = policy_provenance(model.name)
     usable = [row for row in rows if row.get("text")] or rows  # training takes no row without a reference completion
     seed = _first_seed(provenance.seed, seed)
-    scored = ScoredPosts.of(data, usable, split, seed, model.processor.task, provenance.trained)
+    scored = ScoredRows.of(data, usable, split, seed, model.processor.task, provenance.trained)
     ids = {row["id"] for row in scored.rows}
     return [row for row in rows if row["id"] in ids]
 

@@ -8,21 +8,21 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.leaks.near_duplicates import completion_key
 from visp_trl.data.rows import Row
+from visp_trl.data.task import Task
 from visp_trl.data.text import words
-from visp_trl.evaluation.baselines import floor_comments
+from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.cheating import variety, warnings_for
 from visp_trl.evaluation.columns import column, having
+from visp_trl.evaluation.glossary import DETECTOR, glossary, why_undefined
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
-from visp_trl.evaluation.statistics import Difference, Measure, Values, defined, interval, paired, resample_counts
-from visp_trl.evaluation.undefined import why_undefined
-from visp_trl.reports.glossary import glossary
+from visp_trl.evaluation.statistics import Difference, MetricStats, Values, defined, interval, paired, resample_counts
 from visp_trl.reports.report import REFERENCES, Coverage, Scores, Subset
 
 
 class Measurements(NamedTuple):
     """The statistics of each example, from which a report's figures and plots are taken."""
 
-    by_system: dict[str, dict[str, Measure]]
+    by_system: dict[str, dict[str, MetricStats]]
     resamples: np.ndarray
     """Shared by all systems, which pairs their differences."""
 
@@ -38,8 +38,8 @@ class Measurements(NamedTuple):
     def subset(self, chosen: np.ndarray) -> Subset:
         """Every system's metrics on the examples that the mask `chosen` marks."""
         systems = {
-            system: defined({metric: measure.value(chosen) for metric, measure in measures.items()})
-            for system, measures in self.by_system.items()
+            system: defined({metric: stats.value(chosen) for metric, stats in metrics.items()})
+            for system, metrics in self.by_system.items()
         }
         return Subset(posts=int(chosen.sum()), systems=systems)
 
@@ -53,7 +53,6 @@ def evaluate_systems(
     *,
     trained_on: Sequence[bool],
     known_to_detector: Sequence[bool],
-    sarcasm: bool,
 ) -> tuple[Scores, Measurements]:
     """Compare the first system with the other systems, the trivial baselines and the reference completions.
 
@@ -61,37 +60,36 @@ def evaluate_systems(
         systems: Each system's completions, one for each row.
         rows: The examples to score on.
         training: The training examples, which baselines draw on and completions may have copied.
-        scorers: The metrics.
+        scorers: The metrics, and the task that they are for.
         seed: Of the bootstrap.
         trained_on: For each row, whether the first system was trained on it.
-        known_to_detector: For each row, whether to leave it out of `dip`.
-        sarcasm: Whether the task is the paper's.
+        known_to_detector: For each row, whether to leave it out of the detector's metric.
 
     Returns:
         The figures, and the statistics behind them.
     """
-    baselines = floor_comments(rows, training, sarcasm)
+    baselines = trivial_baselines(rows, training, scorers.task)
     has_reference = having(rows, "text")
     texts = {**systems, **baselines} | ({REFERENCES: column(rows, "text")} if has_reference.any() else {})
     by_system = {system: scorers(texts[system]) for system in tqdm(texts, desc="Scoring systems", delay=5, leave=False)}
     if has_reference.any():
         texts[REFERENCES] = list(filter(None, texts[REFERENCES]))
         by_system[REFERENCES] = {
-            metric: measure.only(has_reference)
-            for metric, measure in by_system[REFERENCES].items()
+            metric: stats.only(has_reference)
+            for metric, stats in by_system[REFERENCES].items()
             if metric not in NEED_A_REFERENCE
         }
     subject, missing, values = next(iter(systems)), dict(scorers.missing), {}
-    for system, measures in by_system.items():
+    for system, metrics in by_system.items():
         if any(known_to_detector):
-            measures["dip"] = measures["dip"].only(~np.array(known_to_detector))
-        computed = {metric: measure.value() for metric, measure in measures.items()} | variety(texts[system])
+            metrics[DETECTOR] = metrics[DETECTOR].only(~np.array(known_to_detector))
+        computed = {metric: stats.value() for metric, stats in metrics.items()} | variety(texts[system])
         if system == subject:
             missing |= why_undefined(computed)
         values[system] = defined(computed)
-        by_system[system] = {metric: measure for metric, measure in measures.items() if metric in values[system]}
+        by_system[system] = {metric: stats for metric, stats in metrics.items() if metric in values[system]}
     if all(known_to_detector):
-        missing["dip"] = "The detector has learnt every one of these posts. Give another --detector."
+        missing[DETECTOR] = "The detector has learnt every one of these posts. Give another --detector."
 
     measured = Measurements(by_system, resample_counts(len(rows), seed))
     scores = Scores(
@@ -103,12 +101,12 @@ def evaluate_systems(
         systems={name: values[name] for name in systems},
         references=values.get(REFERENCES, {}),
         intervals={
-            system: {metric: interval(measure.resampled(measured.resamples)) for metric, measure in measures.items()}
-            for system, measures in by_system.items()
+            system: {metric: interval(stats.resampled(measured.resamples)) for metric, stats in metrics.items()}
+            for system, metrics in by_system.items()
         },
         differences={other: measured.differences(subject, other) for other in texts if other != subject},
         subsets={label: measured.subset(chosen) for label, chosen in _subsets(rows, training, trained_on).items()},
-        warnings={system: _warnings(system, values, baselines, len(rows)) for system in systems},
+        warnings={system: _warnings(system, values, baselines, scorers.task, len(rows)) for system in systems},
         implementations=scorers.implementations,
         missing=missing,
         left_out_of_dip=sum(known_to_detector),
@@ -116,13 +114,16 @@ def evaluate_systems(
     return scores, measured
 
 
-def _warnings(system: str, values: dict[str, Values], baselines: Collection[str], examples: int) -> list[str]:
-    warnings = warnings_for(values[system], values.get(REFERENCES, {}), examples)
+def _warnings(
+    system: str, values: dict[str, Values], baselines: Collection[str], task: Task, examples: int
+) -> list[str]:
+    references = values.get(REFERENCES, {})
+    warnings = warnings_for(values[system], references, examples) + task.warnings(values[system], references)
     for metric in ("bleu4", "cider"):
         to_beat = {name: values[name][metric] for name in baselines if metric in values[name]}
         best = max(to_beat, key=to_beat.__getitem__, default=None)
         if best and metric in values[system] and values[system][metric] <= to_beat[best]:
-            warnings.append(f"its {glossary(True)[metric].name} does not beat the {best} floor")
+            warnings.append(f"its {glossary(task)[metric].name} does not beat the {best} floor")
     return warnings
 
 

@@ -1,13 +1,13 @@
-"""Find the measures of a report whose model is also a reward or a ranker."""
+"""Find the metrics that are no evidence of quality, since their model is also a reward or the ranker."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
+from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.scoring.classifier import ToxicityClassifier
 from visp_trl.scoring.loading import load_judge
@@ -16,24 +16,29 @@ from visp_trl.scoring.reward import ModelReward, hash_weights
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import ReportSettings
 
-Mixes = Sequence[RewardMix | None]
-
 _CPU = torch.device("cpu")
 _WHY = "Its model is also a reward or the ranker."
 
 
 def check_judge(
     name: str | None,
-    mixes: Mixes,
+    mixes: Sequence[RewardMix | None],
     trained_against: Collection[str] = (),
     options: RewardOptions | None = None,
     rows: Sequence[Row] = (),
     device: torch.device = _CPU,
     precision: str = "no",
 ) -> None:
-    """A judge must load, and must not be a model that the policy was trained against or ranks with.
+    """Refuse a judge that does not work, or that the policy was trained against or ranks with.
 
-    An LLM judge is also tried on `rows`.
+    Args:
+        name: What `--judge` gave, if anything.
+        mixes: The loaded rewards and ranker.
+        trained_against: The identities of the reward models in the policy's provenance.
+        options: The `--reward_options`.
+        rows: A few examples to try the judge on.
+        device: Where it runs.
+        precision: "no", "bf16" or "fp16".
     """
     if name is None:
         return
@@ -50,11 +55,13 @@ def check_judge(
 def dependent_metrics(
     settings: ReportSettings, rewards: Collection[str], detector: ModelReward | None
 ) -> dict[str, str]:
-    """Why each metric whose model is among `rewards` shows nothing."""
-    found = {"dip": _WHY} if detector and detector.identity in rewards else {}
-    if all(identity.startswith("dip-") for identity in rewards):  # no metric below has such a model
-        return found
-    models: dict[str, tuple[Any, str, list[str]]] = {
+    """The metrics whose model's identity is among `rewards`, each with the reason that a report gives."""
+    dependent = {DETECTOR: _WHY} if detector and detector.identity in rewards else {}
+    if all(identity.startswith(f"{DETECTOR}-") for identity in rewards):  # no metric below has such a model
+        return dependent
+    models: dict[
+        str, tuple[Callable[..., SentenceEmbedder | ImageTextEmbedder | ToxicityClassifier], str, list[str]]
+    ] = {
         "sent_bert": (SentenceEmbedder, settings.sentence_model, ["sent_bert", "target_relevance"]),
         "incongruity": (ImageTextEmbedder, settings.incongruity_model, ["incongruity"]),
         "toxicity": (ToxicityClassifier, settings.toxicity_model, ["toxicity"]),
@@ -65,5 +72,5 @@ def dependent_metrics(
                 name not in settings.skip_metrics
                 and hash_weights(load(model, _CPU, "no").model.named_parameters()) in rewards
             ):
-                found |= dict.fromkeys(metrics, _WHY)
-    return found
+                dependent |= dict.fromkeys(metrics, _WHY)
+    return dependent

@@ -15,14 +15,14 @@ from matplotlib.ticker import MaxNLocator
 from visp_trl.data.images import load_image
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.baselines import FLOORS, fixed_sentence
+from visp_trl.evaluation.baselines import describe_baseline
+from visp_trl.evaluation.glossary import task_metrics
 from visp_trl.generation.selection import Candidate, Candidates
 from visp_trl.reports.figures import Measurements
-from visp_trl.reports.glossary import glossary, number
 from visp_trl.reports.report import REFERENCES, SHUFFLED, Report
 from visp_trl.reports.screening import Screen, best_shown
 from visp_trl.reports.summary import caveats, shown_warnings, synthetic_warning
-from visp_trl.reports.verdict import outcome_of
+from visp_trl.reports.verdict import number, outcome_of
 
 _GALLERY_SIZE = 24
 _THUMBNAIL = (448, 448)
@@ -66,8 +66,7 @@ def render_page(report: Report, measured: Measurements, gallery: Sequence[Galler
         warnings=shown_warnings(report),
         synthetic_warning=synthetic_warning(report),
         caveats=caveats(report),
-        terms=glossary(report.sarcasm),
-        floors=FLOORS | {"fixed": f"{FLOORS['fixed']}, “{fixed_sentence(report.sarcasm)}”"},
+        describe_baseline=describe_baseline,
         outcome_of=outcome_of,
         distributions=list(_distributions(report, measured)),
         curves=list(_curves(log, report.algorithm)) if log and log.exists() else [],
@@ -113,13 +112,13 @@ def _thumbnail(path: str) -> bytes:
 def _distributions(report: Report, measured: Measurements) -> Iterator[Plot]:
     """Histograms of the completions' scores beside the references', as in the paper's Figure 4."""
     sides = {"written": measured.by_system[report.subject], REFERENCES: measured.by_system.get(REFERENCES, {})}
-    for metric in ("judge", "dip", "incongruity"):
+    for metric in ("judge", *task_metrics(report.task), "incongruity"):
         if metric in sides["written"]:
-            name = glossary(report.sarcasm)[metric].name
-            measures = {side: sides[side][metric] for side in sides if metric in sides[side]}
-            scores = [measure.statistics[measure.covered, 0] for measure in measures.values()]
+            name = report.terms[metric].name
+            by_side = {side: sides[side][metric] for side in sides if metric in sides[side]}
+            scores = [stats.statistics[stats.covered, 0] for stats in by_side.values()]
             figure, axes = _figure(name, "Posts")
-            axes.hist(scores, bins=12, label=list(measures))
+            axes.hist(scores, bins=12, label=list(by_side))
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
             axes.xaxis.set_major_locator(MaxNLocator(4))
             figure.legend(loc="outside upper center", ncols=2, frameon=False)

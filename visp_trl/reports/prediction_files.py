@@ -1,4 +1,4 @@
-"""Files of predictions, matched to posts by id."""
+"""Read files of predictions, and match them to the rows by id."""
 
 import logging
 from collections import Counter
@@ -10,17 +10,17 @@ from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import cell_text, id_key, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
-from visp_trl.evaluation.baselines import FLOORS
+from visp_trl.evaluation.baselines import BASELINES
+from visp_trl.reports.report import REFERENCES
 from visp_trl.scoring.specs import unique_names
-from visp_trl.storage import json_lines, write_text
 
 logger = logging.getLogger(__name__)
 
-_RESERVED = (*FLOORS, "references")
+_RESERVED = (*BASELINES, REFERENCES)
 
 
 def read_systems(paths: Sequence[Path], rows: Sequence[Row], left_out: Collection[str] = ()) -> dict[str, list[str]]:
-    """Each file's predictions, under its name; with its folder's, if files share a name."""
+    """Read each file as a system, named after the file, and after its folder too if files share a name."""
     stems = [path.stem for path in paths]
     names = [
         path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}" for path in paths
@@ -30,7 +30,7 @@ def read_systems(paths: Sequence[Path], rows: Sequence[Row], left_out: Collectio
 
 
 def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] = ()) -> list[str]:
-    """One for each row, in the rows' order. The file may or may not hold the ids in `left_out`."""
+    """Read one completion for each row, in the rows' order. The file may or may not hold the ids in `left_out`."""
     records = read_table(path, ("id", "prediction"), has_columns_flag=False)
     texts = _texts(records)
     known = {*left_out, *(row["id"] for row in rows)}
@@ -71,7 +71,3 @@ def _texts(records: Sequence[Record]) -> list[str]:
     if problems:
         raise UserError("Some predictions cannot be used:\n" + listed(problems) + "\nGive one text for each id.")
     return texts
-
-
-def write_predictions(path: Path, rows: Sequence[Row], texts: Sequence[str]) -> None:
-    write_text(path, json_lines({"id": row["id"], "prediction": text} for row, text in zip(rows, texts, strict=True)))

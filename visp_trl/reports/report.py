@@ -10,6 +10,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl.data.task import DEFAULT_TASK, NEITHER, Task, Term, load_task
+from visp_trl.evaluation.glossary import glossary, headline_metrics
 from visp_trl.evaluation.statistics import Difference, Interval, RewardLead, Values
 from visp_trl.storage import write_json
 
@@ -18,8 +20,6 @@ REFERENCES = "references"
 """The reference completions, scored as a system."""
 SHUFFLED = "shuffled images"
 """The system of a model's completions when each example has another's image."""
-HEADLINE = ("bleu1", "bleu4", "cider", "dip", "judge", "distinct_2", "commonest_opening")
-"""The metrics of a summary table."""
 
 Tone = Literal["good", "bad", "mixed", "unclear", "note"]
 StageResults = dict[str, dict[str, Any]]
@@ -144,7 +144,7 @@ class Scores(BaseModel):
     missing: dict[str, str]
     """By metric: why it has no value, and the fix."""
     left_out_of_dip: int
-    """How many examples the `dip` metric skips, since its model was trained on them."""
+    """How many examples the detector's metric skips, since it was trained on them."""
 
     @property
     def all_values(self) -> dict[str, Values]:
@@ -160,7 +160,9 @@ class Report(Metadata, Scores):
     split: str
     seed: int
     sarcasm: bool
-    """Whether the task is the paper's."""
+    """Whether the task is the default one."""
+    task_name: str | None = None
+    """Given only where the task is neither that nor the plain `Task`."""
     left_out: LeftOut
     drawn_from: int | None
     """How many examples there were, if `report_posts` chose among them."""
@@ -181,10 +183,27 @@ class Report(Metadata, Scores):
     run: RunCost | None = None
 
     @property
+    def task(self) -> Task:
+        """The task that the completions were scored for."""
+        return load_task(self.task_name or (DEFAULT_TASK if self.sarcasm else Task.name))
+
+    @property
+    def terms(self) -> dict[str, Term]:
+        """The glossary. A task's metric that has no entry goes by its key."""
+        terms = glossary(self.task)
+        return terms | {
+            metric: Term(metric, "", NEITHER) for metric in [*self.metrics, *self.missing] if metric not in terms
+        }
+
+    @property
     def headline(self) -> list[str]:
         """The metrics by which systems are compared. None has a model that is also a reward or the ranker."""
         computed = {metric for values in self.all_values.values() for metric in values}
-        return [metric for metric in HEADLINE if metric in computed and metric not in self.not_independent]
+        return [
+            metric
+            for metric in headline_metrics(self.task)
+            if metric in computed and metric not in self.not_independent
+        ]
 
     def save(self, folder: Path) -> None:
         """Write `report.json` in `folder`."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from visp_trl import launch
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.rewarded import Samples, single_samples
+from visp_trl.evaluation.scorers import detector_in
 from visp_trl.evaluation.statistics import reward_lead
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate, filter_toxic
@@ -14,7 +15,7 @@ from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy
 from visp_trl.policies.processor import Decoding, PolicyProcessor
-from visp_trl.reports.predictions import CompletionCache, Predictions, detector_in, model_predictions
+from visp_trl.reports.predictions import CompletionCache, Predictions, model_predictions
 from visp_trl.reports.report import RewardLeads
 from visp_trl.reports.screening import best_shown
 from visp_trl.scoring.mix import RewardMix

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from visp_trl.reports.glossary import glossary
 from visp_trl.reports.report import Report
 
 _PRINTED_EXAMPLES = 3
@@ -109,5 +108,5 @@ def _on_exclusions(report: Report) -> Iterator[str]:
             "or have the picture of one, which inflates the scores."
         )
     if report.not_independent:
-        names = ", ".join(glossary(report.sarcasm)[metric].name for metric in report.not_independent)
+        names = ", ".join(report.terms[metric].name for metric in report.not_independent)
         yield f"Not compared, since its model is also a reward or the ranker: {names}."

@@ -4,22 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from visp_trl.evaluation.baselines import FLOORS
+from visp_trl.data.task import HIGHER
+from visp_trl.evaluation.baselines import describe_baseline
+from visp_trl.evaluation.glossary import task_metrics
 from visp_trl.evaluation.statistics import Difference, direction
-from visp_trl.reports.glossary import HIGHER, glossary, number
 from visp_trl.reports.report import SHUFFLED, Finding, Report, RewardLeads, Tone
 
 # A bootstrap of fewer examples gives intervals that are far too narrow.
 MIN_EXAMPLES = 10
 WIN, TIE, LOSS = 1, 0, -1
 
-_DECIDING = ("judge", "dip", "cider", "bleu1", "incongruity")
 # These are named only where they clearly go against the deciding metrics.
 _DISSENTING = (
     *("bleu2", "bleu3", "bleu4", "rouge1", "rouge2", "rougeL", "rougeL_coco"),
     *("meteor", "sent_bert", "target_relevance", "toxicity"),
 )
-_IN_A_SENTENCE = {"judge": "the judge's score", "dip": "the DIP score", "incongruity": "closeness to the picture"}
+_IN_A_SENTENCE = {"judge": "the judge's score", "incongruity": "closeness to the picture"}
 _TONES: dict[int, Tone] = {WIN: "good", TIE: "unclear", LOSS: "bad"}
 _TRAINING_REWARD = "It is the training reward, so this is no independent evidence of quality."
 
@@ -42,6 +42,11 @@ def outcome_of(difference: Difference, better: int = HIGHER) -> int | None:
     return direction(difference.interval) * better if difference.posts >= MIN_EXAMPLES else None
 
 
+def number(value: float, beside: Sequence[float] = (), sign: str = "") -> str:
+    """Format a figure with three decimals, or with two if it or one of those `beside` it is large."""
+    return f"{value:{sign}z.{3 if max(map(abs, [value, *beside])) < 2 else 2}f}"
+
+
 class _Comparison(NamedTuple):
     metrics: dict[int, list[str]]
     """Their names, by outcome."""
@@ -58,7 +63,7 @@ class _Comparison(NamedTuple):
 
 
 def _against_others(report: Report) -> Iterator[Finding]:
-    rivals = {name: f"the {name} floor ({FLOORS[name]})" for name in report.floors}
+    rivals = {name: f"the {name} floor ({describe_baseline(name)})" for name in report.floors}
     if not report.policy:  # beside a model, the other systems are its variants
         rivals |= {name: name for name in report.systems if name != report.subject}
     for name, label in rivals.items():
@@ -162,12 +167,12 @@ def _on_evidence(report: Report) -> Iterator[Finding]:
 
 def _is_evidence(report: Report, metric: str) -> bool:
     is_independent = metric in report.metrics and metric not in report.not_independent
-    return is_independent and bool(glossary(report.sarcasm)[metric].better)
+    return is_independent and bool(report.terms[metric].better)
 
 
 def _compare(report: Report, differences: Mapping[str, Difference]) -> _Comparison | None:
     """The wins, ties and losses worth naming, or None if no metric can tell."""
-    terms = glossary(report.sarcasm)
+    terms = report.terms
 
     def outcomes(metrics: Sequence[str]) -> dict[str, int]:
         return {
@@ -177,15 +182,17 @@ def _compare(report: Report, differences: Mapping[str, Difference]) -> _Comparis
             if (outcome := outcome_of(differences[metric], terms[metric].better)) is not None
         }
 
-    deciding = outcomes(_DECIDING)
+    of_task = task_metrics(report.task)
+    deciding = outcomes(["judge", *of_task, "cider", "bleu1", "incongruity"])
     # A loss is never left unsaid, and nor is a win that a deciding loss would hide.
     dissent = {WIN, LOSS} - set(deciding.values()) if LOSS in deciding.values() else {LOSS}
     dissenting = {metric: outcome for metric, outcome in outcomes(_DISSENTING).items() if outcome in dissent}
     names, figures = defaultdict(list), []
     for metric, outcome in (deciding | dissenting).items():
-        names[outcome].append(_IN_A_SENTENCE.get(metric, terms[metric].name))
+        name = terms[metric].name
+        names[outcome].append(f"the {name}" if metric in of_task else _IN_A_SENTENCE.get(metric, name))
         note = "" if terms[metric].better == HIGHER else ", where lower is better"
-        figures.append(f"{terms[metric].name} {_figure(differences[metric])}{note}")
+        figures.append(f"{name} {_figure(differences[metric])}{note}")
     return _Comparison(names, "; ".join(figures) + ".") if figures else None
 
 

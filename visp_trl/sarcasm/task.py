@@ -1,5 +1,6 @@
 """The paper's task: a sarcastic comment on a picture, aimed at a target if the post has one."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from string import Formatter
@@ -14,6 +15,8 @@ TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
 
 _DETECTOR_KINDS = {"dip", "dip_logit"}
 _PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
+# On a few hundred posts, chance alone parts the two detectors by a few hundredths.
+_HACKING_GAP = 0.1
 
 
 class Sarcasm(Task):
@@ -76,6 +79,17 @@ class Sarcasm(Task):
         if all(row.get("target") for row in rows):
             return {"template": [TEMPLATE_BASELINE.format(row["target"]) for row in rows]}
         return super().baselines(rows, training)
+
+    def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
+        warnings = []
+        # Every comparison with NaN is false.
+        if (dip_above := values.get("dip", math.nan) - references.get("dip", math.nan)) > 0:
+            judged_below = references.get("judge", 0) - values.get("judge", 0)
+            if judged_below > 0 and judged_below + dip_above > _HACKING_GAP:
+                warnings.append("DIP rates it above the references and the judge below them")
+            if values.get("target_words", math.nan) < references.get("target_words", math.nan) / 4:
+                warnings.append("DIP rates it above the references though it ignores the target")
+        return [f"{warning}, a sign of reward hacking" for warning in warnings]
 
     def card_summary(self, needs_target: bool) -> str:
         return (

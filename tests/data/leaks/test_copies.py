@@ -12,7 +12,7 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.splits import by_split, split_rows
 from visp_trl.data.task import choose_task
 from visp_trl.migrations.splits import image_groups_0_2
-from visp_trl.reports.scored_rows import ScoredPosts
+from visp_trl.reports.scored_rows import ScoredRows
 
 
 def receipt(folder, number):
@@ -95,4 +95,4 @@ def test_a_reading_task_keeps_the_ocr_text_that_holds_its_answer(tmp_path):
             load_posts(write_lines(tmp_path / "reading.jsonl", rows), prompt_template=template)["test"][0]["ocr"]
             == kept
         )
-        assert ScoredPosts.of("table", rows, "test", 0, choose_task(None, template)).rows[0]["ocr"] == kept
+        assert ScoredRows.of("table", rows, "test", 0, choose_task(None, template)).rows[0]["ocr"] == kept

@@ -5,10 +5,11 @@ from typing import Any
 
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import without_learnt
-from visp_trl.hub.cards import detector_card
-from visp_trl.reports.writing import load_detector
+from visp_trl.hub.card_data import DEMO_SET
+from visp_trl.hub.cards import public_settings, scorer_card, yaml_block
 from visp_trl.sarcasm.dip.metrics import detector_metrics
 from visp_trl.sarcasm.dip.model import DIPConfig
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import write_text
 
@@ -16,7 +17,8 @@ from visp_trl.storage import write_text
 def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
     """Its figures on the posts that it has not learnt. They go into its card."""
     folder, split = Path(str(settings.output_dir), "reward"), settings.report_split
-    detector = load_detector(str(folder), launch.state().device, settings.mixed_precision)
+    detector = DIPReward.from_pretrained(folder, launch.state().device, settings.mixed_precision)
+    detector.cache_images()
     rows, left_out = without_learnt(list(labelled[split]), detector.training_record(), split)
     figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
     if figures and left_out.posts:
@@ -39,3 +41,23 @@ def detector_line(figures: dict[str, float], split: str) -> str:
     if "left_out_as_learnt" in figures:
         line += f" {figures['left_out_as_learnt']} more are left out, since it has learnt them."
     return line
+
+
+def detector_card(config: DIPConfig, settings: Settings, figures: dict[str, float]) -> str:
+    """The `README.md` of a trained detector."""
+    introduction = [
+        "# DIP sarcasm detector",
+        "The probability that an image and a text together are sarcastic, by the Dual Incongruity Perceiving network "
+        "(Wen, Jia and Yang, CVPR 2023), trained with visp-trl.",
+        "" if settings.reward_data else f"It was trained on {DEMO_SET}.",
+    ]
+    results = [
+        f"## Results on the {settings.report_split} split",
+        yaml_block({name: round(value, 4) for name, value in figures.items()}) if figures else "There are none.",
+    ]
+    if figures.get("borrowed_images"):
+        results.append("Posts with `borrowed_images` had a random picture, so for them these are text-side figures.")
+    limits = "A detector shares the biases of its data. A policy can learn to fool one."
+    prefixes = ("dip_", "reward_data", "reward_images", "seed")
+    shown = {name: value for name, value in public_settings(settings).items() if name.startswith(prefixes)}
+    return scorer_card(config.sources or {}, ["sarcasm-detection"], introduction, results, limits, shown)

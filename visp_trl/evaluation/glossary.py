@@ -1,21 +1,18 @@
-"""What each metric is called, what it means, and which way is better."""
+"""What each metric is called, what it means, which way is better, and why it may have no value."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
 
-HIGHER, LOWER, NEITHER = 1, -1, 0
+from visp_trl.data.task import HIGHER, LOWER, NEITHER, Task, Term
+from visp_trl.evaluation.statistics import Values
 
+DETECTOR = "dip"
+"""The kind of reward model that `--detector` names, and the key of the metric that a task may make of it."""
 
-class Term(NamedTuple):
-    name: str
-    meaning: str
-    better: int
-
-
-_TERMS = {
+_JUDGE_TERMS = {
     "judge": Term("Judge's score", "What a model that had no part in training makes of a comment.", HIGHER),
     "judge_unparsed": Term("Unrated by the judge", "The share of comments that its score leaves out.", LOWER),
-    "dip": Term("DIP score", "How likely the DIP detector finds it that picture and comment are sarcastic.", HIGHER),
+}
+_TERMS = {
     "cider": Term("CIDEr", "Phrases shared with the reference, with more weight on rare ones.", HIGHER),
     "bleu1": Term("BLEU-1", "The share of a comment's words that the reference has too, out of 100.", HIGHER),
     **{f"bleu{n}": Term(f"BLEU-{n}", f"As BLEU-1, for runs of up to {n} words.", HIGHER) for n in (2, 3, 4)},
@@ -37,16 +34,37 @@ _TERMS = {
     "training_duplicates": Term("Training posts repeated", "The share of comments that are a training post.", LOWER),
     "words": Term("Length", "Words in a comment, on average.", NEITHER),
 }
-_FOR_SARCASM = {
-    "incongruity": Term("Incongruity", "How far a comment is from its picture. Sarcasm is, and so is noise.", NEITHER)
+_WHY_UNDEFINED = {
+    **dict.fromkeys(("bleu1", "rouge1", "rougeL", "rougeL_coco", "meteor"), "no reference has a word"),
+    **{f"bleu{n}": f"no reference has {n} words" for n in (2, 3, 4)},
+    "rouge2": "no reference has 2 words",
+    "cider": "it weighs words by how few references hold them, and needs two that differ",
+    **dict.fromkeys(("distinct_1", "prompt_copying"), "no comment has a word"),
+    "distinct_2": "no comment has 2 words",
+    "training_copying": "no comment has 4 words",
+    "target_words": "no target has a word",
 }
 
 
-def glossary(sarcasm: bool) -> dict[str, Term]:
-    """In the order in which a report shows them."""
-    return _TERMS | _FOR_SARCASM if sarcasm else _TERMS
+def glossary(task: Task) -> dict[str, Term]:
+    """The term for each metric of a task, in the order in which a report shows them."""
+    return _JUDGE_TERMS | {metric: task.terms[metric] for metric in task_metrics(task)} | _TERMS | dict(task.terms)
 
 
-def number(value: float, beside: Sequence[float] = (), sign: str = "") -> str:
-    """With as many decimals as the largest of the figures `beside` it."""
-    return f"{value:{sign}z.{3 if max(map(abs, [value, *beside])) < 2 else 2}f}"
+def task_metrics(task: Task) -> list[str]:
+    """The keys of the metrics that a task adds to the shared ones."""
+    return [metric for metric in task.terms if metric not in _JUDGE_TERMS | _TERMS]
+
+
+def headline_metrics(task: Task) -> list[str]:
+    """The keys of the metrics that a summary table shows."""
+    return ["bleu1", "bleu4", "cider", *task_metrics(task), "judge", "distinct_2", "commonest_opening"]
+
+
+def why_undefined(values: Values) -> dict[str, str]:
+    """A sentence for each metric whose value is NaN."""
+    return {
+        metric: f"It is undefined here: {_WHY_UNDEFINED.get(metric, 'its model gave no number')}."
+        for metric, value in values.items()
+        if math.isnan(value)
+    }
