@@ -61,6 +61,13 @@ def with_texts_as_typed(records: Sequence[Record], clean: Callable[[], list[Row]
     return rows
 
 
+def fill_rated_texts(items: Mapping[str, Row], sheet: Path) -> None:
+    """Give the `items` of a rating sheet's key their texts from the `sheet`, since format 1 may hold only ids."""
+    if any("text" not in entry for entry in items.values()):
+        for record in read_table(sheet, ("item", "comment"), has_columns_flag=False):
+            items.get(record.cells["item"], {})["text"] = record.cells["comment"]
+
+
 def _released_cell(name: str, cell: object) -> object:
     if isinstance(cell, FormattedValue):
         cell = str(int(cell.value) if isinstance(cell.value, float) and cell.value.is_integer() else cell.value)

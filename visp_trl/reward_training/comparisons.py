@@ -4,15 +4,17 @@ import logging
 import math
 import random
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from statistics import fmean
 from typing import TypeVar
 
 from visp_trl.data.rows import Row
+from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.reward_training.holding_out import linked
 from visp_trl.reward_training.reading import Judgement
+from visp_trl.storage import digest
 
 logger = logging.getLogger(__name__)
 
@@ -94,3 +96,14 @@ def _parts(items: list[Item], most: int, chance: random.Random) -> Iterator[list
     count = math.ceil(len(items) / most)
     mixed = chance.sample(items, len(items)) if count > 1 else items
     return (mixed[start::count] for start in range(count))
+
+
+def rows_of(comparisons: Sequence[Comparison]) -> list[Row]:
+    """The rows of all the comparisons, in order."""
+    return [row for comparison in comparisons for row in comparison.rows]
+
+
+def fingerprint_comparisons(comparisons: Sequence[Comparison], extractors: Mapping[str, str]) -> str:
+    """A hash of what a job learns from, by which it knows its data again."""
+    pairs = [comparison.pairs for comparison in comparisons]
+    return digest(with_image_hashes(rows_of(comparisons)), pairs, list(extractors))

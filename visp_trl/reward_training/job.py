@@ -17,26 +17,23 @@ from visp_trl.data.listing import listed
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import table_files
-from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import reward_card
-from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training import data
 from visp_trl.reward_training import folder as reward_folder
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
-from visp_trl.reward_training.comparisons import Comparison
-from visp_trl.reward_training.migrations import comparisons_0_2
-from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
+from visp_trl.reward_training.comparisons import Comparison, fingerprint_comparisons, rows_of
+from visp_trl.reward_training.migrations import resumed_comparisons
+from visp_trl.reward_training.reading import Reading, read_judgements
 from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
 from visp_trl.scoring.reward_models import REPORT, scores_by_post
 from visp_trl.settings.reward_training import PICTURE_MODEL, TEXT_MODEL, RewardTrainingSettings
-from visp_trl.storage import STAMP, digest, read_json, write_json, write_text
+from visp_trl.storage import STAMP, read_json, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -72,11 +69,11 @@ def learn_reward(
     record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
     sides = None
     if record and record["format_version"] == 1:
-        sides = _as_begun_by_0_2(record["job"]["data"], judgements, settings, how, tools, device)
+        sides = resumed_comparisons(record["job"]["data"], judgements, settings, how, tools, device)
     training, held_out = sides or data.training_and_held_out(judgements, settings)
     settings = _with_defaults(settings, training, pictures)
     recipe = settings.model_dump(exclude=_FREE) | {"mixed_precision": precision}
-    job = recipe | {"data": _fingerprint([*training, *held_out], tools)}
+    job = recipe | {"data": fingerprint_comparisons([*training, *held_out], tools)}
     with job_folder.locked():
         record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
         # This only refuses comments, where 0.2.0 cut them.
@@ -86,8 +83,8 @@ def learn_reward(
             logger.info("%s is trained already.", folder)
             return read_json(folder / REPORT)
         scorer = _new_scorer(settings, pictures, data.saved_extractors(tools), precision)
-        _check_room(scorer, _rows([*training, *held_out]), settings.max_length)
-        learnt = Provenance(trained=ExampleHashes.of(_rows(training)), seed=settings.seed) | _learnt_by_base(
+        _check_room(scorer, rows_of([*training, *held_out]), settings.max_length)
+        learnt = Provenance(trained=ExampleHashes.of(rows_of(training)), seed=settings.seed) | _base_provenance(
             str(settings.model)
         )
         config, baseline = _trainer_config(settings, device, precision), fit_baseline(training)
@@ -96,7 +93,7 @@ def learn_reward(
         pairs = sum(len(comparison.pairs) for comparison in training)
         logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
         ScorerTrainer(scorer, config, training).train(resume_from_checkpoint=True)
-        scores = {"reward": _scores(scorer, _rows(held_out)), "baseline": baseline(_rows(held_out))}
+        scores = {"reward": _scores(scorer, rows_of(held_out)), "baseline": baseline(rows_of(held_out))}
         accuracy = accuracy_report(held_out, scores)
         report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
 
@@ -111,29 +108,6 @@ def learn_reward(
 
         reward_folder.finish(job_folder, write)
     return report
-
-
-def _as_begun_by_0_2(
-    recorded: str,
-    judgements: Sequence[Judgement],
-    settings: RewardTrainingSettings,
-    how: Reading,
-    tools: Mapping[str, str],
-    device: torch.device,
-) -> tuple[list[Comparison], list[Comparison]] | None:
-    """The comparisons of the job that goes on, if they are what 0.2.0 made of this data."""
-    with without_inferred_splits():
-        as_read = data.with_context(read_judgements(settings.data, how), tools, device)
-    training, held_out = data.by_side(comparisons_0_2(as_read, settings.seed), settings)
-    if _fingerprint([*training, *held_out], tools) != recorded:
-        return None
-
-    def named(post: Row, text: str) -> Row:
-        return post | {"id": f"{post['id']} ({text[:40]!r})"}
-
-    marked = (named(judgement.post, text) for judgement in judgements for text, _ in judgement.comments)
-    refuse_held_out((named(row, row["text"]) for row in _rows(training)), marked, settings.output_dir)
-    return training, held_out
 
 
 def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> None:
@@ -201,7 +175,7 @@ def _trainer_config(settings: RewardTrainingSettings, device: torch.device, prec
     )
 
 
-def _learnt_by_base(name: str) -> Provenance:
+def _base_provenance(name: str) -> Provenance:
     """A model that visp-trl trained brings its own past."""
     if not hasattr(load_config(name), "sources"):
         return Provenance()
@@ -222,11 +196,3 @@ def _scores(scorer: Scorer, rows: list[Row]) -> list[float]:
         batch = in_order[start : start + _TEXTS_PER_BATCH]
         scores.update(zip(batch, scorer([distinct[key] for key in batch]).tolist(), strict=True))
     return [scores[key] for key in keys]
-
-
-def _rows(comparisons: Sequence[Comparison]) -> list[Row]:
-    return [row for one in comparisons for row in one.rows]
-
-
-def _fingerprint(comparisons: Sequence[Comparison], extractors: Mapping[str, str]) -> str:
-    return digest(with_image_hashes(_rows(comparisons)), [one.pairs for one in comparisons], list(extractors))

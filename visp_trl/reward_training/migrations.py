@@ -1,17 +1,47 @@
 """The comparisons on which 0.2.0 trained a reward, so that a job that it stopped resumes exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
+from visp_trl.data.rows import Row
 from visp_trl.data.splits import assign_splits
+from visp_trl.data.tables.user_split import without_inferred_splits
 from visp_trl.data.text import letters_key
 from visp_trl.migrations.splits import image_groups_0_2, matcher_0_2
-from visp_trl.reward_training.comparisons import Comparison, compare
+from visp_trl.migrations.stopped_runs import refuse_held_out
+from visp_trl.reward_training import data
+from visp_trl.reward_training.comparisons import Comparison, compare, fingerprint_comparisons, rows_of
 from visp_trl.reward_training.holding_out import linked_by_keys
-from visp_trl.reward_training.reading import Judgement
+from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
+from visp_trl.settings.reward_training import RewardTrainingSettings
 
 
-def comparisons_0_2(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
+def resumed_comparisons(
+    recorded: str,
+    judgements: Sequence[Judgement],
+    settings: RewardTrainingSettings,
+    how: Reading,
+    tools: Mapping[str, str],
+    device: torch.device,
+) -> tuple[list[Comparison], list[Comparison]] | None:
+    """The training and held-out comparisons that 0.2.0 made of this data, if they have the `recorded` fingerprint."""
+    with without_inferred_splits():
+        as_read = data.with_context(read_judgements(settings.data, how), tools, device)
+    training, held_out = data.by_side(_comparisons_0_2(as_read, settings.seed), settings)
+    if fingerprint_comparisons([*training, *held_out], tools) != recorded:
+        return None
+
+    def named(post: Row, text: str) -> Row:
+        return post | {"id": f"{post['id']} ({text[:40]!r})"}
+
+    marked = (named(judgement.post, text) for judgement in judgements for text, _ in judgement.comments)
+    refuse_held_out((named(row, row["text"]) for row in rows_of(training)), marked, settings.output_dir)
+    return training, held_out
+
+
+def _comparisons_0_2(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
     """The comparisons of 0.2.0, which redrew a split with no training rows and compared a `source` with itself."""
     named = {judgement.post["split"] for judgement in judgements if "split" in judgement.post}
     placed = []

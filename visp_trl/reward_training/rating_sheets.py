@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from visp_trl.data.tables.reading import Record, read_table
+from visp_trl.data.tables.reading import Record
 from visp_trl.errors import UserError
+from visp_trl.migrations.tables import fill_rated_texts
 from visp_trl.reports.rating_sheets import KEY, SHEET
 from visp_trl.storage import check_format, read_json
 
@@ -27,9 +28,7 @@ def sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
     criteria, items = criteria or list(results["criteria"]), read_json(folder / KEY)["items"]
     if results["items"].keys() != items.keys():
         raise UserError(f"{folder / _RESULTS} is of another sheet. Run `visp import-ratings` again.")
-    if any("text" not in entry for entry in items.values()):  # a key of format 1 may hold only ids
-        for record in read_table(folder / SHEET, ("item", "comment"), has_columns_flag=False):
-            items.get(record.cells["item"], {})["text"] = record.cells["comment"]
+    fill_rated_texts(items, folder / SHEET)
     records = []
     for item, entry in items.items():
         given = results["items"][item]

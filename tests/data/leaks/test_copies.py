@@ -4,7 +4,8 @@ import pytest
 from files import answers, read_lines, write_lines
 from PIL import Image, ImageDraw, ImageFont
 
-from visp_trl import UserError, load_posts
+from visp_trl import UserError
+from visp_trl.context.extraction import fill_context
 from visp_trl.data.leaks.image_copies import copies_of, image_groups, perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
@@ -91,8 +92,5 @@ def test_a_record_of_hashes_alone_needs_an_equal_one_for_a_document(tmp_path):
 def test_a_reading_task_keeps_the_ocr_text_that_holds_its_answer(tmp_path):
     rows = answers(tmp_path, 1, text="25 Dec 2018", ocr="Date: 25 Dec 2018", split="test")
     for template, kept in (("Which date is in {ocr}?", "Date: 25 Dec 2018"), ("Be sarcastic on {ocr}", ""), (None, "")):
-        assert (
-            load_posts(write_lines(tmp_path / "reading.jsonl", rows), prompt_template=template)["test"][0]["ocr"]
-            == kept
-        )
+        assert fill_context(rows, {}, task=choose_task(None, template))[0]["ocr"] == kept
         assert ScoredRows.of("table", rows, "test", 0, choose_task(None, template)).rows[0]["ocr"] == kept
