@@ -48,7 +48,7 @@ _MODULES = {
     "load_rewards": "scoring.loading",
     "load_settings": "settings.loading",
     "open_run": "pipeline.run",
-    "report_model": "pipeline.train",
+    "report_model": "pipeline.results",
     "run_recipe": "cli",
     "share_prompts": "engine.sharing",
     "train": "pipeline.train",

@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -109,3 +110,11 @@ def tune_allocator() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, LARGEST_KEPT_BYTES)
         mallopt(trim_threshold, -1)  # never: a step's activations can pass any threshold that an int holds
+
+
+def peak_memory_gb() -> float | None:
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)

@@ -15,8 +15,8 @@ from visp_trl import load_rewards, load_settings
 from visp_trl.cli import main
 from visp_trl.cli.parser import parse
 from visp_trl.context import extraction
+from visp_trl.pipeline.export import next_steps
 from visp_trl.pipeline.inputs import load_inputs
-from visp_trl.pipeline.next_steps import next_steps
 from visp_trl.scoring.ranker import save_ranker
 from visp_trl.settings.loading import flat_fields
 

@@ -17,9 +17,8 @@ from tiny_models import classifier, tiny_policy
 from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, load_settings
 from visp_trl.cli import main
 from visp_trl.generation.selection import Candidates
-from visp_trl.jobs import partial_output
-from visp_trl.pipeline import space
-from visp_trl.pipeline.withholding import with_kept_filter
+from visp_trl.jobs import disk_space, partial_output
+from visp_trl.pipeline.policies import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reward_training.reading import Reading, read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
@@ -75,7 +74,7 @@ def export(folder, **settings):
 @pytest.mark.parametrize("ranker", [["variety"], ["toxicity:{}", "relevance:tiny:bert"], ["llm_judge:tiny:smolvlm"]])
 def test_the_space_check_counts_the_weights_that_are_saved_with_the_model(toxic, tmp_path, monkeypatch, ranker):
     needs, specs = {}, [spec.format(toxic) for spec in ranker]
-    monkeypatch.setattr(space, "check_space", lambda _, asked: needs.update(asked))
+    monkeypatch.setattr(disk_space, "check_space", lambda _, asked: needs.update(asked))
     plan = [*SMOKE, "--reward", "variety", "--output_dir", str(tmp_path / "run"), "--dry_run"]
     main(plan)
     alone = needs["model"].left

@@ -20,7 +20,7 @@ from visp_trl.data.task import load_task
 from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
 from visp_trl.migrations.tables import demo_folder_0_1, read_rows_0_1, read_rows_0_2
-from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.sarcasm.migrations import detector_data_0_1
 

@@ -16,9 +16,9 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.prompt_templates import checked_template
 from visp_trl.data.task import choose_task
 from visp_trl.pipeline import task
-from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.policies.loading import load_processor
 from visp_trl.serving.feedback import FeedbackFile
+from visp_trl.trainers.aux_losses import load_losses
 
 LENGTH = str(ROOT / "rewards/length.py")
 EXAMPLE = "examples/alt_text/alt_text.yaml"

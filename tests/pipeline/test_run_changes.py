@@ -12,7 +12,7 @@ from tiny_trainers import length_reward
 from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, train_ppo
 from visp_trl.jobs import versions
 from visp_trl.pipeline.recipe import refuse_unused
-from visp_trl.pipeline.run_record import check_recipe, files_of_rewards, recipe_of
+from visp_trl.pipeline.run_folder import check_recipe, files_of_rewards, recipe_of
 from visp_trl.scoring.specs import parse_specs
 
 QUICK = ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--algorithm", "grpo", "--report_posts", 2]

@@ -13,9 +13,9 @@ from visp_trl import (
     load_settings,
 )
 from visp_trl.data.demo import demo_folder
+from visp_trl.jobs import disk_space
 from visp_trl.jobs.damage import model_damage
-from visp_trl.pipeline import space
-from visp_trl.pipeline.stages import trainer_config
+from visp_trl.pipeline.stage_runner import trainer_config
 from visp_trl.settings.loading import presets
 
 STAGES = ("reward", "sft", "ppo")
@@ -99,16 +99,16 @@ def test_training_commands_write_over_no_input(refused, copy, posts, tmp_path):
 
 @pytest.mark.slow
 def test_too_little_space_is_found_before_training(refused, tmp_path, monkeypatch):
-    monkeypatch.setattr(space.shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    monkeypatch.setattr(disk_space.shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     assert "0.0001 GB is free" in refused(*SMOKE, "--output_dir", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
 def test_the_space_that_a_stage_needs():
-    size = space.Size(stored=10, trained=4)
+    size = disk_space.Size(stored=10, trained=4)
     # A checkpoint has 10 of weights, 4 of reference and 8 of moments. Two stay while a third is written.
-    assert space.stage_need(size, saves=9, kept=2, has_reference=True, keeps_optimizer=False) == (66, 10 + 14)
-    assert space.stage_need(size, saves=1, kept=2, has_reference=False, keeps_optimizer=True) == (28, 28)
+    assert disk_space.stage_need(size, saves=9, kept=2, has_reference=True, keeps_optimizer=False) == (66, 10 + 14)
+    assert disk_space.stage_need(size, saves=1, kept=2, has_reference=False, keeps_optimizer=True) == (28, 28)
 
 
 def test_nothing_is_borrowed_or_synthetic_unasked(refused):

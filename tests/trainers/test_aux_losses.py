@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torchrun_policy_trainers import Probe
 
 from visp_trl import AuxLoss, UserError, launch, load_settings
-from visp_trl.pipeline.loss_files import load_losses, try_losses
 from visp_trl.pipeline.policies import starting_policy
+from visp_trl.pipeline.recipe import try_losses
+from visp_trl.trainers.aux_losses import load_losses
 from visp_trl.trainers.checkpoints import drop_optimizer_state, seal
 
 

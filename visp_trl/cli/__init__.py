@@ -45,7 +45,7 @@ def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = N
         settings = run_settings(arguments)
         _show_log()
         quiet_libraries()
-        from visp_trl.pipeline.dry_run import dry_run
+        from visp_trl.pipeline.train import dry_run
 
         (dry_run if arguments.dry_run else job)(settings)
 

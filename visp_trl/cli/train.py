@@ -41,11 +41,10 @@ def train_flags(parser: ArgumentParser) -> None:
 def train(arguments: Namespace) -> None:
     settings = run_settings(arguments)
     quiet_libraries()
-    from visp_trl.pipeline.dry_run import dry_run
     from visp_trl.pipeline.recipe import refuse_lacking
     from visp_trl.pipeline.run import check_reward
-    from visp_trl.pipeline.run_record import with_recipe_noted
-    from visp_trl.pipeline.train import train
+    from visp_trl.pipeline.run_folder import with_recipe_noted
+    from visp_trl.pipeline.train import dry_run, train
 
     if Path(arguments.config).name == "config.yaml" and "from_recipe" not in settings.given:
         settings = with_recipe_noted(settings, Path(arguments.config).parent)  # format 1 has it in run.json alone

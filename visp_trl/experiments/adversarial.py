@@ -15,8 +15,7 @@ from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.jobs.fingerprints import images_of
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.run_data import read_generator_rows
-from visp_trl.pipeline.run_folder import is_finished, named_inputs
-from visp_trl.pipeline.run_record import read_record
+from visp_trl.pipeline.run_folder import is_finished, named_inputs, read_record
 from visp_trl.pipeline.train import train, train_policy
 from visp_trl.runtime import derive_seed
 from visp_trl.sarcasm.dip.training_data import load_detector_data

@@ -22,14 +22,11 @@ from visp_trl.jobs.damage import is_damaged
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations.stopped_runs import is_earlier_study_table
-from visp_trl.pipeline.loss_files import load_losses
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_data import read_generator_rows, run_extractors
-from visp_trl.pipeline.run_folder import named_inputs
-from visp_trl.pipeline.run_record import files_of_rewards
+from visp_trl.pipeline.run_folder import files_of_rewards, named_inputs
 from visp_trl.pipeline.train import train_policy
-from visp_trl.pipeline.withholding import asked_filter
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
@@ -42,6 +39,7 @@ from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
+from visp_trl.scoring.toxicity_filter import asked_filter
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
@@ -55,6 +53,7 @@ from visp_trl.settings.schema import (
     SFTSettings,
 )
 from visp_trl.storage import digest, file_digest, json_lines, write_text
+from visp_trl.trainers.aux_losses import load_losses
 from visp_trl.trainers.checkpoints import checkpoints_in, discard
 
 logger = logging.getLogger(__name__)

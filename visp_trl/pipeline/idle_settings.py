@@ -7,8 +7,7 @@ from visp_trl.data.examples import PAIR
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
-from visp_trl.pipeline.run_folder import as_kept, settings_so_far
-from visp_trl.pipeline.run_record import settings_of_stage
+from visp_trl.pipeline.run_folder import as_kept, settings_of_stage, settings_so_far
 from visp_trl.policies.loading import load_processor
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.algorithms import GAE_SETTINGS

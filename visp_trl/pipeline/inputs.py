@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from transformers.integrations import get_available_reporting_integrations
+
 from visp_trl import launch
 from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
@@ -12,26 +15,30 @@ from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.task import brings_rows, choose_task, with_bundled_rows
 from visp_trl.errors import UserError
-from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
-from visp_trl.pipeline import checks, idle_settings, task
-from visp_trl.pipeline.policies import check_policy, starting_policy
-from visp_trl.pipeline.rewards import RewardStage, choose_ranker, load_reward_stage
+from visp_trl.jobs.disk_space import Size, size_of
+from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
+from visp_trl.pipeline import idle_settings, task
+from visp_trl.pipeline.policies import check_policy, starting_policy, with_kept_filter
+from visp_trl.pipeline.rewards import (
+    RewardStage,
+    check_given_models,
+    load_reward_stage,
+)
 from visp_trl.pipeline.run_data import (
+    check_splits,
+    empty_splits,
     load_extra_text,
     load_run_posts,
-    recorded_content,
     run_extractors,
     starting_rows,
     with_one_prompt,
 )
-from visp_trl.pipeline.space import Size, companions_size, size_of
-from visp_trl.pipeline.withholding import asked_filter, with_kept_filter
+from visp_trl.pipeline.run_folder import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reports.independence import check_judge
-from visp_trl.scoring.loading import load_existing
+from visp_trl.scoring.classifier import ToxicityClassifier
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
-from visp_trl.settings.schema import Settings
+from visp_trl.settings.schema import Settings, Source
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +70,7 @@ class Inputs:
 
 
 def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
-    checks.check_reporting(settings.report_to)
+    check_reporting(settings.report_to)
     refuse_unknown_rewards(
         settings.reward_options,
         option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge),
@@ -84,10 +91,10 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         empty = dict.fromkeys(("validation", "test"), task.NOTHING_HELD_OUT)
     else:
         rows = split_rows(read, settings.seed, may_lose_most=bool(recorded_content(settings, "data")))
-        empty = checks.empty_splits(settings.data, read, rows)
+        empty = empty_splits(settings.data, read, rows)
     if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
         validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
-        checks.check_splits(empty, validates, settings.report_split)
+        check_splits(empty, validates, settings.report_split)
     specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
     table_rows, rows = rows, with_bundled_rows(rows, settings)
     stage = load_reward_stage([*specs[0], *specs[1]], settings, table_rows, rows)
@@ -104,7 +111,8 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
         raise UserError(task.NEEDS_A_VLM)
     if stage:
         stage.check_policy(processor, rows)
-    ranker, companions = _check_given_models(settings, processor, rows, specs, stage)
+    ranker, companions = check_given_models(settings, processor, rows, specs, stage)
+    check_report_models(settings)
     size = size_of(policy)._replace(companions=companions)
 
     if settings.sft_model:
@@ -131,34 +139,22 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     return Inputs(settings, posts, stage, processor, extra, size, empty, policy.describe(), unread, ranker)
 
 
-def _check_given_models(
-    settings: Settings,
-    processor: PolicyProcessor,
-    rows: Sequence[Row],
-    specs: Sequence[Sequence[Spec]],
-    stage: RewardStage | None,
-) -> tuple[list[Spec], int]:
-    """Returns the ranker, and the bytes of the models that are saved with the policy."""
-    machine = launch.state().device, settings.mixed_precision
-    mixes = [load_existing(parsed, *machine) for parsed in specs]
-    for mix in mixes:
-        checks.try_mix(mix, processor, rows)
-    ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
-    ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
-    companions = companions_size(ranking, asked_filter(settings))
-    learnt = rewards_provenance(mixes)
-    if settings.sft_model:
-        learnt |= policy_provenance(settings.sft_model)
-    if stage:
-        learnt |= stage.starting_provenance().as_reward()
-    check_judge(
-        settings.judge,
-        mixes,
-        learnt.reward_models,
-        settings.reward_options,
-        [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]],
-        *machine,
-    )
-    checks.check_report_models(settings)
-    checks.warn_of_learnt([row for row in rows if row["split"] == settings.report_split], learnt, settings.report_split)
-    return ranker, companions
+def check_reporting(report_to: Sequence[str]) -> None:
+    available = ["none", *get_available_reporting_integrations()]
+    if unknown := [name for name in report_to if name not in available]:
+        raise UserError(f"--report_to {unknown[0]} is unknown or not installed. Available now: {', '.join(available)}.")
+
+
+def check_report_models(settings: Settings) -> None:
+    """A report goes without a default model that does not load, but not without one that the user named."""
+    loaders: dict[str, tuple[str, Any]] = {
+        "sentence_model": ("sent_bert", SentenceEmbedder),
+        "incongruity_model": ("incongruity", ImageTextEmbedder),
+        "toxicity_model": ("toxicity", ToxicityClassifier),
+    }
+    for name, (metric, load) in loaders.items():
+        if settings.given.get(name, 0) > Source.STORED and metric not in settings.skip_metrics:
+            try:
+                load(getattr(settings, name), torch.device("cpu"), "no")
+            except UserError as error:
+                raise UserError(f"{error}\nChoose another --{name}, or add {metric} to --skip_metrics.") from None

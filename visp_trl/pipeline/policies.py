@@ -1,13 +1,25 @@
 """The policy that each stage starts from, and the checks that it suits the run."""
 
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
 from visp_trl.errors import UserError
+from visp_trl.models.hub_ids import HubId
 from visp_trl.models.kernels import check_operators
-from visp_trl.models.pretrained import adapted_model
+from visp_trl.models.pretrained import TINY, adapted_model, load_config, locate, pinned
+from visp_trl.pipeline.run_folder import (
+    goes_on_from_format_1,
+    is_finished,
+    recorded_settings,
+    run_of,
+    settings_so_far,
+)
+from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import (
     LIMITS,
     change_limits,
@@ -19,7 +31,13 @@ from visp_trl.policies.loading import (
 )
 from visp_trl.policies.lora import base_policy, lora_targets
 from visp_trl.policies.processor import Decoding, PolicyProcessor
-from visp_trl.settings.schema import LoRASettings, PolicySettings, Settings
+from visp_trl.scoring.toxicity_filter import (
+    FILTER_FILE,
+    classifier_place,
+)
+from visp_trl.settings.schema import TOXICITY_MODEL, LoRASettings, PolicySettings, Settings, Source
+
+logger = logging.getLogger(__name__)
 
 
 def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
@@ -52,6 +70,14 @@ def policy_after_sft(settings: Settings, sft: Path) -> Any:
     if settings.use_peft:
         return load_adapted(sft, _held_in(settings), _needs_value_head(settings))
     return load_policy(sft)
+
+
+def policy_before_rl(settings: Settings) -> Policy | None:
+    """The policy from before the RL stage, unless its folder has been removed."""
+    if settings.sft.skipped or settings.sft_model:
+        return starting_policy(settings)[0]
+    sft = Path(str(settings.output_dir), "sft")
+    return load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
 
 
 def peft_config(settings: LoRASettings) -> Any:
@@ -98,3 +124,57 @@ def _held_in(settings: Settings) -> str:
 
 def _needs_value_head(settings: Settings) -> bool:
     return settings.rl_algorithm.needs_value_head(settings.ppo.estimator)
+
+
+def with_kept_filter(settings: Settings) -> Settings:
+    """Keep the run's toxicity filter, or else that of the model it starts from, unless the user says otherwise."""
+    so_far = settings_so_far(settings)
+    # Format 1 stored `false` where nobody had chosen.
+    has_declined = so_far.get("withhold_toxic") is False and not goes_on_from_format_1(settings)
+    if settings.withhold_toxic is False or (settings.withhold_toxic is None and has_declined):
+        return settings.model_copy(update={"withhold_toxic": False})
+    names_a_classifier = (
+        settings.given.get("toxicity_model", 0) > Source.STORED or settings.toxicity_model != TOXICITY_MODEL
+    )
+    if settings.withhold_toxic and names_a_classifier:
+        return settings
+    start = settings.sft_model or settings.policy_model
+    kept = _classifier_so_far(settings, so_far) or (_classifier_of(start) if start else None)
+    if not kept:
+        return settings
+    if not settings.withhold_toxic:
+        logger.info("The model keeps its filter of toxic comments. To drop it, pass --withhold_toxic false.")
+    classifier = settings.toxicity_model if names_a_classifier else kept
+    return settings.model_copy(update={"withhold_toxic": True, "toxicity_model": classifier})
+
+
+def _classifier_so_far(settings: Settings, so_far: Mapping[str, Any]) -> str | None:
+    """Name the resumed run's classifier, by its first name while that loads, so that its report stays valid."""
+    if not so_far:
+        return None
+    model, first = Path(str(settings.output_dir), "model"), so_far.get("withhold_toxic") and so_far["toxicity_model"]
+    if first:
+        with suppress(UserError):
+            load_config(first)
+            return first
+    return (classifier_place(model) if model.exists() else None) or first or None
+
+
+def _classifier_of(model: str) -> str | None:
+    """Find the classifier of a saved model, of the run that it is a stage of, or of an adapter's base."""
+    if model.startswith(TINY):
+        return None
+    if not Path(model).is_dir() and (hub_id := HubId.parse(model)) and hub_id.subfolder in ("sft", "ppo"):
+        with suppress(UserError):  # a run that stopped has uploaded its stages alone
+            return _classifier_of(str(hub_id._replace(subfolder="")))
+    folder = Path(locate(pinned(model)))
+    if place := classifier_place(folder):
+        return place
+    if (folder / FILTER_FILE).exists():  # its trainer chose to have none
+        return None
+    if run := run_of(str(folder)):
+        recorded = recorded_settings(run)
+        if (run / "model").exists():
+            return classifier_place(run / "model")
+        return recorded["toxicity_model"] if recorded.get("withhold_toxic") else None
+    return _classifier_of(base) if (base := adapted_model(str(folder))) else None

@@ -1,16 +1,34 @@
 """The rewards and losses that a recipe gives in code, which no settings file can hold."""
 
+import copy
+import gc
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from visp_trl import launch
+from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.pipeline import run_folder, run_record
+from visp_trl.pipeline import run_folder
+from visp_trl.pipeline.inputs import Inputs
+from visp_trl.pipeline.policies import peft_config, starting_policy
+from visp_trl.pipeline.rewards import rewards_of_run, try_mix
+from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.reports.independence import check_judge
+from visp_trl.runtime import autocast, separate_randomness
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
-from visp_trl.settings.schema import Settings
+from visp_trl.settings.schema import RLSettings, Settings
 from visp_trl.trainers.aux_losses import AuxLoss
+from visp_trl.trainers.rl import PPOTrainer
+from visp_trl.trainers.rl_config import PPOConfig
+from visp_trl.trainers.rollout import Rollout
 
 Rewards = Sequence[str | RewardFunction]
 
@@ -42,13 +60,13 @@ def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) ->
     code = {f"the reward {reward.name}": reward.function.code for reward in functions}
     code |= {f"the loss {loss.name}": loss.function for loss in losses}
     specs = [reward for reward in rewards if isinstance(reward, str) and reward not in settings.reward]
-    recipe = run_record.recipe_of(reward_names(rewards), [f"{loss.name}={loss.weight:g}" for loss in losses], code)
-    return recipe | run_record.files_of_rewards(parse_specs(specs, settings.reward_options))
+    recipe = run_folder.recipe_of(reward_names(rewards), [f"{loss.name}={loss.weight:g}" for loss in losses], code)
+    return recipe | run_folder.files_of_rewards(parse_specs(specs, settings.reward_options))
 
 
 def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
     """Refuse the settings of a recipe's run without that recipe, as they would not repeat the run."""
-    given = run_record.recipe_parts(recipe)
+    given = run_folder.recipe_parts(recipe)
     if lacking := [name for name in settings.from_recipe if name not in given]:
         raise UserError(
             f"These settings are from a run whose recipe gave {', '.join(lacking)} in its own code. Run a recipe that "
@@ -67,10 +85,93 @@ def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Setting
         )
 
 
+def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:
+    settings = inputs.settings
+    if settings.ppo.skipped:
+        refuse_unused(rewards, losses, settings)
+    elif rewards:
+        mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
+        try_mix(mix, inputs.processor, list(inputs.posts["train"]))
+        machine = launch.state().device, settings.mixed_precision
+        check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
+
+
 def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
     """Note the recipe in the run's folder. Refuses one that differs from what the RL stage began with."""
     folder = Path(str(settings.output_dir))
     if run_folder.ppo_has_begun(folder):
-        run_record.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
-    run_record.note(folder, recipe=recipe)
+        run_folder.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
+    run_folder.note(folder, recipe=recipe)
     run_folder.write_config(settings)
+
+
+def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row], processor: PolicyProcessor) -> None:
+    """Refuse a loss that fails on one micro-batch of the training `rows`. Every process must call it."""
+    if not losses or settings.ppo.skipped:
+        return
+    device, size = launch.state().device, settings.ppo.per_device_train_batch_size
+    referenced_first = sorted(rows, key=lambda row: not row.get("text"))[:size]
+    batch = [row | {part: row.get(part) or "" for part in processor.extractors} for row in referenced_first]
+    batch = (batch * size)[:size]
+    accelerators = [] if device.type == "cpu" else [device]
+    with (
+        separate_randomness(settings.seed),
+        torch.random.fork_rng(accelerators, device_type=device.type),
+        TemporaryDirectory() as folder,
+    ):
+        config = PPOConfig(
+            folder,
+            algorithm=settings.algorithm,
+            seed=settings.seed,
+            bf16=settings.mixed_precision == "bf16",
+            fp16=settings.mixed_precision == "fp16",
+            use_cpu=device.type == "cpu",
+            report_to=[],
+            **settings.ppo.model_dump(include=set(RLSettings.model_fields)),
+        )
+        options = {"processing_class": processor, "peft_config": peft_config(settings), "train_dataset": batch}
+        LossTrial(starting_policy(settings)[0], config, aux_losses=losses, **options).run(batch)
+    gc.collect()  # a trainer is full of cycles, and holds a policy
+
+
+def stand_in(completions: Sequence[str], **_: Any) -> list[float]:
+    """Score completions in place of the run's rewards, which may not be trained yet, or may cost money."""
+    return [(place + 1) / len(completions) for place in range(len(completions))]
+
+
+class _TrialRollout(Rollout):
+    @property
+    def reward_parts(self) -> dict[str, Tensor]:
+        """The stand-in answers to any reward's name."""
+        return defaultdict(lambda: self.rewards, super().reward_parts)
+
+
+class LossTrial(PPOTrainer):
+    """An RL trainer that takes no step, and only tries copies of the losses. Its policy is thrown away afterwards."""
+
+    caches_images = False  # a picture's states depend, in their last bits, on its batch
+
+    def __init__(self, *args: Any, aux_losses: Sequence[AuxLoss], **options: Any) -> None:
+        self.tried = [loss if loss.module is None else copy.deepcopy(loss) for loss in aux_losses]
+        super().__init__(*args, reward=stand_in, aux_losses=self.tried, **options)
+
+    def run(self, rows: Sequence[Row]) -> None:
+        (rollout,) = self.collect_rollouts([self.data_collator(rows)])
+        rollout = _TrialRollout(**vars(rollout))
+        with torch.no_grad(), autocast(self.args.device, self.args.precision):
+            computed = self.model(**rollout.model_inputs)
+        for loss in self.tried:
+            with torch.enable_grad():
+                # Gradients stop at these, so the policy needs no backward pass.
+                leaves = {name: value.detach().float().requires_grad_() for name, value in computed.items()}
+                outputs = type(computed)(**{name: leaf.clone() for name, leaf in leaves.items()})
+                value = loss(rollout, outputs)
+                if not loss.has_gradient(value, outputs, self.model):
+                    raise loss.without_gradient()
+                with loss.blamed():
+                    gradients = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
+            if not all(tensor.isfinite().all() for tensor in (value, *gradients) if tensor is not None):
+                raise UserError(
+                    f"The auxiliary loss `{loss.name}` or its gradient is not finite: its value is {value.item()}. "
+                    "Per-token tensors are 0 at padding, so look for a division by 0, or a root or logarithm of it."
+                )

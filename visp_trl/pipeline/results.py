@@ -1,7 +1,6 @@
 """The report that ends a run."""
 
 import logging
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,20 +12,19 @@ from visp_trl import launch
 from visp_trl.data.leaks.left_out import drawn, undrawn_ids, without_learnt
 from visp_trl.data.rows import Row
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
-from visp_trl.pipeline.export import write_card
+from visp_trl.pipeline.export import next_steps, write_card
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.policies import starting_policy
-from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.policies import policy_before_rl
 from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, is_finished
-from visp_trl.pipeline.run_record import files_of_rewards
-from visp_trl.policies.interface import Policy
-from visp_trl.policies.loading import load_policy
+from visp_trl.pipeline.run import Run
+from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, files_of_rewards, is_finished
+from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
 from visp_trl.reports.runs import run_predictions
 from visp_trl.reports.summary import run_summary
 from visp_trl.reports.writing import write_report
+from visp_trl.runtime import peak_memory_gb
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RewardFunction
@@ -37,6 +35,15 @@ from visp_trl.settings.schema import ReportSettings, Settings
 from visp_trl.storage import DamagedFile, digest, file_digest, read_json
 
 logger = logging.getLogger(__name__)
+
+
+def report_model(run: Run) -> None:
+    """Score `model/`, put the figures in its card, and upload it if the settings ask for that."""
+    if launch.state().is_main_process:
+        report_run(run.settings, run.inputs, run.started, rewards=run.own_rewards)
+        if run.uploader:
+            run.uploader.try_push(run.folder / "model")
+        print(next_steps(run.folder, run.inputs))
 
 
 def report_run(
@@ -60,7 +67,7 @@ def report_run(
     elif scored := _score_run(settings, inputs, rewards or settings.reward, saved.get("stages", {})):
         report = scored
         report.settings, report.made_with = asked, made_with
-        report.run = RunCost(seconds=round(time.monotonic() - started), peak_memory_gb=_peak_memory())
+        report.run = RunCost(seconds=round(time.monotonic() - started), peak_memory_gb=peak_memory_gb())
         report.save(folder)
     else:
         return
@@ -98,7 +105,7 @@ def _score_run(
 
     cache = CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward))
     subject = run_predictions(
-        settings, inputs.processor, rows, reward, ranker, cache, lambda: _initial_policy(settings)
+        settings, inputs.processor, rows, reward, ranker, cache, lambda: policy_before_rl(settings)
     )
     subject.provenance, subject.left_out, subject.undrawn = learnt, left_out, undrawn_ids(held_out, rows)
     subject.metadata.stages = stages | finished
@@ -113,14 +120,6 @@ def _score_run(
         precision=precision,
         metrics_file=folder / "metrics.jsonl",
     )
-
-
-def _initial_policy(settings: Settings) -> Policy | None:
-    """The policy from before the RL stage, unless its folder has been removed."""
-    if settings.sft.skipped or settings.sft_model:
-        return starting_policy(settings)[0]
-    sft = Path(str(settings.output_dir), "sft")
-    return load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
 
 
 def _written_key(settings: Settings, rows: Sequence[Row], reward: RewardMix | None) -> str:
@@ -150,11 +149,3 @@ def _model_and_rewards(settings: Settings) -> list[Any]:
 
 def _weights_in(folder: Path) -> dict[str, Any]:
     return {path.relative_to(folder).as_posix(): file_digest(path) for path in folder.rglob("*.safetensors")}
-
-
-def _peak_memory() -> float | None:
-    if sys.platform != "linux":
-        return None
-    import resource
-
-    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)

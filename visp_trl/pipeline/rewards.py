@@ -1,5 +1,6 @@
 """A run's rewards: the stage that trains one, the choice of its ranker, and their loading."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,20 +10,27 @@ from typing import Any, ClassVar, Self
 import torch
 
 from visp_trl import launch
+from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.hub.upload import Uploader
-from visp_trl.pipeline.space import Size
+from visp_trl.jobs.disk_space import Size
 from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
+from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.scoring.specs import Spec, parse_specs, unique_names
+from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings, Stage
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -114,6 +122,38 @@ def load_reward_stage(
     return replace(stages[0].load(settings, table_rows, all_rows), time=reward.trains)
 
 
+def check_given_models(
+    settings: Settings,
+    processor: PolicyProcessor,
+    rows: Sequence[Row],
+    specs: Sequence[Sequence[Spec]],
+    stage: RewardStage | None,
+) -> tuple[list[Spec], int]:
+    """Returns the ranker, and the bytes of the models that are saved with the policy."""
+    machine = launch.state().device, settings.mixed_precision
+    mixes = [load_existing(parsed, *machine) for parsed in specs]
+    for mix in mixes:
+        try_mix(mix, processor, rows)
+    ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
+    ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
+    companions = companions_size(ranking, asked_filter(settings))
+    learnt = rewards_provenance(mixes)
+    if settings.sft_model:
+        learnt |= policy_provenance(settings.sft_model)
+    if stage:
+        learnt |= stage.starting_provenance().as_reward()
+    check_judge(
+        settings.judge,
+        mixes,
+        learnt.reward_models,
+        settings.reward_options,
+        [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]],
+        *machine,
+    )
+    warn_of_learnt([row for row in rows if row["split"] == settings.report_split], learnt, settings.report_split)
+    return ranker, companions
+
+
 def choose_ranker(
     specs: Sequence[Spec], existing: RewardMix, processor: PolicyProcessor, rows: Sequence[Row], *, is_named: bool
 ) -> list[Spec]:
@@ -138,3 +178,27 @@ def rewards_of_run(
     ]
     names = unique_names([reward.name for reward in joined])
     return RewardMix([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
+
+
+def try_mix(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
+    posts = trial_posts(rows, processor)
+    try_on(mix, processor, posts, posts)
+
+
+def companions_size(ranker: RewardMix, toxicity_filter: ToxicityFilter | None) -> int:
+    rewards = [reward.function for reward in ranker.rewards]
+    if toxicity_filter and toxicity_filter.identity not in ranker.provenance().reward_models:  # else they share weights
+        rewards.append(toxicity_filter)
+    return sum(reward.saved_size() for reward in rewards)
+
+
+def warn_of_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> None:
+    """`learnt` is what the saved models that the run starts from know already."""
+    kept, left_out = without_learnt(rows, learnt, split)
+    if left_out.posts:
+        logger.warning(
+            "The models that this run starts from know %d of its %d %s posts (%s), so it will %s. To keep them out of "
+            "a detector, train it with `visp train-dip --data`, and use one --seed throughout.",
+            *(left_out.posts, len(rows), split, left_out.reasons),
+            "leave them out of its report" if kept else "end without a report",
+        )

@@ -10,18 +10,18 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
+from visp_trl.jobs import disk_space
 from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
-from visp_trl.pipeline import checks, idle_settings, recipe, run_folder, run_record, space
+from visp_trl.pipeline import idle_settings, recipe, run_folder
 from visp_trl.pipeline.inputs import Inputs, load_inputs
-from visp_trl.pipeline.loss_files import load_losses, try_losses
 from visp_trl.pipeline.policies import base_models
-from visp_trl.pipeline.rewards import RewardStage, rewards_of_run
+from visp_trl.pipeline.recipe import try_losses, try_recipe
+from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.task import NAME_A_REWARD
-from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.schema import Settings
-from visp_trl.trainers.aux_losses import AuxLoss
+from visp_trl.trainers.aux_losses import AuxLoss, load_losses
 
 
 @dataclass
@@ -69,7 +69,7 @@ def open_run(
             opening.uploader.check_adapter(base_models(settings), is_exported=settings.lora_export == "adapter")
         inputs, losses = opening.checked_inputs(extra_losses)
         settings = inputs.settings
-        _try_recipe(rewards, extra_losses, inputs)
+        try_recipe(rewards, extra_losses, inputs)
         opening.claim(inputs.data, inputs.policy_size, inputs.reward_stage)
         run = Run(settings, opening.folder, inputs, opening.uploader, started, losses)
         run.extra_rewards, run.extra_losses = rewards, extra_losses
@@ -87,17 +87,6 @@ def check_reward(settings: Settings) -> None:
         raise UserError(f"{settings.rl_algorithm.title} needs a reward. {NAME_A_REWARD}")
 
 
-def _try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:
-    settings = inputs.settings
-    if settings.ppo.skipped:
-        recipe.refuse_unused(rewards, losses, settings)
-    elif rewards:
-        mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
-        checks.try_mix(mix, inputs.processor, list(inputs.posts["train"]))
-        machine = launch.state().device, settings.mixed_precision
-        check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
-
-
 class RunSetup(ExitStack):
     """The checks before a run's data is read, and those after. Leaving it waits for uploads and unlocks the folder."""
 
@@ -106,7 +95,7 @@ class RunSetup(ExitStack):
         self.precision_was_auto = asked.mixed_precision == "auto"
         self.settings = launch.start(idle_settings.with_given_epochs(asked))
         self.folder = Path(str(asked.output_dir))
-        self.identity = run_record.run_id(self.folder, asked.overwrite_output_dir)
+        self.identity = run_folder.run_id(self.folder, asked.overwrite_output_dir)
         self.uploader = None
         if uploads and asked.push_to_hub and launch.state().is_main_process:
             kept = None if asked.overwrite_output_dir else self.folder
@@ -125,20 +114,20 @@ class RunSetup(ExitStack):
         return inputs, losses
 
     def claim(
-        self, data: Mapping[str, Any], policy: space.Size | None = None, reward_stage: RewardStage | None = None
+        self, data: Mapping[str, Any], policy: disk_space.Size | None = None, reward_stage: RewardStage | None = None
     ) -> None:
         """`data` has the splits of each data flag, or None."""
         settings, state = self.settings, launch.state()
         state.wait_for_everyone()  # the others are still reading the record that this replaces
         if state.is_main_process:
             self._check_outputs(data, policy, reward_stage)
-            self.enter_context(run_record.job_folder(self.folder).locked())
+            self.enter_context(run_folder.job_folder(self.folder).locked())
             hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
             run_folder.claim(settings, self.identity, hashes, state.num_processes, self.precision_was_auto)
         state.wait_for_everyone()
 
     def check(
-        self, data: Mapping[str, Any], policy: space.Size, reward_stage: RewardStage | None, has_all_data: bool
+        self, data: Mapping[str, Any], policy: disk_space.Size, reward_stage: RewardStage | None, has_all_data: bool
     ) -> None:
         """Refuse what `claim` would, and write nothing. Posts that are not whole yet cannot be compared."""
         self._check_outputs(data, policy, reward_stage)
@@ -146,7 +135,7 @@ class RunSetup(ExitStack):
         run_folder.check_claim(self.settings, hashes, launch.state().num_processes, self.precision_was_auto)
 
     def _check_outputs(
-        self, data: Mapping[str, Any], policy: space.Size | None, reward_stage: RewardStage | None
+        self, data: Mapping[str, Any], policy: disk_space.Size | None, reward_stage: RewardStage | None
     ) -> None:
         images = [image for splits in data.values() for image in images_of(splits)]
         inputs = run_folder.named_inputs(flatten(self.settings)) + images
@@ -154,27 +143,29 @@ class RunSetup(ExitStack):
         self._check_space(data, policy, reward_stage)
 
     def _check_space(
-        self, data: Mapping[str, Any], policy: space.Size | None, reward_stage: RewardStage | None
+        self, data: Mapping[str, Any], policy: disk_space.Size | None, reward_stage: RewardStage | None
     ) -> None:
         settings, again = self.settings, self.settings.overwrite_output_dir
         if (self.folder / "model").exists() and not again:
             return
-        needs: dict[str, space.Need] = {}
+        needs: dict[str, disk_space.Need] = {}
 
-        def add(name: str, stage: Any, size: space.Size, splits: Any) -> None:
+        def add(name: str, stage: Any, size: disk_space.Size, splits: Any) -> None:
             if not stage.skipped and (again or not run_folder.is_finished(self.folder / name)):
-                saves = space.saves_in(stage, len(splits["train"]), launch.state().num_processes)
+                saves = disk_space.saves_in(stage, len(splits["train"]), launch.state().num_processes)
                 kept = stage.save_total_limit + bool(stage.metric_for_best_model)
-                needs[name] = space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
+                needs[name] = disk_space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
 
         def add_reward() -> None:
             if reward_stage and reward_stage.trainer_settings:
                 add("reward", reward_stage.trainer_settings, reward, reward_stage.data)
             elif reward.stored:
-                needs["reward"] = space.Need(reward.stored, reward.stored)
+                needs["reward"] = disk_space.Need(reward.stored, reward.stored)
 
-        trained = policy if policy and not settings.use_peft else space.Size(0, 0)  # adapters are too small to count
-        reward = reward_stage.size(trained) if reward_stage else space.Size(0, 0)
+        trained = (
+            policy if policy and not settings.use_peft else disk_space.Size(0, 0)
+        )  # adapters are too small to count
+        reward = reward_stage.size(trained) if reward_stage else disk_space.Size(0, 0)
         is_after_sft = reward_stage and reward_stage.time == "after_sft"
         if not is_after_sft:
             add_reward()
@@ -186,5 +177,5 @@ class RunSetup(ExitStack):
             add("ppo", settings.ppo, trained, data["data"])
             model = reward.stored + policy.companions
             model += 0 if settings.lora_export == "adapter" else policy.exported
-            needs["model"] = space.Need(model, model)
-        space.check_space(self.folder, needs)
+            needs["model"] = disk_space.Need(model, model)
+        disk_space.check_space(self.folder, needs)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from visp_trl.context.specs import check_usable, choose_extractors
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import prompt_fields, read_posts
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import Splits
+from visp_trl.data.splits import Splits, why_empty
+from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.task import Task, bundled_source, choose_task
+from visp_trl.errors import UserError
 from visp_trl.migrations.stopped_runs import resumed_run_splits
-from visp_trl.pipeline.run_folder import starts_again
-from visp_trl.pipeline.run_record import read_record
+from visp_trl.pipeline.run_folder import recorded_content
 from visp_trl.sarcasm.extra_text import extra_posts
 from visp_trl.sarcasm.migrations import resumed_extra_text
 from visp_trl.settings.loading import column_map
@@ -49,6 +49,26 @@ def starting_rows(settings: Settings) -> list[Row]:
     return read_generator_rows(settings, fields=prompt_fields(settings))
 
 
+def empty_splits(source: str | None, read: Sequence[Row], split: Sequence[Row]) -> dict[str, str]:
+    """For each split that got none of the rows that were `read`, why."""
+    names = [name for name in SPLITS if not any(row["split"] == name for row in split)]
+    return {
+        name: f"{source} has no {name.replace('train', 'training')} post. {why_empty(read, name)}" for name in names
+    }
+
+
+def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> None:
+    if "train" in empty:
+        raise UserError(empty["train"])
+    if validates and "validation" in empty:
+        raise UserError(f"Validating during training needs a validation split, and {empty['validation']}")
+    if report_split in empty:
+        unvalidated = " and with no validation" if "validation" in empty else ""
+        logger.warning("The run will end without a report%s: %s", unvalidated, empty[report_split])
+    elif "validation" in empty:
+        logger.warning("No stage will be validated: %s", empty["validation"])
+
+
 def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
     """For each part: the flag's tool, else the table's, else the preset's."""
     asked = {part: getattr(settings, f"{part}_extractor") for part in PARTS}
@@ -77,11 +97,3 @@ def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: 
 def load_extra_text(source: str, settings: RunSettings, posts: Splits) -> list[Row]:
     extra = extra_posts(source, posts, settings.seed)
     return resumed_extra_text(extra, recorded_content(settings, "extra_text"), source, settings, posts)
-
-
-def recorded_content(settings: RunSettings, flag: str) -> str | None:
-    """The fingerprint of that flag's data in the run that this one goes on with, if there is one."""
-    folder = Path(str(settings.output_dir))
-    if starts_again(folder, settings.overwrite_output_dir):
-        return None
-    return read_record(folder).get("facts", {}).get(f"the content of --{flag}")

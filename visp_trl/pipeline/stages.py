@@ -1,42 +1,36 @@
 """The three training stages. Each resumes from its last checkpoint, and is skipped once finished."""
 
-import dataclasses
-import gc
 import logging
 import multiprocessing
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from transformers import set_seed
-
 from visp_trl import launch
+from visp_trl.data.controls import control_column, with_lengths, with_strengths
 from visp_trl.data.leaks.left_out import drawn
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline import recipe
-from visp_trl.pipeline.examples import ppo_examples, sft_examples
+from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
-from visp_trl.pipeline.records import record_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
+from visp_trl.pipeline.run_folder import is_finished
+from visp_trl.pipeline.stage_runner import record_policy, run_stage, trainer_config, trainer_datasets
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
-from visp_trl.settings.schema import RunSettings, Settings, Stage
-from visp_trl.storage import STAMP, write_json
-from visp_trl.trainers import checkpoints
+from visp_trl.settings.schema import Settings
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.base import BaseTrainer
-from visp_trl.trainers.callbacks import MetricsLog
 from visp_trl.trainers.rl import PPOTrainer
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
+# Extra text is several times the size of the posts, whose targets and pictures are the real ones.
+POST_REPEATS_BESIDE_EXTRA_TEXT = 2
 
 
 def train_reward(run: Run, when: TrainingTime | None = None) -> None:
@@ -131,34 +125,33 @@ def train_ppo(
     _run_policy_stage(run, folder, build)
 
 
-def trainer_config(
-    config_class: Any, stage: Stage, run: RunSettings, folder: Path, unused: set[str] | None = None, **more: Any
-) -> Any:
-    """Every setting of the stage but the `unused` must be a field of the config."""
-    values = stage.model_dump(exclude=unused) | more
-    if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
-        raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
-    if metric := values["metric_for_best_model"]:
-        values |= {
-            "load_best_model_at_end": True,
-            "greater_is_better": metric != "loss",
-            "eval_steps": stage.save_steps,
-        }
-    return config_class(
-        **values,
-        output_dir=str(folder),
-        seed=run.seed,
-        activation_checkpointing=run.gradient_checkpointing,
-        eval_strategy="steps" if values["eval_steps"] else "no",
-        per_device_eval_batch_size=stage.per_device_train_batch_size,
-        logging_first_step=True,
-        bf16=run.mixed_precision == "bf16",
-        fp16=run.mixed_precision == "fp16",
-        use_cpu=launch.state().device.type == "cpu",
-        report_to=[name for name in run.report_to if name != "none"],
-        run_name=f"{folder.parent.absolute().name}-{folder.name}",
-        disable_tqdm=False,
-    )
+def sft_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+    posts = _labelled([row for row in inputs.posts["train"] if row.get("text")], settings, inputs)
+    if not inputs.extra_posts:
+        return posts
+    return posts * POST_REPEATS_BESIDE_EXTRA_TEXT + _labelled(inputs.extra_posts, settings, inputs)
+
+
+def ppo_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+    """No prompt asks for a mild comment, since the reward would teach the policy to ignore that."""
+    strength = control_column("strength")
+    rows = _labelled(list(inputs.posts["train"]), settings, inputs)
+    return [row | {strength: "any"} if row.get(strength) == "mild" else row for row in rows]
+
+
+def _labelled(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
+    processor = inputs.processor
+    if not all(row.get("text") for row in rows):
+        return rows
+    if "strength" in processor.controls and settings.reward:
+        texts = [row["text"] for row in rows]
+        ids = processor.tokenize_completions(texts)
+        prompts = [processor.prompt(row) for row in rows]
+        first = rewards_of_run(
+            settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options
+        )
+        rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
+    return with_lengths(rows, settings.seed) if "length" in processor.controls else rows
 
 
 def _policy_options(settings: Settings) -> dict[str, Any]:
@@ -168,14 +161,6 @@ def _policy_options(settings: Settings) -> dict[str, Any]:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         workers = 2 if launch.state().device.type == "cuda" and method == "fork" else 0
     return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
-
-
-def trainer_datasets(splits: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
-    """A trainer's two dataset keywords."""
-    return {
-        "train_dataset": splits["train"],
-        "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
-    }
 
 
 def _policy_datasets(examples: list[Row], run: Run) -> dict[str, Any]:
@@ -193,68 +178,3 @@ def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) 
 def _is_past_sft(run: Run) -> bool:
     needs_none = run.settings.sft.skipped or run.settings.sft_model
     return bool(needs_none or is_finished(run.folder / "sft") or (run.folder / "model").exists())
-
-
-def is_done(folder: Path) -> bool:
-    """Whether the stage in this folder needs no more training. If so, it says why."""
-    if is_finished(folder):
-        logger.info("%s is finished already.", folder)
-    elif (folder.parent / "model").exists() and not has_work(folder):
-        logger.info("%s is not trained again, since the run has its model.", folder)
-    else:
-        return False
-    return True
-
-
-def run_stage(
-    folder: Path,
-    build: Callable[[], BaseTrainer],
-    record: Callable[[], None],
-    settings: RunSettings,
-    uploader: Uploader | None,
-) -> None:
-    """Train, resume or skip one stage with the trainer that `build` makes.
-
-    `record` notes in the folder what the stage has learnt from.
-    """
-    if is_done(folder):
-        if is_finished(folder) and launch.state().is_main_process:
-            record()
-        return
-    started = time.monotonic()
-    set_seed(settings.seed)
-    trainer = build()
-    trainer.add_callback(MetricsLog(folder.parent / "metrics.jsonl", folder.name))
-    if uploader:
-        trainer.add_callback(uploader.checkpoint_callback(folder.name))
-    trainer.train(resume_from_checkpoint=True)
-    trainer.save_model()
-    validation = trainer.evaluate() if trainer.eval_dataset else {}
-    if trainer.is_world_process_zero():
-        record()
-        if not settings.keep_optimizer_state:
-            _drop_what_only_resuming_needs(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
-        checkpoints.flush(folder)
-        figures = {key.removeprefix("eval_"): value for key, value in validation.items()}
-        result = {
-            "steps": trainer.state.global_step,
-            "training_posts": len(trainer.train_dataset),
-            "seconds": round(time.monotonic() - started),
-            "resumed_at_step": trainer.resumed_from and checkpoints.step_of(trainer.resumed_from),
-            "validation": figures,
-        }
-        write_json(folder / RESULT, {**STAMP, **result})
-        if figures:
-            shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
-            logger.info("%s on validation: %s", folder.name, shown)
-        if uploader:
-            uploader.try_push(folder, folder.name)
-    trainer.accelerator.wait_for_everyone()
-    del trainer
-    gc.collect()  # the trainer is full of cycles, and holds gigabytes
-
-
-def _drop_what_only_resuming_needs(folder: Path, limit: int, best: str | None) -> None:
-    """The last checkpoint's weights stay, to mend the stage from. So do more, if more than a spare were asked for."""
-    checkpoints.prune(folder, limit if limit > 2 else 1, best)
-    checkpoints.drop_optimizer_state(folder)

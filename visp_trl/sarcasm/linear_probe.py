@@ -20,13 +20,12 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.provenance import policy_provenance
 from visp_trl.hub.cards import reward_card
 from visp_trl.hub.upload import Uploader
+from visp_trl.jobs.disk_space import Size
 from visp_trl.models.feature_cache import FeatureStore
 from visp_trl.pipeline.policies import policy_after_sft, starting_policy
 from visp_trl.pipeline.rewards import RewardStage
-from visp_trl.pipeline.run_data import recorded_content
-from visp_trl.pipeline.run_folder import RESULT, is_finished
-from visp_trl.pipeline.space import Size
-from visp_trl.pipeline.stages import is_done
+from visp_trl.pipeline.run_folder import RESULT, is_finished, recorded_content
+from visp_trl.pipeline.stage_runner import is_done
 from visp_trl.pipeline.task import NAME_A_REWARD, NEEDS_A_VLM
 from visp_trl.policies.lora import base_policy
 from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel

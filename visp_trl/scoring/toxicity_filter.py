@@ -1,5 +1,6 @@
 """The classifier by which a saved model withholds toxic comments, and its place in the model's folder."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from visp_trl.migrations.formats import implied_filter_record
 from visp_trl.models.pretrained import load_config
 from visp_trl.scoring.classifier import ToxicityClassifier, ToxicityPenalty
 from visp_trl.scoring.ranker import saved_rewards, weights_folder
+from visp_trl.settings.schema import Settings
 from visp_trl.storage import FORMAT_VERSION, DamagedFile, atomic, check_format, read_json, remove, write_json
 
 FILTER_FILE = "toxicity_filter.json"
@@ -21,6 +23,7 @@ FILTER_FOLDER = "toxicity_filter"
 THRESHOLD = 0.5
 
 _CPU = torch.device("cpu")
+logger = logging.getLogger(__name__)
 
 
 class ToxicityFilter(ToxicityClassifier):
@@ -121,3 +124,36 @@ def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:
             and all(torch.equal(ours[name], theirs[name]) for name in ours)
         )
     return False
+
+
+def asked_filter(settings: Settings) -> ToxicityFilter | None:
+    """Load the toxicity filter that the settings ask for, on the CPU, as it is only checked and copied."""
+    if not settings.withhold_toxic:
+        return None
+    try:
+        return ToxicityFilter(settings.toxicity_model, torch.device("cpu"))
+    except UserError as error:
+        raise UserError(
+            f"--withhold_toxic needs a classifier with a class named toxic. {error}\n"
+            "Choose another --toxicity_model, or pass --withhold_toxic false."
+        ) from None
+
+
+def update_filter(model: Path, settings: Settings) -> bool:
+    """Give an exported model the filter that the settings ask for. Returns whether it began or ceased to filter."""
+    if settings.withhold_toxic is None:
+        return False
+    before = None
+    with suppress(DamagedFile):
+        before = withholds(model)
+    save_filter(asked_filter(settings), model)
+    is_an_input = Path(settings.toxicity_model).resolve() == (model / FILTER_FOLDER).resolve()
+    if has_spare_weights(model) and not is_an_input:
+        remove(model / FILTER_FOLDER)
+    if before == settings.withhold_toxic:
+        return False
+    if settings.withhold_toxic:
+        logger.info("%s now withholds toxic comments.", model)
+    else:
+        logger.warning("%s no longer withholds toxic comments. To have it do so, pass --withhold_toxic.", model)
+    return True

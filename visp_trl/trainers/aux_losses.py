@@ -18,6 +18,9 @@ from visp_trl.losses.contrastive import contrastive_loss
 from visp_trl.losses.cross_entropy import cross_entropy
 from visp_trl.losses.ranking import ranking_loss
 from visp_trl.policies.interface import PolicyOutput
+from visp_trl.runtime import separate_randomness
+from visp_trl.scoring.plugins import load_function
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.trainers.base import BaseTrainer
 from visp_trl.trainers.checkpoints import LOSS_OPTIMIZER
 from visp_trl.trainers.rl_config import PPOConfig
@@ -25,6 +28,7 @@ from visp_trl.trainers.rollout import Rollout
 
 _FILE = "losses.safetensors"
 _TORCH = torch.__path__[0]
+_BUILT_IN = ("ce", "contrastive", "ranking", "value")
 
 
 @dataclass(frozen=True)
@@ -192,3 +196,17 @@ def _copy_from_first_process(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not nn.parameter.is_lazy(tensor):
             tensor.data.copy_(broadcast(tensor.data))
+
+
+def load_losses(specs: Sequence[str], algorithm: str, seed: int = 0) -> list[AuxLoss]:
+    """Load the losses of `--aux_loss`, each `FILE[=WEIGHT]` and named for its file. `seed` draws any first weights."""
+    losses: list[AuxLoss] = []
+    for spec in map(parse_spec, specs):
+        path = Path(spec.source).expanduser()
+        if not (path.is_file() and path.suffix == ".py"):
+            raise UserError(f"--aux_loss {path} is not a file of Python, such as my_loss.py.")
+        if path.stem in (algorithm, *_BUILT_IN, *(loss.name for loss in losses)):
+            raise UserError(f"Another loss is logged as loss/{path.stem}. Rename {path}.")
+        with separate_randomness(seed):
+            losses.append(AuxLoss(path.stem, load_function(path, "loss", "rollout, outputs"), spec.weight))
+    return losses

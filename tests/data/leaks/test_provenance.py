@@ -12,7 +12,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.pipeline.records import record_policy
+from visp_trl.pipeline.stage_runner import record_policy
 
 
 def test_every_stage_records_what_it_learnt_and_no_text(run):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from visp_trl import SarcasmGenerator
 from visp_trl.cli import main
-from visp_trl.pipeline.space import size_of
+from visp_trl.jobs.disk_space import size_of
 from visp_trl.policies.loading import export_policy, load_policy, policy_summary
 from visp_trl.policies.lora import add_lora, merged
 from visp_trl.policies.processor import Decoding

@@ -11,14 +11,14 @@ from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, by_split
 from visp_trl.hub.upload import Uploader
+from visp_trl.jobs.disk_space import Size, size_of
 from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.pipeline import idle_settings
-from visp_trl.pipeline.checks import check_reporting
+from visp_trl.pipeline.inputs import check_reporting
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import RunSetup
 from visp_trl.pipeline.run_data import read_generator_rows
-from visp_trl.pipeline.space import Size, size_of
-from visp_trl.pipeline.stages import run_stage, trainer_config, trainer_datasets
+from visp_trl.pipeline.stage_runner import run_stage, trainer_config, trainer_datasets
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.sarcasm.dip.report import detector_line, score_detector
 from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig, starting_detector

@@ -6,7 +6,7 @@ from dataclasses import replace
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError
-from visp_trl.pipeline.run_data import recorded_content
+from visp_trl.pipeline.run_folder import recorded_content
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.dip.trainer import starting_detector
 from visp_trl.sarcasm.migrations import resumed_detector_data

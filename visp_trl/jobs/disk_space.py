@@ -1,4 +1,4 @@
-"""The disk space that a run needs, checked before it trains."""
+"""Estimate the disk space that training needs, and refuse a job that has no room."""
 
 import math
 import shutil
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from visp_trl.errors import UserError
-from visp_trl.scoring.mix import RewardMix
-from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.settings.schema import Stage
 
 _FP32 = 4
@@ -31,13 +29,6 @@ def size_of(model: Any) -> Size:
     # A 4-bit weight keeps its true shape beside its packed bytes.
     whole = sum(math.prod((getattr(weight, "quant_state", None) or weight).shape) for weight in weights)
     return Size(stored, _FP32 * sum(weight.numel() for weight in weights if weight.requires_grad), _FP32 * whole)
-
-
-def companions_size(ranker: RewardMix, toxicity_filter: ToxicityFilter | None) -> int:
-    rewards = [reward.function for reward in ranker.rewards]
-    if toxicity_filter and toxicity_filter.identity not in ranker.provenance().reward_models:  # else they share weights
-        rewards.append(toxicity_filter)
-    return sum(reward.saved_size() for reward in rewards)
 
 
 class Need(NamedTuple):

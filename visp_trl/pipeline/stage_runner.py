@@ -1,0 +1,162 @@
+"""Run one stage of any kind: configure its trainer, train, resume or skip it, and record what it learnt from."""
+
+import dataclasses
+import gc
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import set_seed
+
+from visp_trl import launch
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
+from visp_trl.data.leaks.provenance import LEARNT, Provenance
+from visp_trl.data.rows import Row
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance, specs_provenance, training_rewards
+from visp_trl.hub.upload import Uploader
+from visp_trl.pipeline.inputs import Inputs
+from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
+from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.ranker import own_reward
+from visp_trl.scoring.reward import RewardFunction
+from visp_trl.settings.schema import RunSettings, Settings, Stage
+from visp_trl.storage import STAMP, write_json
+from visp_trl.trainers import checkpoints
+from visp_trl.trainers.base import BaseTrainer
+from visp_trl.trainers.callbacks import MetricsLog
+
+logger = logging.getLogger(__name__)
+
+
+def is_done(folder: Path) -> bool:
+    """Whether the stage in this folder needs no more training. If so, it says why."""
+    if is_finished(folder):
+        logger.info("%s is finished already.", folder)
+    elif (folder.parent / "model").exists() and not has_work(folder):
+        logger.info("%s is not trained again, since the run has its model.", folder)
+    else:
+        return False
+    return True
+
+
+def run_stage(
+    folder: Path,
+    build: Callable[[], BaseTrainer],
+    record: Callable[[], None],
+    settings: RunSettings,
+    uploader: Uploader | None,
+) -> None:
+    """Train, resume or skip one stage with the trainer that `build` makes.
+
+    `record` notes in the folder what the stage has learnt from.
+    """
+    if is_done(folder):
+        if is_finished(folder) and launch.state().is_main_process:
+            record()
+        return
+    started = time.monotonic()
+    set_seed(settings.seed)
+    trainer = build()
+    trainer.add_callback(MetricsLog(folder.parent / "metrics.jsonl", folder.name))
+    if uploader:
+        trainer.add_callback(uploader.checkpoint_callback(folder.name))
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model()
+    validation = trainer.evaluate() if trainer.eval_dataset else {}
+    if trainer.is_world_process_zero():
+        record()
+        if not settings.keep_optimizer_state:
+            _drop_what_only_resuming_needs(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
+        checkpoints.flush(folder)
+        figures = {key.removeprefix("eval_"): value for key, value in validation.items()}
+        result = {
+            "steps": trainer.state.global_step,
+            "training_posts": len(trainer.train_dataset),
+            "seconds": round(time.monotonic() - started),
+            "resumed_at_step": trainer.resumed_from and checkpoints.step_of(trainer.resumed_from),
+            "validation": figures,
+        }
+        write_json(folder / RESULT, {**STAMP, **result})
+        if figures:
+            shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
+            logger.info("%s on validation: %s", folder.name, shown)
+        if uploader:
+            uploader.try_push(folder, folder.name)
+    trainer.accelerator.wait_for_everyone()
+    del trainer
+    gc.collect()  # the trainer is full of cycles, and holds gigabytes
+
+
+def _drop_what_only_resuming_needs(folder: Path, limit: int, best: str | None) -> None:
+    """The last checkpoint's weights stay, to mend the stage from. So do more, if more than a spare were asked for."""
+    checkpoints.prune(folder, limit if limit > 2 else 1, best)
+    checkpoints.drop_optimizer_state(folder)
+
+
+def trainer_config(
+    config_class: Any, stage: Stage, run: RunSettings, folder: Path, unused: set[str] | None = None, **more: Any
+) -> Any:
+    """Every setting of the stage but the `unused` must be a field of the config."""
+    values = stage.model_dump(exclude=unused) | more
+    if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
+        raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
+    if metric := values["metric_for_best_model"]:
+        values |= {
+            "load_best_model_at_end": True,
+            "greater_is_better": metric != "loss",
+            "eval_steps": stage.save_steps,
+        }
+    return config_class(
+        **values,
+        output_dir=str(folder),
+        seed=run.seed,
+        activation_checkpointing=run.gradient_checkpointing,
+        eval_strategy="steps" if values["eval_steps"] else "no",
+        per_device_eval_batch_size=stage.per_device_train_batch_size,
+        logging_first_step=True,
+        bf16=run.mixed_precision == "bf16",
+        fp16=run.mixed_precision == "fp16",
+        use_cpu=launch.state().device.type == "cpu",
+        report_to=[name for name in run.report_to if name != "none"],
+        run_name=f"{folder.parent.absolute().name}-{folder.name}",
+        disable_tqdm=False,
+    )
+
+
+def trainer_datasets(splits: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+    """A trainer's two dataset keywords."""
+    return {
+        "train_dataset": splits["train"],
+        "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
+    }
+
+
+def record_policy(
+    folder: Path, stage: str, settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction] | None = None
+) -> None:
+    """Write what a policy has learnt from into its folder.
+
+    `stage` is `sft`, `ppo` or `model`. `rewards` are the RL stage's, where they are not those of the settings.
+    """
+    if (folder / LEARNT).exists():
+        return
+    run = Path(str(settings.output_dir))
+    if inputs.reward_stage and own_reward(run).exists():  # it may have no record yet
+        inputs.reward_stage.record(own_reward(run))
+    if stage == "model" and (last := Provenance.read(run / ("sft" if settings.ppo.skipped else "ppo"))):
+        last.save(folder)
+        return
+    tuned = [config.metric_for_best_model and not config.skipped for config in (settings.sft, settings.ppo)]
+    is_tuned = tuned[0] if stage == "sft" else any(tuned)
+    # An extra example's image is a training row's.
+    trained = ExampleHashes.of([*inputs.posts.train, *inputs.extra_posts])
+    provenance = Provenance(trained, ExampleHashes.of(inputs.posts.validation if is_tuned else ()), seed=settings.seed)
+    given = training_rewards(settings, stage) if rewards is None else rewards
+    specs = [reward for reward in given if isinstance(reward, str)]
+    provenance |= specs_provenance(specs, run, settings.reward_options)
+    provenance |= rewards_provenance([RewardMix.of(reward) for reward in given if not isinstance(reward, str)])
+    if settings.sft_model:
+        provenance |= policy_provenance(settings.sft_model)
+    provenance.save(folder)
