@@ -1,16 +1,13 @@
 """`visp baselines`, `visp ablations` and `visp adversarial`."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from pathlib import Path
 
 from visp_trl.cli.flags import add_config, add_settings, seed_number, whole_number
-from visp_trl.cli.options import given_flags, quiet_libraries, run_settings
-from visp_trl.errors import UserError
-from visp_trl.settings.ablations import Changes, choose_cases
+from visp_trl.cli.options import given_flags, quiet_libraries, run_flags, run_settings
+from visp_trl.settings.ablations import choose_cases
 from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
-from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields, flatten, with_changes
-from visp_trl.settings.schema import Settings, Source
+from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields
 
 
 def baselines_flags(parser: ArgumentParser) -> None:
@@ -43,11 +40,8 @@ def ablations(arguments: Namespace) -> None:
     settings, cases = run_settings(arguments), choose_cases(arguments.cases, arguments.cases_file)
     quiet_libraries()
     from visp_trl.experiments.ablations import run_ablations
-    from visp_trl.experiments.study import check_study_outputs
 
-    settings = _in_force(settings, [changes for part in cases.values() for changes in part.values()])
-    check_study_outputs(Path(str(settings.output_dir)), [arguments.cases_file, arguments.config])
-    if report := run_ablations(settings, cases, list(dict.fromkeys(arguments.seeds or [settings.seed]))):
+    if report := run_ablations(settings, cases, arguments.seeds, [arguments.cases_file, arguments.config]):
         print(f"{report.summary()}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
 
 
@@ -66,27 +60,8 @@ def adversarial_flags(parser: ArgumentParser) -> None:
 
 
 def adversarial(arguments: Namespace) -> None:
-    start = arguments.start
-    if not (start / "run.json").is_file():
-        raise UserError(f"--start {start} is not a run's folder.")
-    arguments.config = start / "config.yaml"
-    # A round is too short for the first training's warm-up, and must not be uploaded over its model unasked.
-    defaults = {"output_dir": f"{start.resolve()}-adversarial", "dip_warmup_steps": 0.1, "push_to_hub": False}
-    settings = run_settings(Namespace(**defaults | vars(arguments)))
-    settings.given.update(dict.fromkeys(defaults.keys() - vars(arguments).keys(), Source.STORED))  # not the user's
     quiet_libraries()
-    from visp_trl.experiments.adversarial import run_adversarial
+    from visp_trl.experiments.adversarial import round_settings, run_adversarial
 
-    starts_from = {"sft_model": start / "ppo", "dip_model": start / "reward"}
-    settings = _in_force(settings, [starts_from] if all(map(Path.is_dir, starts_from.values())) else [{}])
-    run_adversarial(settings, start, arguments.rounds, arguments.posts)
-
-
-def _in_force(settings: Settings, changes: Sequence[Changes]) -> Settings:
-    """For a command that makes a run of each of the `changes`. Those runs cannot tell what the user gave."""
-    from visp_trl.pipeline.idle_settings import Table, idle_in_run, refuse_idle, with_given_epochs
-
-    settings = with_given_epochs(settings)
-    runs = [settings.model_copy(update=vars(with_changes(flatten(settings), **changed))) for changed in changes]
-    refuse_idle(settings, *((run, idle_in_run(run, Table())) for run in runs))
-    return settings
+    settings = round_settings(arguments.start, run_flags(arguments))
+    run_adversarial(settings, arguments.start, arguments.rounds, arguments.posts)

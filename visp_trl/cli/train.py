@@ -41,16 +41,9 @@ def train_flags(parser: ArgumentParser) -> None:
 def train(arguments: Namespace) -> None:
     settings = run_settings(arguments)
     quiet_libraries()
-    from visp_trl.pipeline.recipe import refuse_lacking
-    from visp_trl.pipeline.run import check_reward
-    from visp_trl.pipeline.run_folder import with_recipe_noted
-    from visp_trl.pipeline.train import dry_run, train
+    from visp_trl.pipeline.train import check_without_recipe, dry_run, train
 
-    if Path(arguments.config).name == "config.yaml" and "from_recipe" not in settings.given:
-        settings = with_recipe_noted(settings, Path(arguments.config).parent)  # format 1 has it in run.json alone
-    refuse_lacking({}, settings)
-    check_reward(settings)
-    (dry_run if arguments.dry_run else train)(settings)
+    (dry_run if arguments.dry_run else train)(check_without_recipe(settings, Path(arguments.config)))
 
 
 def train_dip_flags(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Run an ablation: train its cases, write their comments, and compare them."""
+"""Run an ablation: train its cases, generate their completions, and compare them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,10 @@ from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers, detector_in
 from visp_trl.experiments.comparison import AblationReport, CaseScorer
 from visp_trl.experiments.kept_cases import Key, by_key, by_part, in_order, saved_results
-from visp_trl.experiments.study import Study, study_folder
+from visp_trl.experiments.study import Study, check_study_outputs, study_folder
 from visp_trl.hub.cards import public_settings
 from visp_trl.jobs.folder import JobFolder
+from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.reports.independence import dependent_metrics
@@ -32,16 +33,30 @@ class _Case(NamedTuple):
     changes: Changes
     models: dict[int, Path]
     """By seed."""
-    comments: dict[int, list[str]]
+    completions: dict[int, list[str]]
 
 
-def run_ablations(settings: Settings, cases: Cases, seeds: Sequence[int]) -> AblationReport | None:
-    """Writes and returns `ablations.json`. A second call goes on where the first stopped, and keeps its cases."""
+def run_ablations(
+    settings: Settings, cases: Cases, seeds: Sequence[int] | None = None, config_files: Sequence[str | Path | None] = ()
+) -> AblationReport | None:
+    """Train and compare the cases. A second call goes on where the first stopped, and keeps the first's cases.
+
+    Args:
+        settings: What the cases have in common.
+        cases: By part and name, each case's changes to the settings.
+        seeds: Each case is trained with each. By default `settings.seed`.
+        config_files: The files that the settings and cases were read from, which no output may replace.
+
+    Returns:
+        What `ablations.json` holds, in the main process.
+    """
+    settings = check_for_runs(settings, list(by_key(cases).values()))
+    check_study_outputs(Path(str(settings.output_dir)), config_files)
     if settings.sft_model or settings.push_to_hub:
         raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
     machine, job = launch.start(settings), study_folder(Path(str(settings.output_dir)))
     with job.locked() if launch.state().is_main_process else nullcontext():
-        return _run(job, settings, machine, by_key(cases), seeds)
+        return _run(job, settings, machine, by_key(cases), list(dict.fromkeys(seeds or [settings.seed])))
 
 
 def _run(
@@ -71,11 +86,11 @@ def _run(
 
 
 def _case(study: Study, changes: Changes, models: dict[int, Path]) -> _Case:
-    return _Case(changes, models, {seed: study.comments(model, changes, seed) for seed, model in models.items()})
+    return _Case(changes, models, {seed: study.completions(model, changes, seed) for seed, model in models.items()})
 
 
 def _kept_case(study: Study, entry: Mapping[str, Any]) -> _Case:
-    """It is ranked and scored as the others are, and never trained."""
+    """Take up a case of an earlier call, to be ranked and scored with the others. It is never trained again."""
     if not _is_current(study, entry):
         raise UserError("It was trained with other settings, data or rewards.")
     if not (models := _kept_models(study, entry)):
@@ -102,24 +117,26 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> Ab
             ).rewards
         ]
     )
-    learnt = rewards_provenance([mix])
+    provenance = rewards_provenance([mix])
     for model in {model for case in cases.values() for model in case.models.values()}:
-        learnt |= policy_provenance(model)
-    rows, left_out = without_learnt(study.scored_posts, learnt, settings.report_split)
+        provenance |= policy_provenance(model)
+    rows, left_out = without_learnt(study.scored_rows, provenance, settings.report_split)
     if not rows:
         raise UserError(f"No {settings.report_split} post is left to compare the cases on ({left_out.reasons}).")
     rows = drawn(rows, settings.report_posts, settings.seed)
     scored = {row["id"] for row in rows}
 
-    def unlearnt(texts: Sequence[str]) -> list[str]:
-        return [text for post, text in zip(study.scored_posts, texts, strict=True) if post["id"] in scored]
+    def of_scored_rows(texts: Sequence[str]) -> list[str]:
+        return [text for row, text in zip(study.scored_rows, texts, strict=True) if row["id"] in scored]
 
-    comments = {key: {seed: unlearnt(texts) for seed, texts in case.comments.items()} for key, case in cases.items()}
-    training, detector = list(study.posts["train"]), detector_in(mix)
+    completions = {
+        key: {seed: of_scored_rows(texts) for seed, texts in case.completions.items()} for key, case in cases.items()
+    }
+    training, detector = list(study.splits["train"]), detector_in(mix)
     scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)
-    ranked_by = learnt.reward_models | study.ranker_models
+    ranked_by = provenance.reward_models | study.ranker_models
     scorer = CaseScorer(scorers, settings.seed)
-    parts = {part: scorer.compare(part_cases) for part, part_cases in by_part(comments).items()}
+    parts = {part: scorer.compare(part_cases) for part, part_cases in by_part(completions).items()}
     for (part, name), case in cases.items():
         parts[part][name].stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
         parts[part][name].trained_with = study.trained_with(case.changes)

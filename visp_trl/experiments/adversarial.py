@@ -1,19 +1,21 @@
-"""In rounds, DIP learns to tell the policy's comments from people's, and the policy trains against it again."""
+"""Adversarial rounds: DIP learns to tell the policy's completions from people's, and the policy trains against it."""
 
 import logging
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from visp_trl import launch
 from visp_trl.data.examples import REQUIRED
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import by_split
+from visp_trl.data.splits import Splits, by_split
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.jobs.fingerprints import images_of
 from visp_trl.jobs.outputs import check_outputs
+from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.run_data import read_generator_rows
 from visp_trl.pipeline.run_folder import is_finished, named_inputs, read_record
 from visp_trl.pipeline.train import train, train_policy
@@ -21,14 +23,36 @@ from visp_trl.runtime import derive_seed
 from visp_trl.sarcasm.dip.training_data import load_detector_data
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flatten, load_settings
-from visp_trl.settings.schema import Settings
+from visp_trl.settings.schema import Settings, Source
 from visp_trl.storage import json_lines, write_text
 
 logger = logging.getLogger(__name__)
 
 
-def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_round: int) -> Path:
-    """Each round is an ordinary run that starts from the one before. The last is exported and scored."""
+def round_settings(start: Path, flags: Mapping[str, Any]) -> Settings:
+    """Load the settings of the rounds: those of the run in `start`, with the user's `flags` laid over them."""
+    if not (start / "run.json").is_file():
+        raise UserError(f"--start {start} is not a run's folder.")
+    # A round is too short for the first training's warm-up, and must not be uploaded over its model unasked.
+    defaults = {"output_dir": f"{start.resolve()}-adversarial", "dip_warmup_steps": 0.1, "push_to_hub": False}
+    settings = load_settings(start / "config.yaml", **{**defaults, **flags})
+    settings.given.update(dict.fromkeys(defaults.keys() - flags.keys(), Source.STORED))  # not the user's
+    starts_from = {"sft_model": start / "ppo", "dip_model": start / "reward"}
+    return check_for_runs(settings, [starts_from] if all(map(Path.is_dir, starts_from.values())) else [{}])
+
+
+def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round: int) -> Path:
+    """Train the rounds. Each is an ordinary run that starts from the one before, and the last is exported and scored.
+
+    Args:
+        settings: What `round_settings` returns.
+        start: A finished run that trained its own DIP.
+        rounds: How many rounds to train.
+        rows_per_round: For how many training rows the policy generates in a round.
+
+    Returns:
+        The folder of the last round's model.
+    """
     if not (is_finished(start / "reward") and is_finished(start / "ppo")):
         raise UserError(f"{start} must be a run that has trained its own DIP and finished PPO.")
     if settings.ppo.skipped or not any(parse_spec(spec).trained_as == "dip" for spec in settings.reward):
@@ -37,18 +61,18 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, posts_per_roun
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
     machine, folder = launch.start(settings), Path(str(settings.output_dir)).absolute()
     with launch.state().main_process_first():
-        posts = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
-        labelled = load_detector_data(settings, posts)
-    _protect_inputs(settings, start, rounds, images_of(posts) + images_of(labelled))
+        splits = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
+        labelled = load_detector_data(settings, splits)
+    _protect_inputs(settings, start, rounds, images_of(splits) + images_of(labelled))
     previous = start.absolute()
     for number in range(1, rounds + 1):
         logger.info("Round %d of %d.", number, rounds)
         run, table = folder / f"round-{number}", folder / f"round-{number}.jsonl"
         if launch.state().is_main_process and (settings.overwrite_output_dir or not table.exists()):
-            chance = random.Random(derive_seed(settings.seed, number))
-            chosen = chance.sample(list(posts["train"]), min(posts_per_round, len(posts["train"])))
-            pairs = _real_and_written(chosen, previous / "ppo", machine, chance.getrandbits(32))
-            write_text(table, json_lines(pairs + _replayed(labelled, len(pairs), chance)))
+            rng = random.Random(derive_seed(settings.seed, number))
+            chosen = rng.sample(list(splits["train"]), min(rows_per_round, len(splits["train"])))
+            pairs = _real_and_generated(chosen, previous / "ppo", machine, rng.getrandbits(32))
+            write_text(table, json_lines(pairs + _replayed(labelled, len(pairs), rng)))
         launch.state().wait_for_everyone()
         changes = {
             "output_dir": run,
@@ -70,22 +94,22 @@ def _protect_inputs(settings: Settings, start: Path, rounds: int, images: list[s
     check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)
 
 
-def _real_and_written(posts: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:
-    """On each post's own picture, its reference as sarcastic and the policy's sample as not."""
+def _real_and_generated(rows: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:
+    """Make DIP's training pairs: on each image, the reference as sarcastic and the policy's sample as not."""
     generator = SarcasmGenerator.from_pretrained(
         policy, device=launch.state().device, precision=settings.mixed_precision
     )
     generator.cache_images()
-    written = generator.batch(posts, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
+    groups = generator.batch(rows, k=1, decoding="sample", temperature=1.0, top_k=0, seed=seed)
     return [
-        {"id": f"{kind}-{post['id']}", "image": post["image"], "text": text, "label": label, "split": "train"}
-        for post, (sample,) in zip(posts, written, strict=True)
-        if sample.text and text_key(sample.text) != text_key(post["text"])
-        for kind, text, label in (("real", post["text"], 1), ("written", sample.text, 0))
+        {"id": f"{kind}-{row['id']}", "image": row["image"], "text": text, "label": label, "split": "train"}
+        for row, (sample,) in zip(rows, groups, strict=True)
+        if sample.text and text_key(sample.text) != text_key(row["text"])
+        for kind, text, label in (("real", row["text"], 1), ("written", sample.text, 0))
     ]
 
 
-def _replayed(labelled: Any, count: int, chance: random.Random) -> list[Row]:
-    """Some of DIP's own training posts, or it would forget sarcasm and learn only who wrote a text."""
+def _replayed(labelled: Splits, count: int, rng: random.Random) -> list[Row]:
+    """Draw some of DIP's own training rows, or it would forget sarcasm and learn only who wrote a text."""
     training = list(labelled["train"])
-    return [*chance.sample(training, min(max(count, 2), len(training))), *labelled["validation"], *labelled["test"]]
+    return [*rng.sample(training, min(max(count, 2), len(training))), *labelled["validation"], *labelled["test"]]

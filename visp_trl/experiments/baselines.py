@@ -1,4 +1,4 @@
-"""Run one baseline: fine-tune it if it is of that kind, write its comments, and report on them."""
+"""Run one baseline: fine-tune it if it is of that kind, generate its completions, and report on them."""
 
 import logging
 import os
@@ -63,11 +63,11 @@ _RECORD = "baseline.json"
 _FILES = (_RECORD, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
 _WEIGHTS = "model (the content of its files)"
 # These may differ when a baseline goes on. The data is compared by content.
-_FREE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
+_MAY_CHANGE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
 
 
 def run_baseline(settings: BaselineSettings) -> Report:
-    """A second call reuses the fine-tuned model and each finished batch of comments."""
+    """Run a baseline and return its report. A second call reuses the fine-tuned model and each finished batch."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("A baseline runs in one process. Launch it with --num_processes 1.")
     device = choose_device(settings.use_cpu)
@@ -84,44 +84,46 @@ def run_baseline(settings: BaselineSettings) -> Report:
 def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Report:
     folder, split, precision = job.path, settings.report_split, settings.mixed_precision
     before = job.existing_record("settings").get("settings", {})
-    posts = _load_posts(settings, before.get("data"), device)
+    splits = _load_splits(settings, before.get("data"), device)
     refuse_unknown_rewards(settings.reward_options, option_names(judge=settings.judge))
     check_judge(settings.judge, [], options=settings.reward_options)
     detector = load_detector(settings.detector, device, precision) if settings.detector else None
 
     kind, saved = _KINDS[settings.kind], folder / "model"
     is_trained = issubclass(kind, baseline_models.FineTuned)
-    if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(posts[name])]:
+    if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(splits[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
-    record = settings.model_dump(exclude={*_FREE, *ReportSettings.model_fields}) | {"data": fingerprint_splits(posts)}
+    record = settings.model_dump(exclude={*_MAY_CHANGE, *ReportSettings.model_fields}) | {
+        "data": fingerprint_splits(splits)
+    }
     # A fine-tuned model needs its base no more, which may then be gone.
     weights = fingerprint_of_model(settings.model)
     record[_WEIGHTS] = digest(weights) if weights else before.get(_WEIGHTS)
     rows, left_out = without_learnt(
-        list(posts[split]), Provenance(ExampleHashes.of(posts["train"] if is_trained else ())), split
+        list(splits[split]), Provenance(ExampleHashes.of(splits["train"] if is_trained else ())), split
     )
     if not rows:
         raise UserError(f"No {split} post is left to score ({left_out.reasons}). Choose another --output_dir.")
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
-    inputs = named_inputs(settings.model_dump()) + images_of(posts)
+    inputs = named_inputs(settings.model_dump()) + images_of(splits)
     if _has_results(folder):
         job.refuse_changes(differences(before, {name: record[name] for name in before}, prefix="--").values())
     check_outputs(files, [saved, folder / CHECKPOINTS], inputs=inputs)
     trains = is_trained and not _is_saved(saved)
     resumed = last_intact(folder / CHECKPOINTS) if trains else None
     set_seed(settings.seed)
-    writer = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
+    baseline = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
     if trains:
-        writer.check_room(list(posts["train"]))
+        baseline.check_room(list(splits["train"]))
     job.write_record(settings=record)
     if trains:
         for stale in folder.glob("comments-*.json"):
             stale.unlink()
-        fine_tune(writer, list(posts["train"]), saved, resumed, device)
-    writer.model.to(device).eval()
-    written = _write(writer, list(posts[split]), progress)
-    texts = [written[row["id"]] for row in rows]
+        fine_tune(baseline, list(splits["train"]), saved, resumed, device)
+    baseline.model.to(device).eval()
+    by_id = _generate(baseline, list(splits[split]), progress)
+    texts = [by_id[row["id"]] for row in rows]
 
     metadata = Metadata(
         policy=f"{public_name(settings.model)}, {'fine-tuned' if is_trained else 'prompted'} as a baseline",
@@ -130,15 +132,22 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
         max_prompt_length=settings.max_prompt_length,
         synthetic=settings.data is None,
     )
-    subject = Predictions(
+    predictions = Predictions(
         {"model": texts}, [[Candidate(text)] for text in texts], detector, metadata, left_out=left_out
     )
     return write_report(
-        subject, {**posts, split: rows}, split, settings, folder, seed=settings.seed, device=device, precision=precision
+        predictions,
+        {**splits, split: rows},
+        split,
+        settings,
+        folder,
+        seed=settings.seed,
+        device=device,
+        precision=precision,
     )
 
 
-def _load_posts(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Splits:
+def _load_splits(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Splits:
     source = settings.data or demo_folder() / "posts.jsonl"
     rows = read_posts(source, REQUIRED, columns=column_map(settings.columns), skip_bad_rows=settings.skip_bad_rows)
     extractors = run_extractors(settings, settings.prompt_parts, rows)
@@ -158,19 +167,19 @@ def _is_saved(model: Path) -> bool:
     return model.exists()
 
 
-def _write(writer: BaselineModel, rows: Sequence[Row], progress: Path) -> dict[str, str]:
-    """Posts of like length share a batch, and each batch has its own seed."""
-    settings, size = writer.settings, writer.batch_size
-    written: dict[str, str] = {}
+def _generate(baseline: BaselineModel, rows: Sequence[Row], progress: Path) -> dict[str, str]:
+    """Generate each row's completion, by id. Rows of like length share a batch, and each batch has its own seed."""
+    settings, size = baseline.settings, baseline.batch_size
+    completions: dict[str, str] = {}
     try:
-        written = read_json(progress) if progress.exists() else {}
+        completions = read_json(progress) if progress.exists() else {}
     except DamagedFile:
         logger.warning("%s is damaged, so its comments are written again.", progress)
-    ordered = sorted(rows, key=lambda row: len(writer.prompt_tokens(row)))
-    for start in tqdm(range(len(written), len(rows), size), desc="Writing comments", delay=5, leave=False):
+    ordered = sorted(rows, key=lambda row: len(baseline.prompt_tokens(row)))
+    for start in tqdm(range(len(completions), len(rows), size), desc="Writing comments", delay=5, leave=False):
         batch = ordered[start : start + size]
         torch.manual_seed(derive_seed(settings.seed, start))
-        with autocast(writer.model.device, settings.mixed_precision):
-            written.update(zip((row["id"] for row in batch), writer(batch), strict=True))
-        write_json(progress, written)
-    return written
+        with autocast(baseline.model.device, settings.mixed_precision):
+            completions.update(zip((row["id"] for row in batch), baseline(batch), strict=True))
+        write_json(progress, completions)
+    return completions

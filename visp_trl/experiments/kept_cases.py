@@ -15,7 +15,7 @@ Results = dict[Key, dict[str, Any]]
 
 
 def saved_results(job: JobFolder) -> Results:
-    """Each case's entry, with its `changes`."""
+    """Read each saved case's entry, with its `changes`."""
     try:
         report = job.read_record()
     except DamagedFile:
@@ -31,7 +31,7 @@ def saved_results(job: JobFolder) -> Results:
 
 
 def in_order(asked: Mapping[Key, Any], saved: Mapping[Key, Any]) -> list[Key]:
-    """A part keeps its first case, with which the others are compared, unless all of them are asked for again."""
+    """Order the cases. A part keeps its first case, the base of its comparisons, unless all are asked for again."""
     partly_asked = {part for part, _ in saved.keys() - asked.keys()}
     keys = dict.fromkeys([*(key for key in saved if key[0] in partly_asked), *asked])
     parts = list(dict.fromkeys(part for part, _ in [*saved, *asked]))
@@ -39,10 +39,12 @@ def in_order(asked: Mapping[Key, Any], saved: Mapping[Key, Any]) -> list[Key]:
 
 
 def by_key(parts: Mapping[str, Mapping[str, Any]]) -> dict[Key, Any]:
+    """Flatten `{part: {case: value}}` to `{(part, case): value}`."""
     return {(part, case): value for part, cases in parts.items() for case, value in cases.items()}
 
 
 def by_part(values: Mapping[Key, Any]) -> dict[str, dict[str, Any]]:
+    """The inverse of `by_key`."""
     parts: dict[str, dict[str, Any]] = {}
     for (part, case), value in values.items():
         parts.setdefault(part, {})[case] = value

@@ -1,4 +1,4 @@
-"""An ablation's folder, in which a stage or a set of candidates that several cases need is made once."""
+"""Train an ablation's cases and generate their completions, doing once what several cases share."""
 
 import logging
 import re
@@ -59,9 +59,9 @@ from visp_trl.trainers.checkpoints import checkpoints_in, discard
 logger = logging.getLogger(__name__)
 
 _REWARDS = ("reward", "ranker")
-_BUILD_A_POLICY = set(PolicySettings.model_fields) - {*CHANGE_RL_STAGE, "ranker", "prompt_parts"}
-_DECIDE_A_POLICY = {
-    *_BUILD_A_POLICY - {"withhold_toxic"},
+_POLICY_SETTINGS = set(PolicySettings.model_fields) - {*CHANGE_RL_STAGE, "ranker", "prompt_parts"}
+_TRAINING_SETTINGS = {
+    *_POLICY_SETTINGS - {"withhold_toxic"},
     *CHANGE_RL_STAGE - {"reward", "aux_loss"},
     *LoRASettings.model_fields,
     *(f"sft_{name}" for name in SFTSettings.model_fields),
@@ -76,7 +76,15 @@ def study_folder(path: Path) -> JobFolder:
 
 
 class Study:
-    """Every case and seed gets the same split of the posts, and the same detector."""
+    """The runs of an ablation. Every case and seed gets the same split of the rows, and the same detector.
+
+    Making one checks the cases, writes the split and trains the detector.
+
+    Args:
+        settings: What the cases have in common.
+        cases: Each case's changes to those settings.
+        precision: The mixed precision of generating and ranking.
+    """
 
     def __init__(self, settings: Settings, cases: Sequence[Changes], precision: str) -> None:
         self.base, self.folder = flatten(settings), Path(str(settings.output_dir)).absolute()
@@ -85,21 +93,21 @@ class Study:
         self.ranker_models: frozenset[str] = frozenset()
         self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
         self.toxicity_filter = asked_filter(settings)
-        each = [with_changes(self.base, **changes) for changes in cases]
-        specs = {spec for one in (settings, *each) for spec in one.reward + one.ranker}
+        case_settings = [with_changes(self.base, **changes) for changes in cases]
+        specs = {spec for case in (settings, *case_settings) for spec in case.reward + case.ranker}
         rows = read_generator_rows(settings, REQUIRED)
-        _check_cases(settings, each, rows)
+        _check_cases(settings, case_settings, rows)
 
         table = self.folder / "split.jsonl"
         if launch.state().is_main_process:
-            inputs = [path for one in (settings, *each) for path in named_inputs(flatten(one))]
+            inputs = [path for case in (settings, *case_settings) for path in named_inputs(flatten(case))]
             check_study_outputs(self.folder, inputs + [row["image"] for row in rows])
-            parts = [part for part in PARTS if any(part in one.prompt_parts for one in each)]
+            parts = [part for part in PARTS if any(part in case.prompt_parts for case in case_settings)]
             _write_split(settings, rows, parts, table)
         launch.state().wait_for_everyone()
         task = choose_task(settings.task, settings.prompt_template)
-        self.posts = by_split(fill_context(read_posts(table), {}, task=task), settings.seed)
-        self.split, self.scored_posts = settings.report_split, list(self.posts[settings.report_split])
+        self.splits = by_split(fill_context(read_posts(table), {}, task=task), settings.seed)
+        self.split, self.scored_rows = settings.report_split, list(self.splits[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
         if any(parse_spec(spec).trained_as == "dip" for spec in specs):
             self.detector = train_dip(settings.model_copy(update={"output_dir": str(self.folder / "detector")}))
@@ -107,101 +115,106 @@ class Study:
         self.shared |= self._with_detector({name: self.base[name] for name in _REWARDS})
 
     def train(self, changes: Changes, seed: int) -> Path:
-        """Returns the folder of the case's policy."""
+        """Train the case's stages that are not trained yet, and return the folder of its policy."""
         sft, ppo = self._stages(changes)
         if sft is not None:
             self._train("sft", sft, seed, ppo_max_steps=0)
         if ppo is not None:
-            self._train(
-                "ppo", ppo, seed, **{} if sft is None else {"sft_model": str(self._run("sft", sft, seed) / "sft")}
-            )
+            start = {} if sft is None else {"sft_model": str(self._run_folder("sft", sft, seed) / "sft")}
+            self._train("ppo", ppo, seed, **start)
         return self.policy_folder(changes, seed)
 
     def policy_folder(self, changes: Changes, seed: int) -> Path:
+        """The folder of the case's policy, whether or not it is trained."""
         sft, ppo = self._stages(changes)
-        return self._run("sft", sft or {}, seed) / "sft" if ppo is None else self._run("ppo", ppo, seed) / "ppo"
+        return (
+            self._run_folder("sft", sft or {}, seed) / "sft"
+            if ppo is None
+            else self._run_folder("ppo", ppo, seed) / "ppo"
+        )
 
     def trained_with(self, changes: Changes) -> str:
         """A hash of what decides the case's policy, beside its seed."""
         settings = self._settings(changes)
-        decisive = {name: value for name, value in flatten(settings).items() if name in _DECIDE_A_POLICY}
+        decisive = {name: value for name, value in flatten(settings).items() if name in _TRAINING_SETTINGS}
         specs = settings.reward + settings.aux_loss
         mix = [(spec.name, spec.weight) for spec in map(parse_spec, specs)]
         options = [spec.options for spec in parse_specs(settings.reward, deciding(settings.reward_options))]
         files = list(files_of_rewards(parse_specs(specs, settings.reward_options)).values())
         return digest(decisive, mix, options, files, file_digest(self.shared["data"]))
 
-    def comments(self, model: Path, changes: Changes, seed: int) -> list[str]:
-        """The best comment for each scored post. Cases that differ in the ranker alone rank the same candidates."""
-        settings, new = self._settings(changes, mixed_precision=self.precision), self._new(changes)
-        drawn = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
-        drawing = _label(f"{self.split}-k{settings.k}", drawn)
-        ranking = _label(drawing, {name: new[name] for name in new if name == "ranker"})
-        candidates = model.parent / f"candidates-{drawing}.json"
+    def completions(self, model: Path, changes: Changes, seed: int) -> list[str]:
+        """The best completion for each scored row. Cases that differ only in the ranker rank the same candidates."""
+        settings, new = self._settings(changes, mixed_precision=self.precision), self._differences(changes)
+        decoding = {name: new[name] for name in InferenceSettings.model_fields if name in new and name != "k"}
+        decoding_label = _label(f"{self.split}-k{settings.k}", decoding)
+        ranking_label = _label(decoding_label, {name: new[name] for name in new if name == "ranker"})
+        candidates = model.parent / f"candidates-{decoding_label}.json"
         # Kept in memory alone, since a ranker's code may change between runs.
         key = (candidates, tuple(settings.ranker))
         if key not in self.ranked:
             self.ranked[key] = self._rank(model, settings, seed, candidates)
         shown, is_filtered = filter_toxic(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
-        write_shown(model.parent / f"predictions-{ranking}.jsonl", self.scored_posts, shown, is_filtered)
-        return [of_post[0].text for of_post in self.ranked[key]]
+        write_shown(model.parent / f"predictions-{ranking_label}.jsonl", self.scored_rows, shown, is_filtered)
+        return [group[0].text for group in self.ranked[key]]
 
     def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:
         processor, decoding, device = load_processor(model), Decoding.of(settings), launch.state().device
-        posts = prepare_rows(self.scored_posts, processor, decoding, device)
-        ranker = self._ranker(settings, processor, posts) if decoding.k > 1 and decoding.method != "greedy" else None
+        rows = prepare_rows(self.scored_rows, processor, decoding, device)
+        ranker = self._ranker(settings, processor, rows) if decoding.k > 1 and decoding.method != "greedy" else None
         if ranker is None and decoding.method == "sample":  # nothing could choose among several
             decoding = replace(decoding, k=1)
 
-        def write() -> dict[str, Any]:
-            reader = PromptEncoder(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
-            return generate_completions(reader, posts, decoding, seed, self.precision)._asdict()
+        def generate() -> dict[str, Any]:
+            encoder = PromptEncoder(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
+            return generate_completions(encoder, rows, decoding, seed, self.precision)._asdict()
 
         if candidates.exists() and is_damaged(candidates):
             logger.warning("%s is damaged, so its comments are written again.", candidates)
-        prompts = [processor.prompt(post) for post in posts]
+        prompts = [processor.prompt(row) for row in rows]
         key = digest(fingerprint(str(model)), asdict(decoding), prompts, file_digest(self.shared["data"]))
-        comments = Completions(**CompletionCache(candidates, key).get("comments", write))
-        return rank(ranker, as_at_inference(posts, processor), prompts, comments)
+        completions = Completions(**CompletionCache(candidates, key).get("comments", generate))
+        return rank(ranker, as_at_inference(rows, processor), prompts, completions)
 
-    def _ranker(self, settings: Settings, processor: PolicyProcessor, posts: Sequence[Row]) -> RewardMix | None:
-        """A case's own rewards do not rank for it, or equal weights would get unequal scores."""
+    def _ranker(self, settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> RewardMix | None:
+        """Load the case's ranker. Its training rewards do not rank, or equal weights would get unequal scores."""
         specs = settings.ranker or self.shared["reward"]
         mix = rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"])
-        ranker = usable_ranker(mix, processor, posts, is_named=bool(settings.ranker))
+        ranker = usable_ranker(mix, processor, rows, is_named=bool(settings.ranker))
         self.ranker_models |= ranker.provenance().reward_models
         return ranker if ranker.rewards else None
 
     def _stages(self, changes: Changes) -> tuple[Changes | None, Changes | None]:
-        """The changes that SFT and the second stage each depend on, or None for one that is skipped."""
+        """The changes that SFT and the RL stage each depend on, or None for a stage that is skipped."""
         settings = self._settings(changes)
-        learnt = {name: value for name, value in self._new(changes).items() if name not in CHANGE_INFERENCE}
-        early = {name: value for name, value in learnt.items() if name not in CHANGE_RL_STAGE}
-        if settings.ppo.skipped and "strength" in settings.controls and "reward" in learnt:
-            early["reward"] = learnt["reward"]  # it labels SFT's examples
-        return None if settings.sft.skipped else early, None if settings.ppo.skipped else learnt
+        trained = {name: value for name, value in self._differences(changes).items() if name not in CHANGE_INFERENCE}
+        before_rl = {name: value for name, value in trained.items() if name not in CHANGE_RL_STAGE}
+        if settings.ppo.skipped and "strength" in settings.controls and "reward" in trained:
+            before_rl["reward"] = trained["reward"]  # it labels SFT's examples
+        return None if settings.sft.skipped else before_rl, None if settings.ppo.skipped else trained
 
-    def _new(self, changes: Changes) -> Changes:
+    def _differences(self, changes: Changes) -> Changes:
         return {name: value for name, value in changes.items() if value != self.base.get(name)}
 
     def _with_detector(self, changes: Changes) -> Changes:
+        """Point the rewards that would train a detector at the study's shared one."""
         return changes | {
             name: [parse_spec(spec).with_trained(self.detector) for spec in changes[name]]
             for name in _REWARDS
             if name in changes
         }
 
-    def _settings(self, changes: Changes, **more: Any) -> Settings:
+    def _settings(self, changes: Changes, **more: object) -> Settings:
         settings = with_changes(self.base, **self.shared | self._with_detector(changes) | more)
         names = option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge)
-        settings.reward_options = {name: own for name, own in settings.reward_options.items() if name in names}
+        settings.reward_options = {name: options for name, options in settings.reward_options.items() if name in names}
         return settings
 
-    def _run(self, stage: str, changes: Changes, seed: int) -> Path:
+    def _run_folder(self, stage: str, changes: Changes, seed: int) -> Path:
         return self.folder / f"seed-{seed}" / _label(stage, changes)
 
-    def _train(self, stage: str, changes: Changes, seed: int, **more: Any) -> None:
-        run = self._run(stage, changes, seed)
+    def _train(self, stage: str, changes: Changes, seed: int, **more: object) -> None:
+        run = self._run_folder(stage, changes, seed)
         if run not in self.trained:
             logger.info("Seed %d: %s", seed, run.name)
             train_policy(self._settings(changes, **more, seed=seed, output_dir=run))
@@ -214,15 +227,15 @@ class Study:
 
 def _label(start: str, changes: Changes) -> str:
     """A file name of its own for each set of changes."""
-    values = {name: "+".join(one) or "none" if isinstance(one, list) else one for name, one in changes.items()}
+    values = {name: "+".join(value) or "none" if isinstance(value, list) else value for name, value in changes.items()}
     label = ",".join([start, *(f"{name}-{value}" for name, value in sorted(values.items()))])
     safe = re.sub(r"[^\w,.+=-]", "_", label, flags=re.ASCII)[:_LONGEST_LABEL]
     return label if safe == label else f"{safe}-{digest(label)[:8]}"
 
 
 def _check_cases(settings: Settings, cases: Sequence[Settings], rows: Sequence[Row]) -> None:
-    """A wrong name in the last case must not wait for the others to train."""
-    lists = sorted({tuple(specs) for one in (settings, *cases) for specs in (one.reward, one.ranker)})
+    """Check every case now, so that a wrong name in the last does not wait for the others to train."""
+    lists = sorted({tuple(specs) for case in (settings, *cases) for specs in (case.reward, case.ranker)})
     options, cpu = settings.reward_options, torch.device("cpu")
     refuse_unknown_rewards(options, option_names(*map(parse_specs, lists), judge=settings.judge))
     if any(parse_spec(spec).trained_as == "reader" for specs in lists for spec in specs):
@@ -230,20 +243,20 @@ def _check_cases(settings: Settings, cases: Sequence[Settings], rows: Sequence[R
     mixes = {specs: load_existing(parse_specs(specs, options), cpu) for specs in lists}
     check_judge(settings.judge, list(mixes.values()), options=options)
     by_build = {
-        digest(case.model_dump(include=_BUILD_A_POLICY), case.ranker and [case.ranker, case.prompt_parts]): case
+        digest(case.model_dump(include=_POLICY_SETTINGS), case.ranker and [case.ranker, case.prompt_parts]): case
         for case in cases
     }
     for case in by_build.values():
         usable_ranker(mixes[tuple(case.ranker)], starting_policy(case)[1], rows, is_named=True)
-    for one in cases:
-        load_losses(one.aux_loss, one.algorithm)
-        Decoding.of(one).check_controls(one.controls)
-        if one.sft.skipped and one.ppo.skipped:
+    for case in cases:
+        load_losses(case.aux_loss, case.algorithm)
+        Decoding.of(case).check_controls(case.controls)
+        if case.sft.skipped and case.ppo.skipped:
             raise UserError("A case skips both SFT and PPO, so there is nothing to train.")
 
 
 def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> None:
-    """Each of the study's runs also checks its own folder, but knows only its own inputs."""
+    """Refuse to replace an input with a file of the study. Each run checks its own folder, for its own inputs."""
     files = [folder / "split.jsonl", folder / "ablations.json"]
     files += [path for kind in ("predictions", "candidates") for path in folder.glob(f"seed-*/*/{kind}-*")]
     check_outputs(files, inputs=inputs)
@@ -261,6 +274,6 @@ def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], tabl
     fill_context(splits.rows, run_extractors(settings, parts, rows), device, task=None)
     task = choose_task(settings.task, settings.prompt_template)
     text = json_lines(fill_context(splits.rows, shared, device, task=task))
-    kept = table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
-    if kept != text and not (kept and is_earlier_study_table(table, kept, settings, shared, device)):
+    existing = table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
+    if existing != text and not (existing and is_earlier_study_table(table, existing, settings, shared, device)):
         write_text(table, text)

@@ -10,8 +10,9 @@ from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_folder import as_kept, settings_of_stage, settings_so_far
 from visp_trl.policies.loading import load_processor
 from visp_trl.scoring.specs import parse_spec
+from visp_trl.settings.ablations import Changes
 from visp_trl.settings.algorithms import GAE_SETTINGS
-from visp_trl.settings.loading import flat_fields, flatten
+from visp_trl.settings.loading import flat_fields, flatten, with_changes
 from visp_trl.settings.schema import PARTS, STAGES, Settings, Source
 from visp_trl.storage import read_json
 
@@ -82,6 +83,17 @@ def refuse_idle(asked: Settings, *runs: tuple[Settings, Iterable[Idle]]) -> None
     found = [_idle_wishes(asked, settings, idle) for settings, idle in runs]
     if names := [name for name in found[0] if all(name in other for other in found)]:
         raise UserError("\n".join(f"--{name} would have no effect: {found[0][name]}, or drop it." for name in names))
+
+
+def check_for_runs(settings: Settings, changes: Sequence[Changes]) -> Settings:
+    """Refuse a setting that is idle in the run of each of the `changes`, and return `with_given_epochs(settings)`.
+
+    A command that starts several runs calls this first, since those runs cannot tell what the user gave.
+    """
+    settings = with_given_epochs(settings)
+    runs = [settings.model_copy(update=vars(with_changes(flatten(settings), **changed))) for changed in changes]
+    refuse_idle(settings, *((run, idle_in_run(run, Table())) for run in runs))
+    return settings
 
 
 def _idle_wishes(asked: Settings, settings: Settings, idle: Iterable[Idle]) -> dict[str, str]:

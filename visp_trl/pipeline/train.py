@@ -9,9 +9,11 @@ from visp_trl.jobs.disk_space import steps_in
 from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.export import export_model
 from visp_trl.pipeline.inputs import Inputs
+from visp_trl.pipeline.recipe import refuse_lacking
 from visp_trl.pipeline.results import report_model
 from visp_trl.pipeline.rewards import RewardStage
-from visp_trl.pipeline.run import Run, RunSetup, open_run
+from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
+from visp_trl.pipeline.run_folder import with_recipe_noted
 from visp_trl.pipeline.stages import POST_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.scoring.reward import TrainingTime
@@ -27,6 +29,15 @@ def train(settings: Settings) -> Path:
         model = export_model(run)
         report_model(run)
     return model
+
+
+def check_without_recipe(settings: Settings, config: Path) -> Settings:
+    """Refuse settings, read from `config`, that need a recipe's own rewards or losses. Returns those to train with."""
+    if config.name == "config.yaml" and "from_recipe" not in settings.given:
+        settings = with_recipe_noted(settings, config.parent)  # format 1 has it in run.json alone
+    refuse_lacking({}, settings)
+    check_reward(settings)
+    return settings
 
 
 def train_policy(settings: Settings) -> None:
