@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import ClassVar, NamedTuple
 
 from visp_trl.data.rows import Row
+from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.schema import PolicySettings, Settings
 
@@ -103,6 +104,16 @@ class Task:
         """The instruction for a row where there is no template. What was read from the image is added after it."""
         raise UserError(f"The task `{self.name}` has no prompt of its own. Give one with --prompt_template.")
 
+    def extra_rows(self, settings: Settings, splits: Splits, recorded: str | None) -> list[Row]:
+        """The rows that `--extra_text` adds to SFT. By default they are made as the default task makes them.
+
+        Args:
+            settings: The run's.
+            splits: The run's own rows, of which the result must hold no copy.
+            recorded: The fingerprint of the result in the stopped run that goes on, if there is one.
+        """
+        return load_task().extra_rows(settings, splits, recorded)
+
     def metrics(self, rows: Sequence[Row], rewards: Sequence[object]) -> dict[str, Metric | str]:
         """The metrics that a report has beside the shared ones.
 
@@ -184,7 +195,3 @@ def with_bundled_rows(rows: list[Row], settings: Settings) -> list[Row]:
 def brings_rows(settings: PolicySettings) -> bool:
     """Whether that data has rows of its own, so that the run needs no table and no references in one."""
     return bool((source := bundled_source(settings)) and source.rows)
-
-
-def is_sarcasm(template: str | None, uses_dip: bool = False) -> bool:
-    return choose_task(None, template, ["dip"] * uses_dip).name == DEFAULT_TASK

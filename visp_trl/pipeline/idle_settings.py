@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from visp_trl.data.examples import PAIR
 from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.task import DEFAULT_TASK
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_folder import as_kept, settings_of_stage, settings_so_far
@@ -178,9 +179,9 @@ def _idle_in_policy(settings: Settings) -> Iterator[Idle]:
     if settings.written_set == "none":
         why = "the run uses no written set, which needs the default prompt. Give --written_set and that prompt"
         yield Idle(["own_comments"], why, ["written_set", "prompt_template"])
-    if settings.prompt_template is not None:
+    if settings.prompt_template is not None or settings.task not in (None, DEFAULT_TASK):
         why = "the package's comments are for its own prompt. Use the default prompt"
-        yield Idle(["written_set"], why, ["prompt_template"])
+        yield Idle(["written_set"], why, ["prompt_template", "task"])
     parts = _prompt_parts(settings)
     for part in (part for part in PARTS if part not in parts):
         why = f"the prompt has no {part}. Add it to --prompt_parts or --prompt_template"

@@ -13,7 +13,7 @@ from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits, split_rows
-from visp_trl.data.task import brings_rows, choose_task, with_bundled_rows
+from visp_trl.data.task import brings_rows, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.jobs.disk_space import Size, size_of
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
@@ -27,7 +27,6 @@ from visp_trl.pipeline.rewards import (
 from visp_trl.pipeline.run_data import (
     check_splits,
     empty_splits,
-    load_extra_text,
     load_run_posts,
     run_extractors,
     starting_rows,
@@ -124,13 +123,13 @@ def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
     unread = 0 if reads_every_picture else sum(any(row.get(part) is None for part in extractors) for row in rows)
     device = launch.state().device
     if unread:
-        posts = with_one_prompt(rows, extractors, device, choose_task(settings.task, settings.prompt_template))
+        posts = with_one_prompt(rows, extractors, device, run_task)
     else:
-        posts = load_run_posts(settings, rows, extractors, device)
+        posts = load_run_posts(settings, rows, extractors, device, run_task)
     logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in posts.items()))
     extra = []
     if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
-        extra = load_extra_text(settings.extra_text, settings, posts)
+        extra = run_task.extra_rows(settings, posts, recorded_content(settings, "extra_text"))
         processor.check_targets(extra)
         processor.check_completions(extra)
         logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))

@@ -13,12 +13,10 @@ from visp_trl.data.examples import prompt_fields, read_posts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, why_empty
 from visp_trl.data.tables.sources import SPLITS
-from visp_trl.data.task import Task, bundled_source, choose_task
+from visp_trl.data.task import Task, bundled_source
 from visp_trl.errors import UserError
 from visp_trl.migrations.stopped_runs import resumed_run_splits
 from visp_trl.pipeline.run_folder import recorded_content
-from visp_trl.sarcasm.extra_text import extra_posts
-from visp_trl.sarcasm.migrations import resumed_extra_text
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
@@ -76,10 +74,9 @@ def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> 
 
 
 def load_run_posts(
-    settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device
+    settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task
 ) -> Splits:
     """`rows`, which are split already, with all that their prompts need."""
-    task = choose_task(settings.task, settings.prompt_template)
     splits = Splits.of(fill_context(rows, extractors, device, task=task))
     return resumed_run_splits(splits, recorded_content(settings, "data"), settings, extractors, device)
 
@@ -92,8 +89,3 @@ def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: 
     first = next(place for place, row in enumerate(rows) if row["split"] == "train")
     read = fill_context([rows[first]], extractors, device, task=task)
     return Splits.of([*rows[:first], *read, *rows[first + 1 :]])
-
-
-def load_extra_text(source: str, settings: RunSettings, posts: Splits) -> list[Row]:
-    extra = extra_posts(source, posts, settings.seed)
-    return resumed_extra_text(extra, recorded_content(settings, "extra_text"), source, settings, posts)

@@ -18,7 +18,7 @@ MAX_WORDS = 60
 
 
 def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> list[Row]:
-    """The sarcastic posts of its training split that are none of `posts`, in either spelling."""
+    """Examples made of the sarcastic training posts in `source` that are none of `posts`, in either spelling."""
     known = ExampleHashes.of(post for split in posts.values() for post in split)
     texts = sarcastic_training(labelled_rows(read_texts(source)))
     respelt = [row | {"text": natural_spelling(row["text"])} for row in texts]
@@ -31,7 +31,7 @@ def extra_posts(source: str, posts: Mapping[str, Sequence[Row]], seed: int) -> l
 def as_posts(
     texts: Sequence[Row], training: Sequence[Row], seed: int, subjects_of: Callable[[str], list[str]]
 ) -> list[Row]:
-    """Each gets a phrase of its own text as its target, and borrows a training post's picture."""
+    """Make examples of texts: each gets a phrase of its own as its target, and borrows a training post's picture."""
     choice, images = random.Random(seed).choice, [post["image"] for post in training]
     # The model should learn one spelling, and only the published one has `<user>`.
     spell = paper_spelling if any("<user>" in post["text"] for post in training) else natural_spelling
@@ -43,6 +43,7 @@ def as_posts(
 
 
 def subjects(text: str) -> list[str]:
+    """The phrases of a text that could be its target. A very long text has none."""
     tokens = regex.findall(r"<\w+>|[\w']+|\S", text) if len(spaced_words(text)) <= MAX_WORDS else []
     return content_phrases(tokens, regex.compile(r"\p{L}[\p{L}\p{M}]*").fullmatch)
 

@@ -8,8 +8,10 @@ from typing import ClassVar
 
 from visp_trl.data.prompt_templates import on_one_line
 from visp_trl.data.rows import Row
+from visp_trl.data.splits import Splits
 from visp_trl.data.task import HIGHER, NEITHER, BundledData, Metric, Task, Term
 from visp_trl.sarcasm import synthetic
+from visp_trl.settings.schema import Settings
 
 TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
 
@@ -64,6 +66,14 @@ class Sarcasm(Task):
         if target := on_one_line(row.get("target")):
             return f"The target of sarcasm is {target}. Write a sarcastic comment based on this."
         return "Write a sarcastic comment on this picture."
+
+    def extra_rows(self, settings: Settings, splits: Splits, recorded: str | None) -> list[Row]:
+        # Here, so that choosing a task stays quick.
+        from visp_trl.sarcasm.extra_text import extra_posts
+        from visp_trl.sarcasm.migrations import resumed_extra_text
+
+        source = str(settings.extra_text)
+        return resumed_extra_text(extra_posts(source, splits, settings.seed), recorded, source, settings, splits)
 
     def metrics(self, rows: Sequence[Row], rewards: Sequence[object]) -> dict[str, Metric | str]:
         from visp_trl.sarcasm.dip.reward import DIPReward  # here, so that choosing a task loads no torch

@@ -24,16 +24,19 @@ def scene_posts() -> list[Row]:
 
 
 def with_scenes(rows: Sequence[Row]) -> list[Row]:
+    """The split `rows`, and the scenes' training split."""
     scenes = [scene for scene in scene_posts() if scene["split"] == "train"]
     logger.info("%d described scenes with model-written comments join the training posts.", len(scenes))
     return [*rows, *scenes]
 
 
 def with_written_comments(rows: Sequence[Row]) -> list[Row]:
-    """If the split `rows` have most of the set's pictures, its comments take the place of the training posts' own."""
+    """Put the set's comments in place of the training posts' own, if the split `rows` have most of its pictures."""
     records, training = _records("posts"), _by_picture(rows, is_training=True)
     written = [
-        _on_post(one, training[one["picture"]]) | _comments(one) for one in records if one["picture"] in training
+        _on_post(record, training[record["picture"]]) | _comments(record)
+        for record in records
+        if record["picture"] in training
     ]
     if 2 * len(written) < len(records):
         logger.info("These are not the posts that the package has comments for, so SFT learns their own.")
@@ -50,10 +53,10 @@ def rated_prompts(name: str, rows: Sequence[Row]) -> list[Row]:
     """Prompts with `rated` comments, on a training post of `rows` or else a description. Held-out posts get none."""
     training, held_out = _by_picture(rows, is_training=True), _by_picture(rows, is_training=False)
     return [
-        (_on_post(one, training[one["picture"]]) if one["picture"] in training else _described(one))
-        | {"id": f"rated-{number}", "text": None, "rated": one["rated"]}
-        for number, one in enumerate(_records(f"{name}_ratings"), 1)
-        if one["picture"] not in held_out
+        (_on_post(record, training[record["picture"]]) if record["picture"] in training else _described(record))
+        | {"id": f"rated-{number}", "text": None, "rated": record["rated"]}
+        for number, record in enumerate(_records(f"{name}_ratings"), 1)
+        if record["picture"] not in held_out
     ]
 
 
@@ -71,8 +74,8 @@ def _records(name: str) -> list[dict[str, Any]]:
 
 
 def _by_picture(rows: Sequence[Row], is_training: bool) -> dict[str, Row]:
-    own = [row for row in rows if (row["split"] == "train") == is_training]
-    return {name: row for row in own for name in (row["id"], Path(row["image"]).stem)}
+    chosen = [row for row in rows if (row["split"] == "train") == is_training]
+    return {name: row for row in chosen for name in (row["id"], Path(row["image"]).stem)}
 
 
 def _on_post(record: dict[str, Any], post: Row) -> Row:
@@ -80,8 +83,8 @@ def _on_post(record: dict[str, Any], post: Row) -> Row:
 
 
 def _described(record: dict[str, Any]) -> Row:
-    read = {"ocr": "", "caption": record["description"], "objects": []}
-    return {"image": description_card(record["description"]), "target": record.get("target"), **read}
+    context = {"ocr": "", "caption": record["description"], "objects": []}
+    return {"image": description_card(record["description"]), "target": record.get("target"), **context}
 
 
 def _comments(record: dict[str, Any]) -> Row:
