@@ -15,14 +15,14 @@ from visp_trl.generation.selection import rank
 from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.policies.processor import Decoding
 from visp_trl.runtime import autocast
-from visp_trl.scoring.mix import RewardMix, WeightedReward
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 
 
 def tuned_side(arguments: argparse.Namespace) -> Figures:
     """Time the two calls that `SarcasmGenerator` makes: generating and ranking."""
     job, clock = load_job(arguments), Clock(arguments.device)
     encoder = PromptEncoder(job.policy, job.processor, arguments.precision)
-    ranker = RewardMix([WeightedReward("dip", job.reward)])
+    ranker = WeightedSum([WeightedReward("dip", job.reward)])
     for seed, rows in enumerate(job.batches()):
         with clock.phase("writing"):
             completions = generate_completions(

@@ -20,7 +20,7 @@ from workload import Job, K, add_flags, fill_caches, load_job
 from visp_trl import PPOConfig, PPOTrainer
 from visp_trl.policies.collation import PromptEncoder, to_device
 from visp_trl.runtime import autocast
-from visp_trl.scoring.mix import RewardMix, WeightedReward
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.schema import RLSettings
 from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rollout import Rollout
@@ -42,14 +42,14 @@ def tuned_side(arguments: argparse.Namespace, peft_config: LoraConfig | None = N
 
     with (
         TemporaryDirectory() as folder,
-        clock.timing(RewardMix, "score", "reward"),
+        clock.timing(WeightedSum, "score", "reward"),
         clock.timing(MovingAverageReference, "__call__", "reference"),
     ):
         algorithm = ALGORITHM.model_dump() | {"min_new_tokens": job.min_new_tokens}
         CountingTrainer(
             job.policy,
             PPOConfig(**training_options(arguments, folder), **algorithm),
-            reward=RewardMix([WeightedReward("dip", job.reward)]),
+            reward=WeightedSum([WeightedReward("dip", job.reward)]),
             processing_class=job.processor,
             peft_config=peft_config,
             train_dataset=job.rows,

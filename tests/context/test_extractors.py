@@ -19,7 +19,7 @@ from visp_trl import SarcasmGenerator, UserError, runtime
 from visp_trl.context import backends, extraction, specs
 from visp_trl.context.extraction import extract, fill_context
 from visp_trl.models.pretrained import load_tokenizer
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 CPU = torch.device("cpu")
@@ -71,7 +71,7 @@ def test_a_screenshots_words_reach_the_prompt(run, tmp_path):
         return [0] * len(completions)
 
     generator = SarcasmGenerator.from_pretrained(run / "model")
-    generator.ranker = RewardMix.of(spy)
+    generator.ranker = WeightedSum.of(spy)
     generator(screenshot(tmp_path / "a.png", "Flight cancelled"), target="the airline")
     assert prompts[0].endswith("OCR text: Flight cancelled")
     assert extract("ocr", "rapidocr", [Image.new("RGBA", (1000, 4))]) == [""]

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from visp_trl.context import extraction
 from visp_trl.data import images
 from visp_trl.data.images import LazyImage, image_problem, list_images, load_image
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 
 
 def test_odd_images_are_read_as_a_viewer_shows_them(tmp_path):
@@ -150,9 +150,9 @@ def test_rewards_hold_no_more_than_the_picture_that_they_are_reading(tmp_path, d
         return [picture.load() and sum(reference() is not None for reference in decoded) for picture in images]
 
     rows, texts = [{"image": path} for path in greys(tmp_path, 5)], ["fun"] * 5
-    RewardMix.of(lambda completions, **_: [0] * len(completions)).score(rows, texts, texts, None)
+    WeightedSum.of(lambda completions, **_: [0] * len(completions)).score(rows, texts, texts, None)
     assert not decoded
-    assert RewardMix.of(held).score(rows, texts, texts, None).total == [1] * 5
+    assert WeightedSum.of(held).score(rows, texts, texts, None).total == [1] * 5
 
 
 def test_a_change_to_a_lazy_picture_stays(tmp_path):

@@ -18,7 +18,7 @@ from visp_trl.models.pretrained import locate
 from visp_trl.sarcasm.dip.model import DIPModel
 from visp_trl.sarcasm.dip.processor import DIPProcessor
 from visp_trl.sarcasm.dip.reward import DIPReward
-from visp_trl.scoring.classifier import TextClassifier, ToxicityClassifier, named_class
+from visp_trl.scoring.builtin.classifier import TextClassifier, ToxicityClassifier, named_class
 
 CPU = torch.device("cpu")
 TEXTS = ["rain", "oh good", "late again", "what a lovely day for it", "rain " * 140 + "is lovely"]

@@ -30,7 +30,7 @@ from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.reports.verdict import verdict
 from visp_trl.reports.writing import write_report
 from visp_trl.scoring.llm.judge import LLMJudge
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import ReportSettings
 
 SLOW = ["meteor", "sent_bert", "incongruity", "toxicity"]
@@ -181,7 +181,7 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
         texts = [text for row in rows for text in write(row, [photo["image"] for photo in photos])]
         return rank(ranker, rows, [""] * len(rows), Completions(texts, None, len(texts) // len(rows)))
 
-    ranker = RewardMix.of(names_its_picture)
+    ranker = WeightedSum.of(names_its_picture)
     processor = SimpleNamespace(
         extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str, task_name=None
     )

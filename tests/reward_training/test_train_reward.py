@@ -26,7 +26,7 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.reward_training.comparisons import Comparison
-from visp_trl.reward_training.trainer import ScorerConfig, ScorerTrainer
+from visp_trl.reward_training.trainer import RewardModelConfig, RewardModelTrainer
 from visp_trl.scoring.ranker import load_ranker, save_ranker
 
 COMMENTS = ["great rain", "lovely traffic"]
@@ -105,7 +105,7 @@ def test_the_loss_is_that_of_trls_reward_trainer(tmp_path):
         weight.data.normal_(std=0.5)
     pairs = [[{"text": "great day"}, {"text": "what a day " * 20}], [{"text": "oh good rain again"}, {"text": "rain"}]]
     comparisons = [Comparison(rows, [(0, 1)]) for rows in pairs]
-    ours = ScorerTrainer(scorer, ScorerConfig(str(tmp_path), **QUIET), comparisons)
+    ours = RewardModelTrainer(scorer, RewardModelConfig(str(tmp_path), **QUIET), comparisons)
     rows = [dict(zip(("chosen_ids", "rejected_ids"), scorer.encode(rows), strict=True)) for rows in pairs]
     config = RewardConfig(str(tmp_path), center_rewards_coefficient=0.01, bf16=False, **QUIET)
     theirs = RewardTrainer(
@@ -210,7 +210,7 @@ def test_both_kinds_train_in_trls_grpo_trainer(text_reward, picture_reward, show
 def test_a_killed_job_goes_on_to_the_same_weights(request, kind, tmp_path, monkeypatch):
     whole = request.getfixturevalue(kind)
     flags = [*(TEXT if kind == "text_reward" else PICTURES), "--save_steps", 14]
-    steps, compute_loss = [], ScorerTrainer.compute_loss
+    steps, compute_loss = [], RewardModelTrainer.compute_loss
 
     def dying(self, *arguments, **options):
         steps.append(self.state.global_step)
@@ -218,7 +218,7 @@ def test_a_killed_job_goes_on_to_the_same_weights(request, kind, tmp_path, monke
             raise MemoryError
         return compute_loss(self, *arguments, **options)
 
-    monkeypatch.setattr(ScorerTrainer, "compute_loss", dying)
+    monkeypatch.setattr(RewardModelTrainer, "compute_loss", dying)
     table = next(whole.parent.glob("*.jsonl"))
     with pytest.raises(MemoryError):
         trained(table, tmp_path, *flags)

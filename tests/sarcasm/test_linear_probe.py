@@ -8,8 +8,7 @@ from tiny_models import tiny_vlm
 from torch.testing import assert_close
 
 from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel, completion_features
-from visp_trl.reward_training.ridge import fit_head
-from visp_trl.sarcasm.linear_probe import cross_validate
+from visp_trl.sarcasm.linear_probe import cross_validate, fit_head
 
 
 def test_features_by_hand():

@@ -19,7 +19,7 @@ from visp_trl.data.demo import demo_folder
 from visp_trl.hub.files import listed_files
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.wording import CiderConsensus, Consensus, LengthFit, Variety
+from visp_trl.scoring.builtin.wording import CiderConsensus, Consensus, LengthFit, Variety
 
 
 def score(spec, rows, texts, **options):

@@ -13,8 +13,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from visp_trl import UserError, load_rewards
 from visp_trl.data import images
 from visp_trl.models.pretrained import locate
-from visp_trl.scoring.mix import RewardMix, WeightedReward
 from visp_trl.scoring.plugins import FunctionReward
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 
 
 def weighted(name, function, weight=1.0, **traits):
@@ -24,7 +24,7 @@ def weighted(name, function, weight=1.0, **traits):
 
 
 def score(mix, rows, texts, ids=None):
-    return RewardMix.of(mix).score(
+    return WeightedSum.of(mix).score(
         rows, [f"prompt {index}" for index in range(len(rows))], texts, ids or [[5]] * len(texts)
     )
 
@@ -44,7 +44,7 @@ def test_a_reward_gets_every_column_once_for_each_completion(posts):
 
 
 def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
-    mix = RewardMix([weighted("a", lambda **_: [1, None, None], 2.0), weighted("b", lambda **_: [4, 4, None], -0.25)])
+    mix = WeightedSum([weighted("a", lambda **_: [1, None, None], 2.0), weighted("b", lambda **_: [4, 4, None], -0.25)])
     total, parts = score(mix, posts[:1], list("xyz"))
     assert total == approx([1, -1, math.nan], nan_ok=True)
     assert parts["a"] == approx([1, math.nan, math.nan], nan_ok=True)
@@ -67,7 +67,7 @@ def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
 )
 def test_a_broken_reward_is_named_with_its_sample(posts, function, message):
     with pytest.raises(UserError, match=f"`mine`.*{message}"):
-        score(RewardMix([weighted("mine", function)]), posts[:2], ["good", "bad"])
+        score(WeightedSum([weighted("mine", function)]), posts[:2], ["good", "bad"])
 
 
 def test_the_example_plugins(posts, monkeypatch):

@@ -24,12 +24,12 @@ from transformers import (
 from visp_trl import UserError, load_rewards
 from visp_trl.models.pretrained import locate
 from visp_trl.scoring import registry
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RuleReward
+from visp_trl.scoring.weighted_sum import WeightedSum
 
 
 def score(rewards, rows, texts, **options):
-    return RewardMix.of(rewards).score(rows, [""] * len(rows), texts, None, **options)
+    return WeightedSum.of(rewards).score(rows, [""] * len(rows), texts, None, **options)
 
 
 def test_async_rewards_wait_together_on_one_loop():
@@ -174,5 +174,5 @@ def test_every_built_in_reward_trains_in_trls_grpo_trainer(every_reward, posts, 
 
     assert [target for target, _ in seen] == [row["target"] for row in rows for _ in range(2)]
     expected, logged = score(every_reward, rows, [text for _, text in seen]), trainer.state.log_history[0]
-    for name, scores in (expected.parts | {"RewardMix": expected.total}).items():
+    for name, scores in (expected.parts | {"WeightedSum": expected.total}).items():
         assert logged[f"rewards/{name}/mean"] == approx(fmean(scores), abs=1e-4), name

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 from visp_trl import UserError
 from visp_trl.errors import Interrupted
 from visp_trl.losses.grpo import group_advantages
+from visp_trl.scoring.builtin.wording import Consensus
 from visp_trl.scoring.llm.judge import LLMJudge
-from visp_trl.scoring.mix import RewardMix, Scores, WeightedReward
 from visp_trl.scoring.plugins import FunctionReward
-from visp_trl.scoring.wording import Consensus
+from visp_trl.scoring.weighted_sum import Scores, WeightedReward, WeightedSum
 from visp_trl.trainers.checkpoints import SEAL, last_checkpoint
 from visp_trl.trainers.ties import settled, totals_of
 
@@ -65,7 +65,7 @@ def test_only_what_rounding_separates_is_made_equal():
     "options", [*PPO_KINDS, *({"algorithm": name} for name in ("grpo", "dpo", "best_of_n"))], ids=str
 )
 def test_tied_rewards_move_no_weight(tmp_path, posts, caplog, options):
-    mix = RewardMix([weighted("near", cycling(0.9, LAST_PLACE), 0.7), weighted("flat", cycling(0.3), 0.1)])
+    mix = WeightedSum([weighted("near", cycling(0.9, LAST_PLACE), 0.7), weighted("flat", cycling(0.3), 0.1)])
     trainer = trainer_of(tmp_path, posts, mix, ranking_weight=1, **options)
     before = {name: weight.clone() for name, weight in trainer.model.state_dict().items()}
     trainer.train()
@@ -93,7 +93,7 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
         (cycling(1, 1, 1, 2, 2, 2), {"max_steps": 99, "tie_patience": 2}, "2 rollout.*a prompt's comments"),
         (cycling(0.9), {"max_steps": 99, "tie_patience": 2, "k": 1}, "2 rollout.*a step's comments"),
         (
-            RewardMix(
+            WeightedSum(
                 [
                     weighted("judge", cycling(None), always_applies=LLMJudge.always_applies),
                     weighted("rank", cycling(1, 2)),
@@ -110,7 +110,7 @@ def test_a_stage_that_had_nothing_to_learn_from_fails_with_the_reason(tmp_path, 
 
 
 def test_a_trial_of_a_built_in_reward_that_is_0_ends_with_a_warning_and_a_longer_stage_fails(tmp_path, posts, caplog):
-    mix = RewardMix([weighted("consensus", cycling(0.0), is_user_code=Consensus.is_user_code)])
+    mix = WeightedSum([weighted("consensus", cycling(0.0), is_user_code=Consensus.is_user_code)])
     assert trainer_of(tmp_path, posts, mix).train().global_step == 2
     assert "`consensus` was 0 throughout" in caplog.text
     with pytest.raises(UserError, match="`consensus` was 0 throughout"):

@@ -78,9 +78,9 @@ def train_reward(arguments: Namespace) -> None:
     settings = validated(RewardTrainingSettings, given)
     quiet_libraries()
     from visp_trl.reward_training.accuracy import accuracy_summary
-    from visp_trl.reward_training.job import learn_reward
+    from visp_trl.reward_training.job import train_reward_model
 
-    report = learn_reward(
+    report = train_reward_model(
         settings, *chosen_machine(arguments), chosen_extractors(arguments), **table_options(arguments)
     )
     folder = settings.output_dir

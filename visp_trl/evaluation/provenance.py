@@ -8,9 +8,9 @@ import torch
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.migrations.provenance import provenance_from_settings
 from visp_trl.models.pretrained import local_folder
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.specs import parse_specs
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings
 
@@ -24,9 +24,9 @@ def policy_provenance(name: str | Path) -> Provenance:
     )
 
 
-def rewards_provenance(sums: Sequence[RewardMix | None]) -> Provenance:
+def rewards_provenance(sums: Sequence[WeightedSum | None]) -> Provenance:
     """What these weighted sums of rewards add to the record of a policy that they train or rank."""
-    return RewardMix([reward for rewards in sums if rewards for reward in rewards.rewards]).provenance()
+    return WeightedSum([reward for rewards in sums if rewards for reward in rewards.rewards]).provenance()
 
 
 def specs_provenance(specs: Sequence[str], run: Path, options: RewardOptions) -> Provenance:

@@ -11,7 +11,7 @@ from visp_trl.evaluation.statistics import Values, defined
 from visp_trl.generation.completions import generate_completions
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import Decoding
-from visp_trl.scoring.mix import RewardMix, or_none
+from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 
 
 class Samples(NamedTuple):
@@ -24,7 +24,7 @@ class Samples(NamedTuple):
 
 
 def single_samples(
-    encoder: PromptEncoder, reward: RewardMix | None, rows: Sequence[Row], seed: int, precision: str
+    encoder: PromptEncoder, reward: WeightedSum | None, rows: Sequence[Row], seed: int, precision: str
 ) -> Samples:
     """Draw one plain sample (temperature 1, no top-k) for each row, and score it with `reward`, if there is one."""
     completions = generate_completions(encoder, rows, Decoding(k=1), seed, precision)

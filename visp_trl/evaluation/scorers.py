@@ -19,12 +19,12 @@ from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.meteor import MeteorScorer
 from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
 from visp_trl.models.pretrained import public_name
-from visp_trl.scoring.classifier import TextClassifier, ToxicityClassifier
+from visp_trl.scoring.builtin.classifier import TextClassifier, ToxicityClassifier
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.loading import load_judge
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.registry import reward_class
 from visp_trl.scoring.reward import ModelReward
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import JUDGE
 from visp_trl.settings.schema import ReportSettings
 from visp_trl.storage import read_json
@@ -170,7 +170,7 @@ def load_detector(name: str, device: torch.device, precision: str, *, cache_imag
     return detector
 
 
-def detector_in(*mixes: RewardMix | None) -> ModelReward | None:
+def detector_in(*mixes: WeightedSum | None) -> ModelReward | None:
     """The first of these rewards that can serve as the detector."""
     rewards = (term.function for mix in mixes if mix for term in mix.rewards)
     return next((model for model in rewards if isinstance(model, ModelReward) and model.trained_as == DETECTOR), None)

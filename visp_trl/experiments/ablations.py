@@ -21,7 +21,7 @@ from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.reports.independence import dependent_metrics
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import read_json
@@ -108,7 +108,7 @@ def _kept_models(study: Study, entry: Mapping[str, Any]) -> dict[int, Path]:
 
 
 def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> AblationReport:
-    mix = RewardMix(
+    mix = WeightedSum(
         [
             reward
             for name in ("reward", "ranker")

@@ -37,9 +37,9 @@ from visp_trl.sarcasm.dip.stage import train_dip
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import asked_filter
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
 from visp_trl.settings.loading import flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
@@ -176,7 +176,7 @@ class Study:
         completions = Completions(**CompletionCache(candidates, key).get("comments", generate))
         return rank(ranker, as_at_inference(rows, processor), prompts, completions)
 
-    def _ranker(self, settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> RewardMix | None:
+    def _ranker(self, settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> WeightedSum | None:
         """Load the case's ranker. Its training rewards do not rank, or equal weights would get unequal scores."""
         specs = settings.ranker or self.shared["reward"]
         mix = rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"])

@@ -21,9 +21,9 @@ from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.runtime import default_device, resolve_precision
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import InferenceSettings
@@ -257,6 +257,6 @@ class SarcasmGenerator:
         ranked = rank(self.ranker, as_at_inference(rows, self.processor), prompts, completions)
         return filter_toxic(self.toxicity_filter, ranked)
 
-    def _usable(self, ranker: Any) -> RewardMix | None:
-        mix = usable_ranker(RewardMix.of(ranker), self.processor, is_named=True)
+    def _usable(self, ranker: Any) -> WeightedSum | None:
+        mix = usable_ranker(WeightedSum.of(ranker), self.processor, is_named=True)
         return mix if mix.rewards else None

@@ -8,8 +8,8 @@ from typing import Any
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.completions import Completions
-from visp_trl.scoring.mix import RewardMix, or_none
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
+from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Candidates(list[Candidate]):
 
 
 def rank(
-    ranker: RewardMix | None, rows: Sequence[Row], prompts: Sequence[str], completions: Completions
+    ranker: WeightedSum | None, rows: Sequence[Row], prompts: Sequence[str], completions: Completions
 ) -> list[list[Candidate]]:
     """Score each row's completions, and sort them best first. Pass `rows` as `as_at_inference` leaves them."""
     candidates = [Candidate(text) for text in completions.texts]

@@ -94,11 +94,11 @@ def policy_card(
     )
 
 
-def reward_card(sources: Mapping[str, str], sees_pictures: bool, settings: Mapping[str, Any], results: str) -> str:
+def reward_card(sources: Mapping[str, str], sees_images: bool, settings: Mapping[str, Any], results: str) -> str:
     """The `README.md` of a reward model that was trained on preferences. `results` is its printed summary."""
     introduction = [
         "# Learnt reward",
-        f"It scores a comment {'beside its picture' if sees_pictures else 'by its text alone'}, and was learnt from "
+        f"It scores a comment {'beside its picture' if sees_images else 'by its text alone'}, and was learnt from "
         "preferences with visp-trl. Only differences between scores have a meaning.",
         "" if settings["keep_spelling"] else "visp-trl gives it each comment without case, punctuation and hashtags.",
     ]

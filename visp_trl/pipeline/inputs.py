@@ -34,7 +34,7 @@ from visp_trl.pipeline.run_data import (
 )
 from visp_trl.pipeline.run_folder import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.classifier import ToxicityClassifier
+from visp_trl.scoring.builtin.classifier import ToxicityClassifier
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings, Source

@@ -21,9 +21,9 @@ from visp_trl.pipeline.rewards import rewards_of_run, try_mix
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.runtime import autocast, separate_randomness
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import RLSettings, Settings
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.rl import PPOTrainer
@@ -51,12 +51,12 @@ def reward_names(rewards: Rewards) -> list[str]:
 
 
 def _in_mix(function: RewardFunction) -> str:
-    return " + ".join(f"{reward.name}={reward.weight:g}" for reward in RewardMix.of(function).rewards)
+    return " + ".join(f"{reward.name}={reward.weight:g}" for reward in WeightedSum.of(function).rewards)
 
 
 def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> dict[str, Any]:
     """Describe a recipe's rewards and losses as `run.json` keeps them: by name, and by hashes of their code."""
-    functions = [reward for given in rewards if not isinstance(given, str) for reward in RewardMix.of(given).rewards]
+    functions = [reward for given in rewards if not isinstance(given, str) for reward in WeightedSum.of(given).rewards]
     code = {f"the reward {reward.name}": reward.function.code for reward in functions}
     code |= {f"the loss {loss.name}": loss.function for loss in losses}
     specs = [reward for reward in rewards if isinstance(reward, str) and reward not in settings.reward]

@@ -26,10 +26,10 @@ from visp_trl.reports.summary import run_summary
 from visp_trl.reports.writing import write_report
 from visp_trl.runtime import peak_memory_gb
 from visp_trl.scoring.fingerprints import fingerprint
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import Spec, parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, withholds
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import JUDGE, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
 from visp_trl.storage import DamagedFile, digest, file_digest, read_json
@@ -82,7 +82,7 @@ def _score_run(
     """`stages` are those of the last report, since their folders may have been removed."""
     folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
 
-    def load(specs: Sequence[str | Spec | RewardFunction]) -> RewardMix | None:
+    def load(specs: Sequence[str | Spec | RewardFunction]) -> WeightedSum | None:
         mix = rewards_of_run(specs, folder, precision, settings.reward_options)
         return mix if mix.rewards else None
 
@@ -122,7 +122,7 @@ def _score_run(
     )
 
 
-def _written_key(settings: Settings, rows: Sequence[Row], reward: RewardMix | None) -> str:
+def _written_key(settings: Settings, rows: Sequence[Row], reward: WeightedSum | None) -> str:
     """What may change the comments of a run whose folder accepts these settings."""
     names = [one.name for one in reward.rewards] if reward else []
     return digest(_model_and_rewards(settings), names, [row["id"] for row in rows], settings.mixed_precision)

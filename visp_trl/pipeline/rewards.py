@@ -19,14 +19,14 @@ from visp_trl.hub.upload import Uploader
 from visp_trl.jobs.disk_space import Size
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
-from visp_trl.scoring.inference import as_at_inference, trial_posts, try_on, usable_ranker
+from visp_trl.scoring.inference import as_at_inference, trial_rows, try_on, usable_ranker
 from visp_trl.scoring.loading import load_existing
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.scoring.specs import Spec, parse_specs, unique_names
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings, Stage
 
@@ -155,10 +155,10 @@ def check_given_models(
 
 
 def choose_ranker(
-    specs: Sequence[Spec], existing: RewardMix, processor: PolicyProcessor, rows: Sequence[Row], *, is_named: bool
+    specs: Sequence[Spec], existing: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row], *, is_named: bool
 ) -> list[Spec]:
     """Those of `specs` that can rank. `existing` has all but the ones that the run trains, which always can."""
-    usable, examples = usable_ranker(existing, processor, rows, is_named=is_named), trial_posts(rows, processor)
+    usable, examples = usable_ranker(existing, processor, rows, is_named=is_named), trial_rows(rows, processor)
     try_on(usable, processor, examples, as_at_inference(examples, processor))
     loaded = iter(existing.rewards)
     return [spec for spec in specs if spec.trains or next(loaded) in usable.rewards]
@@ -166,7 +166,7 @@ def choose_ranker(
 
 def rewards_of_run(
     rewards: Sequence[str | Spec | RewardFunction], run: Path, precision: str, options: RewardOptions | None = None
-) -> RewardMix:
+) -> WeightedSum:
     """One weighted sum to train with: first the SPECs, then the functions, which have weight 1."""
     specs = [reward for reward in rewards if isinstance(reward, Spec)]
     specs += parse_specs([reward for reward in rewards if isinstance(reward, str)], options)
@@ -174,18 +174,18 @@ def rewards_of_run(
     loaded.cache_images()
     joined = [
         *loaded.rewards,
-        *(reward for given in filter(callable, rewards) for reward in RewardMix.of(given).rewards),
+        *(reward for given in filter(callable, rewards) for reward in WeightedSum.of(given).rewards),
     ]
     names = unique_names([reward.name for reward in joined])
-    return RewardMix([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
+    return WeightedSum([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
 
 
-def try_mix(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
-    posts = trial_posts(rows, processor)
+def try_mix(mix: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
+    posts = trial_rows(rows, processor)
     try_on(mix, processor, posts, posts)
 
 
-def companions_size(ranker: RewardMix, toxicity_filter: ToxicityFilter | None) -> int:
+def companions_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -> int:
     rewards = [reward.function for reward in ranker.rewards]
     if toxicity_filter and toxicity_filter.identity not in ranker.provenance().reward_models:  # else they share weights
         rewards.append(toxicity_filter)

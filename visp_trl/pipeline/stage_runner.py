@@ -18,9 +18,9 @@ from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.ranker import own_reward
 from visp_trl.scoring.reward import RewardFunction
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
@@ -156,7 +156,7 @@ def record_policy(
     given = training_rewards(settings, stage) if rewards is None else rewards
     specs = [reward for reward in given if isinstance(reward, str)]
     provenance |= specs_provenance(specs, run, settings.reward_options)
-    provenance |= rewards_provenance([RewardMix.of(reward) for reward in given if not isinstance(reward, str)])
+    provenance |= rewards_provenance([WeightedSum.of(reward) for reward in given if not isinstance(reward, str)])
     if settings.sft_model:
         provenance |= policy_provenance(settings.sft_model)
     provenance.save(folder)

@@ -9,10 +9,10 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
-from visp_trl.scoring.classifier import ToxicityClassifier
+from visp_trl.scoring.builtin.classifier import ToxicityClassifier
 from visp_trl.scoring.loading import load_judge
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.reward import ModelReward, hash_weights
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import ReportSettings
 
@@ -22,7 +22,7 @@ _WHY = "Its model is also a reward or the ranker."
 
 def check_judge(
     name: str | None,
-    mixes: Sequence[RewardMix | None],
+    mixes: Sequence[WeightedSum | None],
     trained_against: Collection[str] = (),
     options: RewardOptions | None = None,
     rows: Sequence[Row] = (),

@@ -23,9 +23,9 @@ from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidate
 from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, RewardLeads
 from visp_trl.reports.scored_rows import PREDICTIONS
-from visp_trl.scoring.mix import RewardMix, or_none
 from visp_trl.scoring.reward import ModelReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
+from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 from visp_trl.storage import DamagedFile, file_digest, read_json, write_json
 
 
@@ -80,7 +80,7 @@ def model_predictions(
     rows: Sequence[Row],
     seed: int,
     cache: CompletionCache | None = None,
-    training_reward: RewardMix | None = None,
+    training_reward: WeightedSum | None = None,
     **decoding: Any,
 ) -> Predictions:
     """Generate for the rows, and again with the same seeds on shuffled images, which shows whether the image matters.
@@ -172,7 +172,7 @@ def _drawn_by_lot(ranked: Sequence[Sequence[Candidate]], seed: int) -> list[str]
 
 
 def _rewards(
-    generator: SarcasmGenerator, reward: RewardMix, rows: Sequence[Row], texts: list[str]
+    generator: SarcasmGenerator, reward: WeightedSum, rows: Sequence[Row], texts: list[str]
 ) -> list[float | None]:
     """Each text's reward beside its row's true image."""
     prompts, ids = [generator.processor.prompt(row) for row in rows], generator.processor.tokenize_completions(texts)

@@ -18,8 +18,8 @@ from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.reports.predictions import CompletionCache, Predictions, model_predictions
 from visp_trl.reports.report import RewardLeads
 from visp_trl.reports.screening import best_shown
-from visp_trl.scoring.mix import RewardMix
 from visp_trl.scoring.toxicity_filter import load_filter
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import Settings
 
 _EXAMPLES = 5
@@ -29,8 +29,8 @@ def run_predictions(
     settings: Settings,
     processor: PolicyProcessor,
     rows: Sequence[Row],
-    reward: RewardMix | None,
-    ranker: RewardMix | None,
+    reward: WeightedSum | None,
+    ranker: WeightedSum | None,
     cache: CompletionCache,
     load_initial_policy: Callable[[], Policy | None],
 ) -> Predictions:

@@ -7,7 +7,7 @@ from typing import Any
 from visp_trl.errors import UserError
 from visp_trl.jobs.damage import model_damage
 from visp_trl.jobs.folder import JobFolder, differences
-from visp_trl.scoring.reward_models import RECORD, REPORT
+from visp_trl.scoring.builtin.vlm_reward import RECORD, REPORT
 from visp_trl.storage import remove
 from visp_trl.trainers.checkpoints import checkpoints_in, discard, flush, last_checkpoint
 

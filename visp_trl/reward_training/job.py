@@ -30,8 +30,8 @@ from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary,
 from visp_trl.reward_training.comparisons import Comparison, fingerprint_comparisons, rows_of
 from visp_trl.reward_training.migrations import resumed_comparisons
 from visp_trl.reward_training.reading import Reading, read_judgements
-from visp_trl.reward_training.trainer import Scorer, ScorerConfig, ScorerTrainer
-from visp_trl.scoring.reward_models import REPORT, scores_by_post
+from visp_trl.reward_training.trainer import RewardModelConfig, RewardModelTrainer, Scorer
+from visp_trl.scoring.builtin.vlm_reward import REPORT, score_by_prompt
 from visp_trl.settings.reward_training import PICTURE_MODEL, TEXT_MODEL, RewardTrainingSettings
 from visp_trl.storage import STAMP, read_json, write_json, write_text
 
@@ -43,7 +43,7 @@ _TEXTS_PER_BATCH = 64
 _FREE = {"data", "posts", "output_dir", "overwrite_output_dir", "save_steps"}
 
 
-def learn_reward(
+def train_reward_model(
     settings: RewardTrainingSettings,
     device: torch.device,
     precision: str,
@@ -92,7 +92,7 @@ def learn_reward(
             reward_folder.begin(job_folder, job)
         pairs = sum(len(comparison.pairs) for comparison in training)
         logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
-        ScorerTrainer(scorer, config, training).train(resume_from_checkpoint=True)
+        RewardModelTrainer(scorer, config, training).train(resume_from_checkpoint=True)
         scores = {"reward": _scores(scorer, rows_of(held_out)), "baseline": baseline(rows_of(held_out))}
         accuracy = accuracy_report(held_out, scores)
         report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
@@ -159,9 +159,9 @@ def _new_scorer(settings: RewardTrainingSettings, pictures: bool, extractors: di
     return VLMRewardModel.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
 
 
-def _trainer_config(settings: RewardTrainingSettings, device: torch.device, precision: str) -> ScorerConfig:
+def _trainer_config(settings: RewardTrainingSettings, device: torch.device, precision: str) -> RewardModelConfig:
     shared = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed"}
-    return ScorerConfig(
+    return RewardModelConfig(
         output_dir=str(settings.output_dir),
         **settings.model_dump(include=shared),
         warmup_steps=0.1,
@@ -187,7 +187,7 @@ def _base_provenance(name: str) -> Provenance:
 def _scores(scorer: Scorer, rows: list[Row]) -> list[float]:
     scorer.model.eval()
     if isinstance(scorer, VLMRewardModel):
-        return scores_by_post(scorer, rows)
+        return score_by_prompt(scorer, rows)
     # Equal texts are scored once, so that rounding cannot break their tie.
     keys = [tuple(ids) for ids in scorer.encode(rows)]
     distinct, scores = dict(zip(keys, rows, strict=True)), dict[tuple[int, ...], float]()

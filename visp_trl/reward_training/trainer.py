@@ -21,14 +21,14 @@ Scorer = TextRewardModel | VLMRewardModel
 
 
 @dataclass
-class ScorerConfig(BaseConfig):
+class RewardModelConfig(BaseConfig):
     center_rewards_coefficient: float = 0.01
 
 
-class ScorerTrainer(BaseTrainer):
+class RewardModelTrainer(BaseTrainer):
     """Each comparison has the same weight, however many pairs it holds."""
 
-    def __init__(self, scorer: Scorer, args: ScorerConfig, training: Sequence[Comparison], **options: Any) -> None:
+    def __init__(self, scorer: Scorer, args: RewardModelConfig, training: Sequence[Comparison], **options: Any) -> None:
         super().__init__(scorer.model, args, train_dataset=training, data_collator=_collate, **options)
         self.scorer = scorer
 

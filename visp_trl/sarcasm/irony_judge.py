@@ -16,7 +16,7 @@ from visp_trl.jobs.outputs import check_outputs
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.models.texts import longest_input, trying_out
 from visp_trl.sarcasm.dip.metrics import classification_metrics
-from visp_trl.scoring.classifier import TextClassifier
+from visp_trl.scoring.builtin.classifier import TextClassifier
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 

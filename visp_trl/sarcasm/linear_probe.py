@@ -30,7 +30,6 @@ from visp_trl.pipeline.task import NAME_A_REWARD, NEEDS_A_VLM
 from visp_trl.policies.lora import base_policy
 from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reward_training.ridge import fit_head
 from visp_trl.sarcasm import synthetic
 from visp_trl.sarcasm.migrations import resumed_rated_prompts
 from visp_trl.settings.schema import Settings
@@ -164,3 +163,21 @@ def cross_validate(features: Sequence[Tensor], ratings: Sequence[Tensor], pictur
             comments, is_good = features[place], (ratings[place].amin(1) >= _GOOD).float()
             rows.append([is_good[(comments @ head).argmax()], is_good[comments[:, 0].argmax()], is_good.mean()])
     return dict(zip(("first_choice", "likeliest", "any"), torch.tensor(rows).mean(0).tolist(), strict=True))
+
+
+_PENALTY = 2.0
+
+
+def fit_head(features: Sequence[Tensor], ratings: Sequence[Tensor], blocks: Sequence[int]) -> Tensor:
+    """Ridge regression. Each prompt has (comments, features) and (comments,).
+
+    The features come in `blocks` of so many. Each block gets the same variance, so that a wide one drowns no other.
+    """
+    inputs = torch.cat([own - own.mean(0) for own in features]).double()
+    outputs = torch.cat([own - own.mean() for own in ratings]).double()
+    widths = torch.tensor(blocks).repeat_interleave(torch.tensor(blocks))
+    spread = inputs.std(0, correction=0)
+    scale = torch.where(spread > 0, 1 / (spread * widths.sqrt()), 0)
+    inputs *= scale
+    weights = torch.linalg.solve(inputs.T @ inputs + _PENALTY * torch.eye(len(scale)), inputs.T @ outputs)
+    return (weights * scale).float()

@@ -12,12 +12,12 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 from visp_trl.data.tables.cells import as_text
 from visp_trl.data.text import words
 from visp_trl.sarcasm.synthetic import rated_comments
+from visp_trl.scoring.builtin.vlm_reward import VLMReward
 from visp_trl.scoring.calling import also_for_trl
 from visp_trl.scoring.reward import RuleReward
-from visp_trl.scoring.reward_models import PictureReward
 
 
-class LinearProbeReward(PictureReward):
+class LinearProbeReward(VLMReward):
     """`reader`: a linear head on the policy after SFT, which a run fits to the bundled ratings."""
 
     trains = "after_sft"

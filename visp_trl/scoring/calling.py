@@ -89,7 +89,7 @@ def also_for_trl(reward: Function) -> Function:
     return cast(Function, call)
 
 
-def one_picture_each(reward: str, images: Sequence[Any]) -> Sequence[ImageLike]:
+def one_image_each(reward: str, images: Sequence[Any]) -> Sequence[ImageLike]:
     if any(image is None or isinstance(image, tuple) for image in images):
         raise UserError(f"The reward `{reward}` needs an `image` in every row, and only one.")
     return images

@@ -8,8 +8,8 @@ from visp_trl.data.controls import control_column
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.mix import RewardMix, WeightedReward
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ def as_at_inference(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row
     return [{name: row.get(name) for name in known} for row in rows]
 
 
-def usable_ranker(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row] = (), *, is_named: bool) -> RewardMix:
+def usable_ranker(
+    mix: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row] = (), *, is_named: bool
+) -> WeightedSum:
     """Without the rewards that need more, or that read another column of `rows`. A named ranker is refused instead."""
     kept = []
     for reward in mix.rewards:
@@ -43,17 +45,17 @@ def usable_ranker(mix: RewardMix, processor: PolicyProcessor, rows: Sequence[Row
             )
         else:
             logger.info(NOT_RANKING, reward.name, lacking[0])
-    return RewardMix(kept)
+    return WeightedSum(kept)
 
 
-def trial_posts(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
+def trial_rows(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
     """Two to try rewards on. A reward may need the target that only some posts have, so those without come first."""
     blank = dict.fromkeys(processor.extractors, "") | dict.fromkeys(map(control_column, processor.controls), "any")
     chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
     return [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
 
 
-def try_on(mix: RewardMix, processor: PolicyProcessor, posts: Sequence[Row], shown: Sequence[Row]) -> None:
+def try_on(mix: WeightedSum, processor: PolicyProcessor, posts: Sequence[Row], shown: Sequence[Row]) -> None:
     """Score a comment for each post. `shown` are the posts as the rewards get them."""
     texts = [post.get("text") or _STAND_IN for post in posts]
     mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.tokenize_completions(texts))
@@ -64,10 +66,10 @@ def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: S
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)
     if not lacking and others and reads.may_read_more:
-        posts, names = trial_posts(rows, processor), [_WatchedName(name) for name in others]
+        posts, names = trial_rows(rows, processor), [_WatchedName(name) for name in others]
         cells = [{name: post.get(str(name)) for name in names} for post in posts]
         shown = [post | more for post, more in zip(as_at_inference(posts, processor), cells, strict=True)]
-        try_on(RewardMix([reward]), processor, posts, shown)
+        try_on(WeightedSum([reward]), processor, posts, shown)
         lacking = frozenset(str(name) for name in names if name.is_looked_up)
     return sorted(lacking)
 

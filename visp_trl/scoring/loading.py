@@ -11,12 +11,12 @@ from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.pretrained import inside_run, load_config
 from visp_trl.runtime import default_device
 from visp_trl.scoring import registry
-from visp_trl.scoring.classifier import TextClassifier
+from visp_trl.scoring.builtin.classifier import TextClassifier
 from visp_trl.scoring.llm.judge import LLMJudge
-from visp_trl.scoring.mix import RewardMix, WeightedReward
 from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import Reward
 from visp_trl.scoring.specs import PLUGIN_FOLDER, Spec, option_names, parse_specs, unique_names
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.reward_options import (
     JUDGE,
     Options,
@@ -36,7 +36,7 @@ def load_rewards(
     device: torch.device | None = None,
     precision: str = "no",
     **trained: str | Path | None,
-) -> RewardMix:
+) -> WeightedSum:
     """Load a weighted sum of rewards, for this toolkit's trainers or for TRL's.
 
     Args:
@@ -67,7 +67,7 @@ def load_specs(
     device: torch.device,
     precision: str = "no",
     trained: Mapping[str, str | Path | None] | None = None,
-) -> RewardMix:
+) -> WeightedSum:
     """`load_rewards` for SPECs that are parsed already."""
     loaded = [(spec, _load_spec(spec, trained or {}, device, precision)) for spec in specs]
     # A folder of a kind that has a name goes by that name.
@@ -76,10 +76,10 @@ def load_specs(
     for name, (spec, reward) in zip(names, loaded, strict=True):
         reward.display_name = name
         rewards.append(WeightedReward(name, reward, spec.weight, spec.options))
-    return RewardMix(rewards)
+    return WeightedSum(rewards)
 
 
-def load_existing(specs: Sequence[Spec], device: torch.device, precision: str = "no") -> RewardMix:
+def load_existing(specs: Sequence[Spec], device: torch.device, precision: str = "no") -> WeightedSum:
     """Load the rewards that need no training, and check the options of the others."""
     for spec in specs:
         if spec.reward_class and spec.trains:

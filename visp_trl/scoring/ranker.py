@@ -15,10 +15,10 @@ from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring import registry
 from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
 from visp_trl.scoring.loading import load_reward, load_specs
-from visp_trl.scoring.mix import RewardMix, WeightedReward
 from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.reward_options import (
     USER_ONLY_OPTIONS,
     Options,
@@ -70,7 +70,7 @@ class SavedReward(BaseModel):
         return self.model_copy(update={"options": kept, "withheld": sorted({*self.withheld, *needed})})
 
 
-def save_ranker(ranker: RewardMix, folder: Path) -> None:
+def save_ranker(ranker: WeightedSum, folder: Path) -> None:
     """Write `ranker.json` and each reward's weights into a model's folder. A plug-in is only named."""
     entries = []
     for index, weighted in enumerate(ranker.rewards):
@@ -124,7 +124,7 @@ def load_ranker(
     options: RewardOptions | str | None = None,
     *,
     processor: PolicyProcessor | None = None,
-) -> RewardMix:
+) -> WeightedSum:
     """Load the ranker of a saved model.
 
     Args:
@@ -148,7 +148,7 @@ def load_ranker(
         refuse_unknown_rewards(options, [key for entry in entries for key in (entry.name, _source(entry, given))])
         for entry in usable.values():
             entry.options = _all_options(entry, options.get(_source(entry, given), options.get(entry.name, {})))
-        ranker = RewardMix([_restore(folder, *numbered, given, device, precision) for numbered in usable.items()])
+        ranker = WeightedSum([_restore(folder, *numbered, given, device, precision) for numbered in usable.items()])
     return usable_ranker(ranker, processor, is_named=is_named) if processor else ranker
 
 
@@ -218,6 +218,6 @@ def own_reward(run: Path) -> Path:
     return next(iter(saved_trained_models(run / "model").values()), run / "reward")
 
 
-def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str = "no") -> RewardMix:
+def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str = "no") -> WeightedSum:
     """Load SPECs, with the run's own model for those that it trains."""
     return load_specs(specs, device, precision, {spec.trained_as: own_reward(run) for spec in specs if spec.trained_as})

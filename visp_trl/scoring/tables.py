@@ -19,9 +19,9 @@ from visp_trl.policies.loading import base_models, load_processor
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.scoring.fingerprints import files_of_spec
 from visp_trl.scoring.loading import load_rewards
-from visp_trl.scoring.mix import RewardMix, Scores, or_none
 from visp_trl.scoring.ranker import saved_trained_models
 from visp_trl.scoring.specs import parse_specs
+from visp_trl.scoring.weighted_sum import Scores, WeightedSum, or_none
 from visp_trl.settings.reward_options import RewardOptions, deciding, read_options
 from visp_trl.storage import digest, file_digest, json_lines
 
@@ -80,7 +80,7 @@ def score_table(
 
 
 class RowScorer(NamedTuple):
-    mix: RewardMix
+    mix: WeightedSum
     score: Callable[[slice], Scores]
 
     def __call__(self, part: slice) -> Scores:
@@ -169,7 +169,7 @@ class TableJob:
         check_outputs(self._output.files, inputs=inputs, flag="--output")
 
 
-def part_size(rewards: RewardMix | None, device: torch.device, k: int = 1) -> int:
+def part_size(rewards: WeightedSum | None, device: torch.device, k: int = 1) -> int:
     """How many rows are scored and saved at once: few on a CPU, where a row can take many seconds."""
     if device.type != "cpu" or (rewards and rewards.waits):
         return partial_output.PART_SIZE

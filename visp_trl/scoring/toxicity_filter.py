@@ -13,7 +13,7 @@ from visp_trl import __version__
 from visp_trl.errors import UserError
 from visp_trl.migrations.formats import implied_filter_record
 from visp_trl.models.pretrained import load_config
-from visp_trl.scoring.classifier import ToxicityClassifier, ToxicityPenalty
+from visp_trl.scoring.builtin.classifier import ToxicityClassifier, ToxicityPenalty
 from visp_trl.scoring.ranker import saved_rewards, weights_folder
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import FORMAT_VERSION, DamagedFile, atomic, check_format, read_json, remove, write_json

@@ -17,7 +17,7 @@ from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArg
 
 from visp_trl.errors import Interrupted, UserError
 from visp_trl.launch import refuse_sharded_model, refuse_sharding_arguments
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
 from visp_trl.trainers.callbacks import OverflowGuard, Progress
@@ -102,7 +102,7 @@ class BaseTrainer(Trainer):
     def load_training_state(self, checkpoint: Path) -> None:
         """Read what `save_training_state` wrote."""
 
-    def guarded(self, reward: RewardMix) -> RewardMix:
+    def guarded(self, reward: WeightedSum) -> WeightedSum:
         """The same mix, but if it fails in training, or a signal comes while it runs, the run saves and stops."""
         return GuardedMix(reward.rewards, self._reward_guard)
 

@@ -19,7 +19,7 @@ from visp_trl.losses.ppo import ppo_weight
 from visp_trl.policies.interface import IGNORED, PolicyOutput
 from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
-from visp_trl.scoring.mix import RewardMix
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.algorithms import load_algorithm
 from visp_trl.trainers.aux_losses import AuxLoss, LossWeights, configured_losses
@@ -71,7 +71,7 @@ class PPOTrainer(PolicyTrainer):
         super().__init__(model, args, completion_columns=columns, **options)
         self.policy.disable_dropout()
         self.steps_per_batch, self.algorithm = args.num_passes, load_algorithm(args.algorithm)
-        self.reward = None if reward is None else self.guarded(RewardMix.of(reward))
+        self.reward = None if reward is None else self.guarded(WeightedSum.of(reward))
         self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
         if len(set(names)) < len(names):

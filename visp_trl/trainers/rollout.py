@@ -15,7 +15,7 @@ from visp_trl.losses.ppo import token_kl
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.mix import Scores
+from visp_trl.scoring.weighted_sum import Scores
 from visp_trl.settings.algorithms import ALGORITHMS
 
 

@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import gather_object
 
 from visp_trl.evaluation.diversity import commonest_opening, distinct_n
-from visp_trl.scoring.mix import or_none
+from visp_trl.scoring.weighted_sum import or_none
 from visp_trl.trainers.callbacks import StepLog
 from visp_trl.trainers.rollout import Rollout
 

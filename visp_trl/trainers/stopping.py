@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from visp_trl.runtime import derive_seed, separate_randomness
-from visp_trl.scoring.mix import RewardMix, Scores
+from visp_trl.scoring.weighted_sum import Scores, WeightedSum
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class RewardStop(BaseException):
 
 
 @dataclass(frozen=True)
-class GuardedMix(RewardMix):
+class GuardedMix(WeightedSum):
     guard: "RewardGuard"
 
     def score(self, *args: Any, **options: Any) -> Scores:

@@ -12,7 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from visp_trl.errors import UserError
 from visp_trl.migrations.formats import logged_rewards
-from visp_trl.scoring.mix import Scores, WeightedReward
+from visp_trl.scoring.weighted_sum import Scores, WeightedReward
 from visp_trl.storage import STAMP, read_json, write_json
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout

@@ -18,7 +18,7 @@ from visp_trl.models.pretrained import inside_run, local_folder
 from visp_trl.runtime import DTYPES, autocast
 from visp_trl.sarcasm.dip.model import DIPConfig, DIPModel
 from visp_trl.sarcasm.dip.processor import DIPProcessor, image_state_cache
-from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_image_each
 from visp_trl.scoring.reward import ModelReward, hash_weights
 from visp_trl.settings.schema import Section
 
@@ -122,7 +122,7 @@ class DIPReward(ModelReward):
     def _sources(self, images: Sequence[ImageLike], columns: dict[str, Any]) -> Sequence[ImageLike]:
         paths = columns.get("image", [None])
         is_cached = self.cache and all(isinstance(path, str) for path in paths)
-        return paths if is_cached else one_picture_each("dip", images)
+        return paths if is_cached else one_image_each("dip", images)
 
     def _image_states(self, images: list[Any]) -> Iterator[torch.Tensor]:
         for start in range(0, len(images), 16):

@@ -33,7 +33,7 @@ class _Stopped(Exception):
 
 
 class Endpoint:
-    sees_pictures = True
+    sees_images = True
     reserved = ()
 
     def __init__(self, model: str, options: JudgeOptions) -> None:
@@ -168,7 +168,7 @@ class Endpoint:
             return "A redirect is not followed, since the key and the pictures would go with it. Give the final `url`."
         if reply.status in (401, 403):
             return f"Export its key as {DEFAULT_KEY_VARIABLE}, or name your own variable in the option `api_key_env`."
-        if reply.refuses_pictures:
+        if reply.refuses_images:
             return "It reads no pictures. Serve a model with its vision part, or set the option `picture: false`."
         blind = " If the model reads no pictures, set `picture: false`." if question.picture else ""
         return f"Check its `url`, which most often ends in /v1, and the model's name, `{self.model}`.{blind}"

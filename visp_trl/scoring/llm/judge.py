@@ -15,7 +15,7 @@ from visp_trl.data.rows import Row
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
-from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_image_each
 from visp_trl.scoring.llm.endpoint import Endpoint
 from visp_trl.scoring.llm.local import LocalModel
 from visp_trl.scoring.llm.rubric import Question, Rubric, rubric_columns
@@ -46,9 +46,9 @@ class LLMJudge(Reward):
         self.model_name, self.options = model, options
         self.waits, self.served_model = bool(options.url), model if options.url else None
         self.rater = Endpoint(model, options) if options.url else _local_model(model, options, device, precision)
-        if options.picture and not self.rater.sees_pictures:
+        if options.picture and not self.rater.sees_images:
             raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
-        self.sees_pictures = self.rater.sees_pictures and options.picture is not False
+        self.sees_images = self.rater.sees_images and options.picture is not False
         self.rubric = Rubric(options.rubric, options.scale, self.rater.reserved)
         self.reads = Reads(required=rubric_columns(options.rubric))
         self.rated = self.unparsed = 0
@@ -66,7 +66,7 @@ class LLMJudge(Reward):
         return Provenance(reward_models=frozenset([self.rater.identity, *by_name]))
 
     def describe(self) -> str:
-        seen = "with" if self.sees_pictures else "without"
+        seen = "with" if self.sees_images else "without"
         return (
             f"mean rating by {public_name(self.model_name)}, {seen} the picture, from 1 to {self.options.scale} and "
             f"scaled to run from 0 to 1; its rubric is: {self.rubric.text}"
@@ -126,9 +126,9 @@ class LLMJudge(Reward):
 
     def _pictures(self, images: Sequence[Any]) -> list[tuple[Image.Image | None, str | None]]:
         """What the judge is shown, and a hash of it."""
-        if not self.sees_pictures:
+        if not self.sees_images:
             return [(None, None)] * len(images)
-        one_picture_each(self.display_name, [one for one in images if self.options.picture or one is not None])
+        one_image_each(self.display_name, [one for one in images if self.options.picture or one is not None])
         shown: dict[int, tuple[Image.Image | None, str | None]] = {id(None): (None, None)}
         for image in images:
             if id(image) not in shown:

@@ -36,23 +36,23 @@ class LocalModel:
             raise UserError(f"`{name}` cannot be an LLM judge. Choose a chat model, or a vision-language one.")
         if scale > 9:
             raise UserError("A local judge rates with one digit, so its `scale` is 9 at most.")
-        self.sees_pictures = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        self.sees_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         self.device, self.dtype = device, DTYPES[precision]
-        model_class = AutoModelForImageTextToText if self.sees_pictures else AutoModelForCausalLM
+        model_class = AutoModelForImageTextToText if self.sees_images else AutoModelForCausalLM
         with loading(name):
-            reader: Any = AutoProcessor if self.sees_pictures else AutoTokenizer
-            file = "processor_config.json" if self.sees_pictures else "tokenizer_config.json"
+            reader: Any = AutoProcessor if self.sees_images else AutoTokenizer
+            file = "processor_config.json" if self.sees_images else "tokenizer_config.json"
             place = locate(adapter.holder_of(file) if adapter else name, weights=False)
             self.processor = reader.from_pretrained(place, trust_remote_code=False)
-        self.tokenizer = self.processor.tokenizer if self.sees_pictures else self.processor
+        self.tokenizer = self.processor.tokenizer if self.sees_images else self.processor
         # It stays on the host, in its published type, until it is asked: a run also loads it only to copy or name it.
         if adapter:
             self.model = adapter.merged(model_class, len(self.tokenizer), dtype="auto").eval()
         else:
             self.model = load_weights(model_class, name, dtype="auto", trust_remote_code=False).eval()
-        if self.sees_pictures and not self.processor.chat_template:
+        if self.sees_images and not self.processor.chat_template:
             raise UserError(f"`{name}` has no chat template. Choose the model's instruction-tuned version.")
-        if self.sees_pictures and hasattr(self.processor.image_processor, "do_image_splitting"):
+        if self.sees_images and hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = False
         self.reserved = self.tokenizer.all_special_tokens
         self._digits, self._space = _digit_tokens(self.tokenizer, scale, name)
@@ -91,7 +91,7 @@ class LocalModel:
     def _inputs(self, question: Question) -> dict[str, Any]:
         if self.processor.chat_template:
             content: Any = question.text
-            if self.sees_pictures:
+            if self.sees_images:
                 picture = [{"type": "image", "image": question.picture}] if question.picture else []
                 content = [*picture, {"type": "text", "text": question.text}]
             encoded = self.processor.apply_chat_template(
@@ -104,7 +104,7 @@ class LocalModel:
             )
         else:
             encoded = self.tokenizer(f"{question.text}\nRating:", return_tensors="pt", verbose=False)
-        inputs = {name: one for name, one in encoded.items() if self.sees_pictures or name != "token_type_ids"}
+        inputs = {name: one for name, one in encoded.items() if self.sees_images or name != "token_type_ids"}
         if self._space is not None:
             added = {"input_ids": self._space, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
             for name in added.keys() & inputs.keys():

@@ -50,10 +50,10 @@ class Reply(NamedTuple):
     @property
     def may_pass(self) -> bool:
         """Whether the same request may succeed later. llama.cpp refuses a picture with 500."""
-        return (self.status >= 500 or self.status in _PASSING) and not self.refuses_pictures
+        return (self.status >= 500 or self.status in _PASSING) and not self.refuses_images
 
     @property
-    def refuses_pictures(self) -> bool:
+    def refuses_images(self) -> bool:
         return bool(_BLIND.search(self.error))
 
     @property

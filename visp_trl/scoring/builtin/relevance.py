@@ -9,7 +9,7 @@ from visp_trl.data.images import ImageLike
 from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
-from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_image_each
 from visp_trl.scoring.reward import ModelReward, Reads
 from visp_trl.settings.reward_options import ColumnOptions
 from visp_trl.settings.schema import SENTENCE_MODEL
@@ -42,7 +42,7 @@ class ImageRelevance(ImageTextEmbedder, ModelReward):
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[ImageLike], **_: Any) -> list[float]:
-        distinct = {id(image): image for image in one_picture_each(self.kind, images)}
+        distinct = {id(image): image for image in one_image_each(self.kind, images)}
         indices = {key: index for index, key in enumerate(distinct)}
         image_vectors = self.images(list(distinct.values()))[[indices[id(image)] for image in images]]
         return (self.texts(completions) * image_vectors).sum(1).tolist()

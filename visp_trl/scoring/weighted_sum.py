@@ -120,7 +120,7 @@ class WeightedReward:
 
 
 @dataclass(frozen=True)
-class RewardMix:
+class WeightedSum:
     """A weighted sum of rewards. A reward that returns None for a completion is left out of that sum."""
 
     rewards: Sequence[WeightedReward]

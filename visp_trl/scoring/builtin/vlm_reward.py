@@ -15,7 +15,7 @@ from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.probe import LinearProbeModel
 from visp_trl.policies.reward_model import VLMRewardModel, is_vlm_reward_model
-from visp_trl.scoring.calling import also_for_trl, one_picture_each
+from visp_trl.scoring.calling import also_for_trl, one_image_each
 from visp_trl.scoring.reward import ModelReward, Reads
 from visp_trl.storage import digest, file_digest
 
@@ -26,7 +26,7 @@ _OF_ITS_TRAINING = (RECORD, REPORT, "result.json")
 _SAVED = (".json", ".safetensors", ".jinja", ".txt", ".model")
 
 
-class PictureReward(ModelReward):
+class VLMReward(ModelReward):
     """It builds its own prompt from a post's columns, whatever prompt the policy had."""
 
     kind = "learnt"
@@ -74,9 +74,9 @@ class PictureReward(ModelReward):
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
             {column: columns[column][at] for column in read} | {"image": image, "text": text}
-            for at, (text, image) in enumerate(zip(completions, one_picture_each(name, images), strict=True))
+            for at, (text, image) in enumerate(zip(completions, one_image_each(name, images), strict=True))
         ]
-        return scores_by_post(self.scorer, self._with_context(rows))
+        return score_by_prompt(self.scorer, self._with_context(rows))
 
     def _with_context(self, rows: list[Row]) -> list[Row]:
         """What the post lacks is read from each picture once."""
@@ -90,7 +90,7 @@ class PictureReward(ModelReward):
 
 
 @torch.no_grad()
-def scores_by_post(scorer: VLMRewardModel, rows: Sequence[Row]) -> list[float]:
+def score_by_prompt(scorer: VLMRewardModel, rows: Sequence[Row]) -> list[float]:
     posts, scores = scorer.group_by_prompt(rows), dict[int, float]()
     for start in tqdm(range(0, len(posts), _POSTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
         places = [place for own in posts[start : start + _POSTS_PER_BATCH] for place in own]

@@ -1,0 +1,1 @@
+"""The built-in rewards that serve any task. The LLM judge has a package of its own, `llm`."""
