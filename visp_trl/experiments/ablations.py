@@ -126,11 +126,11 @@ def _compare(study: Study, cases: Mapping[Key, _Case], settings: Settings) -> Ab
     rows = drawn(rows, settings.report_posts, settings.seed)
     scored = {row["id"] for row in rows}
 
-    def of_scored_rows(texts: Sequence[str]) -> list[str]:
+    def scored_only(texts: Sequence[str]) -> list[str]:
         return [text for row, text in zip(study.scored_rows, texts, strict=True) if row["id"] in scored]
 
     completions = {
-        key: {seed: of_scored_rows(texts) for seed, texts in case.completions.items()} for key, case in cases.items()
+        key: {seed: scored_only(texts) for seed, texts in case.completions.items()} for key, case in cases.items()
     }
     training, detector = list(study.splits["train"]), detector_in(mix)
     scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)

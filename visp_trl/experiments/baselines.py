@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,16 +89,10 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     check_judge(settings.judge, [], options=settings.reward_options)
     detector = load_detector(settings.detector, device, precision) if settings.detector else None
 
-    kind, saved = _KINDS[settings.kind], folder / "model"
-    is_trained = issubclass(kind, baseline_models.FineTuned)
+    is_trained = _is_fine_tuned(settings)
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(splits[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
-    record = settings.model_dump(exclude={*_MAY_CHANGE, *ReportSettings.model_fields}) | {
-        "data": fingerprint_splits(splits)
-    }
-    # A fine-tuned model needs its base no more, which may then be gone.
-    weights = fingerprint_of_model(settings.model)
-    record[_WEIGHTS] = digest(weights) if weights else before.get(_WEIGHTS)
+    record = _record(settings, splits, before)
     rows, left_out = without_learnt(
         list(splits[split]), Provenance(ExampleHashes.of(splits["train"] if is_trained else ())), split
     )
@@ -109,19 +103,8 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     inputs = named_inputs(settings.model_dump()) + images_of(splits)
     if _has_results(folder):
         job.refuse_changes(differences(before, {name: record[name] for name in before}, prefix="--").values())
-    check_outputs(files, [saved, folder / CHECKPOINTS], inputs=inputs)
-    trains = is_trained and not _is_saved(saved)
-    resumed = last_intact(folder / CHECKPOINTS) if trains else None
-    set_seed(settings.seed)
-    baseline = kind(settings, str(saved if is_trained and not trains else resumed or settings.model))
-    if trains:
-        baseline.check_room(list(splits["train"]))
-    job.write_record(settings=record)
-    if trains:
-        for stale in folder.glob("comments-*.json"):
-            stale.unlink()
-        fine_tune(baseline, list(splits["train"]), saved, resumed, device)
-    baseline.model.to(device).eval()
+    check_outputs(files, [folder / "model", folder / CHECKPOINTS], inputs=inputs)
+    baseline = _load_or_fine_tune(job, settings, record, splits, device)
     by_id = _generate(baseline, list(splits[split]), progress)
     texts = [by_id[row["id"]] for row in rows]
 
@@ -135,15 +118,9 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     predictions = Predictions(
         {"model": texts}, [[Candidate(text)] for text in texts], detector, metadata, left_out=left_out
     )
+    scored = {**splits, split: rows}
     return write_report(
-        predictions,
-        {**splits, split: rows},
-        split,
-        settings,
-        folder,
-        seed=settings.seed,
-        device=device,
-        precision=precision,
+        predictions, scored, split, settings, folder, seed=settings.seed, device=device, precision=precision
     )
 
 
@@ -153,6 +130,39 @@ def _load_splits(settings: BaselineSettings, recorded: str | None, device: torch
     extractors = run_extractors(settings, settings.prompt_parts, rows)
     splits = by_split(fill_context(rows, extractors, device, task=load_task()), settings.seed)
     return resumed_baseline_splits(splits, recorded, settings, extractors, device)
+
+
+def _is_fine_tuned(settings: BaselineSettings) -> bool:
+    return issubclass(_KINDS[settings.kind], baseline_models.FineTuned)
+
+
+def _record(settings: BaselineSettings, splits: Splits, before: Mapping[str, Any]) -> dict[str, Any]:
+    """What must be unchanged for the baseline to resume."""
+    record = settings.model_dump(exclude={*_MAY_CHANGE, *ReportSettings.model_fields})
+    record["data"] = fingerprint_splits(splits)
+    # A fine-tuned model needs its base no more, which may then be gone.
+    weights = fingerprint_of_model(settings.model)
+    return record | {_WEIGHTS: digest(weights) if weights else before.get(_WEIGHTS)}
+
+
+def _load_or_fine_tune(
+    job: JobFolder, settings: BaselineSettings, record: Mapping[str, Any], splits: Splits, device: torch.device
+) -> BaselineModel:
+    """Get the model ready to generate. The `record` is written only once the model has loaded and the rows fit."""
+    folder, saved, is_trained = job.path, job.path / "model", _is_fine_tuned(settings)
+    trains = is_trained and not _is_saved(saved)
+    resumed = last_intact(folder / CHECKPOINTS) if trains else None
+    set_seed(settings.seed)
+    baseline = _KINDS[settings.kind](settings, str(saved if is_trained and not trains else resumed or settings.model))
+    if trains:
+        baseline.check_room(list(splits["train"]))
+    job.write_record(settings=record)
+    if trains:
+        for stale in folder.glob("comments-*.json"):
+            stale.unlink()
+        fine_tune(baseline, list(splits["train"]), saved, resumed, device)
+    baseline.model.to(device).eval()
+    return baseline
 
 
 def _has_results(folder: Path) -> bool:

@@ -59,6 +59,7 @@ from visp_trl.trainers.checkpoints import checkpoints_in, discard
 logger = logging.getLogger(__name__)
 
 _REWARDS = ("reward", "ranker")
+# What builds a policy; and with it, what decides the trained weights.
 _POLICY_SETTINGS = set(PolicySettings.model_fields) - {*CHANGE_RL_STAGE, "ranker", "prompt_parts"}
 _TRAINING_SETTINGS = {
     *_POLICY_SETTINGS - {"withhold_toxic"},
@@ -127,11 +128,8 @@ class Study:
     def policy_folder(self, changes: Changes, seed: int) -> Path:
         """The folder of the case's policy, whether or not it is trained."""
         sft, ppo = self._stages(changes)
-        return (
-            self._run_folder("sft", sft or {}, seed) / "sft"
-            if ppo is None
-            else self._run_folder("ppo", ppo, seed) / "ppo"
-        )
+        stage, stage_changes = ("sft", sft or {}) if ppo is None else ("ppo", ppo)
+        return self._run_folder(stage, stage_changes, seed) / stage
 
     def trained_with(self, changes: Changes) -> str:
         """A hash of what decides the case's policy, beside its seed."""
