@@ -47,6 +47,7 @@ def test_a_name_overrules_the_prompt():
         choose_task("sarcsam", None)
 
 
+@pytest.mark.slow
 def test_a_task_with_no_prompt_asks_for_one(refused, tmp_path):
     assert "--prompt_template" in refused(*SMOKE, "--task", "custom", "--ppo_max_steps", 0, "--output_dir", tmp_path)
 

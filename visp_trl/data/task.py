@@ -76,6 +76,7 @@ class Task:
     default_rewards: ClassVar[tuple[str, ...]] = ()
     """A `SPEC[=WEIGHT]` for each reward, where `--reward` is not given."""
     bundled_data: ClassVar[Mapping[str, BundledData]] = {}
+    """By the values of `--written_set`, the data that comes with the task's own prompt."""
     hides_answers: ClassVar[bool] = False
     """Whether OCR text or a caption that holds the reference completion is kept out of the prompt."""
 
@@ -90,6 +91,7 @@ class Task:
     """Whether a model card says so if no judge was run."""
     card_title: ClassVar[str] = "Text for images"
     card_tags: ClassVar[tuple[str, ...]] = ()
+    """A model card's Hub tags, beside the algorithm's."""
 
     def matches(self, template: str | None, reward_kinds: Collection[str]) -> bool:
         """Whether a run or a model that names no task is one of this task.

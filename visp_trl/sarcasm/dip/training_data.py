@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
-    """The labelled data, from which the detector learns nothing of the generator's held-out `posts`, if given."""
+    """The labelled data, from which the detector learns nothing of the policy's held-out `posts`, if given."""
     if settings.reward_data is None and settings.data is not None:
         raise UserError(
             "The `dip` reward has no public weights, so it must be trained. Give --reward_data (labelled posts, such "
