@@ -90,7 +90,7 @@ def test_a_run_ends_with_its_paths_and_a_command_that_works(visp, run):
 def test_the_next_command_names_plug_ins_and_keeps_a_target_as_text(tmp_path, posts):
     settings = load_settings("smoke", reward=f"{LENGTH}=2", output_dir=tmp_path)
     row = {"image": posts[0]["image"], "ocr": "", "target": "-it's $(rain)\x1b"}
-    inputs = replace(load_inputs(settings), posts={"test": [row]})
+    inputs = replace(load_inputs(settings), splits={"test": [row]})
     save_ranker(load_rewards(settings.reward), tmp_path / "model")
     arguments = parse(shlex.split(next_steps(tmp_path, inputs).splitlines()[-1])[2:])
     assert (arguments.target, arguments.reward) == ("-it's $(rain) ", [LENGTH])

@@ -66,8 +66,8 @@ def export(folder, **settings):
     """What a finished run's command does to `model/`."""
     settings = load_settings("smoke", output_dir=folder, **settings)
     ranker = parse_specs([entry.name for entry in saved_rewards(folder / "model")])
-    inputs = SimpleNamespace(ranker=ranker, posts={"train": []})
-    return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, own_rewards=None))
+    inputs = SimpleNamespace(ranker=ranker, splits=SimpleNamespace(train=[]))
+    return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, recipe_rewards=None))
 
 
 @pytest.mark.slow

@@ -38,10 +38,10 @@ def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_le
     old = splits_0_1(read_posts(data), 42)
     flags = {"data": data, "reward": ["variety"], "output_dir": stopped_in_format_1(tmp_path / "run", data=old)}
     settings, inputs = inputs_of(**flags)
-    assert list(inputs.posts["train"]) == list(old["train"])
+    assert list(inputs.splits["train"]) == list(old["train"])
     record_policy(tmp_path / "model", "model", settings, inputs)
     assert without_learnt(list(old["test"]), Provenance.read(tmp_path / "model"), "test")[1].trained_on == 3
-    again = inputs_of(**flags, overwrite_output_dir=True)[1].posts
+    again = inputs_of(**flags, overwrite_output_dir=True)[1].splits
     assert not {row["image"] for row in again.train} & {row["image"] for row in again.test}
 
 
@@ -61,9 +61,9 @@ def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
     posts = splits_0_1(read_posts(old / "posts.jsonl"), 42)
     labelled = detector_data_0_1(load_settings("smoke"), [])
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
-    assert (len(inputs.posts["train"]), len(inputs.reward_stage.data["train"])) == (120, 240)
+    assert (len(inputs.splits["train"]), len(inputs.reward_stage.data["train"])) == (120, 240)
     assert all(
-        split[0]["image"].startswith(f"{old}/") for split in (inputs.posts["test"], inputs.reward_stage.data["test"])
+        split[0]["image"].startswith(f"{old}/") for split in (inputs.splits["test"], inputs.reward_stage.data["test"])
     )
 
 
@@ -79,7 +79,7 @@ def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split
     old = released_splits(split_rows_0_2(read_posts(data), 42))
     assert [row["id"] for row in old.test] == TEST_IDS_OF_0_2 != list(load_posts(data)["test"]["id"])
     run = stopped_in_format_1(tmp_path / "run", data=old)
-    posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].posts
+    posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].splits
     assert list(posts["train"]) == list(old["train"])
     learnt = ExampleHashes(pictures=frozenset(perceptual_hashes([row["image"] for row in old.train])))
     assert [

@@ -54,7 +54,7 @@ def test_the_table_can_make_a_setting_idle():
     with pytest.raises(UserError, match="--ppo_temperature would have no effect"):
         check("smoke", Table(has_pairs=True), algorithm="dpo", ppo_temperature=0.5)
     with pytest.raises(UserError, match="--sft_learning_rate would have no effect"):
-        check("smoke", Table(has_comments=False), sft_learning_rate=0.5)
+        check("smoke", Table(has_references=False), sft_learning_rate=0.5)
 
 
 def test_a_saved_model_keeps_its_own_settings(run):

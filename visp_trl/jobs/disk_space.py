@@ -13,17 +13,20 @@ _FP32 = 4
 
 
 class Size(NamedTuple):
-    """Bytes of all of a model's weights, and of those that train."""
+    """A model's size in bytes."""
 
     stored: int
+    """Of all its weights."""
     trained: int
+    """Of those that train, in fp32."""
     exported: int = 0
-    """Of all of them in fp32, as `model/` has them."""
-    companions: int = 0
+    """Of all its weights in fp32, as `model/` has them."""
+    bundled_models: int = 0
     """Of the given rankers and the toxicity filter, which `model/` holds too."""
 
 
 def size_of(model: Any) -> Size:
+    """Measure a model's weights."""
     weights = list(model.parameters())
     stored = sum(weight.numel() * weight.element_size() for weight in weights)
     # A 4-bit weight keeps its true shape beside its packed bytes.
@@ -32,23 +35,27 @@ def size_of(model: Any) -> Size:
 
 
 class Need(NamedTuple):
+    """The bytes that a stage needs on disk."""
+
     peak: int
     left: int
     """What stays on the disk once the stage has finished."""
 
 
 def steps_in(stage: Stage, rows: int, processes: int) -> int:
+    """Count the optimizer steps of a stage that trains on this many rows."""
     window = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
     epoch = math.ceil(rows / window) * getattr(stage, "num_passes", 1)
     return math.ceil(stage.max_steps if stage.max_steps > 0 else stage.num_train_epochs * epoch)
 
 
 def saves_in(stage: Stage, rows: int, processes: int) -> int:
+    """Count the checkpoints that a stage writes."""
     return math.ceil(steps_in(stage, rows, processes) / stage.save_steps)
 
 
 def stage_need(size: Size, saves: int, kept: int, has_reference: bool, keeps_optimizer: bool) -> Need:
-    """`kept` checkpoints stay while the next is written. Each has the weights and AdamW's two moments."""
+    """Estimate a stage's need. `kept` checkpoints stay while the next is written, each with AdamW's two moments."""
     weights = size.stored + size.trained * has_reference
     checkpoint = weights + 2 * size.trained
     at_the_end = size.stored + min(saves, kept) * checkpoint
@@ -57,7 +64,7 @@ def stage_need(size: Size, saves: int, kept: int, has_reference: bool, keeps_opt
 
 
 def check_space(folder: Path, needs: Mapping[str, Need]) -> None:
-    """`needs` are those of the run's folders that are still to be written, in order."""
+    """Refuse a run that the disk has no room for. `needs` are those of the folders still to be written, in order."""
     needed = left = 0
     for need in needs.values():
         needed, left = max(needed, left + need.peak), left + need.left

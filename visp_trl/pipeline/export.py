@@ -1,4 +1,4 @@
-"""A run's `model/`: the policy, its processor, its ranker, its toxicity filter and its card."""
+"""Export a run's `model/`, with its processor, ranker, toxicity filter and card, and say how to try it."""
 
 import logging
 import shlex
@@ -18,7 +18,7 @@ from visp_trl.hub.cards import policy_card
 from visp_trl.jobs.damage import files_of, model_damage
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import COMMENTS, files_of_rewards, is_finished, note, read_record
+from visp_trl.pipeline.run_folder import COMPLETIONS, files_of_rewards, is_finished, note, read_record
 from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
 from visp_trl.reports.report import Report
@@ -33,7 +33,16 @@ logger = logging.getLogger(__name__)
 
 
 def export_model(run: Run) -> Path:
-    """Write `model/` from the last stage, unless it is there and whole. Returns that folder."""
+    """Write `model/`: the last stage's policy, with its processor, ranker, toxicity filter and card.
+
+    A model that is there already is kept, and mended if it is damaged.
+
+    Args:
+        run: An open run whose last stage is finished.
+
+    Returns:
+        The model's folder.
+    """
     model, last = run.folder / "model", run.folder / ("sft" if run.settings.ppo.skipped else "ppo")
     if not launch.state().is_main_process:
         return model
@@ -52,14 +61,15 @@ def export_model(run: Run) -> Path:
             _renew_ranker(run, model)
         if update_filter(model, run.settings) or problem or has_other_ranker:
             write_card(model, run.settings, None, run.inputs)
-    record_policy(model, "model", run.settings, run.inputs, run.own_rewards)
+    record_policy(model, "model", run.settings, run.inputs, run.recipe_rewards)
     note(run.folder, ranker=files_of_rewards(run.inputs.ranker))
     return model
 
 
-def write_card(folder: Path, settings: Settings, report: Report | None, inputs: Inputs | None = None) -> None:
+def write_card(folder: Path, settings: Settings, report: Report | None, inputs: Inputs) -> None:
+    """Write the model's card, with the figures of its report if it has one."""
     policy, processor = policy_summary(folder), load_processor(folder)
-    trained_on = inputs.posts["train"] if inputs else ()
+    trained_on = inputs.splits.train
     card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder), trained_on)
     if read_record(Path(str(settings.output_dir))).get("recipe"):
         card += "\nIts recipe gave PPO rewards or losses of its own, which these settings do not show.\n"
@@ -77,16 +87,16 @@ def _damage(model: Path) -> str | None:
 
 
 def _has_other_ranker(run: Run, model: Path) -> bool:
-    """Whether its files have changed, or an earlier release saved a reward that may not rank."""
+    """Whether the ranker's files have changed, or an earlier release saved a reward that may not rank."""
     before, now = read_record(run.folder).get("ranker", {}), files_of_rewards(run.inputs.ranker)
     has_changed = any(before.get(name, hashed) != hashed for name, hashed in now.items())
     return has_changed or len(saved_rewards(model)) != len(run.inputs.ranker)
 
 
 def _renew_ranker(run: Run, model: Path) -> None:
-    """The report goes too, since the ranker chose its comments. The filter may share the ranker's weights."""
+    """Save the ranker again, with the filter that may share its weights, and drop the report that it shaped."""
     logger.warning("The ranker has changed, so it is saved again, and the model is scored again.")
-    for name in ("report.json", COMMENTS):
+    for name in ("report.json", COMPLETIONS):
         remove(run.folder / name)
     with TemporaryDirectory(".part", ".model.", run.folder) as name:
         _save_ranker(run, scratch := Path(name))
@@ -117,12 +127,12 @@ def _mend(run: Run, stage: Path, model: Path, problem: str) -> None:
 def _export(run: Run, stage: Path, folder: Path) -> None:
     settings = run.settings
     export_policy(stage, folder, run.inputs.processor, settings.lora_export == "adapter")
-    record_policy(folder, "model", settings, run.inputs, run.own_rewards)
+    record_policy(folder, "model", settings, run.inputs, run.recipe_rewards)
     _save_ranker(run, folder)
 
 
 def _save_ranker(run: Run, folder: Path) -> None:
-    """It is only copied, which needs no GPU."""
+    """Copy the ranker into a model's folder, which needs no GPU."""
     save_ranker(load_run_rewards(run.inputs.ranker, run.folder, torch.device("cpu")), folder)
 
 
@@ -136,7 +146,7 @@ def next_steps(folder: Path, inputs: Inputs) -> str:
 def _generate_command(model: Path, inputs: Inputs) -> list[str]:
     """Build a `visp generate` command for one of the run's own images, a held-out one if there is any."""
     settings, processor = inputs.settings, inputs.processor
-    row = next(split[0] for name in ("test", "validation", "train") if len(split := inputs.posts[name]))
+    row = next(split[0] for name in ("test", "validation", "train") if len(split := inputs.splits[name]))
     if settings.data is None and brings_rows(settings):  # it has only descriptions
         row = row | {"image": str(files("sklearn.datasets.images") / "china.jpg"), "target": None}
     words = ["visp", "generate", "--model", str(model), "--image", row["image"]]

@@ -28,6 +28,8 @@ _METRICS = {"sentence_model": "sent_bert", "incongruity_model": "incongruity", "
 
 
 class Idle(NamedTuple):
+    """Settings that would have no effect on a run, and why."""
+
     names: Iterable[str]
     why: str
     """The cause, and how to give them an effect."""
@@ -36,15 +38,15 @@ class Idle(NamedTuple):
 
 
 class Table(NamedTuple):
-    """What the posts decide."""
+    """What the run's data decides about which settings have an effect."""
 
-    has_comments: bool = True
+    has_references: bool = True
     has_pairs: bool = False
     has_held_out: bool = True
 
 
 def with_given_epochs(settings: Settings) -> Settings:
-    """A user's epochs beat a preset's steps, unless the run that goes on was started with both."""
+    """Let a user's epochs beat a preset's steps, unless the run that resumes was started with both."""
     given, so_far, changes = settings.given, settings_so_far(settings), {}
     for name in STAGES:
         stage, epochs, steps = getattr(settings, name), f"{name}_num_train_epochs", f"{name}_max_steps"
@@ -55,7 +57,7 @@ def with_given_epochs(settings: Settings) -> Settings:
 
 
 def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
-    """`settings` are fitted to the task."""
+    """Yield the settings that a run would ignore. `settings` are fitted to the task already."""
     yield from _idle_in_stages(settings, table)
     yield from _idle_in_policy(settings)
     yield from _idle_in_saved_policy(settings) if settings.sft_model else ()
@@ -74,13 +76,14 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
 
 
 def idle_in_detector_alone(settings: Settings) -> Iterator[Idle]:
+    """Yield the settings that `visp train-dip` would ignore."""
     yield Idle(["validation_posts", "dataloader_num_workers"], "it is for SFT and PPO. Use `visp train`")
     yield from _idle_in_detector(settings)
     yield from _idle_in_upload(settings)
 
 
 def refuse_idle(asked: Settings, *runs: tuple[Settings, Iterable[Idle]]) -> None:
-    """A setting is refused if it is idle in all of the `runs` that `asked` leads to."""
+    """Refuse each setting that the user gave and that is idle in all of the `runs` that `asked` leads to."""
     found = [_idle_wishes(asked, settings, idle) for settings, idle in runs]
     if names := [name for name in found[0] if all(name in other for other in found)]:
         raise UserError("\n".join(f"--{name} would have no effect: {found[0][name]}, or drop it." for name in names))
@@ -118,7 +121,7 @@ def _names_of(stage: str) -> list[str]:
 
 def _idle_in_stages(settings: Settings, table: Table) -> Iterator[Idle]:
     in_sft = [*_names_of("sft"), "extra_text", "lora_dropout"]
-    if not table.has_comments:
+    if not table.has_references:
         # A limit on the steps holds all the same.
         names = [name for name in (*in_sft, "ppo_ce_weight", "ce_reduction") if name != "sft_max_steps"]
         yield Idle(names, "the posts have no comments. Add a `text` column", ["data"])
@@ -137,7 +140,7 @@ def _idle_in_stages(settings: Settings, table: Table) -> Iterator[Idle]:
 
 
 def _idle_in_skipped(settings: Settings, stage: str, names: list[str]) -> Idle:
-    """Whoever leaves a stage out by name may keep its settings."""
+    """Name the settings of a skipped stage. Whoever leaves a stage out by name may keep them."""
     given, zero = settings.given, "max_steps" if getattr(settings, stage).max_steps == 0 else "num_train_epochs"
     skipped_by = given.get(f"{stage}_{zero}", 0)
     why = f"the config leaves that stage out. Give it --{stage}_max_steps N or --{stage}_num_train_epochs X"
@@ -208,7 +211,7 @@ def _prompt_parts(settings: Settings) -> list[str]:
 
 
 def _idle_in_saved_policy(settings: Settings) -> Iterator[Idle]:
-    """Settings that say what the model already is are no mistake."""
+    """Yield the settings that `--sft_model` overrules. Those that say what it already is are no mistake."""
     name, processor = str(settings.sft_model), load_processor(str(settings.sft_model))
     config = saved_config(local_folder(name))
     saved = settings_of_stage(name) | {key: config[key] for key in ("fusion", "freeze_image_encoder") if key in config}

@@ -1,9 +1,8 @@
 """Load and check everything that a run will need, before any training starts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from transformers.integrations import get_available_reporting_integrations
@@ -12,26 +11,14 @@ from visp_trl import launch
 from visp_trl.context.specs import shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
-from visp_trl.data.splits import Splits, split_rows
-from visp_trl.data.task import brings_rows, with_bundled_rows
+from visp_trl.data.splits import Splits
+from visp_trl.data.task import Task, brings_rows, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.jobs.disk_space import Size, size_of
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
-from visp_trl.pipeline import idle_settings, task
+from visp_trl.pipeline import idle_settings, run_data, task
 from visp_trl.pipeline.policies import check_policy, starting_policy, with_kept_filter
-from visp_trl.pipeline.rewards import (
-    RewardStage,
-    check_given_models,
-    load_reward_stage,
-)
-from visp_trl.pipeline.run_data import (
-    check_splits,
-    empty_splits,
-    load_run_posts,
-    run_extractors,
-    starting_rows,
-    with_one_prompt,
-)
+from visp_trl.pipeline.rewards import RewardStage, check_given_models, load_reward_stage
 from visp_trl.pipeline.run_folder import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring.builtin.classifier import ToxicityClassifier
@@ -41,112 +28,130 @@ from visp_trl.settings.schema import Settings, Source
 
 logger = logging.getLogger(__name__)
 
+DataByFlag = Mapping[str, Mapping[str, Sequence[Row]] | None]
+"""For each data flag, such as `reward_data`, its rows by split. None if the run does not use the flag."""
+
 
 @dataclass
 class Inputs:
+    """All that a run's stages read, loaded and checked."""
+
     settings: Settings
-    """Without what the task has no use for."""
-    posts: Splits
-    reward_stage: RewardStage | None
-    """With its data; None if the run trains no reward."""
-    processor: PolicyProcessor
-    extra_posts: list[Row]
-    policy_size: Size
+    """Fitted to the task and the data."""
+    splits: Splits
     why_empty: dict[str, str]
-    """For each split that has no post."""
+    """The reason, for each split that has no row."""
+    unextracted: int
+    """The number of rows that still lack their OCR text, caption or objects. Only a dry run leaves any."""
+    extra_rows: list[Row]
+    """Those of `--extra_text`, for SFT."""
+    processor: PolicyProcessor
     policy_name: str
-    unread: int
-    """Posts whose prompts still lack what is read from the picture. Only a dry run leaves any."""
+    policy_size: Size
+    reward_stage: RewardStage | None
+    """With its data; None if the run trains no reward model."""
     ranker: list[Spec]
     """The rewards that rank the model's completions; there may be none."""
 
     @property
-    def data(self) -> dict[str, Any]:
-        """The splits of each data flag, or None."""
-        extra = {"train": self.extra_posts} if self.extra_posts else None
+    def data(self) -> DataByFlag:
+        """The splits that each data flag gave."""
+        extra = {"train": self.extra_rows} if self.extra_rows else None
         of_reward = {self.reward_stage.data_flag: self.reward_stage.data} if self.reward_stage else {}
-        return {"data": self.posts, "reward_data": None, "extra_text": extra} | of_reward
+        return {"data": self.splits, "reward_data": None, "extra_text": extra, **of_reward}
 
 
-def load_inputs(settings: Settings, reads_every_picture: bool = True) -> Inputs:
-    check_reporting(settings.report_to)
-    refuse_unknown_rewards(
-        settings.reward_options,
-        option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge),
-    )
-    asked = settings
-    settings, run_task = task.with_task(settings)
+def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
+    """Read and check the data, the policy and the rewards, and fit the settings to them. Nothing is trained.
+
+    Args:
+        asked: The settings as the user gave them.
+        extracts_all: Whether OCR, captions and objects are extracted for every row. A dry run does a single one.
+    """
+    check_reporting(asked.report_to)
+    named_rewards = option_names(parse_specs(asked.reward), parse_specs(asked.ranker), judge=asked.judge)
+    refuse_unknown_rewards(asked.reward_options, named_rewards)
+
+    # The data, and the settings that suit it.
+    settings, run_task = task.with_task(asked)
     settings = with_kept_filter(settings)
-    read = starting_rows(settings)
-    settings = task.fitted_to(read, settings, run_task)
+    unsplit = run_data.starting_rows(settings)
+    settings = task.fitted_to(unsplit, settings, run_task)
     table = idle_settings.Table(
-        task.has_comments(read, settings),
-        task.learns_from_pairs(read, settings),
-        has_held_out=not task.has_nothing_to_score(read, settings),
+        task.has_references(unsplit, settings),
+        task.learns_from_pairs(unsplit, settings),
+        has_held_out=not task.has_nothing_to_score(unsplit, settings),
     )
     idle_settings.refuse_idle(asked, (settings, idle_settings.idle_in_run(settings, table)))
-    if not table.has_held_out:
-        rows = [row | {"split": "train"} for row in read]
-        empty = dict.fromkeys(("validation", "test"), task.NOTHING_HELD_OUT)
-    else:
-        rows = split_rows(read, settings.seed, may_lose_most=bool(recorded_content(settings, "data")))
-        empty = empty_splits(settings.data, read, rows)
-    if not recorded_content(settings, "data"):  # a run that goes on has passed this, on its own rows
-        validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
-        check_splits(empty, validates, settings.report_split)
+    table_rows, why_empty = run_data.split_run_rows(unsplit, settings, table.has_held_out)
+    rows = with_bundled_rows(table_rows, settings)
     specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
-    table_rows, rows = rows, with_bundled_rows(rows, settings)
     stage = load_reward_stage([*specs[0], *specs[1]], settings, table_rows, rows)
 
+    # The models, each tried on that data.
     policy, processor = starting_policy(settings)
     logger.info("Policy: %s.", policy.describe())
     check_policy(settings, policy, processor)
-    processor.needs_target &= all(row.get("target") for row in rows)
-    processor.check_targets(rows)
-    # A test post's comment is only compared as text.
-    learnt_from = ("text", OTHER_TEXTS, *(PAIR if table.has_pairs else ()))
-    processor.check_completions([row for row in rows if row["split"] != "test"], learnt_from)
-    if brings_rows(settings) and not processor.reads_descriptions:
-        raise UserError(task.NEEDS_A_VLM)
+    _check_rows(rows, processor, settings, table.has_pairs)
     if stage:
         stage.check_policy(processor, rows)
-    ranker, companions = check_given_models(settings, processor, rows, specs, stage)
-    check_report_models(settings)
-    size = size_of(policy)._replace(companions=companions)
+    ranker, bundled_size = check_given_models(settings, processor, rows, specs, stage)
+    _check_metric_models(settings)
 
-    if settings.sft_model:
-        saved = processor.extractors.items()
-        extractors = {part: getattr(settings, f"{part}_extractor") or shareable(spec) for part, spec in saved}
-    else:
-        extractors = run_extractors(settings, list(processor.extractors), read)
+    # Extraction is slow, so it comes after the checks.
+    extractors, device = _choose_extractors(settings, processor, unsplit), launch.state().device
     processor.extractors = {part: shareable(spec) for part, spec in extractors.items()}
-    unread = 0 if reads_every_picture else sum(any(row.get(part) is None for part in extractors) for row in rows)
-    device = launch.state().device
-    if unread:
-        posts = with_one_prompt(rows, extractors, device, run_task)
-    else:
-        posts = load_run_posts(settings, rows, extractors, device, run_task)
-    logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in posts.items()))
-    extra = []
-    if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
-        extra = run_task.extra_rows(settings, posts, recorded_content(settings, "extra_text"))
-        processor.check_targets(extra)
-        processor.check_completions(extra)
-        logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(extra))
-    if stage and not unread:
+    unextracted = 0 if extracts_all else sum(any(row.get(part) is None for part in extractors) for row in rows)
+    extract = run_data.extract_first_row if unextracted else run_data.extract_all_rows
+    splits = extract(settings, rows, extractors, device, run_task)
+    logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in splits.items()))
+    extra_rows = _load_extra_rows(settings, run_task, splits, processor)
+    if stage and not unextracted:
         stage.fill_context(extractors, device)
-    return Inputs(settings, posts, stage, processor, extra, size, empty, policy.describe(), unread, ranker)
+    size = size_of(policy)._replace(bundled_models=bundled_size)
+    return Inputs(
+        settings, splits, why_empty, unextracted, extra_rows, processor, policy.describe(), size, stage, ranker
+    )
+
+
+def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Settings, has_pairs: bool) -> None:
+    processor.needs_target &= all(row.get("target") for row in rows)
+    processor.check_targets(rows)
+    # A test row's reference is only compared as text.
+    trained_columns = ("text", OTHER_TEXTS, *(PAIR if has_pairs else ()))
+    processor.check_completions([row for row in rows if row["split"] != "test"], trained_columns)
+    if brings_rows(settings) and not processor.reads_descriptions:
+        raise UserError(task.NEEDS_A_VLM)
+
+
+def _choose_extractors(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> dict[str, str]:
+    if not settings.sft_model:
+        return run_data.run_extractors(settings, list(processor.extractors), rows)
+    return {
+        part: getattr(settings, f"{part}_extractor") or shareable(spec) for part, spec in processor.extractors.items()
+    }
+
+
+def _load_extra_rows(settings: Settings, run_task: Task, splits: Splits, processor: PolicyProcessor) -> list[Row]:
+    if not settings.extra_text or settings.sft.skipped or settings.sft_model:
+        return []
+    rows = run_task.extra_rows(settings, splits, recorded_content(settings, "extra_text"))
+    processor.check_targets(rows)
+    processor.check_completions(rows)
+    logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(rows))
+    return rows
 
 
 def check_reporting(report_to: Sequence[str]) -> None:
+    """Refuse a `--report_to` that is not installed."""
     available = ["none", *get_available_reporting_integrations()]
     if unknown := [name for name in report_to if name not in available]:
         raise UserError(f"--report_to {unknown[0]} is unknown or not installed. Available now: {', '.join(available)}.")
 
 
-def check_report_models(settings: Settings) -> None:
-    """A report goes without a default model that does not load, but not without one that the user named."""
-    loaders: dict[str, tuple[str, Any]] = {
+def _check_metric_models(settings: Settings) -> None:
+    """Refuse a metric's model that the user named and that does not load. A default one is only left out."""
+    loaders: dict[str, tuple[str, Callable[..., object]]] = {
         "sentence_model": ("sent_bert", SentenceEmbedder),
         "incongruity_model": ("incongruity", ImageTextEmbedder),
         "toxicity_model": ("toxicity", ToxicityClassifier),

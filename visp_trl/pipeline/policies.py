@@ -1,4 +1,4 @@
-"""The policy that each stage starts from, and the checks that it suits the run."""
+"""The policy that each stage starts from, what it inherits from a saved model, and whether it suits the run."""
 
 import logging
 from collections.abc import Mapping
@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
+    """Load the policy that the run starts from, a base model or `--sft_model`, and its processor."""
     set_seed(settings.seed)
     if settings.load_in_4bit and not settings.use_peft:
         raise UserError("--load_in_4bit needs --use_peft: quantised weights cannot train.")
@@ -62,18 +63,19 @@ def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
 
 
 def kept_limits(settings: Settings, saved: PolicyProcessor) -> dict[str, int]:
-    """Those of `--sft_model` that the user has not changed. They take the place of a preset's."""
+    """Return the length limits of `--sft_model` that the user has not changed. They replace a preset's."""
     return {name: getattr(saved, name) for name in LIMITS if name not in settings.given}
 
 
 def policy_after_sft(settings: Settings, sft: Path) -> Any:
+    """Load the policy that SFT saved, ready for the RL stage."""
     if settings.use_peft:
         return load_adapted(sft, _held_in(settings), _needs_value_head(settings))
     return load_policy(sft)
 
 
 def policy_before_rl(settings: Settings) -> Policy | None:
-    """The policy from before the RL stage, unless its folder has been removed."""
+    """Load the policy from before the RL stage, unless its folder has been removed."""
     if settings.sft.skipped or settings.sft_model:
         return starting_policy(settings)[0]
     sft = Path(str(settings.output_dir), "sft")
@@ -81,6 +83,7 @@ def policy_before_rl(settings: Settings) -> Policy | None:
 
 
 def peft_config(settings: LoRASettings) -> Any:
+    """Build PEFT's config from the LoRA settings, or None if the run trains no adapters."""
     if not settings.use_peft:
         return None
     from trl import ModelConfig, get_peft_config
@@ -90,6 +93,7 @@ def peft_config(settings: LoRASettings) -> Any:
 
 
 def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) -> None:
+    """Refuse settings that this policy cannot be trained or exported with."""
     check_operators()
     policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
     policy.check_precision(settings.mixed_precision)
@@ -112,13 +116,13 @@ def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) ->
 
 
 def base_models(settings: PolicySettings) -> list[str]:
-    """The models that the run's adapter would adapt."""
+    """Name the models that the run's adapter would adapt."""
     name = settings.sft_model or settings.policy_model
     return [name] if name else [settings.text_model, settings.image_encoder]
 
 
 def _held_in(settings: Settings) -> str:
-    """Weights that train are fp32. Those under adapters need no more than the run's precision."""
+    """Choose the weights' precision: fp32 if they train, and the run's own under adapters."""
     return settings.mixed_precision if settings.use_peft and settings.mixed_precision != "auto" else "no"
 
 

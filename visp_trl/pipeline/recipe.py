@@ -1,4 +1,4 @@
-"""The rewards and losses that a recipe gives in code, which no settings file can hold."""
+"""The user's own rewards and losses: try them before training, and record them, as no settings file can."""
 
 import copy
 import gc
@@ -47,10 +47,10 @@ def listed_losses(losses: Sequence[AuxLoss]) -> list[AuxLoss]:
 
 def reward_names(rewards: Rewards) -> list[str]:
     """Name each reward as a SPEC would, with its weight."""
-    return [reward if isinstance(reward, str) else _in_mix(reward) for reward in rewards]
+    return [reward if isinstance(reward, str) else _weighted_names(reward) for reward in rewards]
 
 
-def _in_mix(function: RewardFunction) -> str:
+def _weighted_names(function: RewardFunction) -> str:
     return " + ".join(f"{reward.name}={reward.weight:g}" for reward in WeightedSum.of(function).rewards)
 
 
@@ -77,8 +77,8 @@ def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
 
 def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) -> None:
     """Refuse a recipe's rewards and losses in a run whose RL stage a preset, and not the user, left out."""
-    has_own = losses or any(reward not in settings.reward for reward in rewards)
-    if has_own and not settings.given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
+    gives_any = losses or any(reward not in settings.reward for reward in rewards)
+    if gives_any and not settings.given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
         raise UserError(
             "The recipe's own rewards and losses would have no effect: the config leaves the second stage out. "
             "Give it --ppo_max_steps N, or say that it is not wanted with --ppo_max_steps 0."
@@ -86,12 +86,13 @@ def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Setting
 
 
 def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss], inputs: Inputs) -> None:
+    """Call a recipe's rewards on two rows, and check the judge against them. Without an RL stage, refuse them."""
     settings = inputs.settings
     if settings.ppo.skipped:
         refuse_unused(rewards, losses, settings)
     elif rewards:
         mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
-        try_mix(mix, inputs.processor, list(inputs.posts["train"]))
+        try_mix(mix, inputs.processor, inputs.splits.train)
         machine = launch.state().device, settings.mixed_precision
         check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
 
@@ -99,7 +100,7 @@ def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss
 def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
     """Note the recipe in the run's folder. Refuses one that differs from what the RL stage began with."""
     folder = Path(str(settings.output_dir))
-    if run_folder.ppo_has_begun(folder):
+    if run_folder.rl_has_begun(folder):
         run_folder.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
     run_folder.note(folder, recipe=recipe)
     run_folder.write_config(settings)

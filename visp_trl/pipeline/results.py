@@ -1,4 +1,4 @@
-"""The report that ends a run."""
+"""Score a run's exported model on its held-out rows, and write the report that ends the run."""
 
 import logging
 import time
@@ -10,14 +10,12 @@ from typing import Any
 
 from visp_trl import launch
 from visp_trl.data.leaks.left_out import drawn, undrawn_ids, without_learnt
-from visp_trl.data.rows import Row
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.pipeline.export import next_steps, write_card
-from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import policy_before_rl
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import COMMENTS, RESULT, STAGE_FOLDERS, files_of_rewards, is_finished
+from visp_trl.pipeline.run_folder import COMPLETIONS, RESULT, STAGE_FOLDERS, files_of_rewards, is_finished
 from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
@@ -38,21 +36,23 @@ logger = logging.getLogger(__name__)
 
 
 def report_model(run: Run) -> None:
-    """Score `model/`, put the figures in its card, and upload it if the settings ask for that."""
+    """Score `model/` on held-out rows, put the figures in its card, and upload it if the settings ask for that.
+
+    Args:
+        run: An open run whose model `export_model` has written.
+    """
     if launch.state().is_main_process:
-        report_run(run.settings, run.inputs, run.started, rewards=run.own_rewards)
+        _report(run)
         if run.uploader:
             run.uploader.try_push(run.folder / "model")
         print(next_steps(run.folder, run.inputs))
 
 
-def report_run(
-    settings: Settings, inputs: Inputs, started: float, rewards: Sequence[str | RewardFunction] | None = None
-) -> None:
-    """`rewards` are the second stage's, where they are not those of the settings."""
-    folder, split = Path(str(settings.output_dir)), settings.report_split
-    record_policy(folder / "model", "model", settings, inputs, rewards)
-    if not len(inputs.posts[split]):
+def _report(run: Run) -> None:
+    """Write the report, unless the saved one is up to date, and print its summary."""
+    settings, inputs, folder, split = run.settings, run.inputs, run.folder, run.settings.report_split
+    record_policy(folder / "model", "model", settings, inputs, run.recipe_rewards)
+    if not inputs.splits[split]:
         logger.warning("There is no report: %s", inputs.why_empty.get(split, f"the run has no {split} post."))
         return
     asked = settings.model_dump(include={"report_split", *ReportSettings.model_fields}, exclude={"reward_options"})
@@ -64,10 +64,10 @@ def report_run(
     made_with = _made_with(settings)
     if saved.get("settings") == asked and saved.get("made_with") == made_with:
         report = Report.model_validate(saved)
-    elif scored := _score_run(settings, inputs, rewards or settings.reward, saved.get("stages", {})):
+    elif scored := _score_run(run, saved.get("stages", {})):
         report = scored
         report.settings, report.made_with = asked, made_with
-        report.run = RunCost(seconds=round(time.monotonic() - started), peak_memory_gb=peak_memory_gb())
+        report.run = RunCost(seconds=round(time.monotonic() - run.started), peak_memory_gb=peak_memory_gb())
         report.save(folder)
     else:
         return
@@ -76,11 +76,10 @@ def report_run(
     print(run_summary(report, stage.summary(result) if stage and result else None))
 
 
-def _score_run(
-    settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction], stages: StageResults
-) -> Report | None:
-    """`stages` are those of the last report, since their folders may have been removed."""
-    folder, split, precision = Path(str(settings.output_dir)), settings.report_split, settings.mixed_precision
+def _score_run(run: Run, stages: StageResults) -> Report | None:
+    """Generate, score and write the report. `stages` are the last report's, as their folders may be gone."""
+    settings, inputs, folder = run.settings, run.inputs, run.folder
+    split, precision, rewards = settings.report_split, settings.mixed_precision, run.recipe_rewards or settings.reward
 
     def load(specs: Sequence[str | Spec | RewardFunction]) -> WeightedSum | None:
         mix = rewards_of_run(specs, folder, precision, settings.reward_options)
@@ -88,8 +87,8 @@ def _score_run(
 
     reward = load(rewards)
     ranker = reward if list(rewards) == [spec.text for spec in inputs.ranker] else load(inputs.ranker)
-    learnt = policy_provenance(folder / "model") | rewards_provenance([ranker])
-    held_out, left_out = without_learnt(list(inputs.posts[split]), learnt, split)
+    provenance = policy_provenance(folder / "model") | rewards_provenance([ranker])
+    held_out, left_out = without_learnt(inputs.splits[split], provenance, split)
     if not held_out:
         logger.warning(
             "There is no report: the model or its reward has learnt every %s post (%s). Score it on other posts with "
@@ -103,15 +102,19 @@ def _score_run(
     if "reward" in finished and inputs.reward_stage:
         finished["reward"] |= inputs.reward_stage.evaluate()
 
-    cache = CompletionCache(folder / COMMENTS, _written_key(settings, rows, reward))
-    subject = run_predictions(
+    cache = CompletionCache(folder / COMPLETIONS, _completions_key(settings, [row["id"] for row in rows], reward))
+    predictions = run_predictions(
         settings, inputs.processor, rows, reward, ranker, cache, lambda: policy_before_rl(settings)
     )
-    subject.provenance, subject.left_out, subject.undrawn = learnt, left_out, undrawn_ids(held_out, rows)
-    subject.metadata.stages = stages | finished
+    predictions.provenance, predictions.left_out, predictions.undrawn = (
+        provenance,
+        left_out,
+        undrawn_ids(held_out, rows),
+    )
+    predictions.metadata.stages = stages | finished
     return write_report(
-        subject,
-        {**inputs.posts, split: rows},
+        predictions,
+        {**inputs.splits, split: rows},
         split,
         settings,
         folder,
@@ -122,21 +125,21 @@ def _score_run(
     )
 
 
-def _written_key(settings: Settings, rows: Sequence[Row], reward: WeightedSum | None) -> str:
-    """What may change the comments of a run whose folder accepts these settings."""
-    names = [one.name for one in reward.rewards] if reward else []
-    return digest(_model_and_rewards(settings), names, [row["id"] for row in rows], settings.mixed_precision)
+def _completions_key(settings: Settings, ids: list[str], reward: WeightedSum | None) -> str:
+    """Hash what may change the completions of a run whose folder accepts these settings."""
+    names = [part.name for part in reward.rewards] if reward else []
+    return digest(_model_and_rewards(settings), names, ids, settings.mixed_precision)
 
 
 def _made_with(settings: Settings) -> str:
-    """What may change a report though its settings stay the same."""
+    """Hash what may change a report though its settings stay the same."""
     model = Path(str(settings.output_dir), "model")
-    measures = [getattr(settings, f"{name}_model") for name in ("sentence", "incongruity", "toxicity")]
+    metric_models = [getattr(settings, f"{name}_model") for name in ("sentence", "incongruity", "toxicity")]
     return digest(
         _model_and_rewards(settings),
         settings.judge
         and fingerprint(replace(parse_spec(settings.judge), options=settings.reward_options.get(JUDGE, {}))),
-        [fingerprint(name) for name in measures if Path(name).is_dir()],
+        [fingerprint(name) for name in metric_models if Path(name).is_dir()],
         withholds(model) and _weights_in(model / FILTER_FOLDER) | {"withholds": True},
     )
 

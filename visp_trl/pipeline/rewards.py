@@ -129,29 +129,34 @@ def check_given_models(
     specs: Sequence[Sequence[Spec]],
     stage: RewardStage | None,
 ) -> tuple[list[Spec], int]:
-    """Returns the ranker, and the bytes of the models that are saved with the policy."""
+    """Try the rewards, rankers and judge that exist already, and warn of held-out rows that they know.
+
+    `specs` are those of `--reward` and of `--ranker`. Returns the ranker, and the bytes of the bundled models.
+    """
     machine = launch.state().device, settings.mixed_precision
     mixes = [load_existing(parsed, *machine) for parsed in specs]
     for mix in mixes:
         try_mix(mix, processor, rows)
     ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
     ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
-    companions = companions_size(ranking, asked_filter(settings))
-    learnt = rewards_provenance(mixes)
+    bundled_size = _bundled_size(ranking, asked_filter(settings))
+    provenance = rewards_provenance(mixes)
     if settings.sft_model:
-        learnt |= policy_provenance(settings.sft_model)
+        provenance |= policy_provenance(settings.sft_model)
     if stage:
-        learnt |= stage.starting_provenance().as_reward()
+        provenance |= stage.starting_provenance().as_reward()
     check_judge(
         settings.judge,
         mixes,
-        learnt.reward_models,
+        provenance.reward_models,
         settings.reward_options,
         [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]],
         *machine,
     )
-    warn_of_learnt([row for row in rows if row["split"] == settings.report_split], learnt, settings.report_split)
-    return ranker, companions
+    _warn_of_known_rows(
+        [row for row in rows if row["split"] == settings.report_split], provenance, settings.report_split
+    )
+    return ranker, bundled_size
 
 
 def choose_ranker(
@@ -181,20 +186,21 @@ def rewards_of_run(
 
 
 def try_mix(mix: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
-    posts = trial_rows(rows, processor)
-    try_on(mix, processor, posts, posts)
+    """Call a weighted sum on two rows, so that a faulty reward fails before training."""
+    examples = trial_rows(rows, processor)
+    try_on(mix, processor, examples, examples)
 
 
-def companions_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -> int:
+def _bundled_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -> int:
     rewards = [reward.function for reward in ranker.rewards]
     if toxicity_filter and toxicity_filter.identity not in ranker.provenance().reward_models:  # else they share weights
         rewards.append(toxicity_filter)
     return sum(reward.saved_size() for reward in rewards)
 
 
-def warn_of_learnt(rows: Sequence[Row], learnt: Provenance, split: str) -> None:
-    """`learnt` is what the saved models that the run starts from know already."""
-    kept, left_out = without_learnt(rows, learnt, split)
+def _warn_of_known_rows(rows: Sequence[Row], provenance: Provenance, split: str) -> None:
+    """Warn of held-out rows that the run's starting models have learnt from, which its report must leave out."""
+    kept, left_out = without_learnt(rows, provenance, split)
     if left_out.posts:
         logger.warning(
             "The models that this run starts from know %d of its %d %s posts (%s), so it will %s. To keep them out of "

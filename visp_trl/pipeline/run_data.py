@@ -1,8 +1,7 @@
-"""A run's posts and its detector's data, with the held-out posts kept out of all that it learns from."""
+"""A run's rows: read them, split them, and extract what their prompts need from the images."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -11,21 +10,25 @@ from visp_trl.context.specs import check_usable, choose_extractors
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import prompt_fields, read_posts
 from visp_trl.data.rows import Row
-from visp_trl.data.splits import Splits, why_empty
+from visp_trl.data.splits import Splits, split_rows, why_empty
 from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.task import Task, bundled_source
 from visp_trl.errors import UserError
 from visp_trl.migrations.stopped_runs import resumed_run_splits
 from visp_trl.pipeline.run_folder import recorded_content
+from visp_trl.settings.baselines import BaselineSettings
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import PARTS, RunSettings, Settings
 
 logger = logging.getLogger(__name__)
 
+_NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no reference comment to score the model by."
+
 
 def read_generator_rows(
     settings: RunSettings, required: Collection[str] | None = None, fields: Collection[str] = ()
 ) -> list[Row]:
+    """Read the rows of `--data`, or else of the demo set."""
     source = settings.data or demo_folder() / "posts.jsonl"
     return read_posts(
         source,
@@ -38,7 +41,7 @@ def read_generator_rows(
 
 
 def starting_rows(settings: Settings) -> list[Row]:
-    """The rows of `--data`; or else those of the bundled data, or of the demo set."""
+    """Read the rows of `--data`; or else those of the bundled data, or of the demo set."""
     if settings.data is None and (source := bundled_source(settings)) and source.rows:
         logger.info("Using the package's scenes: model-written comments on descriptions that stand in for photos.")
         return source.rows()
@@ -47,15 +50,27 @@ def starting_rows(settings: Settings) -> list[Row]:
     return read_generator_rows(settings, fields=prompt_fields(settings))
 
 
-def empty_splits(source: str | None, read: Sequence[Row], split: Sequence[Row]) -> dict[str, str]:
-    """For each split that got none of the rows that were `read`, why."""
-    names = [name for name in SPLITS if not any(row["split"] == name for row in split)]
-    return {
-        name: f"{source} has no {name.replace('train', 'training')} post. {why_empty(read, name)}" for name in names
-    }
+def split_run_rows(unsplit: Sequence[Row], settings: Settings, holds_out: bool) -> tuple[list[Row], dict[str, str]]:
+    """Give each row its `split`. Returns the rows, and the reason for each split that got none."""
+    resumes = bool(recorded_content(settings, "data"))
+    if holds_out:
+        rows = split_rows(unsplit, settings.seed, may_lose_most=resumes)
+        empty = {
+            name: f"{settings.data} has no {name.replace('train', 'training')} post. {why_empty(unsplit, name)}"
+            for name in SPLITS
+            if not any(row["split"] == name for row in rows)
+        }
+    else:
+        rows = [row | {"split": "train"} for row in unsplit]
+        empty = dict.fromkeys(("validation", "test"), _NOTHING_HELD_OUT)
+    if not resumes:  # a run that resumes has passed this, on its own rows
+        validates = any(stage.metric_for_best_model or stage.eval_steps for stage in (settings.sft, settings.ppo))
+        _check_splits(empty, validates, settings.report_split)
+    return rows, empty
 
 
-def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> None:
+def _check_splits(empty: dict[str, str], validates: bool, report_split: str) -> None:
+    """Refuse an empty split that the run needs, and warn of one that it can do without."""
     if "train" in empty:
         raise UserError(empty["train"])
     if validates and "validation" in empty:
@@ -67,22 +82,24 @@ def check_splits(empty: dict[str, str], validates: bool, report_split: str) -> N
         logger.warning("No stage will be validated: %s", empty["validation"])
 
 
-def run_extractors(settings: Any, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
-    """For each part: the flag's tool, else the table's, else the preset's."""
+def run_extractors(settings: Settings | BaselineSettings, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
+    """Choose the extractor of each part of the prompt: the flag's, else the table's, else the preset's."""
     asked = {part: getattr(settings, f"{part}_extractor") for part in PARTS}
     return choose_extractors(parts, asked, rows, default_ocr=settings.default_ocr_extractor)
 
 
-def load_run_posts(
+def extract_all_rows(
     settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task
 ) -> Splits:
-    """`rows`, which are split already, with all that their prompts need."""
+    """Fill in the OCR text, captions and objects of the split rows. A resumed run keeps its own splits."""
     splits = Splits.of(fill_context(rows, extractors, device, task=task))
     return resumed_run_splits(splits, recorded_content(settings, "data"), settings, extractors, device)
 
 
-def with_one_prompt(rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task) -> Splits:
-    """The splits, with only the first training post's picture read. Each tool that the others need is checked."""
+def extract_first_row(
+    settings: Settings, rows: Sequence[Row], extractors: Mapping[str, str], device: torch.device, task: Task
+) -> Splits:
+    """Fill in the first training row alone, and only check the extractors that the others need."""
     for part, spec in extractors.items():
         if any(row.get(part) is None for row in rows):
             check_usable(part, spec)

@@ -1,4 +1,4 @@
-"""A run's folder: what it holds, and whether a command may go on in it."""
+"""A run's folder and its `run.json`: what they hold, and whether a command may start or resume there."""
 
 import logging
 import re
@@ -30,19 +30,19 @@ from visp_trl.trainers.checkpoints import STOPPED_IN_REWARD, last_checkpoint
 logger = logging.getLogger(__name__)
 
 RESULT = "result.json"
-COMMENTS = ".comments.json"
+COMPLETIONS = ".comments.json"
 STAGE_FOLDERS = ("reward", "sft", "ppo")
 _FOLDERS = (*STAGE_FOLDERS, "model")
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _FILES = (*_LOGS, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
 _TABLES = ("data", "reward_data", "extra_text")
 RECORD = "run.json"
-PATHS = ("output_dir", "data", "reward_data", "reward_images", "extra_text")
+_PATHS = ("output_dir", "data", "reward_data", "reward_images", "extra_text")
 _CODE, _MODEL = _MENDABLE = "the code of ", "the model in "
 _REWARDS, _LOSSES = "the recipe's rewards", "the recipe's losses"
-# The facts stand for these: data is compared by content, and batch sizes by the size of a whole step.
-_IN_FACTS = {
-    *PATHS[1:],
+# Fingerprints stand for these: data is compared by content, and batch sizes by the size of a whole step.
+_FINGERPRINTED = {
+    *_PATHS[1:],
     "dip_borrow_missing_images",
     *(f"{stage}_{name}" for stage in STAGES for name in ("per_device_train_batch_size", "gradient_accumulation_steps")),
 }
@@ -55,6 +55,18 @@ _FREE = {
     *("ppo_tie_patience", "from_recipe"),
     *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "eval_steps", "save_total_limit")),
 }
+
+
+def job_folder(folder: Path) -> JobFolder:
+    """Return a run's folder as a job's."""
+    return JobFolder(
+        folder,
+        "run",
+        RECORD,
+        advice="Choose another --output_dir (--sft_model and --reward can reuse this run's stages), or pass "
+        "--overwrite_output_dir to delete that run.",
+        busy=f"Another run is working in {folder}. Wait for it, or choose another --output_dir.",
+    )
 
 
 def is_finished(stage_folder: Path) -> bool:
@@ -72,6 +84,39 @@ def starts_again(folder: Path, overwrite: bool) -> bool:
     return overwrite or not ((folder / "model").exists() or any(has_work(folder / name) for name in STAGE_FOLDERS))
 
 
+def rl_has_begun(folder: Path) -> bool:
+    """Whether the RL stage has saved anything, after which its settings may not change."""
+    return has_work(folder / "ppo") or (folder / "model").exists()
+
+
+def may_mend_rewards(folder: Path) -> bool:
+    """Whether a reward's code may change: if the RL stage has not used it, or if it is what stopped that stage."""
+    last = None if is_finished(folder / "ppo") else last_checkpoint(folder / "ppo")
+    return (last / STOPPED_IN_REWARD).exists() if last else not rl_has_begun(folder)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Read `run.json`. One that is missing or damaged reads as empty."""
+    try:
+        record = job_folder(folder).read_record("facts")
+    except (OSError, DamagedFile):
+        return {}
+    return record if isinstance(record.get("facts"), dict) else {}
+
+
+def run_id(folder: Path, overwrite: bool) -> str:
+    """Return the id of the run that resumes in this folder, or a new one."""
+    return (None if overwrite else read_record(folder).get("id")) or uuid.uuid4().hex
+
+
+def recorded_settings(folder: Path) -> dict[str, Any]:
+    """Return the flat settings of the run in a folder. Empty if the folder is not a run's."""
+    if settings := read_record(folder).get("settings"):
+        return settings
+    is_run = (folder / RECORD).exists() and (folder / "config.yaml").exists()
+    return flatten(load_settings(folder / "config.yaml")) if is_run else {}
+
+
 def settings_so_far(settings: Settings) -> dict[str, Any]:
     """Return the flat settings of the run that this command resumes. Empty if it starts a new one."""
     folder = Path(str(settings.output_dir))
@@ -79,7 +124,7 @@ def settings_so_far(settings: Settings) -> dict[str, Any]:
 
 
 def recorded_content(settings: RunSettings, flag: str) -> str | None:
-    """The fingerprint of that flag's data in the run that this one goes on with, if there is one."""
+    """Return the fingerprint of a flag's data in the run that this command resumes, if there is one."""
     folder = Path(str(settings.output_dir))
     if starts_again(folder, settings.overwrite_output_dir):
         return None
@@ -91,15 +136,16 @@ def goes_on_from_format_1(settings: Settings) -> bool:
     return bool(settings_so_far(settings)) and read_record(Path(str(settings.output_dir))).get("format_version") == 1
 
 
-def ppo_has_begun(folder: Path) -> bool:
-    """Whether the RL stage has saved anything, after which its settings may not change."""
-    return has_work(folder / "ppo") or (folder / "model").exists()
+def run_of(model: str) -> Path | None:
+    """Find the run that holds a model, a stage or a checkpoint."""
+    folder = Path(model).resolve()
+    runs = (folder, *folder.parents[: 2 if folder.name.startswith("checkpoint-") else 1]) if folder.is_dir() else ()
+    return next((run for run in runs if (run / RECORD).exists()), None)
 
 
-def may_mend_rewards(folder: Path) -> bool:
-    """Whether a reward's code may change: if the RL stage has not used it, or if it is what stopped that stage."""
-    last = None if is_finished(folder / "ppo") else last_checkpoint(folder / "ppo")
-    return (last / STOPPED_IN_REWARD).exists() if last else not ppo_has_begun(folder)
+def settings_of_stage(model: str) -> dict[str, Any]:
+    """Return the flat settings of the run that trained a model. Empty if it is in no run's folder."""
+    return recorded_settings(run) if (run := run_of(model)) else {}
 
 
 def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
@@ -129,19 +175,6 @@ def protect_inputs(folder: Path, overwrite: bool, inputs: Iterable[str | Path]) 
     check_outputs(files, [folder / name for name in written], inputs=inputs)
 
 
-def check_claim(settings: Settings, data: Mapping[str, str | None], processes: int, precision_was_auto: bool) -> None:
-    """Refuse a folder that holds other files, or a run with other settings or data."""
-    folder = Path(str(settings.output_dir))
-    if not (folder / RECORD).exists():
-        job_folder(folder).refuse_other_files([*_FOLDERS, *_FILES, "config.yaml"])
-    elif not starts_again(folder, settings.overwrite_output_dir):
-        free = ["mixed_precision"] if precision_was_auto else []
-        if not ppo_has_begun(folder):
-            free += unused_so_far(settings, has_trained_reward=has_work(folder / "reward"))
-        may_mend = settings.ppo.skipped or may_mend_rewards(folder)  # without PPO, a reward only ranks
-        refuse_changes(folder, as_kept(settings), facts_of(settings, data, processes), free, may_mend)
-
-
 def claim(
     settings: Settings, identity: str, data: Mapping[str, str | None], processes: int, precision_was_auto: bool
 ) -> None:
@@ -155,40 +188,35 @@ def claim(
         precision_was_auto: If so, the run may resume in another precision.
     """
     check_claim(settings, data, processes, precision_was_auto)
-    folder, facts = Path(str(settings.output_dir)), facts_of(settings, data, processes)
+    folder, fingerprints = Path(str(settings.output_dir)), _fingerprints(settings, data, processes)
     earlier: dict[str, Any] = {}
     if not starts_again(folder, settings.overwrite_output_dir):
         earlier = read_record(folder)
         _mend(folder)
     elif (folder / RECORD).exists():
-        for name in (*_FOLDERS, *_FILES, COMMENTS, UNFINISHED):
+        for name in (*_FOLDERS, *_FILES, COMPLETIONS, UNFINISHED):
             remove(folder / name)
-    write_record(folder, identity, as_kept(settings), facts, earlier)
+    _write_record(folder, identity, as_kept(settings), fingerprints, earlier)
     write_config(settings)
     for scratch in folder.glob(".*.part"):
         remove(scratch)
 
 
-def as_kept(settings: Settings) -> Settings:
-    """Return the settings as a run stores them: with absolute paths, and without the flags that destroy."""
-    paths = {
-        name: str(Path(path).absolute()) for name in PATHS if (path := getattr(settings, name)) and Path(path).exists()
-    }
-    return settings.model_copy(update=paths | {"overwrite_output_dir": False, "hub_replace": False})
-
-
-def write_config(settings: Settings) -> None:
-    """Write `config.yaml`, unless it says the same already, as it is often the command's own `--config`."""
-    path = Path(str(settings.output_dir), "config.yaml")
-    settings = with_recipe_noted(as_kept(settings), path.parent)
-    with suppress(UserError):
-        if load_settings(path) == settings:
-            return
-    write_text(path, to_yaml(settings))
+def check_claim(settings: Settings, data: Mapping[str, str | None], processes: int, precision_was_auto: bool) -> None:
+    """Refuse a folder that holds other files, or a run with other settings or data."""
+    folder = Path(str(settings.output_dir))
+    if not (folder / RECORD).exists():
+        job_folder(folder).refuse_other_files([*_FOLDERS, *_FILES, "config.yaml"])
+    elif not starts_again(folder, settings.overwrite_output_dir):
+        free = ["mixed_precision"] if precision_was_auto else []
+        if not rl_has_begun(folder):
+            free += _unused_so_far(settings, has_trained_reward=has_work(folder / "reward"))
+        may_mend = settings.ppo.skipped or may_mend_rewards(folder)  # without an RL stage, a reward only ranks
+        _refuse_changes(folder, as_kept(settings), _fingerprints(settings, data, processes), free, may_mend)
 
 
 def _mend(folder: Path) -> None:
-    """A damaged stage counts as unfinished, and so is written again from its last checkpoint."""
+    """Mend the logs, and mark a damaged stage as unfinished, so that its last checkpoint writes it again."""
     for name in _LOGS:
         if (folder / name).exists():
             mend_log(folder / name)
@@ -207,61 +235,15 @@ def _damage_to_result(path: Path) -> str | None:
     return f"{path} is damaged"
 
 
-def job_folder(folder: Path) -> JobFolder:
-    """Return a run's folder as a job's."""
-    return JobFolder(
-        folder,
-        "run",
-        RECORD,
-        advice="Choose another --output_dir (--sft_model and --reward can reuse this run's stages), or pass "
-        "--overwrite_output_dir to delete that run.",
-        busy=f"Another run is working in {folder}. Wait for it, or choose another --output_dir.",
-    )
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """Read `run.json`. One that is missing or damaged reads as empty."""
-    try:
-        record = job_folder(folder).read_record("facts")
-    except (OSError, DamagedFile):
-        return {}
-    return record if isinstance(record.get("facts"), dict) else {}
-
-
-def run_id(folder: Path, starts_again: bool) -> str:
-    """Return the id of the run that resumes in this folder, or a new one."""
-    return (None if starts_again else read_record(folder).get("id")) or uuid.uuid4().hex
-
-
-def recorded_settings(folder: Path) -> dict[str, Any]:
-    """Return the flat settings of the run in a folder. Empty if the folder is not a run's."""
-    if settings := read_record(folder).get("settings"):
-        return settings
-    is_run = (folder / RECORD).exists() and (folder / "config.yaml").exists()
-    return flatten(load_settings(folder / "config.yaml")) if is_run else {}
-
-
-def run_of(model: str) -> Path | None:
-    """Find the run that holds a model, a stage or a checkpoint."""
-    folder = Path(model).resolve()
-    runs = (folder, *folder.parents[: 2 if folder.name.startswith("checkpoint-") else 1]) if folder.is_dir() else ()
-    return next((run for run in runs if (run / RECORD).exists()), None)
-
-
-def settings_of_stage(model: str) -> dict[str, Any]:
-    """Return the flat settings of the run that trained a model. Empty if it is in no run's folder."""
-    return recorded_settings(run) if (run := run_of(model)) else {}
-
-
-def write_record(
-    folder: Path, identity: str, settings: Settings, facts: dict[str, Any], earlier: Mapping[str, Any]
+def _write_record(
+    folder: Path, identity: str, settings: Settings, fingerprints: dict[str, Any], earlier: Mapping[str, Any]
 ) -> None:
     """Write `run.json`. `earlier` is the record of the run that resumes, if any."""
     record = {
         **earlier,
         **STAMP,
         "id": identity,
-        "facts": facts,
+        "facts": fingerprints,
         "recipe": earlier.get("recipe", {}) if earlier else None,
     }
     record["versions"] = with_current_versions(earlier.get("versions", []))
@@ -273,44 +255,65 @@ def note(folder: Path, **entries: Any) -> None:
     write_json(folder / RECORD, read_record(folder) | entries)
 
 
-def facts_of(settings: Settings, data: Mapping[str, str | None], processes: int) -> dict[str, Any]:
+def as_kept(settings: Settings) -> Settings:
+    """Return the settings as a run stores them: with absolute paths, and without the flags that destroy."""
+    paths = {
+        name: str(Path(path).absolute()) for name in _PATHS if (path := getattr(settings, name)) and Path(path).exists()
+    }
+    return settings.model_copy(update=paths | {"overwrite_output_dir": False, "hub_replace": False})
+
+
+def write_config(settings: Settings) -> None:
+    """Write `config.yaml`, unless it says the same already, as it is often the command's own `--config`."""
+    path = Path(str(settings.output_dir), "config.yaml")
+    settings = with_recipe_noted(as_kept(settings), path.parent)
+    with suppress(UserError):
+        if load_settings(path) == settings:
+            return
+    write_text(path, to_yaml(settings))
+
+
+def _fingerprints(settings: Settings, data: Mapping[str, str | None], processes: int) -> dict[str, Any]:
     """Fingerprint what the settings do not show: the data, the size of a step, local weights and the rewards' code."""
-    facts: dict[str, Any] = {f"the content of --{name}": value for name, value in data.items()}
+    fingerprints: dict[str, Any] = {f"the content of --{name}": value for name, value in data.items()}
     for name in STAGES:
         stage = getattr(settings, name)
-        facts[_step_size(name)] = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
-    for name, model in (
-        ("sft_model", settings.sft_model),
-        ("policy_model", settings.policy_model),
-        ("dip_model", settings.dip.model),
-    ):
+        fingerprints[_step_size(name)] = (
+            stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
+        )
+    models = {"sft_model": settings.sft_model, "policy_model": settings.policy_model, "dip_model": settings.dip.model}
+    for name, model in models.items():
         if model and Path(model).is_dir():
             files = files_of_spec(str(Path(model).absolute())).items()
             weights = {file: file_digest(path) for file, path in files if path.suffix in (".safetensors", ".bin")}
-            facts[f"the weights of --{name}"] = digest(weights)
-    return facts | files_of_rewards(
+            fingerprints[f"the weights of --{name}"] = digest(weights)
+    return fingerprints | files_of_rewards(
         [*parse_specs(settings.reward, settings.reward_options), *parse_specs(settings.aux_loss)]
     )
 
 
 def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
     """Hash the plug-ins that SPECs name, the modules that those import, and the reward models."""
-    facts = {}
+    fingerprints = {}
     for spec in specs:
         hashes = fingerprint(spec)
         if spec.plugin:
             for file, hashed in hashes.items():
                 importer = "" if file == spec.plugin.name else f", which {spec.plugin.name} imports"
-                facts[f"{_CODE}{file}{importer}"] = hashed
+                fingerprints[f"{_CODE}{file}{importer}"] = hashed
         elif hashes:
-            facts[f"{_MODEL}{spec.source}"] = digest(hashes)
-    return facts
+            fingerprints[f"{_MODEL}{spec.source}"] = digest(hashes)
+    return fingerprints
 
 
-def unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
-    """Name the settings and facts that no stage before RL has used, so that a mended reward keeps SFT."""
+def _step_size(stage: str) -> str:
+    return f"posts in a {stage} step (batch size x accumulation x processes)"
+
+
+def _unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
+    """Name the settings and fingerprints that no stage before RL has used, so that a mended reward keeps SFT."""
     names = [*CHANGE_RL_STAGE, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
-    if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's comments
+    if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's references
         names = [name for name in names if name not in ("reward", "reward_options")]
     if not has_trained_reward:
         names += [*(name for name in flat_fields() if name.startswith("dip_")), _step_size("dip")]
@@ -318,14 +321,10 @@ def unused_so_far(settings: Settings, has_trained_reward: bool) -> list[str]:
     return names
 
 
-def _step_size(stage: str) -> str:
-    return f"posts in a {stage} step (batch size x accumulation x processes)"
-
-
-def refuse_changes(
-    folder: Path, settings: Settings, facts: dict[str, Any], free: Collection[str], may_mend: bool
+def _refuse_changes(
+    folder: Path, settings: Settings, fingerprints: dict[str, Any], free: Collection[str], may_mend: bool
 ) -> None:
-    """Refuse settings or facts that differ from the recorded ones.
+    """Refuse settings or fingerprints that differ from the recorded ones.
 
     `free` names further ones that may differ, and `may_mend` lets the rewards' code differ.
     """
@@ -335,7 +334,7 @@ def refuse_changes(
             "%s is damaged, and is written again. This time the data is compared by its path, not its content.",
             folder / RECORD,
         )
-    free = {*free, *_FREE, *(_IN_FACTS if record else ())}
+    free = {*free, *_FREE, *(_FINGERPRINTED if record else ())}
     if settings.sft_model and record.get("format_version") == 1:  # it recorded the preset's, and used the model's
         free |= set(LIMITS)
     # Checkpoints are the candidates for the best model, if one is chosen.
@@ -348,9 +347,9 @@ def refuse_changes(
         values["reward_options"] = _training_options(values)
     compared = [name for name in now if name not in free]
     changes = differences({name: before[name] for name in compared}, {name: now[name] for name in compared}, "--")
-    facts = {name: value for name, value in facts.items() if name not in free}
-    recorded = {name: record.get("facts", {}).get(name, value) for name, value in facts.items()}
-    job_folder(folder).refuse_changes([*changes.values(), *_differences(recorded, facts, may_mend)])
+    fingerprints = {name: value for name, value in fingerprints.items() if name not in free}
+    recorded = {name: record.get("facts", {}).get(name, value) for name, value in fingerprints.items()}
+    job_folder(folder).refuse_changes([*changes.values(), *_differences(recorded, fingerprints, may_mend)])
 
 
 def _training_options(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -367,12 +366,12 @@ def _printable(name: str, value: object) -> object:
     return f"(hash {digest(value)[:8]})" if is_private(name, value) else value
 
 
-def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> None:
-    """Refuse a recipe whose rewards or losses are not those that the RL stage began with."""
-    if (before := read_record(folder).get("recipe")) is not None:
-        # A hash that an earlier release did not take cannot differ.
-        unhashed = {name: recipe[name] for name in recipe if name.startswith(_MENDABLE) and name not in before}
-        job_folder(folder).refuse_changes(_differences(before | unhashed, recipe, may_mend))
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any], may_mend: bool) -> list[str]:
+    changed = differences(before, now)
+    mended = [name for name in changed if may_mend and name.startswith(_MENDABLE)]
+    for name in mended:
+        logger.warning("The run goes on, although %s has changed.", name)
+    return [line for name, line in changed.items() if name not in mended]
 
 
 def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
@@ -382,6 +381,14 @@ def recipe_of(rewards: list[str], losses: list[str], code: Mapping[str, Callable
         recipe[f"{_CODE}{name}"] = source_digest(function)
         recipe |= {f"{_CODE}{name}, in `{used}`": hashed for used, hashed in used_by(function).items()}
     return recipe
+
+
+def check_recipe(folder: Path, recipe: Mapping[str, Any], may_mend: bool) -> None:
+    """Refuse a recipe whose rewards or losses are not those that the RL stage began with."""
+    if (before := read_record(folder).get("recipe")) is not None:
+        # A hash that an earlier release did not take cannot differ.
+        unhashed = {name: recipe[name] for name in recipe if name.startswith(_MENDABLE) and name not in before}
+        job_folder(folder).refuse_changes(_differences(before | unhashed, recipe, may_mend))
 
 
 def recipe_parts(recipe: Mapping[str, Any]) -> list[str]:
@@ -396,11 +403,3 @@ def with_recipe_noted(settings: Settings, folder: Path) -> Settings:
         return settings
     parts, named = recipe_parts(recipe), [parse_spec(spec).source for spec in settings.reward]
     return settings.model_copy(update={"from_recipe": [part for part in parts if part not in named] or parts})
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any], may_mend: bool) -> list[str]:
-    changed = differences(before, now)
-    mended = [name for name in changed if may_mend and name.startswith(_MENDABLE)]
-    for name in mended:
-        logger.warning("The run goes on, although %s has changed.", name)
-    return [line for name, line in changed.items() if name not in mended]

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import set_seed
 
@@ -24,10 +24,12 @@ from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
-from visp_trl.trainers.base import BaseTrainer
+from visp_trl.trainers.base import BaseConfig, BaseTrainer
 from visp_trl.trainers.callbacks import MetricsLog
 
 logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=BaseConfig)
 
 
 def is_done(folder: Path) -> bool:
@@ -48,9 +50,14 @@ def run_stage(
     settings: RunSettings,
     uploader: Uploader | None,
 ) -> None:
-    """Train, resume or skip one stage with the trainer that `build` makes.
+    """Train, resume or skip one stage. It is finished once its `result.json` is written.
 
-    `record` notes in the folder what the stage has learnt from.
+    Args:
+        folder: The stage's folder in the run.
+        build: Makes the trainer. It is called only if there is training left to do.
+        record: Writes the stage's provenance into the folder.
+        settings: The run's settings.
+        uploader: Pushes the checkpoints and the result, if the run uploads.
     """
     if is_done(folder):
         if is_finished(folder) and launch.state().is_main_process:
@@ -90,15 +97,20 @@ def run_stage(
 
 
 def _drop_what_only_resuming_needs(folder: Path, limit: int, best: str | None) -> None:
-    """The last checkpoint's weights stay, to mend the stage from. So do more, if more than a spare were asked for."""
+    """Drop the optimizer's state, and all checkpoints but the last, unless more than a spare were asked for."""
     checkpoints.prune(folder, limit if limit > 2 else 1, best)
     checkpoints.drop_optimizer_state(folder)
 
 
 def trainer_config(
-    config_class: Any, stage: Stage, run: RunSettings, folder: Path, unused: set[str] | None = None, **more: Any
-) -> Any:
-    """Every setting of the stage but the `unused` must be a field of the config."""
+    config_class: type[Config],
+    stage: Stage,
+    run: RunSettings,
+    folder: Path,
+    unused: set[str] | None = None,
+    **more: Any,
+) -> Config:
+    """Build a trainer's config from a stage's settings, each of which but the `unused` must be a field of it."""
     values = stage.model_dump(exclude=unused) | more
     if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
         raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
@@ -126,7 +138,7 @@ def trainer_config(
 
 
 def trainer_datasets(splits: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
-    """A trainer's two dataset keywords."""
+    """Return a trainer's `train_dataset` and `eval_dataset` keywords."""
     return {
         "train_dataset": splits["train"],
         "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
@@ -151,8 +163,8 @@ def record_policy(
     tuned = [config.metric_for_best_model and not config.skipped for config in (settings.sft, settings.ppo)]
     is_tuned = tuned[0] if stage == "sft" else any(tuned)
     # An extra example's image is a training row's.
-    trained = ExampleHashes.of([*inputs.posts.train, *inputs.extra_posts])
-    provenance = Provenance(trained, ExampleHashes.of(inputs.posts.validation if is_tuned else ()), seed=settings.seed)
+    trained = ExampleHashes.of([*inputs.splits.train, *inputs.extra_rows])
+    provenance = Provenance(trained, ExampleHashes.of(inputs.splits.validation if is_tuned else ()), seed=settings.seed)
     given = training_rewards(settings, stage) if rewards is None else rewards
     specs = [reward for reward in given if isinstance(reward, str)]
     provenance |= specs_provenance(specs, run, settings.reward_options)

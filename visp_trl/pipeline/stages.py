@@ -29,8 +29,8 @@ from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.sft import SFTConfig, SFTTrainer
 
 logger = logging.getLogger(__name__)
-# Extra text is several times the size of the posts, whose targets and pictures are the real ones.
-POST_REPEATS_BESIDE_EXTRA_TEXT = 2
+# Extra text is several times the size of the table, whose targets and images are the real ones.
+ROW_REPEATS_BESIDE_EXTRA_TEXT = 2
 
 
 def train_reward(run: Run, when: TrainingTime | None = None) -> None:
@@ -54,12 +54,16 @@ def train_reward(run: Run, when: TrainingTime | None = None) -> None:
 
 
 def train_sft(run: Run) -> None:
-    """Fine-tune the policy on the references, into `sft/`, unless the settings skip that."""
+    """Fine-tune the policy on the reference completions, into `sft/`, unless the settings skip that.
+
+    Args:
+        run: The open run, from `open_run`.
+    """
     settings, inputs, folder = run.settings, run.inputs, run.folder / "sft"
 
     def build() -> SFTTrainer:
         logger.info("Supervised fine-tuning.")
-        examples = sft_examples(settings, inputs)
+        examples = _sft_examples(settings, inputs)
         return SFTTrainer(
             starting_policy(settings)[0],
             trainer_config(SFTConfig, settings.sft, settings, folder, **_policy_options(settings)),
@@ -77,36 +81,38 @@ def train_sft(run: Run) -> None:
 def train_ppo(
     run: Run, rewards: Sequence[str | RewardFunction] | RewardFunction | None = None, aux_losses: Sequence[AuxLoss] = ()
 ) -> None:
-    """Improve the policy with PPO, into `ppo/`, unless the settings skip that.
+    """Run the RL stage with the settings' `algorithm`, into `ppo/`, unless the settings skip that.
 
-    `rewards` are SPECs and functions in TRL's convention, by default `--reward`. `aux_losses` join the settings' own.
-    What `open_run` was given joins both.
+    Args:
+        run: The open run, whose SFT and reward models are trained. What `open_run` was given joins the next two.
+        rewards: SPECs, and functions in TRL's convention, in place of `--reward`.
+        aux_losses: Losses that join `--aux_loss`.
     """
     settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
-    mixed = [*recipe.listed_rewards(settings.reward if rewards is None else rewards), *run.extra_rewards]
+    all_rewards = [*recipe.listed_rewards(settings.reward if rewards is None else rewards), *run.extra_rewards]
     losses = [*run.extra_losses, *recipe.listed_losses(aux_losses)]
     if settings.ppo.skipped:
-        recipe.refuse_unused(mixed, losses, settings)
+        recipe.refuse_unused(all_rewards, losses, settings)
         return
-    run.own_rewards = None if mixed == settings.reward else mixed
-    if not (mixed or learns_from_pairs(run.inputs.posts["train"], settings)):
+    run.recipe_rewards = None if all_rewards == settings.reward else all_rewards
+    if not (all_rewards or learns_from_pairs(run.inputs.splits.train, settings)):
         raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
     if not _is_past_sft(run):
         raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
-    described = recipe.describe(run.own_rewards or [], losses, settings) | run.code_at_opening
+    described = recipe.describe(run.recipe_rewards or [], losses, settings) | run.code_at_opening
     recipe.refuse_lacking(described, settings)
     if launch.state().is_main_process:
         recipe.record_recipe(described, settings)
 
     def build() -> PPOTrainer:
-        if learns_from_pairs(inputs.posts["train"], settings):
+        if learns_from_pairs(inputs.splits.train, settings):
             logger.info("%s on the table's own pairs.", settings.rl_algorithm.title)
         else:
-            logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(mixed)))
-        examples = ppo_examples(settings, inputs)
+            logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(all_rewards)))
+        examples = _rl_examples(settings, inputs)
         policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
-        reward = rewards_of_run(mixed, run.folder, settings.mixed_precision, settings.reward_options)
-        if run.own_rewards:
+        reward = rewards_of_run(all_rewards, run.folder, settings.mixed_precision, settings.reward_options)
+        if run.recipe_rewards:
             machine = launch.state().device, settings.mixed_precision
             check_judge(settings.judge, [reward], (), settings.reward_options, (), *machine)
         return PPOTrainer(
@@ -114,7 +120,7 @@ def train_ppo(
             trainer_config(
                 PPOConfig, settings.ppo, settings, folder, algorithm=settings.algorithm, **_policy_options(settings)
             ),
-            reward=reward if mixed else None,
+            reward=reward if all_rewards else None,
             aux_losses=[*run.aux_losses, *losses],
             processing_class=inputs.processor,
             peft_config=peft_config(settings),
@@ -125,33 +131,18 @@ def train_ppo(
     _run_policy_stage(run, folder, build)
 
 
-def sft_examples(settings: Settings, inputs: Inputs) -> list[Row]:
-    posts = _labelled([row for row in inputs.posts["train"] if row.get("text")], settings, inputs)
-    if not inputs.extra_posts:
-        return posts
-    return posts * POST_REPEATS_BESIDE_EXTRA_TEXT + _labelled(inputs.extra_posts, settings, inputs)
+def _is_past_sft(run: Run) -> bool:
+    needs_none = run.settings.sft.skipped or run.settings.sft_model
+    return bool(needs_none or is_finished(run.folder / "sft") or (run.folder / "model").exists())
 
 
-def ppo_examples(settings: Settings, inputs: Inputs) -> list[Row]:
-    """No prompt asks for a mild comment, since the reward would teach the policy to ignore that."""
-    strength = control_column("strength")
-    rows = _labelled(list(inputs.posts["train"]), settings, inputs)
-    return [row | {strength: "any"} if row.get(strength) == "mild" else row for row in rows]
-
-
-def _labelled(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
-    processor = inputs.processor
-    if not all(row.get("text") for row in rows):
-        return rows
-    if "strength" in processor.controls and settings.reward:
-        texts = [row["text"] for row in rows]
-        ids = processor.tokenize_completions(texts)
-        prompts = [processor.prompt(row) for row in rows]
-        first = rewards_of_run(
-            settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options
+def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) -> None:
+    def record() -> None:
+        record_policy(
+            folder, folder.name, run.settings, run.inputs, run.recipe_rewards if folder.name == "ppo" else None
         )
-        rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
-    return with_lengths(rows, settings.seed) if "length" in processor.controls else rows
+
+    run_stage(folder, build, record, run.settings, run.uploader)
 
 
 def _policy_options(settings: Settings) -> dict[str, Any]:
@@ -164,17 +155,35 @@ def _policy_options(settings: Settings) -> dict[str, Any]:
 
 
 def _policy_datasets(examples: list[Row], run: Run) -> dict[str, Any]:
-    validation = drawn(list(run.inputs.posts["validation"]), run.settings.validation_posts, run.settings.seed)
+    validation = drawn(run.inputs.splits.validation, run.settings.validation_posts, run.settings.seed)
     return trainer_datasets({"train": examples, "validation": validation})
 
 
-def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) -> None:
-    def record() -> None:
-        record_policy(folder, folder.name, run.settings, run.inputs, run.own_rewards if folder.name == "ppo" else None)
+def _sft_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+    """Return the rows that SFT trains on: those with a reference, and any extra text, labelled for the controls."""
+    rows = _with_controls([row for row in inputs.splits.train if row.get("text")], settings, inputs)
+    if not inputs.extra_rows:
+        return rows
+    return rows * ROW_REPEATS_BESIDE_EXTRA_TEXT + _with_controls(inputs.extra_rows, settings, inputs)
 
-    run_stage(folder, build, record, run.settings, run.uploader)
+
+def _rl_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+    """Return the rows of the RL stage. None asks for a mild completion, which the reward would teach to ignore."""
+    strength = control_column("strength")
+    rows = _with_controls(inputs.splits.train, settings, inputs)
+    return [row | {strength: "any"} if row.get(strength) == "mild" else row for row in rows]
 
 
-def _is_past_sft(run: Run) -> bool:
-    needs_none = run.settings.sft.skipped or run.settings.sft_model
-    return bool(needs_none or is_finished(run.folder / "sft") or (run.folder / "model").exists())
+def _with_controls(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
+    processor = inputs.processor
+    if not all(row.get("text") for row in rows):
+        return rows
+    if "strength" in processor.controls and settings.reward:
+        texts = [row["text"] for row in rows]
+        ids = processor.tokenize_completions(texts)
+        prompts = [processor.prompt(row) for row in rows]
+        first = rewards_of_run(
+            settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options
+        )
+        rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
+    return with_lengths(rows, settings.seed) if "length" in processor.controls else rows

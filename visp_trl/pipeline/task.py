@@ -18,7 +18,6 @@ from visp_trl.trainers.rollout import uses_table_pairs
 
 logger = logging.getLogger(__name__)
 
-NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no reference comment to score the model by."
 NEEDS_A_VLM = "`reader` and the described scenes need a vision-language model. Give a --policy_model."
 NAME_A_REWARD = "Name one with --reward: a .py file, a built-in reward, a text classifier or a learnt reward."
 
@@ -60,12 +59,12 @@ def _as_in_sft_model(settings: Settings, sft_model: str) -> Settings:
 
 
 def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
-    """Without the stages, terms and rewards that these rows and this prompt give no meaning."""
+    """Drop the stages, loss terms and rewards to which these rows and this prompt give no meaning."""
     on_pairs = learns_from_pairs(rows, settings)
     if on_pairs:
         _check_pairs(rows)
-    if not has_comments(rows, settings):
-        settings = _without_comments(settings, rows)
+    if not has_references(rows, settings):
+        settings = _without_references(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
         logger.info("The posts have no `target`, so the model comments on the picture.")
     if settings.rl_algorithm.takes_pairs and not (on_pairs or settings.reward or settings.ppo.skipped):
@@ -77,7 +76,8 @@ def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
     return settings if settings.reward else _without_reward(settings)
 
 
-def has_comments(rows: Sequence[Row], settings: Settings) -> bool:
+def has_references(rows: Sequence[Row], settings: Settings) -> bool:
+    """Whether the run has reference completions, from its table or from the task."""
     return "text" in rows[0] or brings_rows(settings)
 
 
@@ -87,7 +87,7 @@ def has_nothing_to_score(rows: Sequence[Row], settings: Settings) -> bool:
 
 
 def learns_from_pairs(rows: Sequence[Row], settings: Settings) -> bool:
-    """It refuses what the algorithm could not learn from."""
+    """Whether the RL stage trains on the table's own pairs. Refuses rows that the algorithm cannot learn from."""
     return not settings.ppo.skipped and uses_table_pairs(settings.algorithm, settings.ppo.k, list(rows))
 
 
@@ -96,7 +96,7 @@ def _check_pairs(rows: Sequence[Row]) -> None:
         raise UserError(f"`chosen` and `rejected` must be plain text, and are not in post {', '.join(odd[:10])}.")
 
 
-def _without_comments(settings: Settings, rows: Sequence[Row]) -> Settings:
+def _without_references(settings: Settings, rows: Sequence[Row]) -> Settings:
     asked = {
         "--controls": settings.controls and not settings.sft_model,
         "--extra_text": settings.extra_text,
@@ -117,7 +117,7 @@ def _without_comments(settings: Settings, rows: Sequence[Row]) -> Settings:
 
 
 def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Settings:
-    """The settings' default rewards, and a preset's, are for completions that are sampled for the default task."""
+    """Choose the rewards of a run that names none. The settings' and a preset's are for the default task."""
     if task.default_rewards and task.name != DEFAULT_TASK and not on_pairs:
         return settings.model_copy(update={"reward": list(task.default_rewards)})
     if not (presets := [spec for spec in map(parse_spec, settings.reward) if spec.trains]):

@@ -1,6 +1,5 @@
-"""The main job: a reward model, SFT and RL, then the model and its report."""
+"""`visp train`: run every stage and report on the model, or only check the run and print its plan."""
 
-import logging
 from pathlib import Path
 
 from visp_trl import launch
@@ -14,16 +13,21 @@ from visp_trl.pipeline.results import report_model
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
 from visp_trl.pipeline.run_folder import with_recipe_noted
-from visp_trl.pipeline.stages import POST_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
+from visp_trl.pipeline.stages import ROW_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.scoring.reward import TrainingTime
 from visp_trl.settings.schema import Settings, Stage
 
-logger = logging.getLogger(__name__)
-
 
 def train(settings: Settings) -> Path:
-    """Run, or go on with, every stage, as recipes/sft_then_ppo.py does. Returns the folder of the final model."""
+    """Run or resume every stage, then export and score the model, as recipes/sft_then_ppo.py does.
+
+    Args:
+        settings: The run's settings, as `load_settings` returns them.
+
+    Returns:
+        The folder of the final model, `model/` in `settings.output_dir`.
+    """
     with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
         _train_stages(run)
         model = export_model(run)
@@ -41,7 +45,7 @@ def check_without_recipe(settings: Settings, config: Path) -> Settings:
 
 
 def train_policy(settings: Settings) -> None:
-    """The stages alone, with no `model/` and no report."""
+    """Run the training stages alone, with no `model/` and no report."""
     with open_run(settings, extra_rewards=[], aux_losses=[]) as run:
         _train_stages(run)
 
@@ -54,51 +58,58 @@ def _train_stages(run: Run) -> None:
 
 
 def dry_run(asked: Settings) -> None:
-    with RunSetup(asked, uploads=False) as opening:  # opening an upload would create its repository
-        inputs, _ = opening.checked_inputs(reads_every_picture=False)
+    """Make every check of a run and print its plan, without training or writing anything."""
+    with RunSetup(asked, uploads=False) as setup:  # opening an upload would create its repository
+        inputs, _ = setup.checked_inputs(extracts_all=False)
         if launch.state().is_main_process:
-            opening.check(inputs.data, inputs.policy_size, inputs.reward_stage, has_all_data=not inputs.unread)
+            setup.check(inputs)
             print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
 
 
 def _plan(inputs: Inputs, repository: str | None) -> str:
-    settings, posts = inputs.settings, inputs.posts
+    settings, splits = inputs.settings, inputs.splits
     rewards, folder = " + ".join(settings.reward), settings.output_dir
-    lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in posts.items()), "Policy": inputs.policy_name}
-    if inputs.unread:
-        lines["Extract"] = f"{', '.join(inputs.processor.extractors)} for {inputs.unread} posts, unless it is cached"
-    lines |= _reward_stage(inputs.reward_stage, "before_sft")
+    lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in splits.items()), "Policy": inputs.policy_name}
+    if inputs.unextracted:
+        lines["Extract"] = (
+            f"{', '.join(inputs.processor.extractors)} for {inputs.unextracted} posts, unless it is cached"
+        )
+    lines |= _reward_plan(inputs.reward_stage, "before_sft")
     if settings.sft_model or settings.sft.skipped:
         lines["SFT"] = f"done, in {settings.sft_model}" if settings.sft_model else "left out"
     else:
-        rows = len(posts["train"]) * (POST_REPEATS_BESIDE_EXTRA_TEXT if inputs.extra_posts else 1)
-        lines["SFT"] = _stage(settings, "sft", settings.sft, rows + len(inputs.extra_posts))
-    lines |= _reward_stage(inputs.reward_stage, "after_sft")
-    second = settings.rl_algorithm.title
-    lines[second] = "left out" if settings.ppo.skipped else _stage(settings, "ppo", settings.ppo, len(posts["train"]))
-    if learns_from_pairs(posts["train"], settings):
-        lines[second] += ", on the table's own pairs"
+        rows = len(splits.train) * (ROW_REPEATS_BESIDE_EXTRA_TEXT if inputs.extra_rows else 1)
+        lines["SFT"] = _stage_plan(settings, "sft", settings.sft, rows + len(inputs.extra_rows))
+    lines |= _reward_plan(inputs.reward_stage, "after_sft")
+    rl_title = settings.rl_algorithm.title
+    lines[rl_title] = (
+        "left out" if settings.ppo.skipped else _stage_plan(settings, "ppo", settings.ppo, len(splits.train))
+    )
+    if learns_from_pairs(splits.train, settings):
+        lines[rl_title] += ", on the table's own pairs"
     elif not settings.ppo.skipped:
-        lines[second] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
+        lines[rl_title] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
     lines["Further losses"] = "" if settings.ppo.skipped else " + ".join(settings.aux_loss)
     lines["Ranker"] = " + ".join(spec.text for spec in inputs.ranker) or "none"
     lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
-    scored = min(len(posts[settings.report_split]), settings.report_posts or len(posts[settings.report_split]))
+    scored = min(len(splits[settings.report_split]), settings.report_posts or len(splits[settings.report_split]))
     lines["Report"] = f"on {scored} {settings.report_split} posts" if scored else "none"
     lines["Folder"] = f"{folder}{', replacing any run there' if settings.overwrite_output_dir else ''}"
     lines["Upload"] = f"to {repository}; a dry run does not contact the Hub for it" if repository else ""
     plan = [f"  {name + ':':<16}{text}" for name, text in lines.items() if text]
-    return "\n".join(["The plan:", *plan, "", *_prompt(inputs, posts["train"][0]), "", "Nothing was trained."])
+    return "\n".join(["The plan:", *plan, "", *_first_prompt(inputs, splits.train[0]), "", "Nothing was trained."])
 
 
-def _reward_stage(stage: RewardStage | None, time: TrainingTime) -> dict[str, str]:
+def _reward_plan(stage: RewardStage | None, time: TrainingTime) -> dict[str, str]:
     if not stage or stage.time != time:
         return {}
     steps = stage.trainer_settings
-    return {stage.title: _stage(stage.settings, "reward", steps, len(stage.data["train"])) if steps else stage.plan()}
+    return {
+        stage.title: _stage_plan(stage.settings, "reward", steps, len(stage.data["train"])) if steps else stage.plan()
+    }
 
 
-def _stage(settings: Settings, name: str, stage: Stage, rows: int) -> str:
+def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
     folder, count = Path(str(settings.output_dir)), launch.state().num_processes
     size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * count
     plan = f"{steps_in(stage, rows, count)} steps of {size} posts"
@@ -109,7 +120,7 @@ def _stage(settings: Settings, name: str, stage: Stage, rows: int) -> str:
     return f"{plan} (goes on from its checkpoint)" if run_folder.has_work(folder / name) else plan
 
 
-def _prompt(inputs: Inputs, row: Row) -> list[str]:
+def _first_prompt(inputs: Inputs, row: Row) -> list[str]:
     lines = [f"The prompt of post {row['id']}, with the picture {row['image']}:", inputs.processor.fitted_prompt(row)]
     if controls := " and ".join(inputs.processor.controls):
         lines.append(f"(In training, a label for {controls} may join it.)")

@@ -35,7 +35,9 @@ def test_a_record_includes_what_the_starting_models_had_learnt(run, posts, tmp_p
     record_policy(tmp_path / "policy", "ppo", settings, inputs, rewards=["variety"])
     for name in ("dip", "policy"):
         trained = Provenance.read(tmp_path / name).trained
-        assert all(trained.match([*posts, inputs.posts["train"][0]])) and trained.match(inputs.posts["test"]) == [False]
+        assert all(trained.match([*posts, inputs.splits["train"][0]])) and trained.match(inputs.splits["test"]) == [
+            False
+        ]
 
 
 def test_a_damaged_record_is_named(tmp_path):
