@@ -210,7 +210,7 @@ def test_outputs_are_checked_before_any_extraction(visp, refused, table, tmp_pat
     (tmp_path / "out/data.jsonl").unlink()
     visp(*table)
     visp(*table)
-    monkeypatch.setattr(preparing, "fill_context", lambda *_: pytest.fail("it extracted first"))
+    monkeypatch.setattr(preparing, "fill_context", lambda *_, **__: pytest.fail("it extracted first"))
     assert "--overwrite" in refused(*table, "--seed", 1)
     assert "is not a folder" in refused(*table, "--output_dir", tmp_path / "0.jpg/out")
 
@@ -219,6 +219,6 @@ def test_use_cpu_and_threads_reach_the_extractors_and_the_filter(visp, table, mo
     seen = []
     monkeypatch.setattr(runtime, "default_device", lambda: torch.device("meta"))
     monkeypatch.setattr(preparing, "_filter_by_dip", lambda rows, *options: seen.append(options[-1].type) or rows)
-    monkeypatch.setattr(preparing, "fill_context", lambda rows, _, device: seen.append(device.type) or rows)
+    monkeypatch.setattr(preparing, "fill_context", lambda rows, _, device, task: seen.append(device.type) or rows)
     visp(*table, "--use_cpu", "--threads", 2, "--dip", "any")
     assert (seen, torch.get_num_threads()) == (["cpu", "cpu"], 2)
