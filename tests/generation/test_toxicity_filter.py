@@ -20,7 +20,7 @@ from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import disk_space, partial_output
 from visp_trl.pipeline.policies import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reward_training.reading import Reading, read_judgements
+from visp_trl.reward_training.reading import ReadOptions, read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
@@ -138,8 +138,8 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     assert first == {"id": posts[0]["id"], "prediction": "", "withheld": 3, "candidates": []}
     assert second["withheld"] == 1 and {candidate["text"] for candidate in second["candidates"]} == {"so fun", "great"}
 
-    (judgement,) = read_judgements([str(output)], Reading(posts=str(table)))
-    assert len(judgement.comments) == 2
+    (judgement,) = read_judgements([str(output)], ReadOptions(posts=str(table)))
+    assert len(judgement.completions) == 2
     scored = ["--data", table, "--split", "all", "--output_dir"]
     for command in (["rating-sheet"], ["evaluate", *FAST, "toxicity"]):
         log = visp(*command, "--predictions", output, "--toxicity_model", toxic, *scored, tmp_path / command[0]).err

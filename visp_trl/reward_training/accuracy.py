@@ -1,8 +1,8 @@
-"""How often a reward prefers the better comment of a held-out pair."""
+"""How often a reward prefers the better completion of a held-out pair."""
 
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,36 +19,43 @@ _FEWEST_TO_RESAMPLE = 10
 
 
 def accuracy_report(held_out: Sequence[Comparison], scores: Mapping[str, Sequence[float]]) -> dict[str, Any]:
-    """By split, and within it by source. `scores` has those of the `reward` and the `baseline` for every row."""
-    ends = list(accumulate(len(one.rows) for one in held_out))
+    """The accuracies and their intervals by split, and within it by source.
+
+    Args:
+        held_out: The comparisons.
+        scores: Under `reward` and `baseline`, a score for every row of those, in order.
+    """
+    ends = list(accumulate(len(comparison.rows) for comparison in held_out))
+    spans = [slice(start, end) for start, end in pairwise([0, *ends])]
     wins = {
-        name: np.array([_wins(one, own[end - len(one.rows) : end]) for one, end in zip(held_out, ends, strict=True)])
-        for name, own in scores.items()
+        name: np.array([_wins(comparison, values[span]) for comparison, span in zip(held_out, spans, strict=True)])
+        for name, values in scores.items()
     }
 
-    def figures(places: list[int]) -> dict[str, Any]:
-        return _figures([held_out[at] for at in places], {name: own[places] for name, own in wins.items()})
+    def figures(indices: list[int]) -> dict[str, Any]:
+        return _figures([held_out[index] for index in indices], {name: won[indices] for name, won in wins.items()})
 
     report = {}
-    for split in sorted({one.split for one in held_out}, reverse=True):
-        places = [at for at, one in enumerate(held_out) if one.split == split]
-        sources = sorted({source for at in places if (source := held_out[at].source)})
-        by_source = {name: figures([at for at in places if held_out[at].source == name]) for name in sources}
-        report[split] = figures(places) | {"sources": by_source}
+    for split in sorted({comparison.split for comparison in held_out}, reverse=True):
+        indices = [index for index, comparison in enumerate(held_out) if comparison.split == split]
+        sources = sorted({source for index in indices if (source := held_out[index].source)})
+        by_source = {name: figures([index for index in indices if held_out[index].source == name]) for name in sources}
+        report[split] = figures(indices) | {"sources": by_source}
     return report
 
 
 def accuracy_summary(report: Mapping[str, Any], by_source: bool = True) -> str:
-    """The names of sources are cells of the user's table, so a text that may be shared goes without them."""
+    """The report as text. A text that may be shared goes without `by_source`, whose names are the user's cells."""
 
-    def shown(one: Mapping[str, Any]) -> str:
-        return f"{one['accuracy']:.1%} ({one['interval'][0]:.1%} to {one['interval'][1]:.1%})"
+    def shown(figure: Mapping[str, Any]) -> str:
+        return f"{figure['accuracy']:.1%} ({figure['interval'][0]:.1%} to {figure['interval'][1]:.1%})"
 
     lines = ["Accuracy on held-out pairs, with 95% intervals. The baseline knows only length, case and punctuation."]
     for split, whole in report.items():
-        for name, own in [(split, whole), *((f"  {name}", own) for name, own in whole["sources"].items() if by_source)]:
+        sources = {f"  {name}": part for name, part in whole["sources"].items() if by_source}
+        for name, part in [(split, whole), *sources.items()]:
             lines.append(
-                f"{name}, {own['pairs']} pairs: reward {shown(own['reward'])}, baseline {shown(own['baseline'])}"
+                f"{name}, {part['pairs']} pairs: reward {shown(part['reward'])}, baseline {shown(part['baseline'])}"
             )
         if not (whole["gain"]["interval"] and whole["gain"]["interval"][0] > 0):
             lines.append(f"The {split} pairs do not show that the reward beats the baseline.")
@@ -56,14 +63,14 @@ def accuracy_summary(report: Mapping[str, Any], by_source: bool = True) -> str:
 
 
 def _wins(comparison: Comparison, scores: Sequence[float]) -> float:
-    """A tie is half a win."""
+    """The number of pairs that the scores put in the right order. A tie counts a half."""
     return sum((1 + np.sign(scores[better] - scores[worse])) / 2 for better, worse in comparison.pairs)
 
 
 def _figures(comparisons: Sequence[Comparison], wins: Mapping[str, np.ndarray]) -> dict[str, Any]:
     groups = _independent_groups(comparisons)
-    pairs = np.bincount(groups, [len(one.pairs) for one in comparisons])
-    totals = {name: np.bincount(groups, own) for name, own in wins.items()}
+    pairs = np.bincount(groups, [len(comparison.pairs) for comparison in comparisons])
+    totals = {name: np.bincount(groups, won) for name, won in wins.items()}
     gain = ratio(totals["reward"] - totals["baseline"], pairs)
     spread = (
         interval(gain.resampled(resample_counts(len(pairs), seed=0))) if len(pairs) >= _FEWEST_TO_RESAMPLE else None
@@ -71,17 +78,17 @@ def _figures(comparisons: Sequence[Comparison], wins: Mapping[str, np.ndarray]) 
     return {
         "pairs": int(pairs.sum()),
         "independent_groups": len(pairs),
-        **{name: _accuracy(own, pairs) for name, own in totals.items()},
+        **{name: _accuracy(won, pairs) for name, won in totals.items()},
         "gain": {"accuracy": gain.value(), "interval": spread},
     }
 
 
 def _independent_groups(comparisons: Sequence[Comparison]) -> np.ndarray:
-    groups = DisjointSet(row["linked_group"] for one in comparisons for row in one.rows)
-    for one in comparisons:
-        for row in one.rows:
-            groups.merge(one.rows[0]["linked_group"], row["linked_group"])
-    return np.unique([groups[one.rows[0]["linked_group"]] for one in comparisons], return_inverse=True)[1]
+    groups = DisjointSet(row["linked_group"] for comparison in comparisons for row in comparison.rows)
+    for comparison in comparisons:
+        for row in comparison.rows:
+            groups.merge(comparison.rows[0]["linked_group"], row["linked_group"])
+    return np.unique([groups[comparison.rows[0]["linked_group"]] for comparison in comparisons], return_inverse=True)[1]
 
 
 def _accuracy(wins: np.ndarray, pairs: np.ndarray) -> dict[str, Any]:
@@ -93,10 +100,11 @@ def _accuracy(wins: np.ndarray, pairs: np.ndarray) -> dict[str, Any]:
     return {"accuracy": share, "interval": wilson_interval(share, n)}
 
 
-_MARKS = ("!", "?", ".", ",", "#", "@", "'\u2019", '"\u201c\u201d', ":;", "()", "-\u2013\u2014", "*", "\u2026")
+_PUNCTUATION = ("!", "?", ".", ",", "#", "@", "'\u2019", '"\u201c\u201d', ":;", "()", "-\u2013\u2014", "*", "\u2026")
 
 
 def surface_features(text: str) -> list[float]:
+    """What the trivial baseline knows of a text: its length, case and punctuation."""
     capitals = sum(letter.isupper() for letter in text)
     counts = [
         len(text),
@@ -105,18 +113,18 @@ def surface_features(text: str) -> list[float]:
         sum(word.isupper() and len(word) > 1 for word in text.split()),
         sum(unicodedata.category(letter).startswith("P") for letter in text),
         text.count("..."),
-        *(sum(map(text.count, marks)) for marks in _MARKS),
+        *(sum(map(text.count, marks)) for marks in _PUNCTUATION),
     ]
     ends = [text[:1].isupper(), *(text.endswith(mark) for mark in ".!?")]
     return [*np.log1p(counts), capitals / max(len(text), 1), *map(float, ends)]
 
 
 def fit_baseline(training: Sequence[Comparison]) -> Callable[[Sequence[Row]], list[float]]:
-    """Logistic regression on the differences within pairs, of the texts as they were typed."""
+    """Fit the trivial baseline: logistic regression on the differences of `surface_features` within pairs."""
     differences = []
-    for one in training:
-        features = np.array([surface_features(row["text"]) for row in one.rows])
-        differences += [features[better] - features[worse] for better, worse in one.pairs]
+    for comparison in training:
+        features = np.array([surface_features(row["text"]) for row in comparison.rows])
+        differences += [features[better] - features[worse] for better, worse in comparison.pairs]
     scale = np.sqrt(np.mean(np.square(differences), axis=0)).clip(min=1e-6)
     inputs = np.array(differences) / scale
 

@@ -1,4 +1,4 @@
-"""Turn judgements into comments that are scored together, and the pairs among them."""
+"""Turn judgements into completions that are scored together, and the pairs among them."""
 
 import logging
 import math
@@ -20,16 +20,18 @@ logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-_MOST_COMMENTS = 32
-_LONE_COMMENTS = 8
+_MOST_COMPLETIONS = 32
+_LONE_COMPLETIONS = 8
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Completions that are scored in one pass, and which of them is better than which."""
+
     rows: list[Row]
-    """Each comment as `text`, with its post's columns. All have one `split`."""
+    """Each completion as `text`, with its example's columns. All have one `split`."""
     pairs: list[tuple[int, int]]
-    """The places of a better comment and a worse one."""
+    """The indices of a better completion and a worse one."""
 
     @property
     def split(self) -> str:
@@ -37,64 +39,82 @@ class Comparison:
 
     @property
     def source(self) -> str | None:
-        """None if its comments come from several."""
+        """None if its completions come from several."""
         sources = {row["source"] for row in self.rows}
         return sources.pop() if len(sources) == 1 else None
 
 
 def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | None = None) -> list[Comparison]:
-    """Ratings are compared within a post, whatever their source. Those alone on theirs are compared with one another.
+    """Group judgements into comparisons.
 
-    `groups` has a number for each judgement, shared by those that are not independent.
+    Ratings are compared within an example, whatever their source. Those that are alone on their example are compared
+    with one another.
+
+    Args:
+        judgements: Each with its `split`.
+        seed: Cuts a large group into parts.
+        groups: A number for each judgement, shared by those that are not independent. By default, from `linked`.
     """
-    by_post: dict[Hashable, list[Judgement]] = defaultdict(list)
-    for index, (one, group) in enumerate(zip(judgements, groups or linked(judgements), strict=True)):
-        shares_a_reading = one.about and (one.post.get("image") or not one.is_pair)
-        key = one.about if shares_a_reading else index
-        grouped = Judgement(one.post | {"linked_group": group}, one.comments, one.is_pair, one.about)
-        by_post[key, one.is_pair, one.post["split"], one.post["source"] if one.is_pair else None].append(grouped)
-    chance, comparisons = random.Random(seed), []
+    by_example: dict[Hashable, list[Judgement]] = defaultdict(list)
+    for index, (judgement, group) in enumerate(zip(judgements, groups or linked(judgements), strict=True)):
+        shares_a_prompt = judgement.about and (judgement.example.get("image") or not judgement.is_pair)
+        key = judgement.about if shares_a_prompt else index
+        grouped = Judgement(
+            judgement.example | {"linked_group": group}, judgement.completions, judgement.is_pair, judgement.about
+        )
+        by_example[
+            key,
+            judgement.is_pair,
+            judgement.example["split"],
+            judgement.example["source"] if judgement.is_pair else None,
+        ].append(grouped)
+    rng, comparisons = random.Random(seed), []
     lone: dict[Hashable, list[tuple[Row, float]]] = defaultdict(list)
-    for own in by_post.values():
-        if own[0].is_pair:
-            comparisons += [_of_pairs(part) for part in _parts(own, _MOST_COMMENTS // 2, chance)]
-        elif len(rated := _mean_ratings(own)) > 1:
-            comparisons += [_of_ratings(part) for part in _parts(rated, _MOST_COMMENTS, chance)]
+    for judged in by_example.values():
+        if judged[0].is_pair:
+            comparisons += [_of_pairs(part) for part in _random_parts(judged, _MOST_COMPLETIONS // 2, rng)]
+        elif len(rated := _mean_ratings(judged)) > 1:
+            comparisons += [_of_ratings(part) for part in _random_parts(rated, _MOST_COMPLETIONS, rng)]
         else:
-            lone[own[0].post["split"], own[0].post["source"]] += rated
-    comparisons += [_of_ratings(part) for rated in lone.values() for part in _parts(rated, _LONE_COMMENTS, chance)]
-    if tied := sum(len(one.rows) for one in comparisons if not one.pairs):
+            lone[judged[0].example["split"], judged[0].example["source"]] += rated
+    comparisons += [
+        _of_ratings(part) for rated in lone.values() for part in _random_parts(rated, _LONE_COMPLETIONS, rng)
+    ]
+    if tied := sum(len(made.rows) for made in comparisons if not made.pairs):
         logger.warning("%d comments are left out, since none that they are compared with is better or worse.", tied)
-    return [one for one in comparisons if one.pairs]
+    return [made for made in comparisons if made.pairs]
 
 
 def _mean_ratings(judgements: Sequence[Judgement]) -> list[tuple[Row, float]]:
     ratings, sources = defaultdict(list), dict[str, str | None]()
     for judgement in judgements:
-        for text, rating in judgement.comments:
+        for text, rating in judgement.completions:
             ratings[text].append(rating)
-            sources.setdefault(text, judgement.post["source"])
+            sources.setdefault(text, judgement.example["source"])
     return [
-        (judgements[0].post | {"text": text, "source": sources[text]}, fmean(given)) for text, given in ratings.items()
+        (judgements[0].example | {"text": text, "source": sources[text]}, fmean(given))
+        for text, given in ratings.items()
     ]
 
 
 def _of_ratings(rated: Sequence[tuple[Row, float]]) -> Comparison:
     ratings = [round(rating, 9) for _, rating in rated]  # two means of equal ratings may differ in their last bit
-    pairs = [(one, other) for one, other in permutations(range(len(rated)), 2) if ratings[one] > ratings[other]]
+    pairs = [
+        (better, worse) for better, worse in permutations(range(len(rated)), 2) if ratings[better] > ratings[worse]
+    ]
     return Comparison([row for row, _ in rated], pairs)
 
 
 def _of_pairs(judgements: Sequence[Judgement]) -> Comparison:
-    texts = list(dict.fromkeys(text for one in judgements for text, _ in one.comments))
-    pairs = [(texts.index(one.comments[0][0]), texts.index(one.comments[1][0])) for one in judgements]
-    rows = [judgements[0].post | {"text": text} for text in texts]
+    texts = list(dict.fromkeys(text for pair in judgements for text, _ in pair.completions))
+    pairs = [(texts.index(pair.completions[0][0]), texts.index(pair.completions[1][0])) for pair in judgements]
+    rows = [judgements[0].example | {"text": text} for text in texts]
     return Comparison(rows, [(better, worse) for better, worse in pairs if better != worse])
 
 
-def _parts(items: list[Item], most: int, chance: random.Random) -> Iterator[list[Item]]:
+def _random_parts(items: list[Item], most: int, rng: random.Random) -> Iterator[list[Item]]:
     count = math.ceil(len(items) / most)
-    mixed = chance.sample(items, len(items)) if count > 1 else items
+    mixed = rng.sample(items, len(items)) if count > 1 else items
     return (mixed[start::count] for start in range(count))
 
 

@@ -21,28 +21,33 @@ from visp_trl.settings.schema import PARTS
 logger = logging.getLogger(__name__)
 
 
-def has_pictures(posts: Sequence[Row], template: str | None) -> bool:
-    without = [post["id"] for post in posts if not post.get("image")]
-    if 0 < len(without) < len(posts):
+def has_images(examples: Sequence[Row], template: str | None) -> bool:
+    """Whether the reward model will read images. Refuses a mixture, and a template that the data cannot fill."""
+    without = [example["id"] for example in examples if not example.get("image")]
+    if 0 < len(without) < len(examples):
         raise UserError(
-            f"{len(without)} of {len(posts)} rows have no `image`, such as {without[0]}. Give each one, or pass "
+            f"{len(without)} of {len(examples)} rows have no `image`, such as {without[0]}. Give each one, or pass "
             "--no_pictures."
         )
     if without and template is not None:
         raise UserError("--prompt_template is for data with pictures. Without them, a reward reads the comment alone.")
     for name in template_fields(template or ""):
-        if name not in PARTS and not any(name in post for post in posts):
+        if name not in PARTS and not any(name in example for example in examples):
             raise UserError(f"--prompt_template names `{name}`, and the data has no such column.")
     return not without
 
 
-def prompt_extractors(posts: Sequence[Row], template: str | None, given: Mapping[str, str]) -> dict[str, str]:
-    """The prompt's parts, each with the tool that reads it where a post lacks it."""
+def prompt_extractors(examples: Sequence[Row], template: str | None, given: Mapping[str, str]) -> dict[str, str]:
+    """The prompt's parts, each with the tool that reads it where an example lacks it."""
     if template is not None:
         parts = [name for name in template_fields(template) if name in PARTS]
     else:
-        parts = [part for part in PARTS if part in given or (part == "ocr" and any(post.get(part) for post in posts))]
-    return choose_extractors(parts, given, posts)
+        parts = [
+            part
+            for part in PARTS
+            if part in given or (part == "ocr" and any(example.get(part) for example in examples))
+        ]
+    return choose_extractors(parts, given, examples)
 
 
 def saved_extractors(extractors: Mapping[str, str]) -> dict[str, str]:
@@ -52,8 +57,9 @@ def saved_extractors(extractors: Mapping[str, str]) -> dict[str, str]:
 def with_context(
     judgements: Sequence[Judgement], extractors: Mapping[str, str], device: torch.device
 ) -> list[Judgement]:
-    posts = fill_context([one.post for one in judgements], extractors, device, task=None)
-    return [replace(one, post=post) for one, post in zip(judgements, posts, strict=True)]
+    """Fill in the OCR text, captions or objects that the examples lack."""
+    examples = fill_context([judgement.example for judgement in judgements], extractors, device, task=None)
+    return [replace(judgement, example=example) for judgement, example in zip(judgements, examples, strict=True)]
 
 
 def training_and_held_out(
@@ -65,9 +71,9 @@ def training_and_held_out(
 def by_side(
     comparisons: Sequence[Comparison], settings: RewardTrainingSettings
 ) -> tuple[list[Comparison], list[Comparison]]:
-    """Those to train on, and those that are held out."""
-    training = [one for one in comparisons if one.split == "train"]
-    held_out = [one for one in comparisons if one.split != "train"]
+    """Part the comparisons into those to train on and those that are held out."""
+    training = [comparison for comparison in comparisons if comparison.split == "train"]
+    held_out = [comparison for comparison in comparisons if comparison.split != "train"]
     if not (training and held_out):
         raise UserError(
             f"No pair of a better and a worse comment is left to {'hold out' if training else 'train on'}. Rows that "
@@ -79,11 +85,11 @@ def by_side(
 
 def _differing_in_words(training: list[Comparison]) -> list[Comparison]:
     kept = []
-    for one in training:
-        plain = [plain_text(row["text"]) for row in one.rows]
-        if pairs := [(better, worse) for better, worse in one.pairs if plain[better] != plain[worse]]:
-            kept.append(replace(one, pairs=pairs))
-    before, after = (sum(len(one.pairs) for one in own) for own in (training, kept))
+    for comparison in training:
+        plain = [plain_text(row["text"]) for row in comparison.rows]
+        if pairs := [(better, worse) for better, worse in comparison.pairs if plain[better] != plain[worse]]:
+            kept.append(replace(comparison, pairs=pairs))
+    before, after = (sum(len(comparison.pairs) for comparison in side) for side in (training, kept))
     problem = f"{before - after} of {before} training pairs differ only in case, punctuation or hashtags"
     if 2 * after < before:
         raise UserError(f"{problem}, which the reward would not see. Pass --keep_spelling.")

@@ -1,4 +1,4 @@
-"""Hold some judgements out, so that no picture, or without pictures no text, is on both sides."""
+"""Hold some judgements out, so that no image, or without images no text, is on both sides."""
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 
 def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgement]:
-    """Each post gets a `split`: the table's, if that holds any out, or else a fifth become `validation`."""
-    named = {judgement.post.get("split") for judgement in judgements}
+    """Give each judgement a `split`: the table's, if that holds any out, or else `validation` for a fifth."""
+    named = {judgement.example.get("split") for judgement in judgements}
     held_out = [name for name in ("test", "validation") if name in named]
     if len(held_out) == len(named):
         raise UserError(
@@ -29,30 +29,31 @@ def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgeme
         logger.warning("The data's split has only train posts, so a fifth of them are held out.")
     placed = []
     for judgement, drawn in zip(judgements, assign_splits(linked(judgements), seed), strict=True):
-        split = judgement.post.get("split") if held_out else None
-        post = judgement.post | {"split": split or ("train" if drawn == "train" else "validation")}
-        placed.append(replace(judgement, post=post))
+        split = judgement.example.get("split") if held_out else None
+        example = judgement.example | {"split": split or ("train" if drawn == "train" else "validation")}
+        placed.append(replace(judgement, example=example))
     return _without_leaks(placed)
 
 
 def linked(judgements: Sequence[Judgement]) -> list[int]:
-    """A number for each, shared by those that are not independent of one another."""
+    """Number the judgements, so that those which are not independent of one another share a number."""
     return linked_by_keys(judgements, image_groups, _text_keys)
 
 
 def linked_by_keys(
     judgements: Sequence[Judgement],
-    group_pictures: Callable[[Sequence[str]], list[int]],
+    group_images: Callable[[Sequence[str]], list[int]],
     text_keys: Callable[[Judgement], Sequence[Hashable]],
 ) -> list[int]:
-    paths = [judgement.post["image"] for judgement in judgements if judgement.post.get("image")]
-    pictures = dict(zip(paths, group_pictures(paths), strict=True))
+    """`linked`, with the given rules for when two images or two texts are the same."""
+    paths = [judgement.example["image"] for judgement in judgements if judgement.example.get("image")]
+    images = dict(zip(paths, group_images(paths), strict=True))
     groups, first = DisjointSet(range(len(judgements))), dict[Hashable, int]()
     for index, judgement in enumerate(judgements):
         keys: list[Hashable] = [judgement.about] if judgement.about else []
-        if judgement.post.get("image"):
-            keys.append(pictures[judgement.post["image"]])
-        elif judgement.is_pair or not judgement.about:  # a stock phrase among a model's samples would link all posts
+        if judgement.example.get("image"):
+            keys.append(images[judgement.example["image"]])
+        elif judgement.is_pair or not judgement.about:  # a stock phrase among a model's samples would link all examples
             keys += text_keys(judgement)
         for key in keys:
             groups.merge(first.setdefault(key, index), index)
@@ -62,27 +63,29 @@ def linked_by_keys(
 def _text_keys(judgement: Judgement) -> list[Hashable]:
     """A short answer to another question is no copy."""
     asked = judgement.about and judgement.about[1]
-    return [(text_key(text), asked if is_short(text, judgement.post) else None) for text, _ in judgement.comments]
+    return [(text_key(text), asked if is_short(text, judgement.example) else None) for text, _ in judgement.completions]
 
 
 def _without_leaks(judgements: list[Judgement]) -> list[Judgement]:
-    """Beside another picture, the same comment is another example."""
-    held_out = [judgement for judgement in judgements if judgement.post["split"] != "train"]
+    """Drop the training completions that share an image, or without images a text, with a held-out one."""
+    held_out = [judgement for judgement in judgements if judgement.example["split"] != "train"]
     texts = {key for judgement in held_out for key in _text_keys(judgement)}
-    paths = [judgement.post["image"] for judgement in judgements if judgement.post.get("image")]
-    originals = {judgement.post["image"] for judgement in held_out if judgement.post.get("image")}
+    paths = [judgement.example["image"] for judgement in judgements if judgement.example.get("image")]
+    originals = {judgement.example["image"] for judgement in held_out if judgement.example.get("image")}
     shown = dict(zip(paths, copies_of(originals, paths), strict=True))
     kept = []
     for judgement in judgements:
-        comments, image = judgement.comments, judgement.post.get("image")
-        if judgement.post["split"] == "train" and image:
-            comments = [] if shown[image] else comments
-        elif judgement.post["split"] == "train":
-            comments = [rated for rated, key in zip(comments, _text_keys(judgement), strict=True) if key not in texts]
-        if len(comments) > judgement.is_pair:
-            kept.append(replace(judgement, comments=comments))
+        completions, image = judgement.completions, judgement.example.get("image")
+        if judgement.example["split"] == "train" and image:
+            completions = [] if shown[image] else completions
+        elif judgement.example["split"] == "train":
+            completions = [
+                rated for rated, key in zip(completions, _text_keys(judgement), strict=True) if key not in texts
+            ]
+        if len(completions) > judgement.is_pair:
+            kept.append(replace(judgement, completions=completions))
     before, after = (
-        sum(len(judgement.comments) for judgement in rows if judgement.post["split"] == "train")
+        sum(len(judgement.completions) for judgement in rows if judgement.example["split"] == "train")
         for rows in (judgements, kept)
     )
     if 2 * after < before:

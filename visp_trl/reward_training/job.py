@@ -29,8 +29,8 @@ from visp_trl.reward_training import folder as reward_folder
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
 from visp_trl.reward_training.comparisons import Comparison, fingerprint_comparisons, rows_of
 from visp_trl.reward_training.migrations import resumed_comparisons
-from visp_trl.reward_training.reading import Reading, read_judgements
-from visp_trl.reward_training.trainer import RewardModelConfig, RewardModelTrainer, Scorer
+from visp_trl.reward_training.reading import ReadOptions, read_judgements
+from visp_trl.reward_training.trainer import RewardModel, RewardModelConfig, RewardModelTrainer
 from visp_trl.scoring.builtin.vlm_reward import REPORT, score_by_prompt
 from visp_trl.settings.reward_training import PICTURE_MODEL, TEXT_MODEL, RewardTrainingSettings
 from visp_trl.storage import STAMP, read_json, write_json, write_text
@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 _WANTED_STEPS, _MOST_EPOCHS = 150, 5
 _TEXTS_PER_BATCH = 64
 # The data is known by its content, wherever it is.
-_FREE = {"data", "posts", "output_dir", "overwrite_output_dir", "save_steps"}
+_MAY_CHANGE_ON_RESUME = {"data", "posts", "output_dir", "overwrite_output_dir", "save_steps"}
 
 
 def train_reward_model(
@@ -50,20 +50,31 @@ def train_reward_model(
     extractors: Mapping[str, str] | None = None,
     **table_options: Any,
 ) -> dict[str, Any]:
-    """Returns the report. A stopped job goes on from its last checkpoint, and a finished one is not done again."""
+    """Train a reward model into `settings.output_dir`. A stopped job resumes, and a finished one is not done again.
+
+    Args:
+        settings: The command's.
+        device: Where it trains.
+        precision: "no", "bf16" or "fp16".
+        extractors: The tool for each part of the prompt that the user named one for.
+        **table_options: `columns` and `skip_bad_rows`.
+
+    Returns:
+        What `report.json` holds.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("`visp train-reward` runs in one process. Start it without a launcher.")
     folder, template = settings.output_dir, settings.prompt_template
     tables = [file for source in (*settings.data, settings.posts) if source for file in table_files(source)]
     check_outputs(folders=[folder], inputs=[*tables, settings.model])
-    how = Reading(
+    how = ReadOptions(
         settings.posts, settings.rating, template_fields(template or ""), settings.no_pictures, **table_options
     )
     judgements = read_judgements(settings.data, how)
-    posts = [judgement.post for judgement in judgements]
-    check_outputs(folders=[folder], inputs=[post.get("image") for post in posts])
-    pictures = data.has_pictures(posts, template)
-    tools = data.prompt_extractors(posts, template, extractors or {}) if pictures else {}
+    examples = [judgement.example for judgement in judgements]
+    check_outputs(folders=[folder], inputs=[example.get("image") for example in examples])
+    has_images = data.has_images(examples, template)
+    tools = data.prompt_extractors(examples, template, extractors or {}) if has_images else {}
     judgements = data.with_context(judgements, tools, device)
     job_folder = reward_folder.job_folder(folder)
     record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
@@ -71,37 +82,39 @@ def train_reward_model(
     if record and record["format_version"] == 1:
         sides = resumed_comparisons(record["job"]["data"], judgements, settings, how, tools, device)
     training, held_out = sides or data.training_and_held_out(judgements, settings)
-    settings = _with_defaults(settings, training, pictures)
-    recipe = settings.model_dump(exclude=_FREE) | {"mixed_precision": precision}
+    settings = _with_defaults(settings, training, has_images)
+    recipe = settings.model_dump(exclude=_MAY_CHANGE_ON_RESUME) | {"mixed_precision": precision}
     job = recipe | {"data": fingerprint_comparisons([*training, *held_out], tools)}
     with job_folder.locked():
         record = reward_folder.job_in(job_folder, settings.overwrite_output_dir)
-        # This only refuses comments, where 0.2.0 cut them.
+        # This only refuses completions, where 0.2.0 cut them.
         if record and reward_folder.is_finished(
             job_folder, record, job | {"max_length": record["job"].get("max_length")}
         ):
             logger.info("%s is trained already.", folder)
             return read_json(folder / REPORT)
-        scorer = _new_scorer(settings, pictures, data.saved_extractors(tools), precision)
-        _check_room(scorer, rows_of([*training, *held_out]), settings.max_length)
-        learnt = Provenance(trained=ExampleHashes.of(rows_of(training)), seed=settings.seed) | _base_provenance(
+        reward_model = _new_reward_model(settings, has_images, data.saved_extractors(tools), precision)
+        _check_lengths(reward_model, rows_of([*training, *held_out]), settings.max_length)
+        provenance = Provenance(trained=ExampleHashes.of(rows_of(training)), seed=settings.seed) | _base_provenance(
             str(settings.model)
         )
         config, baseline = _trainer_config(settings, device, precision), fit_baseline(training)
         if not record:
             reward_folder.begin(job_folder, job)
         pairs = sum(len(comparison.pairs) for comparison in training)
-        logger.info("Learning from %d pairs, %s.", pairs, "with their pictures" if pictures else "by their text alone")
-        RewardModelTrainer(scorer, config, training).train(resume_from_checkpoint=True)
-        scores = {"reward": _scores(scorer, rows_of(held_out)), "baseline": baseline(rows_of(held_out))}
+        logger.info(
+            "Learning from %d pairs, %s.", pairs, "with their pictures" if has_images else "by their text alone"
+        )
+        RewardModelTrainer(reward_model, config, training).train(resume_from_checkpoint=True)
+        scores = {"reward": _scores(reward_model, rows_of(held_out)), "baseline": baseline(rows_of(held_out))}
         accuracy = accuracy_report(held_out, scores)
         report = {**STAMP, "training_pairs": pairs, "held_out": accuracy}
 
         def write(scratch: Path) -> None:
-            scorer.export(scratch)
-            learnt.save(scratch)
+            reward_model.export(scratch)
+            provenance.save(scratch)
             card = reward_card(
-                scorer.model.config.sources, pictures, recipe, accuracy_summary(accuracy, by_source=False)
+                reward_model.model.config.sources, has_images, recipe, accuracy_summary(accuracy, by_source=False)
             )
             write_text(scratch / "README.md", card)
             write_json(scratch / REPORT, report)
@@ -110,15 +123,15 @@ def train_reward_model(
     return report
 
 
-def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> None:
-    """A comment is read whole or refused: cut short, the two sides of a pair could be one text."""
-    if isinstance(scorer, VLMRewardModel):
-        texts = as_read_by(scorer.policy.config, [row["text"] for row in rows])
-        scorer.processor.check_targets(rows)
-        scorer.processor.check_completions([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
-        encoded, limit = scorer.processor.tokenize_completions(texts), max_length or math.inf
+def _check_lengths(reward_model: RewardModel, rows: Sequence[Row], max_length: int | None) -> None:
+    """Refuse a completion that is too long: cut short, the two sides of a pair could be one text."""
+    if isinstance(reward_model, VLMRewardModel):
+        texts = as_read_by(reward_model.policy.config, [row["text"] for row in rows])
+        reward_model.processor.check_targets(rows)
+        reward_model.processor.check_completions([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
+        encoded, limit = reward_model.processor.tokenize_completions(texts), max_length or math.inf
     else:
-        encoded, limit = scorer.encode(rows), scorer.max_length
+        encoded, limit = reward_model.encode(rows), reward_model.max_length
     if long := [
         f"  {row['id']}: {len(ids)} tokens" for row, ids in zip(rows, encoded, strict=True) if len(ids) > limit
     ]:
@@ -130,30 +143,32 @@ def _check_room(scorer: Scorer, rows: Sequence[Row], max_length: int | None) -> 
 
 
 def _with_defaults(
-    settings: RewardTrainingSettings, training: Sequence[Comparison], pictures: bool
+    settings: RewardTrainingSettings, training: Sequence[Comparison], has_images: bool
 ) -> RewardTrainingSettings:
-    comments = fmean(len(one.rows) for one in training)
-    size = settings.per_device_train_batch_size or max(2, round((16 if pictures else 32) / comments))
+    completions = fmean(len(comparison.rows) for comparison in training)
+    size = settings.per_device_train_batch_size or max(2, round((16 if has_images else 32) / completions))
     size = min(size, len(training))
     defaults = {
-        "model": PICTURE_MODEL if pictures else TEXT_MODEL,
-        "learning_rate": 3e-4 if pictures else 3e-5,
+        "model": PICTURE_MODEL if has_images else TEXT_MODEL,
+        "learning_rate": 3e-4 if has_images else 3e-5,
         "num_train_epochs": min(math.ceil(_WANTED_STEPS / math.ceil(len(training) / size)), _MOST_EPOCHS),
     }
     chosen = {name: getattr(settings, name) or default for name, default in defaults.items()}
     return settings.model_copy(update=chosen | {"per_device_train_batch_size": size})
 
 
-def _new_scorer(settings: RewardTrainingSettings, pictures: bool, extractors: dict[str, str], precision: str) -> Scorer:
+def _new_reward_model(
+    settings: RewardTrainingSettings, has_images: bool, extractors: dict[str, str], precision: str
+) -> RewardModel:
     name, plain_text = str(settings.model), not settings.keep_spelling
-    if hasattr(load_config(name), "vision_config") != pictures:
+    if hasattr(load_config(name), "vision_config") != has_images:
         raise UserError(
             f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, or pass --no_pictures."
-            if pictures
+            if has_images
             else f"`{name}` reads pictures, and the data has none. Choose a text --model, such as {TEXT_MODEL}."
         )
     set_seed(settings.seed)
-    if not pictures:
+    if not has_images:
         return TextRewardModel(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
     return VLMRewardModel.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
@@ -184,15 +199,15 @@ def _base_provenance(name: str) -> Provenance:
 
 
 @torch.no_grad()
-def _scores(scorer: Scorer, rows: list[Row]) -> list[float]:
-    scorer.model.eval()
-    if isinstance(scorer, VLMRewardModel):
-        return score_by_prompt(scorer, rows)
+def _scores(reward_model: RewardModel, rows: list[Row]) -> list[float]:
+    reward_model.model.eval()
+    if isinstance(reward_model, VLMRewardModel):
+        return score_by_prompt(reward_model, rows)
     # Equal texts are scored once, so that rounding cannot break their tie.
-    keys = [tuple(ids) for ids in scorer.encode(rows)]
+    keys = [tuple(ids) for ids in reward_model.encode(rows)]
     distinct, scores = dict(zip(keys, rows, strict=True)), dict[tuple[int, ...], float]()
     in_order = sorted(distinct, key=len)
     for start in range(0, len(in_order), _TEXTS_PER_BATCH):
         batch = in_order[start : start + _TEXTS_PER_BATCH]
-        scores.update(zip(batch, scorer([distinct[key] for key in batch]).tolist(), strict=True))
+        scores.update(zip(batch, reward_model([distinct[key] for key in batch]).tolist(), strict=True))
     return [scores[key] for key in keys]

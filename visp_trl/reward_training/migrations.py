@@ -14,7 +14,7 @@ from visp_trl.migrations.stopped_runs import refuse_held_out
 from visp_trl.reward_training import data
 from visp_trl.reward_training.comparisons import Comparison, compare, fingerprint_comparisons, rows_of
 from visp_trl.reward_training.holding_out import linked_by_keys
-from visp_trl.reward_training.reading import Judgement, Reading, read_judgements
+from visp_trl.reward_training.reading import Judgement, ReadOptions, read_judgements
 from visp_trl.settings.reward_training import RewardTrainingSettings
 
 
@@ -22,7 +22,7 @@ def resumed_comparisons(
     recorded: str,
     judgements: Sequence[Judgement],
     settings: RewardTrainingSettings,
-    how: Reading,
+    how: ReadOptions,
     tools: Mapping[str, str],
     device: torch.device,
 ) -> tuple[list[Comparison], list[Comparison]] | None:
@@ -33,43 +33,43 @@ def resumed_comparisons(
     if fingerprint_comparisons([*training, *held_out], tools) != recorded:
         return None
 
-    def named(post: Row, text: str) -> Row:
-        return post | {"id": f"{post['id']} ({text[:40]!r})"}
+    def named(example: Row, text: str) -> Row:
+        return example | {"id": f"{example['id']} ({text[:40]!r})"}
 
-    marked = (named(judgement.post, text) for judgement in judgements for text, _ in judgement.comments)
+    marked = (named(judgement.example, text) for judgement in judgements for text, _ in judgement.completions)
     refuse_held_out((named(row, row["text"]) for row in rows_of(training)), marked, settings.output_dir)
     return training, held_out
 
 
 def _comparisons_0_2(judgements: Sequence[Judgement], seed: int) -> list[Comparison]:
     """The comparisons of 0.2.0, which redrew a split with no training rows and compared a `source` with itself."""
-    named = {judgement.post["split"] for judgement in judgements if "split" in judgement.post}
+    named = {judgement.example["split"] for judgement in judgements if "split" in judgement.example}
     placed = []
     for judgement, drawn in zip(judgements, assign_splits(_linked(judgements), seed), strict=True):
-        split = judgement.post.get("split") if "train" in named and len(named) > 1 else None
-        post = judgement.post | {"split": split or ("train" if drawn == "train" else "validation")}
-        placed.append(replace(judgement, post=post))
+        split = judgement.example.get("split") if "train" in named and len(named) > 1 else None
+        example = judgement.example | {"split": split or ("train" if drawn == "train" else "validation")}
+        placed.append(replace(judgement, example=example))
     kept = _without_leaks(placed)
-    apart = [replace(row, about=row.about and (repr(row.about), str(row.post["source"]))) for row in kept]
+    apart = [replace(row, about=row.about and (repr(row.about), str(row.example["source"]))) for row in kept]
     return compare(apart, seed, _linked(kept))
 
 
 def _linked(judgements: Sequence[Judgement]) -> list[int]:
     return linked_by_keys(
-        judgements, image_groups_0_2, lambda judgement: [letters_key(text) for text, _ in judgement.comments]
+        judgements, image_groups_0_2, lambda judgement: [letters_key(text) for text, _ in judgement.completions]
     )
 
 
 def _without_leaks(judgements: Sequence[Judgement]) -> list[Judgement]:
-    held_out = [judgement for judgement in judgements if judgement.post["split"] != "train"]
-    texts = {letters_key(text) for judgement in held_out for text, _ in judgement.comments}
-    is_shown, kept = matcher_0_2(judgement.post for judgement in held_out), []
+    held_out = [judgement for judgement in judgements if judgement.example["split"] != "train"]
+    texts = {letters_key(text) for judgement in held_out for text, _ in judgement.completions}
+    is_shown, kept = matcher_0_2(judgement.example for judgement in held_out), []
     for judgement in judgements:
-        comments, image = judgement.comments, judgement.post.get("image")
-        if judgement.post["split"] == "train" and image:
-            comments = [] if is_shown({"image": image}) else comments
-        elif judgement.post["split"] == "train":
-            comments = [rated for rated in comments if letters_key(rated[0]) not in texts]
-        if len(comments) > judgement.is_pair:
-            kept.append(replace(judgement, comments=comments))
+        completions, image = judgement.completions, judgement.example.get("image")
+        if judgement.example["split"] == "train" and image:
+            completions = [] if is_shown({"image": image}) else completions
+        elif judgement.example["split"] == "train":
+            completions = [rated for rated in completions if letters_key(rated[0]) not in texts]
+        if len(completions) > judgement.is_pair:
+            kept.append(replace(judgement, completions=completions))
     return kept

@@ -18,7 +18,7 @@ def is_sheet_folder(source: str) -> bool:
 
 
 def sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
-    """A comment's `rating` is its mean over the raters and `criteria`, which by default are all that were rated."""
+    """Read a sheet's results. A `rating` is the mean over the raters and `criteria`, by default all that were rated."""
     results = read_json(folder / _RESULTS) if (folder / _RESULTS).exists() else {}
     if "items" not in results:
         raise UserError(f"{folder} holds no ratings of single comments. Run `visp import-ratings {folder} SHEET...`.")

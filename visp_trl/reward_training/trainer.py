@@ -1,7 +1,7 @@
-"""Train a scorer on comparisons.
+"""Train a reward model on comparisons.
 
-The loss is that of TRL's `RewardTrainer`. That one reads both texts of every pair, and no picture; here a post's k
-comments are read once for all the pairs among them.
+The loss is that of TRL's `RewardTrainer`. That one reads both texts of every pair, and no image; here an example's k
+completions are read once for all the pairs among them.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training.comparisons import Comparison
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 
-Scorer = TextRewardModel | VLMRewardModel
+RewardModel = TextRewardModel | VLMRewardModel
 
 
 @dataclass
@@ -26,30 +26,34 @@ class RewardModelConfig(BaseConfig):
 
 
 class RewardModelTrainer(BaseTrainer):
-    """Each comparison has the same weight, however many pairs it holds."""
+    """Trains by the Bradley-Terry loss. Each comparison has the same weight, however many pairs it holds."""
 
-    def __init__(self, scorer: Scorer, args: RewardModelConfig, training: Sequence[Comparison], **options: Any) -> None:
-        super().__init__(scorer.model, args, train_dataset=training, data_collator=_collate, **options)
-        self.scorer = scorer
+    def __init__(
+        self, reward_model: RewardModel, args: RewardModelConfig, training: Sequence[Comparison], **options: Any
+    ) -> None:
+        super().__init__(reward_model.model, args, train_dataset=training, data_collator=_collate, **options)
+        self.reward_model = reward_model
 
     def row_lengths(self) -> Sequence[int] | None:
-        if isinstance(self.scorer, VLMRewardModel):  # it pads nothing
+        if isinstance(self.reward_model, VLMRewardModel):  # it pads nothing
             return None
-        return [max(map(len, self.scorer.encode(one.rows))) for one in self.train_dataset]
+        return [max(map(len, self.reward_model.encode(comparison.rows))) for comparison in self.train_dataset]
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> torch.Tensor:
         comparisons = inputs["comparisons"]
-        scores = self.scorer([row for one in comparisons for row in one.rows])
+        scores = self.reward_model([row for comparison in comparisons for row in comparison.rows])
         losses = []
-        for one, own in zip(comparisons, scores.split([len(one.rows) for one in comparisons]), strict=True):
-            chosen, rejected = own[torch.tensor(one.pairs)].unbind(1)
+        for comparison, its_scores in zip(
+            comparisons, scores.split([len(comparison.rows) for comparison in comparisons]), strict=True
+        ):
+            chosen, rejected = its_scores[torch.tensor(comparison.pairs)].unbind(1)
             losses.append(preference_loss(chosen, rejected, self.args.center_rewards_coefficient))
         return torch.stack(losses).mean()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
         folder.mkdir(parents=True, exist_ok=True)
-        self.scorer.save_pretrained(folder)
+        self.reward_model.save_pretrained(folder)
 
 
 def _collate(comparisons: list[Comparison]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What TRL gives a reward beside the data: an event loop, a trainer's state and two logging hooks."""
+"""Call rewards as TRL does: with an event loop, a trainer's state, two logging hooks, and chat messages."""
 
 import asyncio
 import inspect
@@ -49,13 +49,14 @@ class RewardLog:
 
 
 def started(result: Any) -> Any:
-    """An async reward's result is set running, so that several can wait at once. Any other is left as it is."""
+    """Set an async reward's result running, so that several can wait at once. Any other is returned as it is."""
     if not inspect.isawaitable(result):
         return result
     return asyncio.run_coroutine_threadsafe(_await(result), _event_loop(os.getpid()))
 
 
 def finished(result: Any) -> Any:
+    """Wait for what `started` returned."""
     return result.result() if isinstance(result, Future) else result
 
 
@@ -75,21 +76,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def also_for_trl(reward: Function) -> Function:
-    """Chat messages become text, and `images` gets one entry for each completion, from wherever TRL has it."""
+    """Decorate a reward's `__call__`, so that it also works inside TRL's trainers.
+
+    Chat messages become text, and `images` gets one entry for each completion, from wherever TRL has it.
+    """
 
     @wraps(reward)
     def call(*positional: Any, **arguments: Any) -> Any:
         if "completions" in arguments:
-            arguments["images"] = _pictures(arguments)
-            arguments["completions"] = [text_of(one, "assistant") for one in arguments["completions"]]
+            arguments["images"] = _images_of_completions(arguments)
+            arguments["completions"] = [text_of(entry, "assistant") for entry in arguments["completions"]]
         if "prompts" in arguments:
-            arguments["prompts"] = [text_of(one) for one in arguments["prompts"]]
+            arguments["prompts"] = [text_of(entry) for entry in arguments["prompts"]]
         return reward(*positional, **arguments)
 
     return cast(Function, call)
 
 
 def one_image_each(reward: str, images: Sequence[Any]) -> Sequence[ImageLike]:
+    """Return `images`, unless a completion has none or several. `reward` is the name for the message."""
     if any(image is None or isinstance(image, tuple) for image in images):
         raise UserError(f"The reward `{reward}` needs an `image` in every row, and only one.")
     return images
@@ -109,11 +114,12 @@ def _parts(messages: Any, role: str | None = None) -> list[Mapping[str, Any]]:
 
 
 def text_of(messages: Any, role: str | None = None) -> str:
+    """The text of a string or of chat messages, from one role or from all."""
     return "\n".join(part["text"] for part in _parts(messages, role) if part.get("text"))
 
 
-def _pictures(arguments: Mapping[str, Any]) -> list[Any]:
-    """None, a picture, or a tuple of several. A post's completions share one object, though TRL decodes it for each."""
+def _images_of_completions(arguments: Mapping[str, Any]) -> list[Any]:
+    """For each: None, an image, or a tuple of several. Equal ones share an object, though TRL decodes each anew."""
     given = arguments.get("images")
     if given is not None and not any(isinstance(entry, list | tuple) for entry in given):
         return list(given)
@@ -124,17 +130,17 @@ def _pictures(arguments: Mapping[str, Any]) -> list[Any]:
         given = [[part["image"] for part in _parts(prompt) if part.get("image")] for prompt in prompts]
     rows = [tuple(map(_opened, entry or ())) for entry in given]
     shared: dict[tuple[Any, ...], Any] = {(): None}
-    return [shared.setdefault(tuple(map(_content, row)), row[0] if len(row) == 1 else row) for row in rows]
+    return [shared.setdefault(tuple(map(_content_key, row)), row[0] if len(row) == 1 else row) for row in rows]
 
 
 def _opened(image: Any) -> ImageLike:
-    """`datasets` gives a picture that it was told not to decode as its bytes or its path."""
+    """`datasets` gives an image that it was told not to decode as its bytes or its path."""
     if isinstance(image, Mapping):
         return Image.open(io.BytesIO(image["bytes"])) if image.get("bytes") else image["path"]
     return image
 
 
-def _content(image: ImageLike) -> Any:
+def _content_key(image: ImageLike) -> Any:
     if isinstance(image, Image.Image):
         return pixel_digest(image)
     return str(image)

@@ -1,4 +1,4 @@
-"""What a reward, a judge or a loss depends on, by content, so that a change in place is noticed."""
+"""Hash the files that a reward, a judge or a loss depends on, so that a change in place is noticed."""
 
 import ast
 from collections.abc import Iterator
@@ -56,10 +56,10 @@ def _imported_files(path: Path, root: Path) -> Iterator[Path]:
     except (SyntaxError, ValueError):  # loading it says what is wrong
         return
     for level, module in (entry for node in ast.walk(tree) for entry in _imports(node)):
-        place = path.joinpath(*[".."] * level).resolve() if level else root
-        for part in filter(str.isidentifier, module.split(".")) if place.is_relative_to(root) else ():
-            yield from (place / f"{part}.py", place / part / "__init__.py")
-            place /= part
+        folder = path.joinpath(*[".."] * level).resolve() if level else root
+        for part in filter(str.isidentifier, module.split(".")) if folder.is_relative_to(root) else ():
+            yield from (folder / f"{part}.py", folder / part / "__init__.py")
+            folder /= part
 
 
 def _imports(node: ast.AST) -> list[tuple[int, str]]:
@@ -75,7 +75,7 @@ def _imports(node: ast.AST) -> list[tuple[int, str]]:
 
 
 def _model_files(name: str) -> dict[str, Path]:
-    """With those of an adapter's base."""
+    """The files of a model that can change a score, with those of an adapter's base."""
     if name.startswith(TINY) or not (Path(name).is_dir() or HubId.parse(name)):
         return {}
     folder = Path(name if Path(name).is_dir() else locate(pinned(name)))

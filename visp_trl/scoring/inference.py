@@ -1,4 +1,4 @@
-"""A ranker sees only what a user has at inference. Any other column of a table could be its answer key."""
+"""Keep a ranker to the columns that a user has at inference, since any other could be its answer key."""
 
 import logging
 from collections.abc import Sequence
@@ -15,26 +15,34 @@ logger = logging.getLogger(__name__)
 
 NOT_RANKING = "The reward `%s` reads `%s`, which a user does not have at inference, so it does not rank comments."
 
-_STAND_IN = "A dog runs along the beach."
+_SAMPLE_COMPLETION = "A dog runs along the beach."
 
 
 def known_columns(processor: PolicyProcessor) -> list[str]:
-    """The picture, and what the model's prompt is made of."""
+    """The columns that a user has at inference: the image, and what the model's prompt is made of."""
     fields = ["target"] if processor.prompt_template is None else processor.prompt_columns
     return ["image", *fields, *processor.extractors, *map(control_column, processor.controls)]
 
 
 def as_at_inference(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
+    """The rows with only their `known_columns`."""
     known = known_columns(processor)
     return [{name: row.get(name) for name in known} for row in rows]
 
 
 def usable_ranker(
-    mix: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row] = (), *, is_named: bool
+    rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row] = (), *, is_named: bool
 ) -> WeightedSum:
-    """Without the rewards that need more, or that read another column of `rows`. A named ranker is refused instead."""
+    """Drop the rewards that need a column which a user lacks at inference.
+
+    Args:
+        rewards: The candidates.
+        processor: The policy's, which knows its prompt's columns.
+        rows: The table, whose other columns a reward must not read even if it can do without.
+        is_named: Whether the user chose these as the ranker, in which case such a reward is refused.
+    """
     kept = []
-    for reward in mix.rewards:
+    for reward in rewards.rewards:
         if not (lacking := _lacking_columns(reward, processor, rows)):
             kept.append(reward)
         elif is_named:
@@ -49,16 +57,16 @@ def usable_ranker(
 
 
 def trial_rows(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
-    """Two to try rewards on. A reward may need the target that only some posts have, so those without come first."""
+    """Two rows to try rewards on. A reward may need the target that only some have, so those without come first."""
     blank = dict.fromkeys(processor.extractors, "") | dict.fromkeys(map(control_column, processor.controls), "any")
     chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
     return [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
 
 
-def try_on(mix: WeightedSum, processor: PolicyProcessor, posts: Sequence[Row], shown: Sequence[Row]) -> None:
-    """Score a comment for each post. `shown` are the posts as the rewards get them."""
-    texts = [post.get("text") or _STAND_IN for post in posts]
-    mix.score(shown, [processor.prompt(post) for post in posts], texts, processor.tokenize_completions(texts))
+def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row], shown: Sequence[Row]) -> None:
+    """Score a completion for each example. `shown` are the examples as the rewards get them."""
+    texts = [row.get("text") or _SAMPLE_COMPLETION for row in rows]
+    rewards.score(shown, [processor.prompt(row) for row in rows], texts, processor.tokenize_completions(texts))
 
 
 def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
@@ -66,10 +74,10 @@ def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: S
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)
     if not lacking and others and reads.may_read_more:
-        posts, names = trial_rows(rows, processor), [_WatchedName(name) for name in others]
-        cells = [{name: post.get(str(name)) for name in names} for post in posts]
-        shown = [post | more for post, more in zip(as_at_inference(posts, processor), cells, strict=True)]
-        try_on(WeightedSum([reward]), processor, posts, shown)
+        trial, names = trial_rows(rows, processor), [_WatchedName(name) for name in others]
+        cells = [{name: row.get(str(name)) for name in names} for row in trial]
+        shown = [row | more for row, more in zip(as_at_inference(trial, processor), cells, strict=True)]
+        try_on(WeightedSum([reward]), processor, trial, shown)
         lacking = frozenset(str(name) for name in names if name.is_looked_up)
     return sorted(lacking)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -61,17 +61,17 @@ def score_table(
         rows = with_fields(rows, load_processor(local_folder(model)).prompt_columns)
     if job:
         job.protect_images(rows)
-    scorer = row_scorer(rows, specs, model, device, precision, reward_options)
+    rewards, score = _row_scorer(rows, specs, model, device, precision, reward_options)
 
     def lines(part: slice) -> list[dict[str, Any]]:
-        total, by_reward = scorer.score(part)
-        records = [{"id": row["id"], "score": or_none(score)} for row, score in zip(rows[part], total, strict=True)]
+        total, by_reward = score(part)
+        records = [{"id": row["id"], "score": or_none(value)} for row, value in zip(rows[part], total, strict=True)]
         if len(by_reward) > 1:
             for index, record in enumerate(records):
                 record["rewards"] = {name: or_none(scores[index]) for name, scores in by_reward.items()}
         return records
 
-    size = part_size(scorer.mix, device)
+    size = part_size(rewards, device)
     if job:
         job.write(rows, {"mixed_precision": precision}, lambda part, _: lines(part), size)
     else:
@@ -79,41 +79,36 @@ def score_table(
             print(json_lines(lines(part)), end="", flush=True)
 
 
-class RowScorer(NamedTuple):
-    mix: WeightedSum
-    score: Callable[[slice], Scores]
-
-    def __call__(self, part: slice) -> Scores:
-        return self.score(part)
-
-
-def row_scorer(
+def _row_scorer(
     rows: Sequence[Row],
     specs: Sequence[str],
     model: str | None,
     device: torch.device,
     precision: str,
     options: RewardOptions | str | None = None,
-) -> RowScorer:
-    """Without a `model` there is no tokenizer, so `completion_ids` numbers the words."""
+) -> tuple[WeightedSum, Callable[[slice], Scores]]:
+    """Load the rewards, to score the `text` of any slice of `rows`.
+
+    Without a `model` there is no tokenizer, so `completion_ids` numbers the words.
+    """
     texts = [row["text"] for row in rows]
     if model:
         folder = local_folder(model)
         processor, trained = load_processor(folder), saved_trained_models(folder)
-        ids = [[*own, processor.end_token_ids()[0]] for own in processor.tokenize_completions(texts)]
+        ids = [[*tokens, processor.end_token_ids()[0]] for tokens in processor.tokenize_completions(texts)]
         needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
         prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
     else:
-        trained, prompts = {}, list(map(_own_prompt, rows))
+        trained, prompts = {}, list(map(_prompt_without_model, rows))
         numbers: dict[str, int] = {}
         ids = [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
-    mix = load_rewards(specs, options=options, device=device, precision=precision, **trained)
-    for reward in mix.rewards:
+    rewards = load_rewards(specs, options=options, device=device, precision=precision, **trained)
+    for reward in rewards.rewards:
         reward.function.check_rows(rows)
-    return RowScorer(mix, lambda part: mix.score(rows[part], prompts[part], texts[part], ids[part]))
+    return rewards, lambda part: rewards.score(rows[part], prompts[part], texts[part], ids[part])
 
 
-def _own_prompt(row: Row) -> str:
+def _prompt_without_model(row: Row) -> str:
     """A table's `prompt`, as in TRL's data, or else the paper's."""
     if isinstance(row.get("prompt"), str):
         return row["prompt"]

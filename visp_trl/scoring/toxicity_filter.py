@@ -1,4 +1,4 @@
-"""The classifier by which a saved model withholds toxic comments, and its place in the model's folder."""
+"""The classifier by which a saved model filters toxic completions, and its place in the model's folder."""
 
 import logging
 from collections.abc import Sequence
@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class ToxicityFilter(ToxicityClassifier):
+    """Flags the texts that a model must not show."""
+
     def flags(self, texts: Sequence[str]) -> list[bool]:
         scores = torch.tensor([torch.nan if score is None else score for score in self(completions=list(texts))])
         probabilities = scores.sigmoid() if self.model.config.num_labels == 1 else scores  # a lone output is a logit
@@ -47,6 +49,7 @@ class _Record(BaseModel):
 
 
 def withholds(folder: Path) -> bool:
+    """Whether the saved model filters toxic completions."""
     return _record(folder).withholds
 
 
@@ -57,7 +60,7 @@ def classifier_place(folder: Path) -> str | None:
 
 
 def load_filter(folder: Path, device: torch.device, precision: str) -> ToxicityFilter | None:
-    """None if the model does not withhold. One that should, and cannot, is refused."""
+    """Load a saved model's filter; None if it has none. A model that should filter, and cannot, is refused."""
     record = _record(folder)
     if not record.withholds:
         return None
@@ -72,7 +75,7 @@ def load_filter(folder: Path, device: torch.device, precision: str) -> ToxicityF
 
 
 def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
-    """After the ranker, whose weights it may share. None records that the model does not withhold."""
+    """Save the filter, or with None that there is none. Call it after `save_ranker`, whose weights it may share."""
     record = _Record(withholds=classifier is not None)
     if classifier is not None:
         indices = range(len(saved_rewards(folder)))
@@ -112,7 +115,7 @@ def _record(folder: Path) -> _Record:
 
 
 def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:
-    """By content, since one model has many names."""
+    """Whether the folder holds this classifier. It goes by content, since one model has many names."""
     with suppress(UserError):  # what is absent, damaged or has no toxic class is not it
         if not ToxicityFilter.recognises(load_config(str(place.absolute()))):
             return False

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification, PretrainedConfig
+from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
@@ -27,7 +27,10 @@ _BATCH_SIZE = 32
 
 
 class TextClassifier(ModelReward):
-    """The probability of the class `label`, by default the sarcastic or ironic one. One output is used as it is."""
+    """Scores a text by the probability of the class `label`, by default the ironic one.
+
+    A model with one output, such as a reward model from TRL or from `visp train-reward`, gives that output as it is.
+    """
 
     kind = "classifier"
     options_class = ClassOptions
@@ -61,20 +64,20 @@ class TextClassifier(ModelReward):
         return not config or any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
     def __call__(self, completions: list[Any], prompts: Sequence[Any] | None = None, **_: Any) -> list[Any]:
-        """A learnt reward gives None for a text that it has no room for. Any other classifier reads its start."""
+        """Score the completions. Where one is too long, a reward model gives None and a classifier reads its start."""
         texts = self._texts(completions, prompts)
         if not texts:
             return []
         scores = self._class_scores(self.logits(texts))[:, self.label].tolist()
         encoded = self._encode(as_read_by(self.model.config, texts), None)["input_ids"]
         is_learnt = self.reads_prompt or self.folder is not None
-        if overlong := {place for place, ids in enumerate(encoded) if len(ids) > self.max_length}:
+        if overlong := {index for index, ids in enumerate(encoded) if len(ids) > self.max_length}:
             logger.warning(
                 "`%s` reads %d tokens at most, so it %s %d of %d texts, such as %.60r.",
                 *(self.name, self.max_length, "gives no score to" if is_learnt else "scores only the start of"),
                 *(len(overlong), len(texts), completions[min(overlong)]),
             )
-        return [None if is_learnt and place in overlong else score for place, score in enumerate(scores)]
+        return [None if is_learnt and index in overlong else score for index, score in enumerate(scores)]
 
     def _is_reward_model(self) -> bool:
         """TRL's have one output with no name, and a chat template or the arguments that `RewardTrainer` saves."""
@@ -86,17 +89,17 @@ class TextClassifier(ModelReward):
         return bool(getattr(config, "reads_prompt", self.tokenizer.chat_template or is_from_trl))
 
     def _texts(self, completions: list[Any], prompts: Sequence[Any] | None) -> list[str]:
-        """A reward model gets what TRL's GRPO gives it: the prompt and the comment, in its chat template if any."""
-        comments = [text_of(completion, "assistant") for completion in completions]
+        """A reward model gets what TRL's GRPO gives it: the prompt and the completion, in its chat template if any."""
+        texts = [text_of(completion, "assistant") for completion in completions]
         if not self.reads_prompt:
-            return comments
+            return texts
         if prompts is None:
             raise UserError(
                 f"`{self.name}` is a reward model that reads a comment with its prompt, and there is no prompt here. "
                 "Use it as a --reward, or pass it `prompts`."
             )
         if not self.tokenizer.chat_template:
-            return [text_of(prompt) + comment for prompt, comment in zip(prompts, comments, strict=True)]
+            return [text_of(prompt) + comment for prompt, comment in zip(prompts, texts, strict=True)]
         pairs = zip(prompts, completions, strict=True)
         chats = [as_messages(prompt, "user") + as_messages(completion, "assistant") for prompt, completion in pairs]
         return [self.tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
@@ -107,7 +110,7 @@ class TextClassifier(ModelReward):
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str]) -> torch.Tensor:
-        """Shape (texts, classes)."""
+        """The raw outputs, of shape (texts, classes)."""
 
         def forward(**inputs: torch.Tensor) -> torch.Tensor:
             return self.model(**inputs).logits.float()
@@ -144,7 +147,7 @@ class ToxicityPenalty(ToxicityClassifier):
         return [score and -score for score in super().__call__(completions, prompts)]
 
 
-def _model_and_tokenizer(name: str) -> tuple[Any, Any]:
+def _model_and_tokenizer(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if not (adapter := StockAdapter.find(name)):
         return load_weights(AutoModelForSequenceClassification, name), load_tokenizer(name)
     tokenizer = load_tokenizer(adapter.holder_of("tokenizer_config.json"))
@@ -177,17 +180,18 @@ def named_class(labels: Mapping[int, str], pattern: str) -> int | None:
 
 def chosen_class(labels: Mapping[int, str], wanted: str) -> int | None:
     """The class of that name; else the one that differs in case alone; else that of that number."""
-    for is_it in (
+    for matches in (
         lambda index: str(labels[index]) == wanted,
         lambda index: str(labels[index]).casefold() == wanted.casefold(),
         lambda index: str(index) == wanted,
     ):
-        if found := list(filter(is_it, labels)):
+        if found := list(filter(matches, labels)):
             return found[0] if len(found) == 1 else None
     return None
 
 
 def denies(label: str) -> bool:
+    """Whether the name of a class is a negation, such as "not_toxic"."""
     return bool(re.search(r"\b(not|non|no|without) \w|\b(not|non|no|un)(sarcas|iron|toxic|hate)", _words(label)))
 
 

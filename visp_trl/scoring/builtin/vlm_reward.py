@@ -1,4 +1,4 @@
-"""A reward that was learnt from comments beside their pictures."""
+"""A vision-language reward model as a reward: what `visp train-reward` makes of data with images."""
 
 import shutil
 from collections.abc import Hashable, Sequence
@@ -21,13 +21,13 @@ from visp_trl.storage import digest, file_digest
 
 RECORD, REPORT = "training.json", "report.json"
 
-_POSTS_PER_BATCH = 4
-_OF_ITS_TRAINING = (RECORD, REPORT, "result.json")
-_SAVED = (".json", ".safetensors", ".jinja", ".txt", ".model")
+_PROMPTS_PER_BATCH = 4
+_TRAINING_FILES = (RECORD, REPORT, "result.json")
+_MODEL_SUFFIXES = (".json", ".safetensors", ".jinja", ".txt", ".model")
 
 
 class VLMReward(ModelReward):
-    """It builds its own prompt from a post's columns, whatever prompt the policy had."""
+    """Scores a completion beside its image. It builds its own prompt from the columns, whatever the policy's was."""
 
     kind = "learnt"
     takes_model = False
@@ -55,7 +55,7 @@ class VLMReward(ModelReward):
     def save_pretrained(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for path in self.folder.iterdir():
-            if path.suffix in _SAVED and path.name not in _OF_ITS_TRAINING:
+            if path.suffix in _MODEL_SUFFIXES and path.name not in _TRAINING_FILES:
                 shutil.copyfile(path, folder / path.name)
 
     def saved_size(self) -> int:
@@ -73,26 +73,27 @@ class VLMReward(ModelReward):
             raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
-            {column: columns[column][at] for column in read} | {"image": image, "text": text}
-            for at, (text, image) in enumerate(zip(completions, one_image_each(name, images), strict=True))
+            {column: columns[column][index] for column in read} | {"image": image, "text": text}
+            for index, (text, image) in enumerate(zip(completions, one_image_each(name, images), strict=True))
         ]
         return score_by_prompt(self.scorer, self._with_context(rows))
 
     def _with_context(self, rows: list[Row]) -> list[Row]:
-        """What the post lacks is read from each picture once."""
+        """Fill in the OCR text, caption or objects that a row lacks, reading each image once."""
         extractors = self.scorer.processor.extractors
         keys = [(id(row["image"]), *(repr(row.get(part)) for part in extractors)) for row in rows]
-        posts: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
-        keep = self.scorer.prompts.collator.store is not None  # a page's pictures must leave no trace
-        read = fill_context(list(posts.values()), extractors, self.scorer.policy.device, task=None, keep=keep)
-        filled = dict(zip(posts, read, strict=True))
+        distinct: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
+        keep = self.scorer.prompts.collator.store is not None  # a page's images must leave no trace
+        read = fill_context(list(distinct.values()), extractors, self.scorer.policy.device, task=None, keep=keep)
+        filled = dict(zip(distinct, read, strict=True))
         return [row | {part: filled[key][part] for part in extractors} for row, key in zip(rows, keys, strict=True)]
 
 
 @torch.no_grad()
 def score_by_prompt(scorer: VLMRewardModel, rows: Sequence[Row]) -> list[float]:
-    posts, scores = scorer.group_by_prompt(rows), dict[int, float]()
-    for start in tqdm(range(0, len(posts), _POSTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
-        places = [place for own in posts[start : start + _POSTS_PER_BATCH] for place in own]
-        scores.update(zip(places, scorer([rows[place] for place in places]).tolist(), strict=True))
-    return [scores[place] for place in range(len(rows))]
+    """Score each row's `text`. The rows of one prompt go through the model together, so that it is read once."""
+    groups, scores = scorer.group_by_prompt(rows), dict[int, float]()
+    for start in tqdm(range(0, len(groups), _PROMPTS_PER_BATCH), desc="Scoring", delay=10, leave=False):
+        indices = [index for group in groups[start : start + _PROMPTS_PER_BATCH] for index in group]
+        scores.update(zip(indices, scorer([rows[index] for index in indices]).tolist(), strict=True))
+    return [scores[index] for index in range(len(rows))]

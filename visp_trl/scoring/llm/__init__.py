@@ -1,1 +1,1 @@
-"""A language model that rates comments by a rubric."""
+"""A language model that rates completions by a rubric."""

@@ -33,6 +33,8 @@ class _Stopped(Exception):
 
 
 class Endpoint:
+    """Gets ratings from a server, several at once, and retries what may pass."""
+
     sees_images = True
     reserved = ()
 
@@ -48,7 +50,7 @@ class Endpoint:
         self._said: set[str] = set()
 
     def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
-        """Each question's place and rating, as they arrive. After a failure, those in flight still do."""
+        """Each question's index and rating, as they arrive. After a failure, those in flight still do."""
         key, stop = self._key(), Event()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         failure: UserError | None = None
@@ -60,10 +62,11 @@ class Endpoint:
             ThreadPoolExecutor(self.options.concurrency) as pool,
         ):
             try:
-                places = {pool.submit(self._rating, client, one, stop): at for at, one in enumerate(questions)}
-                for future in as_completed(places):
+                futures = [pool.submit(self._rating, client, question, stop) for question in questions]
+                indices = {future: index for index, future in enumerate(futures)}
+                for future in as_completed(indices):
                     try:
-                        yield places[future], future.result()
+                        yield indices[future], future.result()
                     except _Stopped:
                         continue
                     except UserError as error:
@@ -74,7 +77,7 @@ class Endpoint:
             raise failure
 
     def _key(self) -> str:
-        """It is read at each use, so no object holds it. The variable is not named: a key may stand in its place."""
+        """Read the API key anew, so that no object holds it. Errors name no variable: a key may stand in its place."""
         key = os.environ.get(self.options.api_key_env or DEFAULT_KEY_VARIABLE, "").strip()
         if self.options.api_key_env and not key:
             raise UserError(
@@ -99,7 +102,7 @@ class Endpoint:
         return read_rating(reply.answer, self.options.scale)
 
     def _ask(self, client: httpx2.Client, question: Question, stop: Event) -> Reply:
-        """Again without a default that the server refuses, or with more room if reasoning took it all."""
+        """Send a question; again without a default that the server refuses, or with more room after long reasoning."""
         defaults = self._defaults
         while True:
             reply = self._post(client, self._body(question, defaults), stop)
@@ -146,16 +149,16 @@ class Endpoint:
 
     def _body(self, question: Question, defaults: Mapping[str, Any]) -> dict[str, Any]:
         content: Any = question.text
-        if question.picture:
-            question.picture.copy().save(buffer := io.BytesIO(), "JPEG", quality=90)  # threads share the original
+        if question.image:
+            question.image.copy().save(buffer := io.BytesIO(), "JPEG", quality=90)  # threads share the original
             url = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
             content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question.text}]
-        own = {"model": self.model, "messages": [{"role": "user", "content": content}]}
-        body = {**defaults, **self.options.request, **own}
+        fixed = {"model": self.model, "messages": [{"role": "user", "content": content}]}
+        body = {**defaults, **self.options.request, **fixed}
         return {name: value for name, value in body.items() if value is not None}
 
     def _problem(self, reply: Reply) -> str:
-        """With the server's words, unless they may repeat the key, or a part of it."""
+        """Describe a failure in the server's words, without any that may repeat a part of the key."""
         key, text = self._key(), " ".join(reply.error.split())
         pieces = [key[start : start + 4] for start in range(max(len(key) - 3, 1))] if key else []
         if not text or reply.status in (401, 403):
@@ -170,12 +173,12 @@ class Endpoint:
             return f"Export its key as {DEFAULT_KEY_VARIABLE}, or name your own variable in the option `api_key_env`."
         if reply.refuses_images:
             return "It reads no pictures. Serve a model with its vision part, or set the option `picture: false`."
-        blind = " If the model reads no pictures, set `picture: false`." if question.picture else ""
+        blind = " If the model reads no pictures, set `picture: false`." if question.image else ""
         return f"Check its `url`, which most often ends in /v1, and the model's name, `{self.model}`.{blind}"
 
 
 def _refused_field(reply: Reply, defaults: Mapping[str, Any]) -> str | None:
-    """The first that an error names. A server whose context has no room for the limit may give only its value."""
+    """The first default that an error names. A server with no room for the limit may give only its value."""
     if reply.status not in (400, 422):
         return None
     words = re.findall(r"\w+", reply.error)

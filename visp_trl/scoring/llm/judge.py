@@ -1,4 +1,4 @@
-"""The reward `llm_judge`."""
+"""The reward `llm_judge`: a language model rates each completion by a rubric."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ from visp_trl.storage import DamagedFile, cache_dir, digest, read_json, write_js
 
 logger = logging.getLogger(__name__)
 
-_POSTS_PER_CALL = 256
+_ROWS_PER_CALL = 256
 
 
 class LLMJudge(Reward):
@@ -66,6 +66,7 @@ class LLMJudge(Reward):
         return Provenance(reward_models=frozenset([self.rater.identity, *by_name]))
 
     def describe(self) -> str:
+        """What the judge's figure means, for a report."""
         seen = "with" if self.sees_images else "without"
         return (
             f"mean rating by {public_name(self.model_name)}, {seen} the picture, from 1 to {self.options.scale} and "
@@ -92,53 +93,55 @@ class LLMJudge(Reward):
 
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float | None]:
-        texts = [self.rubric.question(post) for post in self._posts(completions, columns)]
-        pictures = self._pictures(images)
-        keys = [digest(self.rater.fingerprint, text, seen) for text, (_, seen) in zip(texts, pictures, strict=True)]
-        questions = {
-            key: Question(text, picture) for key, text, (picture, _) in zip(keys, texts, pictures, strict=True)
-        }
+        texts = [self.rubric.question(row) for row in self._rows(completions, columns)]
+        shown = self._shown_images(images)
+        keys = [digest(self.rater.fingerprint, text, seen) for text, (_, seen) in zip(texts, shown, strict=True)]
+        questions = {key: Question(text, image) for key, text, (image, _) in zip(keys, texts, shown, strict=True)}
         ratings = self._ratings(questions)
-        scores = [None if (one := ratings.get(key)) is None else (one - 1) / (self.options.scale - 1) for key in keys]
+        scores = [self._scaled(ratings.get(key)) for key in keys]
         self._count(scores, columns)
         return scores
 
-    def on_rows(self, rows: Sequence[Row], comments: Sequence[str]) -> list[float | None]:
-        """One comment for each row, a part at a time, since their pictures are held in memory."""
+    def on_rows(self, rows: Sequence[Row], completions: Sequence[str]) -> list[float | None]:
+        """Rate one completion for each row, a part at a time, since their images are held in memory."""
         scores: list[float | None] = []
-        for start in range(0, len(rows), _POSTS_PER_CALL):
-            part = slice(start, start + _POSTS_PER_CALL)
+        for start in range(0, len(rows), _ROWS_PER_CALL):
+            part = slice(start, start + _ROWS_PER_CALL)
             columns: dict[str, Any] = {name: [row.get(name) for row in rows[part]] for name in set().union(*rows[part])}
             images = [row.get("image") or None for row in rows[part]]
-            columns.update(completions=list(comments[part]), images=images)
+            columns.update(completions=list(completions[part]), images=images)
             scores += self(**columns)
         return scores
 
-    def _posts(self, completions: list[str], columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-        cells = {name: one for name, one in columns.items() if isinstance(one, list) and len(one) == len(completions)}
+    def _scaled(self, rating: float | None) -> float | None:
+        return None if rating is None else (rating - 1) / (self.options.scale - 1)
+
+    def _rows(self, completions: list[str], columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+        count = len(completions)
+        cells = {name: column for name, column in columns.items() if isinstance(column, list) and len(column) == count}
         cells |= {"comment": completions} | ({"prompt": cells["prompts"]} if "prompts" in cells else {})
         if lacking := [name for name in self.rubric.fields if name not in cells]:
             raise UserError(
                 f"The rubric of `{self.display_name}` has the field {{{lacking[0]}}}, and these posts have no such "
                 f"column.{did_you_mean(lacking[0], cells)} Add it, or change the rubric."
             )
-        return [{name: own[at] for name, own in cells.items()} for at in range(len(completions))]
+        return [{name: column[index] for name, column in cells.items()} for index in range(count)]
 
-    def _pictures(self, images: Sequence[Any]) -> list[tuple[Image.Image | None, str | None]]:
+    def _shown_images(self, images: Sequence[Any]) -> list[tuple[Image.Image | None, str | None]]:
         """What the judge is shown, and a hash of it."""
         if not self.sees_images:
             return [(None, None)] * len(images)
-        one_image_each(self.display_name, [one for one in images if self.options.picture or one is not None])
+        one_image_each(self.display_name, [image for image in images if self.options.picture or image is not None])
         shown: dict[int, tuple[Image.Image | None, str | None]] = {id(None): (None, None)}
         for image in images:
             if id(image) not in shown:
-                picture = load_image(image)
-                picture.thumbnail((self.options.picture_size,) * 2)
-                shown[id(image)] = picture, pixel_digest(picture)
+                small = load_image(image)
+                small.thumbnail((self.options.picture_size,) * 2)
+                shown[id(image)] = small, pixel_digest(small)
         return [shown[id(image)] for image in images]
 
     def _ratings(self, questions: Mapping[str, Question]) -> dict[str, float | None]:
-        """The cache holds hashes and numbers alone: no text, address or key. What got no rating is asked again."""
+        """Ask for what is not cached. The cache holds hashes and numbers alone: no text, address or key."""
         files = {key: cache_dir(LLM_JUDGE, key[:2]) / f"{key}.json" for key in questions if self.options.cache}
         known: dict[str, float | None] = {}
         for key, file in files.items():
@@ -150,10 +153,10 @@ class LLMJudge(Reward):
                 known[key] = rating
         if asked := [key for key in questions if key not in known]:
             arriving = self.rater.ratings([questions[key] for key in asked])
-            for place, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
-                known[asked[place]] = rating
+            for index, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
+                known[asked[index]] = rating
                 if files and rating is not None:
-                    write_json(files[asked[place]], rating)
+                    write_json(files[asked[index]], rating)
         return known
 
     def _count(self, scores: list[float | None], hooks: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A Transformers model as a judge. It writes nothing: its rating is the mean of its distribution over the digits."""
+"""A local Transformers model as a judge."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -23,16 +23,18 @@ from visp_trl.runtime import DTYPES
 from visp_trl.scoring.llm.rubric import Question
 from visp_trl.storage import digest
 
-_WRITES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText")
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText")
 _VALUES_PER_WEIGHT = 4096
 _SHARE_OF_CHANCE = 0.1
 
 
 class LocalModel:
+    """Rates without generating: the rating is the mean of its distribution over the digits."""
+
     def __init__(self, name: str, scale: int, device: torch.device, precision: str) -> None:
         adapter = StockAdapter.find(name)
         config = load_config(adapter.base if adapter else name)
-        if config.is_encoder_decoder or not any(one.endswith(_WRITES) for one in config.architectures or ()):
+        if config.is_encoder_decoder or not any(kind.endswith(_GENERATIVE) for kind in config.architectures or ()):
             raise UserError(f"`{name}` cannot be an LLM judge. Choose a chat model, or a vision-language one.")
         if scale > 9:
             raise UserError("A local judge rates with one digit, so its `scale` is 9 at most.")
@@ -40,10 +42,10 @@ class LocalModel:
         self.device, self.dtype = device, DTYPES[precision]
         model_class = AutoModelForImageTextToText if self.sees_images else AutoModelForCausalLM
         with loading(name):
-            reader: Any = AutoProcessor if self.sees_images else AutoTokenizer
+            processor_class: Any = AutoProcessor if self.sees_images else AutoTokenizer
             file = "processor_config.json" if self.sees_images else "tokenizer_config.json"
             place = locate(adapter.holder_of(file) if adapter else name, weights=False)
-            self.processor = reader.from_pretrained(place, trust_remote_code=False)
+            self.processor = processor_class.from_pretrained(place, trust_remote_code=False)
         self.tokenizer = self.processor.tokenizer if self.sees_images else self.processor
         # It stays on the host, in its published type, until it is asked: a run also loads it only to copy or name it.
         if adapter:
@@ -57,8 +59,8 @@ class LocalModel:
         self.reserved = self.tokenizer.all_special_tokens
         self._digits, self._space = _digit_tokens(self.tokenizer, scale, name)
         self._longest = longest_input(self.model, self.tokenizer)
-        weights = sorted(self.model.named_parameters())
-        self.identity = digest([one.detach().flatten()[:_VALUES_PER_WEIGHT].float().tolist() for _, one in weights])
+        weights = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
+        self.identity = digest([weight[:_VALUES_PER_WEIGHT].float().tolist() for weight in weights])
         self.fingerprint = (self.identity, self.processor.chat_template, device.type, precision)
 
     def save_pretrained(self, folder: Path) -> None:
@@ -66,7 +68,7 @@ class LocalModel:
         self.processor.save_pretrained(folder)
 
     def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
-        """One at a time, so that no rating depends on padding."""
+        """Each question's index and rating. They are asked one at a time, so that no rating depends on padding."""
         for weight in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
             weight.data = weight.data.to(self.device, self.dtype)
         self.model.to(self.device)
@@ -83,17 +85,17 @@ class LocalModel:
             following = self.model(**inputs, use_cache=False).logits[0, -2:].float().cpu().softmax(-1)
         # A digit may come at once, or after a space that is a token of its own.
         answer = following[1] if self._space is None else following[0] + following[0, self._space] * following[1]
-        chances = torch.stack([answer[tokens].sum() for tokens in self._digits])
-        if not chances.sum() >= _SHARE_OF_CHANCE * len(chances) / len(answer):
+        probabilities = torch.stack([answer[tokens].sum() for tokens in self._digits])
+        if not probabilities.sum() >= _SHARE_OF_CHANCE * len(probabilities) / len(answer):
             return None
-        return float(chances @ torch.arange(1, len(chances) + 1.0) / chances.sum())
+        return float(probabilities @ torch.arange(1, len(probabilities) + 1.0) / probabilities.sum())
 
     def _inputs(self, question: Question) -> dict[str, Any]:
         if self.processor.chat_template:
             content: Any = question.text
             if self.sees_images:
-                picture = [{"type": "image", "image": question.picture}] if question.picture else []
-                content = [*picture, {"type": "text", "text": question.text}]
+                image = [{"type": "image", "image": question.image}] if question.image else []
+                content = [*image, {"type": "text", "text": question.text}]
             encoded = self.processor.apply_chat_template(
                 [{"role": "user", "content": content}],
                 add_generation_prompt=True,
@@ -104,13 +106,14 @@ class LocalModel:
             )
         else:
             encoded = self.tokenizer(f"{question.text}\nRating:", return_tensors="pt", verbose=False)
-        inputs = {name: one for name, one in encoded.items() if self.sees_images or name != "token_type_ids"}
+        inputs = {name: tensor for name, tensor in encoded.items() if self.sees_images or name != "token_type_ids"}
         if self._space is not None:
             added = {"input_ids": self._space, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
             for name in added.keys() & inputs.keys():
                 inputs[name] = torch.nn.functional.pad(inputs[name], (0, 1), value=added[name])
         return {
-            name: one.to(self.device, self.dtype if one.is_floating_point() else None) for name, one in inputs.items()
+            name: tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+            for name, tensor in inputs.items()
         }
 
 

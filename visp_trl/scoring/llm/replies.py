@@ -24,6 +24,8 @@ _STOPPED = re.compile(r"filter|safety|sensitive|refusal|prohibited|recitation|ab
 
 
 class Reply(NamedTuple):
+    """A server's answer to one question, or its error."""
+
     status: int
     """An error that came with status 200 has its own code here, or else 400."""
     error: str = ""
@@ -49,7 +51,7 @@ class Reply(NamedTuple):
 
     @property
     def may_pass(self) -> bool:
-        """Whether the same request may succeed later. llama.cpp refuses a picture with 500."""
+        """Whether the same request may succeed later. llama.cpp refuses an image with 500."""
         return (self.status >= 500 or self.status in _PASSING) and not self.refuses_images
 
     @property
@@ -66,7 +68,7 @@ class Reply(NamedTuple):
 
     @property
     def why_unrated(self) -> str | None:
-        """A cause that lies with this one comment, which must not stop a run."""
+        """Why this one completion got no rating, if the cause lies with it alone and so must not stop a run."""
         if self.status in (*_OF_THE_ACCOUNT_OR_ADDRESS, *_PASSING):
             return None
         if _MODERATED.search(self.error) or _STOPPED.search(self.finish_reason):
