@@ -10,7 +10,7 @@ from smoke_runs import FAST_METRICS, report_in
 
 from visp_trl import SarcasmGenerator, VispModel, VispProcessor, load_posts, load_settings
 from visp_trl.cli import main
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.migrations.splits import splits_0_1
 
 FORMAT_1 = ROOT / "tests/fixtures/release_0_1"
@@ -116,7 +116,7 @@ def test_a_run_of_format_1_that_stopped_in_ppo_ends_as_it_would_have(work, visp,
 def test_a_model_of_format_1_is_scored_by_its_runs_seed_and_says_what_is_unchecked(visp, tmp_path):
     data, run = write_posts(tmp_path, 30), tmp_path / "run"
     rows = read_lines(data)
-    test = [row["id"] for row in splits_0_1(read_posts(data), 7).test]
+    test = [row["id"] for row in splits_0_1(read_examples(data), 7).test]
     next(row for row in rows if row["id"] not in test)["image"] = f"{test[0].split('-')[0]}.png"
     write_lines(data, rows)
     shutil.copytree(ROOT / "tests/fixtures/release_0_1/model", run / "model")

@@ -11,7 +11,7 @@ from visp_trl import (
     load_posts,
     load_settings,
 )
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.image_copies import perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
@@ -35,7 +35,7 @@ def stopped_in_format_1(folder, **splits):
 
 def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_leak(tmp_path):
     data = write_posts(tmp_path, 10, comments=3)
-    old = splits_0_1(read_posts(data), 42)
+    old = splits_0_1(read_examples(data), 42)
     flags = {"data": data, "reward": ["variety"], "output_dir": stopped_in_format_1(tmp_path / "run", data=old)}
     settings, inputs = inputs_of(**flags)
     assert list(inputs.splits["train"]) == list(old["train"])
@@ -58,7 +58,7 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
 @pytest.mark.slow
 def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
     old = demo_folder_0_1()
-    posts = splits_0_1(read_posts(old / "posts.jsonl"), 42)
+    posts = splits_0_1(read_examples(old / "posts.jsonl"), 42)
     labelled = detector_data_0_1(load_settings("smoke"), [])
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
     assert (len(inputs.splits["train"]), len(inputs.reward_stage.data["train"])) == (120, 240)
@@ -76,14 +76,14 @@ TEST_IDS_OF_0_2 = ["8", "23"]
 
 def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split(tmp_path):
     data = write_lines(tmp_path / "t.jsonl", varied_answers(tmp_path))
-    old = released_splits(split_rows_0_2(read_posts(data), 42))
+    old = released_splits(split_rows_0_2(read_examples(data), 42))
     assert [row["id"] for row in old.test] == TEST_IDS_OF_0_2 != list(load_posts(data)["test"]["id"])
     run = stopped_in_format_1(tmp_path / "run", data=old)
     posts = inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)[1].splits
     assert list(posts["train"]) == list(old["train"])
     learnt = ExampleHashes(pictures=frozenset(perceptual_hashes([row["image"] for row in old.train])))
     assert [
-        row["id"] for row in ScoredRows.of("t", read_posts(data), "test", 42, load_task(), learnt).rows
+        row["id"] for row in ScoredRows.of("t", read_examples(data), "test", 42, load_task(), learnt).rows
     ] == TEST_IDS_OF_0_2
 
 

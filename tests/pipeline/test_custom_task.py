@@ -10,7 +10,7 @@ from files import ROOT, read_lines, write_lines
 from smoke_runs import SMOKE
 
 from visp_trl import SarcasmGenerator, UserError, load_posts, load_settings
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.prompt_templates import checked_template
@@ -62,13 +62,13 @@ def test_a_folder_of_photos_is_a_table(photos, tmp_path, pictures, caplog):
     for name in ("a/1.png", "b/1.png", "2.png", ".thumbnails/3.png", "notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(pictures[0], tmp_path / name)
-    assert [row["id"] for row in read_posts(tmp_path)] == ["2.png", "a/1.png", "b/1.png"]
+    assert [row["id"] for row in read_examples(tmp_path)] == ["2.png", "a/1.png", "b/1.png"]
     assert "notes.txt" in caplog.text
     with pytest.raises(UserError, match="no `product`, which the prompt template names"):
-        read_posts(tmp_path, fields=["product"])
+        read_examples(tmp_path, fields=["product"])
     (tmp_path / "a").rename(tmp_path / "train")
     with pytest.raises(UserError, match=r"2 photos in none: 2\.png, b/1\.png"):
-        read_posts(tmp_path)
+        read_examples(tmp_path)
 
 
 def test_posts_with_no_text_are_told_apart_by_their_pictures(table, pictures, tmp_path):
@@ -81,31 +81,31 @@ def test_posts_with_no_text_are_told_apart_by_their_pictures(table, pictures, tm
 def test_a_blank_among_targets_or_comments_is_a_mistake(table):
     mixed = table({"target": "rain", "text": "a"}, {"target": None, "text": "b"})
     with pytest.raises(UserError, match=r"(?s)line 2: `target` is empty.*--optional_target"):
-        read_posts(mixed)
-    assert [row["target"] for row in read_posts(mixed, optional_target=True)] == ["rain", None]
+        read_examples(mixed)
+    assert [row["target"] for row in read_examples(mixed, optional_target=True)] == ["rain", None]
     with pytest.raises(UserError, match="line 2: `text` is empty"):
-        read_posts(table({"text": "a"}, {"text": " "}), optional_target=True)
-    assert read_posts(table({"text": "", "target": None}))[0].keys() == {"id", "image"}
+        read_examples(table({"text": "a"}, {"text": " "}), optional_target=True)
+    assert read_examples(table({"text": "", "target": None}))[0].keys() == {"id", "image"}
 
 
 @pytest.mark.parametrize(("title", "name"), [("Comments", "text"), ("txt", "text"), ("taget", "target")])
 def test_a_slip_in_a_title_does_not_change_the_task(table, title, name):
     with pytest.raises(UserError, match=f"Did you mean {title}.*--columns {name}="):
-        read_posts(table({title: "a"}))
-    assert read_posts(table({title: "a"}), fields=[title])[0][title] == "a"
+        read_examples(table({title: "a"}))
+    assert read_examples(table({title: "a"}), fields=[title])[0][title] == "a"
 
 
 def test_a_field_finds_its_column_in_any_case(table):
-    assert read_posts(table({"PRODUCT name": "mug"}), fields=["Product_Name"])[0]["Product_Name"] == "mug"
-    assert read_posts(table({"item": "mug"}), fields=["Product"], columns={"product": "item"})[0]["Product"] == "mug"
+    assert read_examples(table({"PRODUCT name": "mug"}), fields=["Product_Name"])[0]["Product_Name"] == "mug"
+    assert read_examples(table({"item": "mug"}), fields=["Product"], columns={"product": "item"})[0]["Product"] == "mug"
     with pytest.raises(UserError, match="line 2: `product` is empty"):
-        read_posts(table({"product": "mug"}, {"product": ""}), fields=["product"])
+        read_examples(table({"product": "mug"}, {"product": ""}), fields=["product"])
     assert checked_template("{{a}} {Target} {OCR} {Size} {size}") == "{{a}} {target} {ocr} {Size} {Size}"
 
 
 def test_the_header_of_a_sheet_with_no_comments_is_found_under_its_title(tmp_path, pictures):
     (tmp_path / "t.csv").write_text(f"Image\n\nImage;Target\n{pictures[0]};rain\n")
-    assert read_posts(tmp_path / "t.csv") == [{"id": "row-1", "image": pictures[0], "target": "rain"}]
+    assert read_examples(tmp_path / "t.csv") == [{"id": "row-1", "image": pictures[0], "target": "rain"}]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def _write(folder: Path, with_wallpaper: bool) -> None:
             name = f"{scene['icon']}-{index}"
             lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], rng), line) for line in scene["lines"]]
             wallpaper = random.Random(name) if with_wallpaper else None
-            image = draw_picture(scene["title"], scene["icon"], scene["colour"], lines, rng, wallpaper)
+            image = draw_screen(scene["title"], scene["icon"], scene["colour"], lines, rng, wallpaper)
             image.save(folder / f"images/{name}.png")
             row = {
                 "id": name,
@@ -101,7 +101,7 @@ _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
 }
 
 
-def draw_picture(
+def draw_screen(
     title: str, icon: str, colour: str, lines: Sequence[str], rng: random.Random, wallpaper: random.Random | None
 ) -> Image.Image:
     """Draw a phone's screen with a title, an icon and lines of text."""

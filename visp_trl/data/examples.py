@@ -20,7 +20,7 @@ PAIR = ("chosen", "rejected")
 _OTHER_NAMES = {"target": ("target", "sarcasm_target", "target_of_sarcasm"), "text": ("text", "comment", "tweet")}
 
 
-def read_posts(
+def read_examples(
     source: str | Path,
     required: Collection[str] | None = None,
     *,

@@ -12,7 +12,7 @@ from transformers import set_seed
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.examples import REQUIRED, read_posts
+from visp_trl.data.examples import REQUIRED, read_examples
 from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
@@ -126,7 +126,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
 
 def _load_splits(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Splits:
     source = settings.data or demo_folder() / "posts.jsonl"
-    rows = read_posts(source, REQUIRED, columns=column_map(settings.columns), skip_bad_rows=settings.skip_bad_rows)
+    rows = read_examples(source, REQUIRED, columns=column_map(settings.columns), skip_bad_rows=settings.skip_bad_rows)
     extractors = run_extractors(settings, settings.prompt_parts, rows)
     splits = by_split(fill_context(rows, extractors, device, task=load_task()), settings.seed)
     return resumed_baseline_splits(splits, recorded, settings, extractors, device)

@@ -11,7 +11,7 @@ import torch
 
 from visp_trl import launch
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.examples import REQUIRED, read_posts
+from visp_trl.data.examples import REQUIRED, read_examples
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
 from visp_trl.data.task import choose_task
@@ -107,7 +107,7 @@ class Study:
             _write_split(settings, rows, parts, table)
         launch.state().wait_for_everyone()
         task = choose_task(settings.task, settings.prompt_template)
-        self.splits = by_split(fill_context(read_posts(table), {}, task=task), settings.seed)
+        self.splits = by_split(fill_context(read_examples(table), {}, task=task), settings.seed)
         self.split, self.scored_rows = settings.report_split, list(self.splits[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
         if any(parse_spec(spec).trained_as == "dip" for spec in specs):

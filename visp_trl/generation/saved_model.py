@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.images import load_image
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
@@ -139,7 +139,7 @@ def generate_for_table(
     job = TableJob(data, output, overwrite, model.name, model.reward, model.reward_options, extractors)
     required = ("image", "target") if model.processor.needs_target else ("image",)
     fields = [name for name in model.processor.prompt_columns if name != "target"]
-    rows = read_posts(data, required, fields=fields, columns=columns, skip_bad_rows=skip_bad_rows)
+    rows = read_examples(data, required, fields=fields, columns=columns, skip_bad_rows=skip_bad_rows)
     if "target" in model.processor.prompt_columns:
         rows = [row | {"target": row.get("target")} for row in rows]
     job.protect_images(rows)

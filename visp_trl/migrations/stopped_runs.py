@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.examples import PAIR, prompt_fields, read_posts
+from visp_trl.data.examples import PAIR, prompt_fields, read_examples
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
 from visp_trl.data.task import bundled_source, load_task, with_bundled_rows
@@ -155,7 +155,9 @@ def _marked_rows(settings: Settings | BaselineSettings) -> list[Row]:
         return []
     fields = prompt_fields(settings) if isinstance(settings, Settings) else ()
     columns = column_map(settings.columns)
-    return read_posts(settings.data, ("image",), fields=fields, columns=columns, skip_bad_rows=settings.skip_bad_rows)
+    return read_examples(
+        settings.data, ("image",), fields=fields, columns=columns, skip_bad_rows=settings.skip_bad_rows
+    )
 
 
 def _readable(*releases: Callable[[], _Data]) -> Iterator[_Data]:

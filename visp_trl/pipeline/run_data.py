@@ -8,7 +8,7 @@ import torch
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import check_usable, choose_extractors
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.examples import prompt_fields, read_posts
+from visp_trl.data.examples import prompt_fields, read_examples
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, split_rows, why_empty
 from visp_trl.data.tables.sources import SPLITS
@@ -30,7 +30,7 @@ def read_generator_rows(
 ) -> list[Row]:
     """Read the rows of `--data`, or else of the demo set."""
     source = settings.data or demo_folder() / "posts.jsonl"
-    return read_posts(
+    return read_examples(
         source,
         required,
         fields=fields,

@@ -6,7 +6,7 @@ from pathlib import Path
 from datasets import DatasetDict
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.rows import to_dataset
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.task import choose_task
@@ -34,7 +34,7 @@ def load_posts(
     Returns:
         A `DatasetDict` of `train`, `validation` and `test`.
     """
-    rows = read_posts(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
+    rows = read_examples(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
     has_task = prompt_template is not None or any(row.get("target") for row in rows)
     task = choose_task(None, prompt_template) if has_task else None
     splits = Splits.of(fill_context(split_rows(rows, seed), {}, task=task))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import table_files
@@ -54,7 +54,7 @@ class EvaluationData:
         """Read the rows, and refuse `outputs` that would replace the table, its images or the prediction `files`."""
         sources: list[str | Path] = [self.source, *files]
         check_outputs(outputs, inputs=[file for source in sources for file in table_files(source)])
-        rows = read_posts(
+        rows = read_examples(
             self.source,
             fields=model.processor.prompt_columns if model else (),
             optional_target=self.optional_target or bool(model and not model.processor.needs_target),

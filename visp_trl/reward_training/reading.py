@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from visp_trl.data.examples import COLUMNS, read_posts
+from visp_trl.data.examples import COLUMNS, read_examples
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.tables.cells import cell_text, fold, id_key, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.numbers import NumberColumn
@@ -56,7 +56,7 @@ def read_judgements(sources: Sequence[str], how: ReadOptions) -> list[Judgement]
     """Read all the tables. Where there are several, one with no `source` column is its own source."""
     mapped = {ours: theirs for ours, theirs in how.columns.items() if how.posts and ours not in _JUDGEMENT_COLUMNS}
     columns = {ours: theirs for ours, theirs in how.columns.items() if ours not in mapped}
-    rows = read_posts(how.posts, ("image",), columns=mapped, skip_bad_rows=how.skip_bad_rows) if how.posts else []
+    rows = read_examples(how.posts, ("image",), columns=mapped, skip_bad_rows=how.skip_bad_rows) if how.posts else []
     examples = {id_key(row["id"]): row for row in rows}
     tables = [(source, _read(source, examples, columns, how)) for source in sources]
     splits = splits_of_tables(sources, [source for source, read in tables if "split" not in read[0].example])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from visp_trl import __version__
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.prompt_templates import with_fields
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import table_files
@@ -56,7 +56,7 @@ def score_table(
         overwrite: Replace a finished output, or another job's part of one.
     """
     job = TableJob(data, output, overwrite, model, specs, reward_options) if output else None
-    rows = read_posts(data, ("text",), columns=columns, skip_bad_rows=skip_bad_rows)
+    rows = read_examples(data, ("text",), columns=columns, skip_bad_rows=skip_bad_rows)
     if model:
         rows = with_fields(rows, load_processor(local_folder(model)).prompt_columns)
     if job:

@@ -10,7 +10,7 @@ from smoke_runs import SMOKE
 
 from visp_trl import load_posts, load_settings
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks import image_copies
 from visp_trl.data.leaks.answers import without_answer_leakage
 from visp_trl.data.splits import why_empty
@@ -29,7 +29,7 @@ def test_comments_on_one_picture_share_a_split(tmp_path):
 
 def test_a_table_with_no_leak_keeps_the_rows_that_it_had_in_format_1(tmp_path):
     path = write_posts(tmp_path, 30)
-    assert fingerprint_splits(load_posts(path, seed=7)) == fingerprint_splits(splits_0_1(read_posts(path), 7))
+    assert fingerprint_splits(load_posts(path, seed=7)) == fingerprint_splits(splits_0_1(read_examples(path), 7))
 
 
 def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
@@ -58,7 +58,7 @@ def test_ocr_text_that_gives_the_comment_away_is_emptied(text, ocr, kept):
 
 
 def test_no_two_demo_pictures_match():
-    hashes = [phash(Image.open(row["image"])) for row in read_posts(demo_folder() / "posts.jsonl")]
+    hashes = [phash(Image.open(row["image"])) for row in read_examples(demo_folder() / "posts.jsonl")]
     assert len(hashes) == 160 and min(first - second for first, second in combinations(hashes, 2)) > 4
 
 
@@ -113,5 +113,5 @@ def test_a_run_with_nothing_to_hold_out_says_why(visp, tmp_path):
     flags = ["--reward", "variety", "--sft_max_steps", 1, "--ppo_max_steps", 0, "--output_dir", tmp_path / "run"]
     log = visp(*SMOKE, "--data", write_posts(tmp_path, 2), *flags).err
     assert "without a report and with no validation" in log and log.count("It has only 2 posts") == 2
-    equal = [row | {"text": "all say the same"} for row in read_posts(write_posts(tmp_path, 12))]
+    equal = [row | {"text": "all say the same"} for row in read_examples(write_posts(tmp_path, 12))]
     assert "its 12 posts form only 1 such group" in why_empty(equal, "test")

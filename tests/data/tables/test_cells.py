@@ -15,7 +15,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS
 from PIL import Image
 
 from visp_trl import UserError, load_posts
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.rows import to_dataset
 from visp_trl.data.tables.arrow import read_hub
 from visp_trl.data.tables.numbers import NumberColumn
@@ -119,8 +119,8 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
 def test_a_sheet_that_lacks_an_optional_column_is_never_dropped(folder):
     full, lacking = [["image", "target", "text"], ["a.png", "t", "x"]], [["image", "text"], ["b.png", "y"]]
     with pytest.raises(UserError, match=r"several sheets with a table \(May, June\)"):
-        read_posts(workbook(folder / "t.xlsx", May=full, June=lacking))
-    rows = read_posts(workbook(folder / "t.xlsx", Train=full, Test=lacking), optional_target=True)
+        read_examples(workbook(folder / "t.xlsx", May=full, June=lacking))
+    rows = read_examples(workbook(folder / "t.xlsx", Train=full, Test=lacking), optional_target=True)
     assert [(row["text"], row["split"]) for row in rows] == [("x", "train"), ("y", "test")]
 
 
@@ -149,7 +149,7 @@ def test_each_cell_keeps_its_type_and_keys_whatever_the_other_rows_hold(folder):
     batch = train[:]
     for name, cells in COLUMNS.items():
         assert json.dumps(batch[name]) == json.dumps(list(train[name])) == json.dumps(cells)
-    for found in (train, train.select([2, 1, 0]).select([2, 1, 0]), *map(read_posts, folder.glob("[st]*"))):
+    for found in (train, train.select([2, 1, 0]).select([2, 1, 0]), *map(read_examples, folder.glob("[st]*"))):
         assert json.dumps([{name: row[name] for name in COLUMNS} for row in found]) == json.dumps(written)
 
 
@@ -157,7 +157,7 @@ def test_each_cell_keeps_its_type_and_keys_whatever_the_other_rows_hold(folder):
 def test_a_lone_held_out_split_keeps_its_name(folder, name, split):
     rows = datasets.Dataset.from_dict({"image": [str(folder / "a.png")]})
     datasets.DatasetDict({name: rows}).save_to_disk(folder / "saved")
-    assert [row.get("split") for row in read_posts(folder / "saved")] == [split]
+    assert [row.get("split") for row in read_examples(folder / "saved")] == [split]
 
 
 def test_a_json_feature_is_decoded_at_any_depth(tmp_path):
@@ -179,7 +179,7 @@ def test_parquet_with_pictures_of_bytes_alone_and_a_map(folder):
     pq.write_table(
         pa.table({"image": [{"bytes": picture}], "counts": counts, "size": [{"bytes": 9}]}), folder / "t.parquet"
     )
-    (row,) = read_posts(folder / "t.parquet")
+    (row,) = read_examples(folder / "t.parquet")
     assert (Path(row["image"]).read_bytes(), row["counts"], row["size"]) == (picture, {"cat": 2}, {"bytes": 9})
 
 
@@ -187,10 +187,10 @@ def test_text_must_be_text_only_where_it_is_read(folder):
     path = write_lines(
         folder / "t.jsonl", [{"image": "a.png", "text": ["one", "two"], "objects": '[{"a": 1, "b": 2}]'}]
     )
-    (row,) = read_posts(path, ("image",))
+    (row,) = read_examples(path, ("image",))
     assert (row["text"], row["objects"]) == (["one", "two"], '[{"a": 1, "b": 2}]')
     with pytest.raises(UserError, match="`text` must be text"):
-        read_posts(path)
+        read_examples(path)
 
 
 def test_a_template_shows_lines_items_and_objects():
@@ -200,18 +200,18 @@ def test_a_template_shows_lines_items_and_objects():
 
 
 def test_nesting_has_a_limit(folder):
-    rows = read_posts(write_lines(folder / "t.jsonl", [{"image": "a.png", "deep": nested(50)}]))
+    rows = read_examples(write_lines(folder / "t.jsonl", [{"image": "a.png", "deep": nested(50)}]))
     assert to_dataset(rows, ["deep"])[0]["deep"] == nested(50)
     for depth in (51, 70, 100_000):
         (folder / "t.jsonl").write_text('{"image": "a.png", "deep": ' + "[" * depth + "]" * depth + "}")
         with pytest.raises(UserError, match=r"line 1.* is nested over the limit of 50"):
-            read_posts(folder / "t.jsonl")
+            read_examples(folder / "t.jsonl")
 
 
 def test_a_wrong_image_folder_is_a_short_message(tmp_path):
     (tmp_path / "t.csv").write_text("image\n" + "".join(f"{number}.png\n" for number in range(500)))
     with pytest.raises(UserError, match=r"(?s)500 of 500 rows.*and 480 more.*the folder may be wrong") as error:
-        read_posts(tmp_path / "t.csv")
+        read_examples(tmp_path / "t.csv")
     assert len(str(error.value).splitlines()) == 23
     assert len(Path(re.search(r"all are in (.*)\)", str(error.value))[1]).read_text().splitlines()) == 500
 
@@ -221,7 +221,7 @@ def test_a_picture_whose_name_starts_with_a_space(folder):
     (folder / "t.csv").write_text("image\n a.png\n b.png\n")
     write_lines(folder / "t.jsonl", [{"image": " a.png"}, {"image": " b.png"}])
     for table in ("t.csv", "t.jsonl"):
-        assert [Path(row["image"]).name for row in read_posts(folder / table)] == [" a.png", "b.png"]
+        assert [Path(row["image"]).name for row in read_examples(folder / table)] == [" a.png", "b.png"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from visp_trl import UserError
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.images import load_image
 from visp_trl.data.tables.reading import read_table
 from visp_trl.data.tables.sources import table_files
@@ -80,21 +80,21 @@ def test_an_imagefolder_with_a_table_in_each_split_or_one_for_all(tmp_path):
         Image.new("RGB", (4, 4)).save(tmp_path / split / "0.png")
         (tmp_path / split / "metadata.csv").write_text("file_name,target,text\n0.png,t,x\n")
     expected = [(str(tmp_path / split / "0.png"), split) for split in ("test", "train")]
-    assert [(row["image"], row["split"]) for row in read_posts(tmp_path)] == expected
+    assert [(row["image"], row["split"]) for row in read_examples(tmp_path)] == expected
     for path in table_files(tmp_path):
         path.unlink()
     (tmp_path / "metadata.csv").write_text("file_name,target,text\ntest/0.png,t,x\ntrain/0.png,t,y\n")
-    assert [(row["image"], row["split"]) for row in read_posts(tmp_path)] == expected
+    assert [(row["image"], row["split"]) for row in read_examples(tmp_path)] == expected
 
 
 def test_a_saved_data_set_is_read_and_its_damage_is_mended_or_named(tmp_path):
     posts = datasets.Dataset.from_dict({"image": [Image.new("RGB", (4, 4), "teal")], "target": ["t"], "text": ["x"]})
     posts.save_to_disk(tmp_path / "one")
     datasets.DatasetDict(train=posts, testing=posts).save_to_disk(tmp_path / "two")
-    (row,) = read_posts(tmp_path / "one")
+    (row,) = read_examples(tmp_path / "one")
     assert "split" not in row
     Path(row["image"]).write_bytes(b"cut")
-    rows = read_posts(tmp_path / "two")
+    rows = read_examples(tmp_path / "two")
     assert [row["split"] for row in rows] == ["train", "test"]
     assert load_image(rows[0]["image"]).getpixel((0, 0)) == (0, 128, 128)
 
@@ -103,4 +103,4 @@ def test_a_saved_data_set_is_read_and_its_damage_is_mended_or_named(tmp_path):
     shard = next(path for path in files if path.suffix == ".arrow")
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(UserError, match="two is a damaged `save_to_disk` folder"):
-        read_posts(tmp_path / "two")
+        read_examples(tmp_path / "two")

@@ -14,7 +14,7 @@ from openpyxl import Workbook
 from PIL import Image
 
 from visp_trl import UserError, load_posts
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.images import load_image
 from visp_trl.data.splits import assign_splits
 from visp_trl.data.tables.arrow import read_hub
@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 def read(folder, text, name="posts.csv", **options):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return read_posts(folder / name, **options)
+    return read_examples(folder / name, **options)
 
 
 def noise(seed):
@@ -87,11 +87,11 @@ def test_files_as_people_save_them(folder, text):
 def test_a_workbook(folder):
     frame, path = pd.read_csv(io.StringIO(CLEAN), dtype=str, na_filter=False), folder / "posts.xlsx"
     frame.to_excel(path, index=False, startrow=2, startcol=1)
-    assert read_posts(path) == read(folder, CLEAN)
+    assert read_examples(path) == read(folder, CLEAN)
     with pd.ExcelWriter(path, mode="a") as book:
         frame.to_excel(book, sheet_name="Old")
     with pytest.raises(UserError, match="several sheets"):
-        read_posts(path)
+        read_examples(path)
     with pytest.raises(UserError, match="not a readable workbook"):
         read(folder, CLEAN, "posts.xlsx")
 
@@ -230,7 +230,7 @@ def test_other_sheets_are_named_and_an_error_cell_is_a_bad_row(folder, caplog):
     lists["A1"], lists.sheet_state, book.active = "train", "hidden", 1
     book.create_sheet("Notes")["A1"] = "Collected in May"
     book.save(folder / "posts.xlsx")
-    rows = read_posts(folder / "posts.xlsx", skip_bad_rows=True)
+    rows = read_examples(folder / "posts.xlsx", skip_bad_rows=True)
     assert [(row["id"], row["text"]) for row in rows] == [("101", "fine")]
     assert "not read: Lists, Notes" in caplog.text and "row 3: `text` holds the spreadsheet error #REF!" in caplog.text
 

@@ -8,7 +8,7 @@ import pytest
 from files import picture, write_lines
 
 from visp_trl import UserError, load_posts
-from visp_trl.data.examples import read_posts
+from visp_trl.data.examples import read_examples
 from visp_trl.data.tables.reading import read_table
 from visp_trl.data.tables.sources import table_files
 
@@ -71,7 +71,7 @@ def test_a_doubt_about_the_split_is_named(tmp_path, columns, doubt):
 
 
 def test_photos_keep_the_split_of_folders_at_any_depth(tmp_path):
-    rows = read_posts(photos(tmp_path, "images/train/cats/a.png", "images/Test set/b.png"))
+    rows = read_examples(photos(tmp_path, "images/train/cats/a.png", "images/Test set/b.png"))
     assert {row["id"]: row["split"] for row in rows} == {"a.png": "train", "b.png": "test"}
 
 
@@ -80,10 +80,10 @@ def test_sidecars_and_our_own_output_leave_a_folder_of_photos_one(tmp_path):
     for name in ("a.jpg.json", "b.json", "a.jpg.supplemental-metadata.json", "metadata.json"):
         (tmp_path / name).write_text('{"title": "a.jpg"}')
     write_lines(tmp_path / "comments.jsonl", [{"id": "a.jpg", "prediction": "nice"}])
-    assert [row["id"] for row in read_posts(tmp_path)] == ["a.jpg", "b.jpg"] and table_files(tmp_path) == []
+    assert [row["id"] for row in read_examples(tmp_path)] == ["a.jpg", "b.jpg"] and table_files(tmp_path) == []
     (tmp_path / "comments.jsonl").write_text('{"photo": "a.jpg"}\n')
     with pytest.raises(UserError, match="has no `image` column"):
-        read_posts(tmp_path)
+        read_examples(tmp_path)
 
 
 def test_a_photos_name_may_start_with_a_space_or_be_latin_1(tmp_path):
