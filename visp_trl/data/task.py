@@ -89,6 +89,8 @@ class Task:
     no_judge_advice: ClassVar[str] = "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
     expects_judge: ClassVar[bool] = False
     """Whether a model card says so if no judge was run."""
+    page_title: ClassVar[str] = "Comments on a picture"
+    """The heading of `visp serve`'s page, where the prompt is the task's own and no template."""
     card_title: ClassVar[str] = "Text for images"
     card_tags: ClassVar[tuple[str, ...]] = ()
     """A model card's Hub tags, beside the algorithm's."""

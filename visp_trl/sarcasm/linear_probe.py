@@ -134,6 +134,7 @@ def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -
 
 
 def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tensor]:
+    """For each prompt, the features of its rated comments, (comments, features). They are cached on disk."""
     store, found = FeatureStore(scorer.policy, scorer.precision, ("probe", scorer.processor.image_settings())), []
     for prompt in tqdm(prompts, desc="Reading rated comments", delay=2):
         texts, processor = [text for text, *_ in prompt["rated"]], scorer.processor
@@ -145,7 +146,7 @@ def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tens
 
 
 def fit_reader(features: Sequence[Tensor], ratings: Sequence[Tensor]) -> Tensor:
-    """`ratings` are (comments, counts). A comment is as good as its worst count, and the mean breaks ties."""
+    """Fit the head to `ratings` of (comments, counts). A comment is as good as its worst count, then its mean."""
     merits = [(counts.amin(1) + counts.mean(1)) / 2 for counts in ratings]
     return fit_head(features, merits, (LIKELIHOODS, features[0].shape[1] - LIKELIHOODS))
 
@@ -173,8 +174,8 @@ def fit_head(features: Sequence[Tensor], ratings: Sequence[Tensor], blocks: Sequ
 
     The features come in `blocks` of so many. Each block gets the same variance, so that a wide one drowns no other.
     """
-    inputs = torch.cat([own - own.mean(0) for own in features]).double()
-    outputs = torch.cat([own - own.mean() for own in ratings]).double()
+    inputs = torch.cat([group - group.mean(0) for group in features]).double()
+    outputs = torch.cat([group - group.mean() for group in ratings]).double()
     widths = torch.tensor(blocks).repeat_interleave(torch.tensor(blocks))
     spread = inputs.std(0, correction=0)
     scale = torch.where(spread > 0, 1 / (spread * widths.sqrt()), 0)

@@ -51,6 +51,7 @@ class Sarcasm(Task):
     judged_quality = "irony"
     no_judge_advice = "Train one with `visp train-judge`, and pass it, or any text classifier, as --judge."
     expects_judge = True
+    page_title = "Sarcastic comments"
     card_title = "Sarcastic comments on images"
     card_tags = ("sarcasm-generation",)
 

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import gradio as gr
 
 from visp_trl.data.images import MAX_BYTES
+from visp_trl.data.task import Task
 from visp_trl.errors import UserError, first_line
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.serving.feedback import FeedbackFile
@@ -57,7 +58,9 @@ class Page:
         with gr.Blocks(title="visp-trl", analytics_enabled=False, fill_width=True) as blocks:
             session = gr.State(Session())
             is_filtered = self.generator.toxicity_filter is not None
-            _html(render("heading", template=self.processor.prompt_template, is_filtered=is_filtered))
+            template = self.processor.prompt_template
+            title = self.processor.task.page_title if template is None else Task.page_title
+            _html(render("heading", title=title, template=template, is_filtered=is_filtered))
             with gr.Row():
                 with gr.Column(scale=2, min_width=280):
                     image = _html(_image_box(0), "picture.js", max_bytes=MAX_BYTES)
