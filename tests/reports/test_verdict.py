@@ -4,7 +4,7 @@ import json
 import re
 import tracemalloc
 from statistics import fmean
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -15,7 +15,7 @@ from pytest import approx
 from smoke_runs import SMOKE
 
 from visp_trl.data.descriptions import description_card
-from visp_trl.data.task import Task, load_task
+from visp_trl.data.task import HIGHER, TASKS, Metric, Task, Term, load_task
 from visp_trl.evaluation import scorers
 from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.glossary import glossary
@@ -94,6 +94,29 @@ def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
     (finding,) = findings(report, "picture")
     assert finding.tone == "note" and finding.claim.startswith("It uses the description: ")
     assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
+
+
+class Slogans(Task):
+    name = "slogans"
+    terms = MappingProxyType({"brevity": Term("Brevity score", "Minus the characters.", HIGHER)})
+
+    def metrics(self, rows, rewards):
+        return {"brevity": Metric(lambda texts: [-len(text) for text in texts], "by counting"), "rhyme": "Not yet."}
+
+    def baselines(self, rows, training):
+        return {"stock": ["Simply the best."] * len(rows)}
+
+
+def test_a_new_task_brings_its_metrics_and_baselines_to_the_stored_report(photos, tmp_path, monkeypatch):
+    monkeypatch.setitem(TASKS, Slogans.name, f"{__name__}:Slogans")
+    predictions = Predictions(
+        {"model": ["Buy it."] * 12}, [[Candidate("Buy it.")]] * 12, None, Metadata(policy="A stand-in"), Slogans.name
+    )
+    report = reported(predictions, photos, tmp_path)
+    stored = Report.model_validate_json((tmp_path / "report.json").read_text())
+    assert stored == report and "brevity" in stored.headline
+    assert findings(stored, "floor")[0].claim.endswith("it wins on the Brevity score.")
+    assert "Not yet." in (tmp_path / "report.html").read_text()
 
 
 def test_a_short_answer_that_training_has_too_is_no_copy(posts, tmp_path):
