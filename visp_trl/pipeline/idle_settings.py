@@ -227,7 +227,7 @@ def _idle_in_saved_policy(settings: Settings) -> Iterator[Idle]:
 
 
 def _unlike(names: Iterable[str], settings: Settings, saved: Mapping[str, Any]) -> list[str]:
-    def unordered(value: Any) -> Any:
+    def unordered(value: object) -> object:
         return set(value) if isinstance(value, list) else value
 
     values = flatten(as_kept(settings))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig
 from transformers import set_seed
 
 from visp_trl.errors import UserError
@@ -40,7 +41,7 @@ from visp_trl.settings.schema import TOXICITY_MODEL, LoRASettings, PolicySetting
 logger = logging.getLogger(__name__)
 
 
-def starting_policy(settings: Settings) -> tuple[Any, PolicyProcessor]:
+def starting_policy(settings: Settings) -> tuple[Policy, PolicyProcessor]:
     """Load the policy that the run starts from, a base model or `--sft_model`, and its processor."""
     set_seed(settings.seed)
     if settings.load_in_4bit and not settings.use_peft:
@@ -67,7 +68,7 @@ def kept_limits(settings: Settings, saved: PolicyProcessor) -> dict[str, int]:
     return {name: getattr(saved, name) for name in LIMITS if name not in settings.given}
 
 
-def policy_after_sft(settings: Settings, sft: Path) -> Any:
+def policy_after_sft(settings: Settings, sft: Path) -> Policy:
     """Load the policy that SFT saved, ready for the RL stage."""
     if settings.use_peft:
         return load_adapted(sft, _held_in(settings), _needs_value_head(settings))
@@ -82,7 +83,7 @@ def policy_before_rl(settings: Settings) -> Policy | None:
     return load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
 
 
-def peft_config(settings: LoRASettings) -> Any:
+def peft_config(settings: LoRASettings) -> PeftConfig | None:
     """Build PEFT's config from the LoRA settings, or None if the run trains no adapters."""
     if not settings.use_peft:
         return None
@@ -92,7 +93,7 @@ def peft_config(settings: LoRASettings) -> Any:
     return get_peft_config(ModelConfig(**flags | {"lora_target_modules": settings.lora_target_modules or None}))
 
 
-def check_policy(settings: Settings, policy: Any, processor: PolicyProcessor) -> None:
+def check_policy(settings: Settings, policy: Policy, processor: PolicyProcessor) -> None:
     """Refuse settings that this policy cannot be trained or exported with."""
     check_operators()
     policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)

@@ -135,7 +135,7 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
     gc.collect()  # a trainer is full of cycles, and holds a policy
 
 
-def stand_in(completions: Sequence[str], **_: Any) -> list[float]:
+def stand_in(completions: Sequence[str], **_: object) -> list[float]:
     """Score completions in place of the run's rewards, which may not be trained yet, or may cost money."""
     return [(place + 1) / len(completions) for place in range(len(completions))]
 
@@ -150,7 +150,7 @@ class _TrialRollout(Rollout):
 class LossTrial(PPOTrainer):
     """An RL trainer that takes no step, and only tries copies of the losses. Its policy is thrown away afterwards."""
 
-    caches_images = False  # a picture's states depend, in their last bits, on its batch
+    caches_images = False  # an image's states depend, in their last bits, on its batch
 
     def __init__(self, *args: Any, aux_losses: Sequence[AuxLoss], **options: Any) -> None:
         self.tried = [loss if loss.module is None else copy.deepcopy(loss) for loss in aux_losses]

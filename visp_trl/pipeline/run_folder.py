@@ -250,7 +250,7 @@ def _write_record(
     write_json(folder / RECORD, record | {"settings": flatten(settings)})
 
 
-def note(folder: Path, **entries: Any) -> None:
+def note(folder: Path, **entries: object) -> None:
     """Set entries of `run.json`, even of a damaged one."""
     write_json(folder / RECORD, read_record(folder) | entries)
 
