@@ -11,6 +11,7 @@ from visp_trl.hub.card_data import training_data
 from visp_trl.hub.cards import policy_card
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.loading import policy_summary
+from visp_trl.scoring.ranker import SavedReward
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_the_card_of_a_stock_model():
 
 def test_users_text_stays_text_in_the_card(run):
     hostile = "x\n```\n# Heading <img src=a> ![a](b)\n"
-    ranker = [{"name": hostile, "kind": "plugin", "weight": 1}]
+    ranker = [SavedReward(name=hostile, kind="plugin", weight=1)]
     card = policy_card(policy_summary(run / "model"), tiny_policy()[1], load_settings(columns=[hostile]), ranker, None)
     page = MarkdownIt().render(card)
     assert "&lt;img src=a&gt;" in page and "<img" not in page and "<h1>Heading" not in page

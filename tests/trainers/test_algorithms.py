@@ -199,6 +199,7 @@ def test_a_comment_that_no_reward_scores_ranks_last(posts):
     assert [candidate.score for candidate in generator.batch(posts[:1], k=3)[0]] == [-1, -2, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
 def test_accumulating_gradients_equals_one_large_batch(tmp_path, posts, algorithm):
     def weights(batch_size, accumulation):
@@ -269,6 +270,7 @@ def test_the_only_scored_comment_of_a_prompt_has_no_advantage(tmp_path, posts):
     assert one_rollout(trainer, posts[:2]).loss_mask.any(-1).tolist() == [[False] * 3, [True] * 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS[1:])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, posts, algorithm):
     def trained(folder, resume):

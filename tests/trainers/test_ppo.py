@@ -83,6 +83,7 @@ def test_losses_and_gradients_equal_those_of_stock_parts(tmp_path, posts):
     assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["bart", "t5"])
 @pytest.mark.parametrize("lora", [None, LoraConfig(lora_dropout=0.5, init_lora_weights=False)], ids=["full", "lora"])
 def test_with_dropout_and_no_learning_the_ratio_is_1_and_the_kl_0(tmp_path, posts, text, lora):
@@ -128,6 +129,7 @@ def test_degenerate_rollouts_stay_finite(tmp_path, posts, estimator, case):
         assert logged(trainer, "loss/contrastive") == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"estimator": "gae"}, {"best_only": True, "ce_reduction": "sum"}], ids=str)
 def test_accumulating_gradients_equals_one_large_batch(tmp_path, posts, options):
     def weights(batch_size, accumulation):

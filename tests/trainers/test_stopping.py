@@ -120,6 +120,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "reference.safetensors", "optimizer.pt", "trainer_state.json"])
 @pytest.mark.parametrize(
     ("harm", "has_checksums"), [(truncate, True), (truncate, False), (flip_a_bit, True), (os.remove, True)]

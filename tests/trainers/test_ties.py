@@ -61,6 +61,7 @@ def test_only_what_rounding_separates_is_made_equal():
         assert settle((1, distinct), (0, [1e9, 1e9])) == distinct
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [*PPO_KINDS, *({"algorithm": name} for name in ("grpo", "dpo", "best_of_n"))], ids=str
 )
@@ -84,6 +85,7 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
     assert rollout.loss_mask.any() and not rollout.advantages.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "options", "reason"),
     [
@@ -150,6 +152,7 @@ def test_patience_counts_across_a_resume_and_a_mended_reward_starts_again(tmp_pa
     assert last_checkpoint(tmp_path) is None and (tmp_path / "checkpoint-2/model.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_1", [False, True])
 def test_a_resume_remembers_that_rewards_differed(tmp_path, posts, format_1):
     def at_first(completions, trainer_state, **_):
