@@ -11,6 +11,7 @@ from visp_trl import (
     load_posts,
     load_settings,
 )
+from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.image_copies import perceptual_hashes
 from visp_trl.data.leaks.left_out import without_learnt
@@ -19,7 +20,7 @@ from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.task import load_task
 from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
-from visp_trl.migrations.tables import demo_folder_0_1, read_rows_0_1, read_rows_0_2
+from visp_trl.migrations.tables import read_rows_0_1, read_rows_0_2
 from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.sarcasm.migrations import detector_data_0_1
@@ -49,7 +50,7 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
     rows = read_lines(write_posts(tmp_path, 2))
     rows[0]["text"], rows[1]["text"] = "\u2060 so\u00a0काम ", "so काम"
     rows += [rows[0] | {"id": "other vowel", "text": "so कीम"}]
-    read = read_rows_0_1(write_lines(tmp_path / "t.jsonl", rows), {}, False)
+    read = read_rows_0_1(load_settings("smoke", data=write_lines(tmp_path / "t.jsonl", rows)))
     assert [row["text"] for row in read] == ["\u2060 so\u00a0काम", "so काम", "so कीम"]
     other = [read[0] | {"id": word, "text": word} for word in ("first", "second")]
     assert [len(split) for split in splits_0_1(read + other, 0).values()] == [3, 1, 1]
@@ -57,7 +58,7 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
 
 @pytest.mark.slow
 def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
-    old = demo_folder_0_1()
+    old = demo_folder(with_wallpaper=False)
     posts = splits_0_1(read_examples(old / "posts.jsonl"), 42)
     labelled = detector_data_0_1(load_settings("smoke"), [])
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
@@ -90,7 +91,7 @@ def test_a_run_of_0_2_goes_on_with_its_rows_and_its_model_is_scored_on_its_split
 def test_a_run_of_0_2_that_was_training_on_held_out_rows_stops(tmp_path):
     rows = [row | {"subset": "train" if at < 20 else "test"} for at, row in enumerate(varied_answers(tmp_path))]
     data = write_lines(tmp_path / "t.jsonl", rows)
-    old = released_splits(split_rows_0_2(read_rows_0_2(data, {}, False), 42))
+    old = released_splits(split_rows_0_2(read_rows_0_2(load_settings("smoke", data=data)), 42))
     run = stopped_in_format_1(tmp_path / "run", data=old)
     with pytest.raises(UserError, match=r"was training on \d+ rows that you held out"):
         inputs_of(data=data, reward=["variety"], prompt_parts=[], output_dir=run)

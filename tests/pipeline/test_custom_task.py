@@ -14,7 +14,7 @@ from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.prompt_templates import checked_template
-from visp_trl.data.task import choose_task
+from visp_trl.data.task import choose_task, reported_task
 from visp_trl.pipeline import task
 from visp_trl.policies.loading import load_processor
 from visp_trl.serving.feedback import FeedbackFile
@@ -126,7 +126,13 @@ def test_dip_stays_only_if_the_task_asks_for_it(config, changes, reward):
 
 def test_a_fields_name_does_not_make_a_task_sarcastic():
     assert choose_task(None, "Describe the iron {sarcasm_level}.").name == "custom"
-    assert choose_task(None, "Describe it.", ["dip"]).name == "sarcasm"
+
+
+def test_a_detector_words_the_report_unless_the_task_is_named():
+    described = choose_task(None, "Describe it.")
+    assert reported_task(described, ["dip"], is_named=False).name == "sarcasm"
+    assert reported_task(described, ["dip"], is_named=True).name == "custom"
+    assert reported_task(described, ["variety"], is_named=False).name == "custom"
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ class Slogans(Task):
 def test_a_new_task_brings_its_metrics_and_baselines_to_the_stored_report(photos, tmp_path, monkeypatch):
     monkeypatch.setitem(TASKS, Slogans.name, f"{__name__}:Slogans")
     predictions = Predictions(
-        {"model": ["Buy it."] * 12}, [[Candidate("Buy it.")]] * 12, None, Metadata(policy="A stand-in"), Slogans.name
+        {"model": ["Buy it."] * 12}, [[Candidate("Buy it.")]] * 12, None, Metadata(policy="A stand-in"), Slogans()
     )
     report = reported(predictions, photos, tmp_path)
     stored = Report.model_validate_json((tmp_path / "report.json").read_text())

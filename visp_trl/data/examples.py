@@ -10,7 +10,7 @@ from visp_trl.data.tables.cells import fold, is_blank
 from visp_trl.data.tables.photos import is_photo_folder, read_photos
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
-from visp_trl.settings.schema import PARTS, RunSettings, Settings
+from visp_trl.settings.schema import PARTS, Section, Settings
 
 REQUIRED = ("image", "target", "text")
 """What every row of the paper's task has."""
@@ -55,8 +55,8 @@ def read_examples(
     )
 
 
-def prompt_fields(settings: RunSettings) -> list[str]:
-    """The table's columns that the run's template names. A detector's run has no template."""
+def prompt_fields(settings: Section) -> list[str]:
+    """The table's columns that the run's template names. A detector's run and a baseline have none."""
     template = settings.prompt_template if isinstance(settings, Settings) else None
     return [name for name in template_fields(template or "") if name not in PARTS]
 

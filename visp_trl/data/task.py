@@ -75,6 +75,8 @@ class Task:
     """The table where `--data` is not given. None is the demo set."""
     default_rewards: ClassVar[tuple[str, ...]] = ()
     """A `SPEC[=WEIGHT]` for each reward, where `--reward` is not given."""
+    detector_kinds: ClassVar[frozenset[str]] = frozenset()
+    """The kinds of reward that pay for this task alone. See `reported_task`."""
     bundled_data: ClassVar[Mapping[str, BundledData]] = {}
     """By the values of `--written_set`, the data that comes with the task's own prompt."""
     hides_answers: ClassVar[bool] = False
@@ -95,13 +97,8 @@ class Task:
     card_tags: ClassVar[tuple[str, ...]] = ()
     """A model card's Hub tags, beside the algorithm's."""
 
-    def matches(self, template: str | None, reward_kinds: Collection[str]) -> bool:
-        """Whether a run or a model that names no task is one of this task.
-
-        Args:
-            template: Its prompt template, if it has one.
-            reward_kinds: The kinds of its rewards, as `ranker.json` stores them.
-        """
+    def matches(self, template: str | None) -> bool:
+        """Whether a run or a model that names no task, and has this prompt template or none, is one of this task."""
         return False
 
     def prompt(self, row: Row) -> str:
@@ -168,20 +165,31 @@ def load_task(name: str = DEFAULT_TASK) -> Task:
     return resolve_name(TASKS[name])()
 
 
-def choose_task(name: str | None, template: str | None, reward_kinds: Collection[str] = ()) -> Task:
-    """The task of a run, a model or an evaluation.
+def choose_task(name: str | None, template: str | None) -> Task:
+    """The task of a run or of a loaded model, each of which asks once and passes the result on.
 
     Args:
         name: What `--task` gave, if anything.
         template: The prompt template, if there is one.
-        reward_kinds: The kinds of the rewards. They have a say only in how a model is reported on.
 
     Returns:
         The named task; else the first in `TASKS` that matches; else the plain `Task`.
     """
     if name:
         return load_task(name)
-    return next((task for task in map(load_task, TASKS) if task.matches(template, reward_kinds)), load_task(Task.name))
+    return next((task for task in map(load_task, TASKS) if task.matches(template)), load_task(Task.name))
+
+
+def reported_task(task: Task, reward_kinds: Collection[str], *, is_named: bool) -> Task:
+    """The task whose terms a model's report and card use: its own, unless another's detector pays for its prompt.
+
+    Args:
+        task: The model's.
+        reward_kinds: The kinds of its rewards, as `ranker.json` stores them.
+        is_named: Whether `--task` chose it, in which case the rewards have no say.
+    """
+    paid_for = (other for other in map(load_task, TASKS) if other.detector_kinds.intersection(reward_kinds))
+    return task if is_named else next(paid_for, task)
 
 
 def bundled_source(settings: PolicySettings) -> BundledData | None:

@@ -30,7 +30,7 @@ from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
 from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.launch import refuse_sharding_launcher
-from visp_trl.migrations.stopped_runs import resumed_baseline_splits
+from visp_trl.migrations.stopped_runs import resumed_run_splits
 from visp_trl.models.pretrained import public_name
 from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
@@ -129,7 +129,7 @@ def _load_splits(settings: BaselineSettings, recorded: str | None, device: torch
     rows = read_examples(source, REQUIRED, columns=column_map(settings.columns), skip_bad_rows=settings.skip_bad_rows)
     extractors = run_extractors(settings, settings.prompt_parts, rows)
     splits = by_split(fill_context(rows, extractors, device, task=load_task()), settings.seed)
-    return resumed_baseline_splits(splits, recorded, settings, extractors, device)
+    return resumed_run_splits(splits, recorded, settings, extractors, device)
 
 
 def _is_fine_tuned(settings: BaselineSettings) -> bool:

@@ -14,7 +14,7 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.data.examples import REQUIRED, read_examples
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import by_split
-from visp_trl.data.task import choose_task
+from visp_trl.data.task import Task, choose_task
 from visp_trl.errors import UserError
 from visp_trl.generation.completions import Completions, generate_completions, prepare_rows
 from visp_trl.generation.selection import Candidate, filter_toxic, rank
@@ -99,14 +99,13 @@ class Study:
         rows = read_generator_rows(settings, REQUIRED)
         _check_cases(settings, case_settings, rows)
 
-        table = self.folder / "split.jsonl"
+        table, task = self.folder / "split.jsonl", choose_task(settings.task, settings.prompt_template)
         if launch.state().is_main_process:
             inputs = [path for case in (settings, *case_settings) for path in named_inputs(flatten(case))]
             check_study_outputs(self.folder, inputs + [row["image"] for row in rows])
             parts = [part for part in PARTS if any(part in case.prompt_parts for case in case_settings)]
-            _write_split(settings, rows, parts, table)
+            _write_split(settings, task, rows, parts, table)
         launch.state().wait_for_everyone()
-        task = choose_task(settings.task, settings.prompt_template)
         self.splits = by_split(fill_context(read_examples(table), {}, task=task), settings.seed)
         self.split, self.scored_rows = settings.report_split, list(self.splits[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
@@ -260,7 +259,7 @@ def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> No
     check_outputs(files, inputs=inputs)
 
 
-def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], table: Path) -> None:
+def _write_split(settings: Settings, task: Task, rows: list[Row], parts: Sequence[str], table: Path) -> None:
     splits = by_split(rows, settings.seed)
     if not len(splits[settings.report_split]):
         raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
@@ -270,7 +269,6 @@ def _write_split(settings: Settings, rows: list[Row], parts: Sequence[str], tabl
     # Every case's parts are extracted before any training. They stay in the cache and out of the table, which would
     # otherwise change when a case is added.
     fill_context(splits.rows, run_extractors(settings, parts, rows), device, task=None)
-    task = choose_task(settings.task, settings.prompt_template)
     text = json_lines(fill_context(splits.rows, shared, device, task=task))
     existing = table.read_text(encoding="utf-8", errors="replace") if table.exists() else None
     if existing != text and not (existing and is_earlier_study_table(table, existing, settings, shared, device)):

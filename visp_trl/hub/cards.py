@@ -8,7 +8,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from visp_trl.data.rows import Row
-from visp_trl.data.task import Task, choose_task
+from visp_trl.data.task import Task, reported_task
 from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.hub.card_data import training_data
 from visp_trl.models.hub_ids import HubId
@@ -63,7 +63,7 @@ def policy_card(
     uses_detector |= any(parse_spec(spec).trained_as == DETECTOR for spec in settings.reward)
     # The report also knows of a detector that was given by its folder.
     kinds = [DETECTOR] if uses_detector or (report and report.sarcasm) else []
-    task = choose_task(processor.task_name, processor.prompt_template, kinds)
+    task = reported_task(processor.task, kinds, is_named=bool(processor.task_name))
     models = {"policy": policy.description, "ranked by": [f"{entry.name} x {entry.weight}" for entry in ranker]}
     tags = [*task.card_tags, "sft" if settings.ppo.skipped else settings.algorithm]
     shown = public_settings(settings)

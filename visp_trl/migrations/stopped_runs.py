@@ -17,8 +17,7 @@ from visp_trl.data.task import bundled_source, load_task, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
-from visp_trl.migrations.tables import read_rows_0_1, read_rows_0_2
-from visp_trl.settings.baselines import BaselineSettings
+from visp_trl.migrations.tables import JobSettings, read_rows_0_1, read_rows_0_2
 from visp_trl.settings.loading import column_map
 from visp_trl.settings.schema import RunSettings, Settings
 from visp_trl.storage import json_lines
@@ -29,9 +28,9 @@ _Data = TypeVar("_Data", bound=Mapping[str, list[Row]])
 
 
 def resumed_run_splits(
-    splits: Splits, recorded: str | None, settings: Settings, extractors: Mapping[str, str], device: torch.device
+    splits: Splits, recorded: str | None, settings: JobSettings, extractors: Mapping[str, str], device: torch.device
 ) -> Splits:
-    """The splits with which a run goes on.
+    """The splits with which a run or a baseline goes on.
 
     Args:
         splits: What this release makes of the run's data.
@@ -44,34 +43,17 @@ def resumed_run_splits(
         An earlier release's splits of the same data if they have the recorded fingerprint, and otherwise `splits`.
     """
     fill = partial(fill_context, extractors=extractors, device=device)
-    resumed = as_recorded(
-        recorded,
-        splits,
-        lambda: released_splits(fill(with_bundled_rows(run_rows_0_2(settings), settings), task=load_task())),
-        lambda: splits_0_1(fill(_rows_0_1(settings), task=None), settings.seed),
-    )
-    if resumed is not splits:
-        refuse_held_out(resumed.train, _marked_rows(settings), settings.output_dir)
-    return resumed
-
-
-def resumed_baseline_splits(
-    splits: Splits,
-    recorded: str | None,
-    settings: BaselineSettings,
-    extractors: Mapping[str, str],
-    device: torch.device,
-) -> Splits:
-    """As `resumed_run_splits`, for `visp baselines`."""
-    fill = partial(fill_context, extractors=extractors, device=device)
 
     def in_0_2() -> Splits:
-        rows = read_rows_0_2(settings.data, column_map(settings.columns), settings.skip_bad_rows)
-        return released_splits(split_rows_0_2(fill(rows, task=load_task()), settings.seed))
+        rows = run_rows_0_2(settings)
+        if isinstance(settings, Settings):
+            rows = with_bundled_rows(rows, settings)
+        return released_splits(fill(rows, task=load_task()))
 
-    resumed = as_recorded(
-        recorded, splits, in_0_2, lambda: splits_0_1(fill(_rows_0_1(settings), task=None), settings.seed)
-    )
+    def in_0_1() -> Splits:
+        return splits_0_1(fill(read_rows_0_1(settings), task=None), settings.seed)
+
+    resumed = as_recorded(recorded, splits, in_0_2, in_0_1)
     if resumed is not splits:
         refuse_held_out(resumed.train, _marked_rows(settings), settings.output_dir)
     return resumed
@@ -119,28 +101,18 @@ def refuse_held_out(trained: Iterable[Row], marked: Iterable[Row], folder: str |
 
 def run_splits_0_1(settings: RunSettings) -> Splits:
     """A run's splits in 0.1.0, with no image context filled in."""
-    return splits_0_1(_rows_0_1(settings), settings.seed)
+    return splits_0_1(read_rows_0_1(settings), settings.seed)
 
 
-def run_rows_0_2(settings: RunSettings) -> list[Row]:
+def run_rows_0_2(settings: JobSettings) -> list[Row]:
     """A run's rows with their split in 0.2.0, before any bundled data joined them."""
     source = bundled_source(settings) if isinstance(settings, Settings) and settings.data is None else None
     if source and source.rows:
         return split_rows_0_2(source.rows(), settings.seed)
-    rows = read_rows_0_2(
-        settings.data,
-        column_map(settings.columns),
-        settings.skip_bad_rows,
-        prompt_fields(settings),
-        settings.optional_target,
-    )
+    rows = read_rows_0_2(settings)
     if isinstance(settings, Settings) and _trained_on_every_pair(rows, settings):
         return [row | {"split": "train"} for row in rows]
     return split_rows_0_2(rows, settings.seed)
-
-
-def _rows_0_1(settings: RunSettings | BaselineSettings) -> list[Row]:
-    return read_rows_0_1(settings.data, column_map(settings.columns), settings.skip_bad_rows)
 
 
 def _trained_on_every_pair(rows: Sequence[Row], settings: Settings) -> bool:
@@ -149,15 +121,12 @@ def _trained_on_every_pair(rows: Sequence[Row], settings: Settings) -> bool:
     return has_pairs and not (settings.ppo.skipped or settings.reward or {"text", "split"} & rows[0].keys())
 
 
-def _marked_rows(settings: Settings | BaselineSettings) -> list[Row]:
+def _marked_rows(settings: JobSettings) -> list[Row]:
     """The user's table as it is read today. Bundled data has no split that a release could have missed."""
     if not settings.data:
         return []
-    fields = prompt_fields(settings) if isinstance(settings, Settings) else ()
-    columns = column_map(settings.columns)
-    return read_examples(
-        settings.data, ("image",), fields=fields, columns=columns, skip_bad_rows=settings.skip_bad_rows
-    )
+    fields, columns = prompt_fields(settings), column_map(settings.columns)
+    return read_examples(settings.data, ["image"], fields=fields, columns=columns, skip_bad_rows=settings.skip_bad_rows)
 
 
 def _readable(*releases: Callable[[], _Data]) -> Iterator[_Data]:

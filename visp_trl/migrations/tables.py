@@ -1,43 +1,37 @@
 """Read tables as 0.1.0 and 0.2.0 did, since a job that one of them stopped is known by its rows."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from visp_trl.data.demo import demo_folder
-from visp_trl.data.examples import COLUMNS, REQUIRED, columns_to_fill, read_records
+from visp_trl.data.examples import COLUMNS, REQUIRED, columns_to_fill, prompt_fields, read_records
 from visp_trl.data.rows import Row, clean_rows, object_names
 from visp_trl.data.tables.cells import FormattedValue
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.tables.user_split import without_inferred_splits
+from visp_trl.settings.baselines import BaselineSettings
+from visp_trl.settings.loading import column_map
+from visp_trl.settings.schema import RunSettings
+
+JobSettings = RunSettings | BaselineSettings
 
 _RECORD = "_record"
 
 
-def demo_folder_0_1() -> Path:
-    """The demo set of 0.1.0, whose images have no wallpaper."""
-    return demo_folder(with_wallpaper=False)
+def read_rows_0_1(settings: JobSettings) -> list[Row]:
+    """The rows of a job's table as 0.1.0 read them, or those of its demo set, whose images had no wallpaper."""
+    table = settings.data or demo_folder(with_wallpaper=False) / "posts.jsonl"
+    records = released_records(lambda: read_table(table, REQUIRED, COLUMNS, column_map(settings.columns)))
+    return with_texts_as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=settings.skip_bad_rows))
 
 
-def read_rows_0_1(source: str | Path | None, columns: Mapping[str, str], skip_bad_rows: bool) -> list[Row]:
-    """A table's rows, or the demo set's, as 0.1.0 read them."""
-    table = source or demo_folder_0_1() / "posts.jsonl"
-    records = released_records(lambda: read_table(table, REQUIRED, COLUMNS, columns))
-    return with_texts_as_typed(records, lambda: clean_rows(records, REQUIRED, skip_bad_rows=skip_bad_rows))
-
-
-def read_rows_0_2(
-    source: str | Path | None,
-    columns: Mapping[str, str],
-    skip_bad_rows: bool,
-    fields: Collection[str] = (),
-    optional_target: bool = False,
-) -> list[Row]:
-    """A table's rows, or the demo set's, as 0.2.0 read them."""
-    table = source or demo_folder() / "posts.jsonl"
-    records = released_records(lambda: read_records(table, ("image",), fields, columns))
-    filled = [*columns_to_fill(table, records, fields, optional_target), *(set(fields) - {"target"})]
-    return clean_rows(records, filled, skip_bad_rows=skip_bad_rows)
+def read_rows_0_2(settings: JobSettings) -> list[Row]:
+    """The rows of a job's table, or of the demo set, as 0.2.0 read them."""
+    table, fields = settings.data or demo_folder() / "posts.jsonl", prompt_fields(settings)
+    records = released_records(lambda: read_records(table, ("image",), fields, column_map(settings.columns)))
+    filled = columns_to_fill(table, records, fields, isinstance(settings, RunSettings) and settings.optional_target)
+    return clean_rows(records, [*filled, *(set(fields) - {"target"})], skip_bad_rows=settings.skip_bad_rows)
 
 
 def released_records(read: Callable[[], Sequence[Record]]) -> list[Record]:

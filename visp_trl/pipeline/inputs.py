@@ -90,6 +90,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
 
     # The models, each tried on that data.
     policy, processor = starting_policy(settings)
+    processor.task = run_task
     logger.info("Policy: %s.", policy.describe())
     check_policy(settings, policy, processor)
     _check_rows(rows, processor, settings, table.has_pairs)

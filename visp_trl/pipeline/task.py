@@ -29,8 +29,9 @@ def with_task(settings: Settings) -> tuple[Settings, Task]:
     template = None if settings.prompt_template is None else checked_template(settings.prompt_template)
     settings = settings.model_copy(update={"prompt_template": template})
     if settings.sft_model:
-        settings = _as_in_sft_model(settings, settings.sft_model)
-    task = choose_task(settings.task, settings.prompt_template)
+        settings, task = _as_in_sft_model(settings, settings.sft_model)
+    else:
+        task = choose_task(settings.task, settings.prompt_template)
     changes: dict[str, Any] = {"data": settings.data or task.default_data}
     if settings.written_set != "none" and (settings.prompt_template is not None or not task.bundled_data):
         logger.info("The package's comments and ratings are for its own prompt, so this task goes without them.")
@@ -40,7 +41,7 @@ def with_task(settings: Settings) -> tuple[Settings, Task]:
     return settings.model_copy(update=changes), task
 
 
-def _as_in_sft_model(settings: Settings, sft_model: str) -> Settings:
+def _as_in_sft_model(settings: Settings, sft_model: str) -> tuple[Settings, Task]:
     processor = load_processor(sft_model)
     limits = kept_limits(settings, processor)
     if goes_on_from_format_1(settings):  # it began with the model's limits, whatever it was given
@@ -55,7 +56,7 @@ def _as_in_sft_model(settings: Settings, sft_model: str) -> Settings:
             f"--sft_model {sft_model} keeps its task, `{processor.task.name}`. Drop --task, or start from a base model."
         )
     kept = {"prompt_template": processor.prompt_template, "task": settings.task or processor.task_name}
-    return settings.model_copy(update=limits | kept)
+    return settings.model_copy(update=limits | kept), processor.task
 
 
 def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:

@@ -14,7 +14,7 @@ from visp_trl.data.leaks.left_out import NOTHING_LEFT_OUT, LeftOut
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.reading import read_table
-from visp_trl.data.task import Task, choose_task, load_task
+from visp_trl.data.task import Task, load_task, reported_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.scorers import detector_in
@@ -58,8 +58,9 @@ class Predictions:
     detector: ModelReward | None = None
     """A reward model that the task may use as a metric."""
     metadata: Metadata = field(default_factory=Metadata)
-    task_name: str | None = None
-    """What `--task` was for the model, if anything."""
+    model_task: Task = field(default_factory=load_task)
+    is_task_named: bool = False
+    """Whether `--task` chose the model's task."""
     provenance: Provenance = field(default_factory=Provenance)
     """What the subject and its rewards were trained on."""
     left_out: LeftOut = NOTHING_LEFT_OUT
@@ -72,7 +73,9 @@ class Predictions:
         """The task to score for. Files name none, and the default one has a target and a reference in every row."""
         if not (self.metadata.policy or self.detector or (having(rows, "target") & having(rows, "text")).all()):
             return load_task(Task.name)
-        return choose_task(self.task_name, self.metadata.prompt_template, [self.detector.kind] if self.detector else [])
+        return reported_task(
+            self.model_task, [self.detector.kind] if self.detector else [], is_named=self.is_task_named
+        )
 
 
 def model_predictions(
@@ -119,7 +122,7 @@ def model_predictions(
         metadata.changed_by_shuffling = float(np.mean(changes))
     systems = {name: [candidates[0].text for candidates in ranked[name]] for name in ranked}
     detector = detector_in(generator.ranker, training_reward)
-    predictions = Predictions(systems, ranked["model"], detector, metadata, processor.task_name)
+    predictions = Predictions(systems, ranked["model"], detector, metadata, processor.task, bool(processor.task_name))
 
     if (reward := training_reward or generator.ranker) and not having(rows, "text").all():
         texts = {name: _drawn_by_lot(ranked[name], seed) for name in ranked}

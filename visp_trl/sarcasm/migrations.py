@@ -21,7 +21,7 @@ from visp_trl.data.splits import Splits
 from visp_trl.data.tables.reading import Record
 from visp_trl.migrations.splits import matcher_0_1, matcher_0_2, released_splits, split_rows_0_2, splits_0_1
 from visp_trl.migrations.stopped_runs import as_recorded, refuse_held_out, run_rows_0_2, run_splits_0_1
-from visp_trl.migrations.tables import demo_folder_0_1, released_records, with_texts_as_typed
+from visp_trl.migrations.tables import released_records, with_texts_as_typed
 from visp_trl.sarcasm import synthetic
 from visp_trl.sarcasm.dip import data
 from visp_trl.sarcasm.extra_text import MAX_WORDS, as_posts, content_phrases, subjects
@@ -73,7 +73,9 @@ def resumed_rated_prompts(
 
 def detector_data_0_1(settings: RunSettings, held_out: Sequence[Row]) -> Splits:
     """DIP's splits in 0.1.0, where any picture could be borrowed and only training lost the `held_out` posts."""
-    records, borrowers, pool = _labelled_records(settings.reward_data or demo_folder_0_1() / "labelled.jsonl", settings)
+    records, borrowers, pool = _labelled_records(
+        settings.reward_data or demo_folder(with_wallpaper=False) / "labelled.jsonl", settings
+    )
     choice = random.Random(settings.seed).choice
     for record in borrowers:
         record.cells.update(image=choice(pool), borrowed=True)

@@ -15,7 +15,6 @@ from visp_trl.settings.schema import Settings
 
 TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
 
-_DETECTOR_KINDS = {"dip", "dip_logit"}
 _PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
 # On a few hundred posts, chance alone parts the two detectors by a few hundredths.
 _HACKING_GAP = 0.1
@@ -26,6 +25,7 @@ class Sarcasm(Task):
 
     name = "sarcasm"
     default_rewards = ("dip",)
+    detector_kinds = frozenset({"dip", "dip_logit"})
     bundled_data: ClassVar[Mapping[str, BundledData]] = {
         "scenes": BundledData(
             "visp-trl's written set `scenes`: descriptions that stand in for photos, with model-written comments",
@@ -55,9 +55,9 @@ class Sarcasm(Task):
     card_title = "Sarcastic comments on images"
     card_tags = ("sarcasm-generation",)
 
-    def matches(self, template: str | None, reward_kinds: Collection[str]) -> bool:
-        """Whether the prompt asks for sarcasm, as the paper's does, or a sarcasm detector pays for it."""
-        if template is None or _DETECTOR_KINDS.intersection(reward_kinds):
+    def matches(self, template: str | None) -> bool:
+        """Whether the prompt asks for sarcasm, as the paper's does."""
+        if template is None:
             return True
         wording = " ".join(text for text, *_ in Formatter().parse(template))
         affirmed = re.sub(r"\b(no|not|non|never|without|avoid|don't)\b[^.!?,;]*", "", wording, flags=re.IGNORECASE)
