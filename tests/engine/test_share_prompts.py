@@ -107,6 +107,7 @@ def test_a_language_model_is_the_stock_one(kind):
     assert_same_generation(stock, shared, prompts(), do_sample=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", IMAGE_LAYOUTS)
 def test_a_vision_language_model_is_the_stock_one(kind):
     model, processor = vision_language_model(kind)

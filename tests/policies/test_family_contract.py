@@ -65,6 +65,7 @@ def test_a_row_scores_the_same_alone_and_sees_its_own_picture(family, rows):
     ).abs().max() > 1e-4
 
 
+@pytest.mark.slow
 def test_sampled_and_rescored_logprobs_agree_and_no_control_token_is_drawn(family, rows):
     policy, processor = FAMILIES[family](frozen=True, max_new_tokens=40)
     policy.set_value_head(True)
@@ -92,6 +93,7 @@ def test_with_dropout_and_no_learning_the_ratio_is_1_and_the_kl_0(family, rows, 
     assert logged(trainer, "logprob_gap") == approx([0], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"k": 1}, {"top_k": 1, "estimator": "gae"}], ids=["k = 1", "identical"])
 def test_degenerate_rollouts_stay_finite(family, rows, tmp_path, options):
     trainer = ppo_trainer(tmp_path, rows, length_reward, FAMILIES[family](frozen=True), max_steps=1, **SMALL | options)
@@ -141,6 +143,7 @@ def test_an_adapter_goes_from_sft_through_ppo_to_its_export(family, rows, tmp_pa
     assert (exported - scored(*PLAIN[family](frozen=False), short)).abs().max() > 0.01
 
 
+@pytest.mark.slow
 def test_checkpointing_runs_layers_again_and_changes_nothing(family, rows, tmp_path):
     def step(recompute):
         policy, calls = FAMILIES[family](frozen=True), []

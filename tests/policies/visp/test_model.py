@@ -71,6 +71,7 @@ def test_the_image_leaves_the_prompt_at_its_own_positions(posts):
     assert_close(with_image[0], without[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_saving_and_loading_keeps_every_weight_and_the_ties(kind, posts, tmp_path):
     model, processor = tiny_policy(*kind, lively=True)

@@ -55,6 +55,7 @@ def check_against(original, name, posts):
     return processor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_its_own_logits_alone_or_in_a_batch(kind, posts, tmp_path):
     original = tiny_text_model(kind)

@@ -59,6 +59,7 @@ def test_ppo_goes_on_from_another_runs_adapter(vlm_run, visp, tmp_path):
     assert_close(*(load_policy(folder).state_dict() for folder in (vlm_run / "sft", run / "model")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
