@@ -20,12 +20,13 @@ from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import disk_space, partial_output
 from visp_trl.pipeline.policies import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.reward_training.reading import ReadOptions, read_judgements
+from visp_trl.reward_training.reading import read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page, Session
+from visp_trl.settings.reward_training import RewardTrainingSettings
 
 CPU = torch.device("cpu")
 TOXIC = ["rain rain", "more rain", "rain again"]
@@ -138,7 +139,7 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     assert first == {"id": posts[0]["id"], "prediction": "", "withheld": 3, "candidates": []}
     assert second["withheld"] == 1 and {candidate["text"] for candidate in second["candidates"]} == {"so fun", "great"}
 
-    (judgement,) = read_judgements([str(output)], ReadOptions(posts=str(table)))
+    (judgement,) = read_judgements(RewardTrainingSettings(data=[str(output)], output_dir="unused", posts=str(table)))
     assert len(judgement.completions) == 2
     scored = ["--data", table, "--split", "all", "--output_dir"]
     for command in (["rating-sheet"], ["evaluate", *FAST, "toxicity"]):

@@ -14,11 +14,17 @@ from visp_trl.reports.rating_sheets import import_ratings, write_sheet
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
 from visp_trl.reward_training.comparisons import Comparison, compare
 from visp_trl.reward_training.holding_out import split_judgements
-from visp_trl.reward_training.reading import ReadOptions, read_judgements
+from visp_trl.reward_training.reading import read_judgements
+from visp_trl.settings.reward_training import RewardTrainingSettings
+
+
+def judgements_in(*sources, columns=None, skip_bad_rows=False, **settings):
+    given = RewardTrainingSettings(data=list(map(str, sources)), output_dir="unused", **settings)
+    return read_judgements(given, columns, skip_bad_rows)
 
 
 def pairs_of(*sources, **how):
-    judgements = read_judgements([str(source) for source in sources], ReadOptions(**how))
+    judgements = judgements_in(*sources, **how)
     for judgement in judgements:
         judgement.example["split"] = "train"
     return sorted(
@@ -85,7 +91,7 @@ def test_scored_samples_find_their_posts_by_id(posts, tmp_path, total):
     samples = write_lines(tmp_path / "samples.jsonl", [{"id": posts[1]["id"], "candidates": candidates}] * 2)
     assert pairs_of(samples, posts=table) == [(posts[1]["target"], "y", "x")]
     assert pairs_of(samples, posts=table, rating=["Judge"]) == [(posts[1]["target"], "x", "y")]
-    assert read_judgements([str(samples)], ReadOptions(table))[0].example["image"] == posts[1]["image"]
+    assert judgements_in(samples, posts=table)[0].example["image"] == posts[1]["image"]
     with pytest.raises(UserError, match="--posts"):
         pairs_of(samples)
     with pytest.raises(UserError, match="has no post with the id"):
@@ -114,7 +120,7 @@ def test_a_text_stays_on_one_side_and_a_tables_split_is_followed(tmp_path, caplo
     rows = [{"chosen": f"Good {n // 2}{'!' * (n % 2)}", "rejected": f"bad {n}"} for n in range(60)]
 
     def splits():
-        judgements = read_judgements([str(write_lines(tmp_path / "t.jsonl", rows))], ReadOptions())
+        judgements = judgements_in(write_lines(tmp_path / "t.jsonl", rows))
         return [judgement.example["split"] for judgement in split_judgements(judgements, 0)]
 
     drawn = splits()
@@ -126,7 +132,7 @@ def test_a_text_stays_on_one_side_and_a_tables_split_is_followed(tmp_path, caplo
 
 def test_a_picture_stays_on_one_side(posts, tmp_path):
     rows = [{"image": row["image"], "target": n, "chosen": "a", "rejected": "b"} for row in posts[:40] for n in "xy"]
-    split = split_judgements(read_judgements([str(write_lines(tmp_path / "t.jsonl", rows))], ReadOptions()), 0)
+    split = split_judgements(judgements_in(write_lines(tmp_path / "t.jsonl", rows)), 0)
     sides = [
         {judgement.example["image"] for judgement in split if judgement.example["split"] == name}
         for name in ("train", "validation")
@@ -164,7 +170,7 @@ def test_pairs_that_stand_or_fall_together_count_once():
 
 
 def sides(*sources):
-    judgements = split_judgements(read_judgements([str(source) for source in sources], ReadOptions()), 0)
+    judgements = split_judgements(judgements_in(*sources), 0)
     return [judgement.example["split"] for judgement in judgements]
 
 

@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -25,12 +24,9 @@ def accuracy_report(held_out: Sequence[Comparison], scores: Mapping[str, Sequenc
         held_out: The comparisons.
         scores: Under `reward` and `baseline`, a score for every row of those, in order.
     """
-    ends = list(accumulate(len(comparison.rows) for comparison in held_out))
-    spans = [slice(start, end) for start, end in pairwise([0, *ends])]
-    wins = {
-        name: np.array([_wins(comparison, values[span]) for comparison, span in zip(held_out, spans, strict=True)])
-        for name, values in scores.items()
-    }
+    ends = np.cumsum([len(comparison.rows) for comparison in held_out])
+    by_comparison = {name: np.split(np.array(values), ends[:-1]) for name, values in scores.items()}
+    wins = {name: np.array(list(map(_wins, held_out, parts))) for name, parts in by_comparison.items()}
 
     def figures(indices: list[int]) -> dict[str, Any]:
         return _figures([held_out[index] for index in indices], {name: won[indices] for name, won in wins.items()})
@@ -54,15 +50,14 @@ def accuracy_summary(report: Mapping[str, Any], by_source: bool = True) -> str:
     for split, whole in report.items():
         sources = {f"  {name}": part for name, part in whole["sources"].items() if by_source}
         for name, part in [(split, whole), *sources.items()]:
-            lines.append(
-                f"{name}, {part['pairs']} pairs: reward {shown(part['reward'])}, baseline {shown(part['baseline'])}"
-            )
+            reward, baseline = shown(part["reward"]), shown(part["baseline"])
+            lines.append(f"{name}, {part['pairs']} pairs: reward {reward}, baseline {baseline}")
         if not (whole["gain"]["interval"] and whole["gain"]["interval"][0] > 0):
             lines.append(f"The {split} pairs do not show that the reward beats the baseline.")
     return "\n".join(lines)
 
 
-def _wins(comparison: Comparison, scores: Sequence[float]) -> float:
+def _wins(comparison: Comparison, scores: np.ndarray) -> float:
     """The number of pairs that the scores put in the right order. A tie counts a half."""
     return sum((1 + np.sign(scores[better] - scores[worse])) / 2 for better, worse in comparison.pairs)
 
@@ -72,9 +67,8 @@ def _figures(comparisons: Sequence[Comparison], wins: Mapping[str, np.ndarray]) 
     pairs = np.bincount(groups, [len(comparison.pairs) for comparison in comparisons])
     totals = {name: np.bincount(groups, won) for name, won in wins.items()}
     gain = ratio(totals["reward"] - totals["baseline"], pairs)
-    spread = (
-        interval(gain.resampled(resample_counts(len(pairs), seed=0))) if len(pairs) >= _FEWEST_TO_RESAMPLE else None
-    )
+    is_enough = len(pairs) >= _FEWEST_TO_RESAMPLE
+    spread = interval(gain.resampled(resample_counts(len(pairs), seed=0))) if is_enough else None
     return {
         "pairs": int(pairs.sum()),
         "independent_groups": len(pairs),

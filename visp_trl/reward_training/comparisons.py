@@ -4,17 +4,15 @@ import logging
 import math
 import random
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import permutations
 from statistics import fmean
 from typing import TypeVar
 
 from visp_trl.data.rows import Row
-from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.reward_training.holding_out import linked
 from visp_trl.reward_training.reading import Judgement
-from visp_trl.storage import digest
 
 logger = logging.getLogger(__name__)
 
@@ -57,17 +55,11 @@ def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | 
     """
     by_example: dict[Hashable, list[Judgement]] = defaultdict(list)
     for index, (judgement, group) in enumerate(zip(judgements, groups or linked(judgements), strict=True)):
-        shares_a_prompt = judgement.about and (judgement.example.get("image") or not judgement.is_pair)
+        example, is_pair = judgement.example | {"linked_group": group}, judgement.is_pair
+        shares_a_prompt = judgement.about and (judgement.image or not is_pair)
         key = judgement.about if shares_a_prompt else index
-        grouped = Judgement(
-            judgement.example | {"linked_group": group}, judgement.completions, judgement.is_pair, judgement.about
-        )
-        by_example[
-            key,
-            judgement.is_pair,
-            judgement.example["split"],
-            judgement.example["source"] if judgement.is_pair else None,
-        ].append(grouped)
+        source = example["source"] if is_pair else None
+        by_example[key, is_pair, example["split"], source].append(replace(judgement, example=example))
     rng, comparisons = random.Random(seed), []
     lone: dict[Hashable, list[tuple[Row, float]]] = defaultdict(list)
     for judged in by_example.values():
@@ -77,9 +69,8 @@ def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | 
             comparisons += [_of_ratings(part) for part in _random_parts(rated, _MOST_COMPLETIONS, rng)]
         else:
             lone[judged[0].example["split"], judged[0].example["source"]] += rated
-    comparisons += [
-        _of_ratings(part) for rated in lone.values() for part in _random_parts(rated, _LONE_COMPLETIONS, rng)
-    ]
+    for rated in lone.values():
+        comparisons += [_of_ratings(part) for part in _random_parts(rated, _LONE_COMPLETIONS, rng)]
     if tied := sum(len(made.rows) for made in comparisons if not made.pairs):
         logger.warning("%d comments are left out, since none that they are compared with is better or worse.", tied)
     return [made for made in comparisons if made.pairs]
@@ -91,17 +82,14 @@ def _mean_ratings(judgements: Sequence[Judgement]) -> list[tuple[Row, float]]:
         for text, rating in judgement.completions:
             ratings[text].append(rating)
             sources.setdefault(text, judgement.example["source"])
-    return [
-        (judgements[0].example | {"text": text, "source": sources[text]}, fmean(given))
-        for text, given in ratings.items()
-    ]
+    example = judgements[0].example
+    return [(example | {"text": text, "source": sources[text]}, fmean(given)) for text, given in ratings.items()]
 
 
 def _of_ratings(rated: Sequence[tuple[Row, float]]) -> Comparison:
     ratings = [round(rating, 9) for _, rating in rated]  # two means of equal ratings may differ in their last bit
-    pairs = [
-        (better, worse) for better, worse in permutations(range(len(rated)), 2) if ratings[better] > ratings[worse]
-    ]
+    ordered_pairs = permutations(range(len(rated)), 2)
+    pairs = [(better, worse) for better, worse in ordered_pairs if ratings[better] > ratings[worse]]
     return Comparison([row for row, _ in rated], pairs)
 
 
@@ -121,9 +109,3 @@ def _random_parts(items: list[Item], most: int, rng: random.Random) -> Iterator[
 def rows_of(comparisons: Sequence[Comparison]) -> list[Row]:
     """The rows of all the comparisons, in order."""
     return [row for comparison in comparisons for row in comparison.rows]
-
-
-def fingerprint_comparisons(comparisons: Sequence[Comparison], extractors: Mapping[str, str]) -> str:
-    """A hash of what a job learns from, by which it knows its data again."""
-    pairs = [comparison.pairs for comparison in comparisons]
-    return digest(with_image_hashes(rows_of(comparisons)), pairs, list(extractors))

@@ -3,25 +3,79 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.context.specs import choose_extractors, shareable
+from visp_trl.context.specs import choose_extractors
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row
+from visp_trl.data.tables.sources import table_files
 from visp_trl.data.text import plain_text
 from visp_trl.errors import UserError
-from visp_trl.reward_training.comparisons import Comparison, compare
-from visp_trl.reward_training.holding_out import split_judgements
-from visp_trl.reward_training.reading import Judgement
+from visp_trl.jobs.fingerprints import with_image_hashes
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.reward_training.comparisons import Comparison, rows_of
+from visp_trl.reward_training.reading import Judgement, read_judgements
 from visp_trl.settings.reward_training import RewardTrainingSettings
 from visp_trl.settings.schema import PARTS
+from visp_trl.storage import digest
 
 logger = logging.getLogger(__name__)
 
 
-def has_images(examples: Sequence[Row], template: str | None) -> bool:
+Sides = tuple[list[Comparison], list[Comparison]]
+"""The comparisons to train on, and those that are held out."""
+
+
+class RewardData:
+    """The judgements of `--data`, read and checked.
+
+    Args:
+        settings: The command's.
+        extractors: The tool for each part of the prompt that the user named one for.
+        device: Where those tools run.
+        **table_options: `columns` and `skip_bad_rows`.
+    """
+
+    def __init__(
+        self, settings: RewardTrainingSettings, extractors: dict[str, str], device: torch.device, **table_options: Any
+    ) -> None:
+        self.settings, self.device, self.table_options = settings, device, table_options
+        tables = [file for source in (*settings.data, settings.posts) if source for file in table_files(source)]
+        check_outputs(folders=[settings.output_dir], inputs=[*tables, settings.model])
+        judgements = read_judgements(settings, **table_options)
+        check_outputs(folders=[settings.output_dir], inputs=[judgement.image for judgement in judgements])
+        examples = [judgement.example for judgement in judgements]
+        self.has_images = _has_images(examples, settings.prompt_template)
+        self.extractors = _prompt_extractors(examples, settings.prompt_template, extractors) if self.has_images else {}
+        self.judgements = self.with_context(judgements)
+
+    def with_context(self, judgements: Sequence[Judgement]) -> list[Judgement]:
+        """Fill in the OCR text, captions or objects that the examples lack."""
+        rows = fill_context([judgement.example for judgement in judgements], self.extractors, self.device, task=None)
+        return [replace(judgement, example=row) for judgement, row in zip(judgements, rows, strict=True)]
+
+    def by_side(self, comparisons: Sequence[Comparison]) -> Sides:
+        """Part the comparisons by their split, and refuse data that leaves a side empty."""
+        training = [comparison for comparison in comparisons if comparison.split == "train"]
+        held_out = [comparison for comparison in comparisons if comparison.split != "train"]
+        if not (training and held_out):
+            raise UserError(
+                f"No pair of a better and a worse comment is left to {'hold out' if training else 'train on'}. Rows "
+                "that share a picture, or without pictures a text, stay on one side. Add rows that differ in those, "
+                "and in their ratings."
+            )
+        return training if self.settings.keep_spelling else _differing_in_words(training), held_out
+
+    def fingerprint(self, comparisons: Sequence[Comparison]) -> str:
+        """A hash of what a job learns from, by which it knows its data again."""
+        pairs = [comparison.pairs for comparison in comparisons]
+        return digest(with_image_hashes(rows_of(comparisons)), pairs, list(self.extractors))
+
+
+def _has_images(examples: Sequence[Row], template: str | None) -> bool:
     """Whether the reward model will read images. Refuses a mixture, and a template that the data cannot fill."""
     without = [example["id"] for example in examples if not example.get("image")]
     if 0 < len(without) < len(examples):
@@ -37,50 +91,12 @@ def has_images(examples: Sequence[Row], template: str | None) -> bool:
     return not without
 
 
-def prompt_extractors(examples: Sequence[Row], template: str | None, given: Mapping[str, str]) -> dict[str, str]:
+def _prompt_extractors(examples: Sequence[Row], template: str | None, given: Mapping[str, str]) -> dict[str, str]:
     """The prompt's parts, each with the tool that reads it where an example lacks it."""
     if template is not None:
-        parts = [name for name in template_fields(template) if name in PARTS]
-    else:
-        parts = [
-            part
-            for part in PARTS
-            if part in given or (part == "ocr" and any(example.get(part) for example in examples))
-        ]
-    return choose_extractors(parts, given, examples)
-
-
-def saved_extractors(extractors: Mapping[str, str]) -> dict[str, str]:
-    return {part: shareable(spec) for part, spec in extractors.items()}
-
-
-def with_context(
-    judgements: Sequence[Judgement], extractors: Mapping[str, str], device: torch.device
-) -> list[Judgement]:
-    """Fill in the OCR text, captions or objects that the examples lack."""
-    examples = fill_context([judgement.example for judgement in judgements], extractors, device, task=None)
-    return [replace(judgement, example=example) for judgement, example in zip(judgements, examples, strict=True)]
-
-
-def training_and_held_out(
-    judgements: Sequence[Judgement], settings: RewardTrainingSettings
-) -> tuple[list[Comparison], list[Comparison]]:
-    return by_side(compare(split_judgements(judgements, settings.seed), settings.seed), settings)
-
-
-def by_side(
-    comparisons: Sequence[Comparison], settings: RewardTrainingSettings
-) -> tuple[list[Comparison], list[Comparison]]:
-    """Part the comparisons into those to train on and those that are held out."""
-    training = [comparison for comparison in comparisons if comparison.split == "train"]
-    held_out = [comparison for comparison in comparisons if comparison.split != "train"]
-    if not (training and held_out):
-        raise UserError(
-            f"No pair of a better and a worse comment is left to {'hold out' if training else 'train on'}. Rows that "
-            "share a picture, or without pictures a text, stay on one side. Add rows that differ in those, and in "
-            "their ratings."
-        )
-    return training if settings.keep_spelling else _differing_in_words(training), held_out
+        return choose_extractors([name for name in template_fields(template) if name in PARTS], given, examples)
+    has_ocr = any(example.get("ocr") for example in examples)
+    return choose_extractors([part for part in PARTS if part in given or (part == "ocr" and has_ocr)], given, examples)
 
 
 def _differing_in_words(training: list[Comparison]) -> list[Comparison]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -14,6 +15,9 @@ from visp_trl.errors import UserError
 from visp_trl.reward_training.reading import Judgement
 
 logger = logging.getLogger(__name__)
+
+TextKeys = Callable[[Judgement], Sequence[Hashable]]
+"""Gives a key for each completion of a judgement. Two that have the same key count as one text."""
 
 
 def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgement]:
@@ -27,32 +31,51 @@ def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgeme
         )
     if "train" in named and not held_out:
         logger.warning("The data's split has only train posts, so a fifth of them are held out.")
+    placed = with_splits(judgements, linked(judgements), seed, keeps_given=bool(held_out))
+    originals = {judgement.image for judgement in placed if judgement.image and judgement.example["split"] != "train"}
+    paths = [judgement.image for judgement in placed if judgement.image]
+    kept = without_leaks(placed, set(compress(paths, copies_of(originals, paths))), _text_keys)
+    before, after = _training_completions(placed), _training_completions(kept)
+    why = "left out, for sharing a picture or a text with held-out ones"
+    if 2 * after < before:
+        raise UserError(
+            f"{before - after} of the {before} training comments would be {why}. Correct the data's split, or remove "
+            "it to get one with no leak."
+        )
+    if after < before:
+        logger.warning("%d training comments are %s.", before - after, why)
+    return kept
+
+
+def with_splits(judgements: Sequence[Judgement], groups: list[int], seed: int, keeps_given: bool) -> list[Judgement]:
+    """Draw a side for each group of judgements. With `keeps_given`, a judgement that has a `split` keeps it."""
     placed = []
-    for judgement, drawn in zip(judgements, assign_splits(linked(judgements), seed), strict=True):
-        split = judgement.example.get("split") if held_out else None
+    for judgement, drawn in zip(judgements, assign_splits(groups, seed), strict=True):
+        split = judgement.example.get("split") if keeps_given else None
         example = judgement.example | {"split": split or ("train" if drawn == "train" else "validation")}
         placed.append(replace(judgement, example=example))
-    return _without_leaks(placed)
+    return placed
 
 
-def linked(judgements: Sequence[Judgement]) -> list[int]:
-    """Number the judgements, so that those which are not independent of one another share a number."""
-    return linked_by_keys(judgements, image_groups, _text_keys)
+def _text_keys(judgement: Judgement) -> list[Hashable]:
+    """Key each completion by its text, and a short one by its question too: as an answer to another it is no copy."""
+    asked = judgement.about and judgement.about[1]
+    return [(text_key(text), asked if is_short(text, judgement.example) else None) for text, _ in judgement.completions]
 
 
-def linked_by_keys(
+def linked(
     judgements: Sequence[Judgement],
-    group_images: Callable[[Sequence[str]], list[int]],
-    text_keys: Callable[[Judgement], Sequence[Hashable]],
+    group_images: Callable[[Sequence[str]], list[int]] = image_groups,
+    text_keys: TextKeys = _text_keys,
 ) -> list[int]:
-    """`linked`, with the given rules for when two images or two texts are the same."""
-    paths = [judgement.example["image"] for judgement in judgements if judgement.example.get("image")]
+    """Number the judgements, so that those which are not independent of one another share a number."""
+    paths = [judgement.image for judgement in judgements if judgement.image]
     images = dict(zip(paths, group_images(paths), strict=True))
     groups, first = DisjointSet(range(len(judgements))), dict[Hashable, int]()
     for index, judgement in enumerate(judgements):
         keys: list[Hashable] = [judgement.about] if judgement.about else []
-        if judgement.example.get("image"):
-            keys.append(images[judgement.example["image"]])
+        if judgement.image:
+            keys.append(images[judgement.image])
         elif judgement.is_pair or not judgement.about:  # a stock phrase among a model's samples would link all examples
             keys += text_keys(judgement)
         for key in keys:
@@ -60,41 +83,18 @@ def linked_by_keys(
     return [groups[index] for index in range(len(judgements))]
 
 
-def _text_keys(judgement: Judgement) -> list[Hashable]:
-    """A short answer to another question is no copy."""
-    asked = judgement.about and judgement.about[1]
-    return [(text_key(text), asked if is_short(text, judgement.example) else None) for text, _ in judgement.completions]
-
-
-def _without_leaks(judgements: list[Judgement]) -> list[Judgement]:
+def without_leaks(judgements: Sequence[Judgement], held_out_images: set[str], text_keys: TextKeys) -> list[Judgement]:
     """Drop the training completions that share an image, or without images a text, with a held-out one."""
-    held_out = [judgement for judgement in judgements if judgement.example["split"] != "train"]
-    texts = {key for judgement in held_out for key in _text_keys(judgement)}
-    paths = [judgement.example["image"] for judgement in judgements if judgement.example.get("image")]
-    originals = {judgement.example["image"] for judgement in held_out if judgement.example.get("image")}
-    shown = dict(zip(paths, copies_of(originals, paths), strict=True))
+    texts = {key for judgement in judgements if judgement.example["split"] != "train" for key in text_keys(judgement)}
     kept = []
     for judgement in judgements:
-        completions, image = judgement.completions, judgement.example.get("image")
-        if judgement.example["split"] == "train" and image:
-            completions = [] if shown[image] else completions
-        elif judgement.example["split"] == "train":
-            completions = [
-                rated for rated, key in zip(completions, _text_keys(judgement), strict=True) if key not in texts
-            ]
-        if len(completions) > judgement.is_pair:
+        completions, trains = judgement.completions, judgement.example["split"] == "train"
+        if trains and not judgement.image:
+            completions = list(compress(completions, (key not in texts for key in text_keys(judgement))))
+        if len(completions) > judgement.is_pair and not (trains and judgement.image in held_out_images):
             kept.append(replace(judgement, completions=completions))
-    before, after = (
-        sum(len(judgement.completions) for judgement in rows if judgement.example["split"] == "train")
-        for rows in (judgements, kept)
-    )
-    if 2 * after < before:
-        raise UserError(
-            f"{before - after} of the {before} training comments would be left out, for sharing a picture or a text "
-            "with held-out ones. Correct the data's split, or remove it to get one with no leak."
-        )
-    if after < before:
-        logger.warning(
-            "%d training comments are left out, for sharing a picture or a text with held-out ones.", before - after
-        )
     return kept
+
+
+def _training_completions(judgements: Sequence[Judgement]) -> int:
+    return sum(len(judgement.completions) for judgement in judgements if judgement.example["split"] == "train")

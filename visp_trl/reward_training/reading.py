@@ -1,25 +1,29 @@
-"""Read pairs, ratings and scored samples, each as completions on an example."""
+"""Read pairs, ratings, rating sheets and scored samples, each as completions on an example."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from visp_trl.data.examples import COLUMNS, read_examples
+from visp_trl.data.examples import COLUMNS, PAIR, read_examples
+from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import Row, clean_rows
 from visp_trl.data.tables.cells import cell_text, fold, id_key, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.tables.user_split import splits_of_tables
 from visp_trl.errors import UserError
-from visp_trl.reward_training.rating_sheets import is_sheet_folder, sheet_records
+from visp_trl.migrations.tables import fill_rated_texts
+from visp_trl.reports.rating_sheets import KEY, SHEET
+from visp_trl.settings.reward_training import RewardTrainingSettings
+from visp_trl.storage import check_format, read_json
 
 logger = logging.getLogger(__name__)
 
-_PAIR = ("chosen", "rejected")
-_JUDGEMENT_COLUMNS = (*_PAIR, "rating", "score", "candidates", "source")
+_RATINGS = "ratings.json"
+_JUDGEMENT_COLUMNS = (*PAIR, "rating", "score", "candidates", "source")
 
 Rated = tuple[str, float]
 """A completion and its rating."""
@@ -37,28 +41,21 @@ class Judgement:
     about: tuple[str, str] | None
     """A key that the judgements of one example share: its table and its columns. None if the row names none."""
 
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """How to read the tables, as the flags of the same names say."""
-
-    posts: str | None = None
-    """The table of the examples that the data names by id."""
-    rating: Sequence[str] = ()
-    fields: Sequence[str] = ()
-    """The columns of a prompt template."""
-    no_pictures: bool = False
-    columns: Mapping[str, str] = field(default_factory=dict)
-    skip_bad_rows: bool = False
+    @property
+    def image(self) -> str | None:
+        return self.example.get("image")
 
 
-def read_judgements(sources: Sequence[str], how: ReadOptions) -> list[Judgement]:
-    """Read all the tables. Where there are several, one with no `source` column is its own source."""
-    mapped = {ours: theirs for ours, theirs in how.columns.items() if how.posts and ours not in _JUDGEMENT_COLUMNS}
-    columns = {ours: theirs for ours, theirs in how.columns.items() if ours not in mapped}
-    rows = read_examples(how.posts, ("image",), columns=mapped, skip_bad_rows=how.skip_bad_rows) if how.posts else []
+def read_judgements(
+    settings: RewardTrainingSettings, columns: Mapping[str, str] | None = None, skip_bad_rows: bool = False
+) -> list[Judgement]:
+    """Read all the tables of `--data`. Where there are several, one with no `source` column is its own source."""
+    sources, posts, columns = settings.data, settings.posts, columns or {}
+    of_posts = {ours: theirs for ours, theirs in columns.items() if posts and ours not in _JUDGEMENT_COLUMNS}
+    of_data = {ours: theirs for ours, theirs in columns.items() if ours not in of_posts}
+    rows = read_examples(posts, ("image",), columns=of_posts, skip_bad_rows=skip_bad_rows) if posts else []
     examples = {id_key(row["id"]): row for row in rows}
-    tables = [(source, _read(source, examples, columns, how)) for source in sources]
+    tables = [(source, _read(source, examples, settings, of_data, skip_bad_rows)) for source in sources]
     splits = splits_of_tables(sources, [source for source, read in tables if "split" not in read[0].example])
     for source, read in tables:
         default = Path(source).name if len(sources) > 1 else None
@@ -68,51 +65,48 @@ def read_judgements(sources: Sequence[str], how: ReadOptions) -> list[Judgement]
     return [judgement for _, read in tables for judgement in read]
 
 
-def _read(source: str, examples: Mapping[str, Row], columns: Mapping[str, str], how: ReadOptions) -> list[Judgement]:
-    names, is_sheet = [fold(name) for name in how.rating], is_sheet_folder(source)
-    if is_sheet:
-        records, names = sheet_records(Path(source).expanduser(), names), ["rating"]
+def _read(
+    source: str, examples: dict[str, Row], settings: RewardTrainingSettings, columns: dict[str, str], skip_bad: bool
+) -> list[Judgement]:
+    """Read one table. `examples` are those of `--posts`, by id."""
+    names = [fold(name) for name in settings.rating]
+    if is_sheet := Path(source, KEY).expanduser().is_file():
+        records, names = _sheet_records(Path(source).expanduser(), names), ["rating"]
     else:
         records = read_table(source, (), (*COLUMNS, *_JUDGEMENT_COLUMNS, "prompt", *names), columns)
     header = {name for record in records for name in record.cells}
-    is_pairs, is_samples = set(_PAIR) <= header, "candidates" in header
+    is_pairs, is_samples = set(PAIR) <= header, "candidates" in header
     if not (is_pairs or is_samples):
         names = _rating_columns(source, header | ({"text"} if examples else set()), names)
-    if "image" not in header and (is_samples or is_sheet) and not (examples or how.no_pictures):
+    if "image" not in header and (is_samples or is_sheet) and not (examples or settings.no_pictures):
         raise UserError(f"{source} names its posts by id. Give their table with --posts, or pass --no_pictures.")
     is_joined = bool(examples) and "id" in header and "image" not in header
     if examples and not header & {"id", "image"}:
-        raise UserError(f"{source} has no `id` column, by which to find its posts in {how.posts}.")
+        raise UserError(f"{source} has no `id` column, by which to find its posts in {settings.posts}.")
 
     ratings = [NumberColumn(name, [record.cells.get(name) for record in records]) for name in names]
+    fields = template_fields(settings.prompt_template or "")
 
     def finish(row: Row) -> None:
         row["post_id"] = row.get("post_id") or row["id"]
         if is_joined and row["post_id"] not in examples:
-            raise UserError(f"{how.posts} has no post with the id {row['post_id']}")
+            raise UserError(f"{settings.posts} has no post with the id {row['post_id']}")
         if is_pairs:
-            row["comments"] = [(_text(name, row[name]), float(name == "chosen")) for name in _PAIR]
+            row["comments"] = [(_text(name, row[name]), float(name == "chosen")) for name in PAIR]
+        elif is_samples:
+            row["comments"] = _samples(row["candidates"], names)
         else:
-            row["comments"] = _samples(row["candidates"], names) if is_samples else _rated(row, ratings)
-        shown = [row.get(name) or None for name in ("image", "target", "prompt", *how.fields)]
+            rating = _mean_rating(row, ratings)
+            row["comments"] = [] if rating is None else [(row["text"], rating)]
+        shown = [row.get(name) or None for name in ("image", "target", "prompt", *fields)]
         shown += [row["post_id"]] if is_samples or is_sheet else []
         row["about"] = (source, repr(shown)) if any(shown) else None
-        if how.no_pictures:
+        if settings.no_pictures:
             row["image"] = None
 
-    # Many rows may be about one example, so its id is kept apart from the row's.
-    for record in records:
-        cell = record.cells.pop("id", None)
-        post_id = None if is_blank(cell) else id_key(cell)
-        example = examples.get(post_id or "", {}) if is_joined else {}
-        given = {
-            name: cell
-            for name, cell in record.cells.items()
-            if cell is not None or name not in example or name in names
-        }
-        record.cells = {name: cell for name, cell in example.items() if name != "id"} | given | {"post_id": post_id}
-    required = _PAIR if is_pairs else ("candidates",) if is_samples else ("text",)
-    rows = clean_rows(_with_known_splits(records, is_joined), required, skip_bad_rows=how.skip_bad_rows, finish=finish)
+    _join(records, examples if is_joined else {}, names)
+    required = PAIR if is_pairs else ("candidates",) if is_samples else ("text",)
+    rows = clean_rows(records, required, skip_bad_rows=skip_bad, finish=finish)
     if unrated := sum(not row["comments"] for row in rows):
         if unrated == len(rows):
             raise UserError(f"No comment in {source} has a rating. Rate some, or name the rating with --rating.")
@@ -120,17 +114,24 @@ def _read(source: str, examples: Mapping[str, Row], columns: Mapping[str, str], 
     return [Judgement(_example(row), row["comments"], is_pairs, row["about"]) for row in rows if row["comments"]]
 
 
-def _with_known_splits(records: list[Record], is_joined: bool) -> list[Record]:
-    """A row whose example is unknown is refused for that, and not for the split that it therefore lacks."""
-    if is_joined and any(record.cells.get("split") for record in records):
+def _join(records: list[Record], examples: Mapping[str, Row], rating_names: Sequence[str]) -> None:
+    """Give each record the columns of its example, whose id becomes its `post_id`, since many records may share it."""
+    for record in records:
+        id_cell = record.cells.pop("id", None)
+        post_id = None if is_blank(id_cell) else id_key(id_cell)
+        example = {name: cell for name, cell in examples.get(post_id or "", {}).items() if name != "id"}
+        inherited = example.keys() - rating_names
+        given = {name: cell for name, cell in record.cells.items() if cell is not None or name not in inherited}
+        record.cells = example | given | {"post_id": post_id}
+    # A row whose example is unknown is refused for that, and not for the split that it therefore lacks.
+    if examples and any(record.cells.get("split") for record in records):
         for record in records:
             if "image" not in record.cells:
                 record.cells["split"] = "train"
-    return records
 
 
 def _example(row: Row) -> Row:
-    dropped = (*_PAIR, "candidates", "comments", "about", "post_id", "text")
+    dropped = (*PAIR, "candidates", "comments", "about", "post_id", "text")
     return {name: cell for name, cell in row.items() if name not in dropped} | {"id": row["post_id"]}
 
 
@@ -147,17 +148,31 @@ def _rating_columns(source: str, header: set[str], asked: list[str]) -> list[str
     return names
 
 
-def _rated(row: Row, columns: Sequence[NumberColumn]) -> list[Rated]:
-    rating = _mean_rating(row, columns)
-    return [] if rating is None else [(row["text"], rating)]
+def _sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
+    """Read a rating sheet's results. A `rating` is the mean over the raters and `criteria`, by default all of them."""
+    results = read_json(folder / _RATINGS) if (folder / _RATINGS).exists() else {}
+    if "items" not in results:
+        raise UserError(f"{folder} holds no ratings of single comments. Run `visp import-ratings {folder} SHEET...`.")
+    check_format(results["format_version"], folder / _RATINGS)
+    if unknown := [name for name in criteria if name not in results["criteria"]]:
+        raise UserError(f"--rating names `{unknown[0]}`, but {folder} has ratings of {', '.join(results['criteria'])}.")
+    criteria, items = criteria or list(results["criteria"]), read_json(folder / KEY)["items"]
+    if results["items"].keys() != items.keys():
+        raise UserError(f"{folder / _RATINGS} is of another sheet. Run `visp import-ratings` again.")
+    fill_rated_texts(items, folder / SHEET)
+    records = []
+    for item, entry in items.items():
+        given = results["items"][item]
+        rating = fmean(given[name] for name in criteria) if given.keys() >= set(criteria) else None
+        cells = entry.get("post", {}) | {"id": entry["id"], "text": entry.get("text"), "rating": rating}
+        if cells["text"]:
+            records.append(Record(f"{folder} item {item}", folder.absolute(), cells))
+    return records
 
 
 def _samples(candidates: Any, names: Sequence[str]) -> list[Rated]:
     """Read scored candidates. `visp generate` calls the total `score`, and a run's samples call it `reward`."""
-    if not (
-        isinstance(candidates, list)
-        and all(isinstance(candidate, dict) and "text" in candidate for candidate in candidates)
-    ):
+    if not isinstance(candidates, list) or not all(isinstance(entry, dict) and "text" in entry for entry in candidates):
         raise UserError("`candidates` is not a list of comments with their scores")
     rated = []
     for candidate in candidates:
