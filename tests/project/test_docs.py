@@ -103,7 +103,7 @@ def test_every_command_in_the_manual_parses():
 
 def test_every_flag_in_the_manual_exists():
     known = {"--version", *OTHERS_FLAGS}
-    for _, add_flags, _ in _COMMANDS.values():
+    for add_flags, _ in _COMMANDS.values():
         add_flags(parser := _Parser())
         known |= parser._option_string_actions.keys()
     pages = [page for page in PAGES if page != "docs/performance.md"]

@@ -1,7 +1,6 @@
 """Flags that several commands take."""
 
-import argparse
-from argparse import ArgumentParser
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
@@ -12,71 +11,66 @@ from visp_trl.settings.loading import flat_fields, presets
 from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
 
-class _Once(argparse.Action):
+class _Once(Action):
     """Refuses a flag that is given twice, where argparse would drop all but the last mapping."""
 
-    def __call__(
-        self, parser: ArgumentParser, namespace: argparse.Namespace, values: object, flag: object = None
-    ) -> None:
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, values: object, flag: object = None) -> None:
         if getattr(namespace, self.dest, None) is not None:
             parser.error(f"{flag} is given twice. Put everything in one mapping, as in '{{first: ..., second: ...}}'")
         setattr(namespace, self.dest, values)
 
 
+_PARSING: dict[Any, dict[str, Any]] = {
+    list: {"nargs": "*", "action": "extend"},
+    bool: {"nargs": "?", "const": True},
+    dict: {"action": _Once},
+}
+
+
 def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
     """Add a flag for each setting. One that is not given stays unset, so a preset or a saved model decides it."""
     for name, field in fields.items():
+        meaning = str(field.description)
+        if defaults and not field.is_required() and field.default not in (None, [], {}):
+            meaning += f" (default: {field.default})"
         annotation = bool if field.annotation == bool | None else field.annotation
-        options: dict[str, Any] = {}
-        if get_origin(annotation) is list:
-            options = {"nargs": "*", "action": "extend"}
-        elif annotation is bool:
-            options = {"nargs": "?", "const": True}
-        elif get_origin(annotation) is dict:
-            options = {"action": _Once}
-        choices = [
-            choice
-            for kind in (annotation, *get_args(annotation))
-            if get_origin(kind) is Literal
-            for choice in get_args(kind)
-        ]
-        default = (
-            f" (default: {field.default})"
-            if defaults and not field.is_required() and field.default not in (None, [], {})
-            else ""
-        )
-        parser.add_argument(
-            f"--{name}",
-            default=argparse.SUPPRESS,
-            metavar="|".join(choices) or {bool: "BOOL", int: "N", float: "X"}.get(annotation, "VALUE"),  # type: ignore[arg-type]
-            help=f"{field.description}{default}",
-            **options,
-        )
+        options = _PARSING.get(get_origin(annotation) or annotation, {})
+        parser.add_argument(f"--{name}", default=SUPPRESS, metavar=_metavar(annotation), help=meaning, **options)
+
+
+def _metavar(annotation: Any) -> str:
+    literals = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
+    choices = [choice for literal in literals for choice in get_args(literal)]
+    return "|".join(choices) or {bool: "BOOL", int: "N", float: "X"}.get(annotation, "VALUE")
+
+
+def add_list(parser: ArgumentParser, flag: str, metavar: str, **options: Any) -> None:
+    """Add a flag that takes several values, and may be repeated."""
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, **options)
 
 
 def add_config(parser: ArgumentParser, default: str | None) -> None:
-    parser.add_argument(
-        "--config",
-        default=default,
-        metavar="PRESET|FILE",
-        help=f"{', '.join(presets())} or a YAML file: it beats the defaults; a flag beats it. (default: {default})",
-    )
+    meaning = f"{', '.join(presets())} or a YAML file: it beats the defaults; a flag beats it. (default: {default})"
+    parser.add_argument("--config", default=default, metavar="PRESET|FILE", help=meaning)
 
 
 def add_table(parser: ArgumentParser) -> None:
     """Add the flags for reading a table."""
-    parser.add_argument(
-        "--columns", nargs="+", action="extend", default=[], metavar="OURS=YOURS", help="Map column names."
-    )
+    add_list(parser, "--columns", "OURS=YOURS", help="Map column names.")
     parser.add_argument(
         "--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used."
     )
 
 
-def add_machine(parser: ArgumentParser) -> None:
+def add_overwrite(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--mixed_precision", choices=get_args(Precision), default="auto", help="auto is bf16 where native."
+        "--overwrite", action="store_true", help="Replace a finished --output, or another job's part of one."
     )
+
+
+def add_machine(parser: ArgumentParser) -> None:
+    choices = get_args(Precision)
+    parser.add_argument("--mixed_precision", choices=choices, default="auto", help="auto is bf16 where native.")
     add_device(parser)
 
 
@@ -101,14 +95,7 @@ def add_inference(parser: ArgumentParser) -> None:
 
 def add_generator(parser: ArgumentParser) -> None:
     """Add the flags for loading a saved model: its ranker, its extractors and its device."""
-    parser.add_argument(
-        "--reward",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="SPEC",
-        help="The model's plug-ins, or another ranker.",
-    )
+    add_list(parser, "--reward", "SPEC", help="The model's plug-ins, or another ranker.")
     add_reward_options(parser)
     add_extractors(parser)
     add_machine(parser)
@@ -119,26 +106,25 @@ def add_show_toxic(parser: ArgumentParser) -> None:
 
 
 def add_reward_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--reward_options", action=_Once, metavar="TEXT", help=flat_fields()["reward_options"].description
-    )
+    meaning = flat_fields()["reward_options"].description
+    parser.add_argument("--reward_options", action=_Once, metavar="TEXT", help=meaning)
 
 
 def port_number(text: str) -> int:
     if whole_number(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+        raise ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
     return int(text)
 
 
 def whole_number(text: str) -> int:
     if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
 
 
 def seed_number(text: str) -> int:
     if not (text.isdecimal() and int(text) < 2**32):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 - 1")
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2^32 - 1")
     return int(text)
 
 
@@ -146,4 +132,4 @@ def positive_number(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) < float("inf"):
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")

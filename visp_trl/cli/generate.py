@@ -5,16 +5,8 @@ import logging
 from argparse import ArgumentParser, Namespace
 from functools import partial
 
-from visp_trl.cli.flags import (
-    add_inference,
-    add_show_toxic,
-    seed_number,
-)
-from visp_trl.cli.options import (
-    refuse_flags,
-    saved_model,
-    table_options,
-)
+from visp_trl.cli.flags import add_inference, add_overwrite, add_show_toxic, seed_number
+from visp_trl.cli.options import given_flags, refuse_flags, saved_model, table_options
 from visp_trl.errors import UserError
 from visp_trl.settings.schema import PARTS
 
@@ -30,21 +22,14 @@ def generate_flags(parser: ArgumentParser) -> None:
     source.add_argument("--image", metavar="FILE", help="One picture.")
     source.add_argument("--data", metavar="PATH", help="A table, or a folder of photos; give --output too.")
     parser.add_argument("--target", metavar="TEXT", help="What the comment is about, if the model needs one.")
-    parser.add_argument(
-        "--field",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="Fills {NAME} in the model's prompt template.",
-    )
+    meaning = "Fills {NAME} in the model's prompt template."
+    parser.add_argument("--field", action="append", default=[], metavar="NAME=VALUE", help=meaning)
     parser.add_argument("--ocr", metavar="TEXT", help="The picture's text, in place of reading it.")
     parser.add_argument("--caption", metavar="TEXT", help="Its caption, in place of writing one.")
     parser.add_argument("--objects", nargs="*", metavar="NAME", help="Its objects, in place of detecting them.")
     parser.add_argument("--split", choices=("train", "validation", "test"), help="Only these rows of --data.")
     parser.add_argument("--output", metavar="FILE", help="JSON Lines of id and prediction.")
-    parser.add_argument(
-        "--overwrite", action="store_true", help="Replace a finished --output, or another job's part of one."
-    )
+    add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="Give every candidate with its scores.")
     parser.add_argument("--seed", type=seed_number, help="By default each call writes new comments.")
     add_show_toxic(parser)
@@ -52,11 +37,15 @@ def generate_flags(parser: ArgumentParser) -> None:
 
 
 def generate(arguments: Namespace) -> None:
+    """Write comments with a trained model."""
     (_generate_for_image if arguments.image else _generate_for_table)(arguments)
 
 
 def _generate_for_image(arguments: Namespace) -> None:
     refuse_flags(arguments, _TABLE_FLAGS, "goes with --data. --image takes one picture, and prints its comment.")
+    from visp_trl.data.images import load_image
+
+    load_image(arguments.image)  # a bad file is refused before the wait for torch
     model = saved_model(arguments)
     from visp_trl.generation.saved_model import generate_for_image
     from visp_trl.generation.selection import withheld_note
@@ -76,20 +65,12 @@ def _generate_for_table(arguments: Namespace) -> None:
     refuse_flags(arguments, _IMAGE_FLAGS, "goes with --image. With --data, give it as a column of the table.")
     if not arguments.output:
         raise UserError("--data goes with --output, the file for the comments.")
-    model, select = saved_model(arguments), None
+    model = saved_model(arguments)
     from visp_trl.generation.saved_model import generate_for_table
 
+    options = given_flags(arguments, ["seed", "overwrite"]) | table_options(arguments)
     if arguments.split:
         from visp_trl.reports.evaluate import rows_of_split
 
-        select = partial(rows_of_split, data=arguments.data, split=arguments.split, model=model, seed=arguments.seed)
-    generate_for_table(
-        model,
-        arguments.data,
-        arguments.output,
-        select=select,
-        seed=arguments.seed,
-        with_candidates=arguments.json,
-        overwrite=arguments.overwrite,
-        **table_options(arguments),
-    )
+        options["select"] = partial(rows_of_split, model=model, **given_flags(arguments, ["data", "split", "seed"]))
+    generate_for_table(model, arguments.data, arguments.output, with_candidates=arguments.json, **options)

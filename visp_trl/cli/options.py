@@ -1,13 +1,11 @@
 """Turn parsed flags into the plain arguments that the library takes."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
-
 from visp_trl.errors import UserError
-from visp_trl.settings.loading import column_map, flat_fields, load_settings, validated
+from visp_trl.settings.loading import Model, column_map, flat_fields, load_settings, validated
 from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
 
 if TYPE_CHECKING:
@@ -16,18 +14,17 @@ if TYPE_CHECKING:
     from visp_trl.generation.saved_model import SavedModel
 
 
-def run_flags(arguments: Namespace) -> dict[str, Any]:
-    """The settings of a run that were given as flags."""
-    return {name: value for name, value in vars(arguments).items() if name in flat_fields()}
+def given_flags(arguments: Namespace, names: Collection[str]) -> dict[str, Any]:
+    """The values of the flags with these names. A setting whose flag was not given has none."""
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
+def given_settings(arguments: Namespace, section: type[Model]) -> Model:
+    return validated(section, given_flags(arguments, section.model_fields))
 
 
 def run_settings(arguments: Namespace) -> Settings:
-    return load_settings(arguments.config, **run_flags(arguments))
-
-
-def given_flags(arguments: Namespace, section: type[BaseModel]) -> dict[str, Any]:
-    """The fields of a settings class that were given as flags."""
-    return {name: value for name, value in vars(arguments).items() if name in section.model_fields}
+    return load_settings(arguments.config, **given_flags(arguments, flat_fields()))
 
 
 def refuse_flags(arguments: Namespace, names: Iterable[str], why: str) -> None:
@@ -35,11 +32,6 @@ def refuse_flags(arguments: Namespace, names: Iterable[str], why: str) -> None:
     for name in names:
         if getattr(arguments, name) not in (None, False, []):
             raise UserError(f"--{name} {why}")
-
-
-def decoding_options(arguments: Namespace) -> dict[str, Any]:
-    given = given_flags(arguments, InferenceSettings)
-    return validated(InferenceSettings, given).model_dump(include=set(given))
 
 
 def table_options(arguments: Namespace) -> dict[str, Any]:
@@ -61,7 +53,8 @@ def chosen_device(arguments: Namespace) -> "torch.device":
 
 
 def chosen_machine(arguments: Namespace) -> tuple["torch.device", str]:
-    """The device, and the mixed precision on it."""
+    """The device, and the mixed precision on it, for a command that is about to load models."""
+    quiet_libraries()
     from visp_trl.runtime import resolve_precision
 
     device = chosen_device(arguments)
@@ -70,19 +63,13 @@ def chosen_machine(arguments: Namespace) -> tuple["torch.device", str]:
 
 def saved_model(arguments: Namespace) -> "SavedModel":
     """The model of --model, with the flags of `add_generator` and any of `add_inference`."""
-    decoding = decoding_options(arguments)
-    quiet_libraries()
+    decoding = given_settings(arguments, InferenceSettings).model_dump(exclude_unset=True)
+    device, precision = chosen_machine(arguments)
     from visp_trl.generation.saved_model import SavedModel
 
-    return SavedModel(
-        arguments.model,
-        *chosen_machine(arguments),
-        reward=arguments.reward,
-        reward_options=arguments.reward_options,
-        extractors=chosen_extractors(arguments),
-        show_toxic=arguments.show_toxic,
-        decoding=decoding,
-    )
+    options = given_flags(arguments, ["reward", "reward_options", "show_toxic"])
+    extractors = chosen_extractors(arguments)
+    return SavedModel(arguments.model, device, precision, extractors=extractors, decoding=decoding, **options)
 
 
 def quiet_libraries() -> None:

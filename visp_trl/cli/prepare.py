@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-from visp_trl.cli.flags import add_device, add_extractors, add_table, seed_number
-from visp_trl.cli.options import chosen_device, chosen_extractors, table_options
+from visp_trl.cli.flags import add_device, add_extractors, add_list, add_table, seed_number
+from visp_trl.cli.options import chosen_device, chosen_extractors, given_flags, table_options
 from visp_trl.settings.schema import PARTS
 
 
@@ -14,7 +14,7 @@ def prepare_flags(parser: ArgumentParser) -> None:
     add("--data", metavar="PATH", help="Your posts: a table, a folder of tables or of photos, or a Hub data set.")
     add("--more_plus", type=Path, metavar="DIR", help="MORE+ as published, to rebuild M2SaG.")
     add("--msti", type=Path, metavar="DIR", help="MSTI as published, to rebuild M2SaG.")
-    add("--images", type=Path, nargs="+", action="extend", default=[], metavar="DIR", help="Where the images are.")
+    add_list(parser, "--images", "DIR", type=Path, help="Where the images are.")
     add("--output_dir", type=Path, required=True, metavar="DIR")
     add("--overwrite", action="store_true", help="Replace another data.jsonl there.")
     add(
@@ -35,10 +35,10 @@ def prepare_flags(parser: ArgumentParser) -> None:
 
 
 def prepare(arguments: Namespace) -> None:
+    """Turn a table of pictures, or the public sources, into training data."""
     from visp_trl.preparation.prepare import Preparation, prepare
 
-    names = [field.name for field in fields(Preparation)]
-    options = {name: value for name, value in vars(arguments).items() if name in names}
+    options = given_flags(arguments, [field.name for field in fields(Preparation)])
     lists = {split: path for split in ("train", "validation", "test") if (path := getattr(arguments, f"{split}_ids"))}
     options |= table_options(arguments) | {"extractors": chosen_extractors(arguments), "id_lists": lists}
     print(prepare(Preparation(**options, image_grouping=not arguments.no_image_grouping), chosen_device(arguments)))

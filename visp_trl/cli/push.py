@@ -1,9 +1,10 @@
 """`visp push`."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
-from visp_trl.cli.options import given_flags
+from visp_trl.cli.options import given_settings
 from visp_trl.settings.schema import HubSettings
 
 
@@ -11,35 +12,18 @@ def push_flags(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="A run's folder, or one model's.")
     parser.add_argument("hub_model_id", metavar="REPO", help="owner/name")
     visibility = parser.add_mutually_exclusive_group()
-    visibility.add_argument(
-        "--public",
-        dest="hub_private_repo",
-        action="store_false",
-        default=SUPPRESS,
-        help="Create the repository as public, or upload to one that is.",
-    )
-    visibility.add_argument(
-        "--private",
-        dest="hub_private_repo",
-        action="store_true",
-        default=SUPPRESS,
-        help="Refuse a public repository. A new one is private by default.",
-    )
-    visibility.add_argument(
-        "--hub_private_repo",
-        nargs="?",
-        const=True,
-        default=SUPPRESS,
-        choices=("true", "false"),
-        type=str.lower,
-        help="As in `visp train`: true is --private, and false is --public.",
-    )
+    add = partial(visibility.add_argument, dest="hub_private_repo", default=SUPPRESS)
+    add("--public", action="store_false", help="Create the repository as public, or upload to one that is.")
+    add("--private", action="store_true", help="Refuse a public repository. A new one is private by default.")
+    meaning = "As in `visp train`: true is --private, and false is --public."
+    add("--hub_private_repo", nargs="?", const=True, choices=("true", "false"), type=str.lower, help=meaning)
     parser.add_argument(
         "--hub_replace", "--replace", action="store_true", help="Replace another run's model in the repository."
     )
 
 
 def push(arguments: Namespace) -> None:
+    """Upload a run or a model to the Hugging Face Hub."""
     from visp_trl.hub.upload import push
 
-    push(Path(arguments.folder), HubSettings(**given_flags(arguments, HubSettings)))
+    push(Path(arguments.folder), given_settings(arguments, HubSettings))

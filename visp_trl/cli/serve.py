@@ -4,11 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
-from visp_trl.cli.flags import (
-    add_generator,
-    add_show_toxic,
-    port_number,
-)
+from visp_trl.cli.flags import add_generator, add_show_toxic, port_number
 from visp_trl.cli.options import saved_model
 from visp_trl.errors import UserError
 
@@ -22,6 +18,7 @@ def serve_flags(parser: ArgumentParser) -> None:
 
 
 def serve(arguments: Namespace) -> None:
+    """Try a model on a local web page."""
     if not (find_spec("gradio") and find_spec("skimage")):
         raise UserError('The page needs Gradio and scikit-image. In the checkout, run: pip install ".[serve]".')
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")

@@ -14,7 +14,7 @@ from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
-from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.policies.processor import Decoding, PolicyProcessor, Rows
 from visp_trl.runtime import autocast, derive_seed
 from visp_trl.scoring.inference import known_columns
 
@@ -52,12 +52,7 @@ def refuse_unused_columns(given: Mapping[str, Any], processor: PolicyProcessor) 
         )
 
 
-def prepare_rows(
-    rows: Sequence[Mapping[str, Any]],
-    processor: PolicyProcessor,
-    decoding: Decoding,
-    device: torch.device | None = None,
-) -> list[Row]:
+def prepare_rows(rows: Rows, processor: PolicyProcessor, decoding: Decoding, device: torch.device) -> list[Row]:
     """Check the rows, and add what their prompts need: the controls asked for, and the image context."""
     decoding.check_controls(processor.controls)
     asked = {control_column(control): getattr(decoding, control) for control in processor.controls}

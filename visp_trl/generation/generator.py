@@ -18,7 +18,7 @@ from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy, load_processor
-from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.policies.processor import Decoding, PolicyProcessor, Rows
 from visp_trl.runtime import default_device, resolve_precision
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.ranker import IncompleteRanker, load_ranker, saved_rewards
@@ -86,21 +86,11 @@ class SarcasmGenerator:
             The generator.
         """
         folder, device = local_folder(name), torch.device(device or default_device())
-        processor = load_processor(folder)
-        for part, spec in (extractors or {}).items():
-            if part not in processor.extractors:
-                raise UserError(
-                    f"This model's prompt has no `{part}`, so nothing would use --{part}_extractor. Leave it out."
-                )
-            check_name(part, spec)
-        processor.extractors = {
-            part: (extractors or {}).get(part) or shareable(spec) for part, spec in processor.extractors.items()
-        }
-        generator = cls(
-            load_policy(folder, resolve_precision(precision, device), device=device), processor, precision=precision
-        )
+        processor, precision = load_processor(folder), resolve_precision(precision, device)
+        _replace_extractors(processor, extractors or {})
+        generator = cls(load_policy(folder, precision, device=device), processor, precision=precision)
         if not show_toxic:
-            generator.toxicity_filter = load_filter(folder, device, generator.precision)
+            generator.toxicity_filter = load_filter(folder, device, precision)
         specs = [reward] if isinstance(reward, str) else reward
         if not isinstance(specs, list | tuple) or not all(isinstance(spec, str) for spec in specs):
             if reward_options:
@@ -108,7 +98,7 @@ class SarcasmGenerator:
             generator.ranker = generator._usable(reward)
         elif specs or reward_options or saved_rewards(folder):
             try:
-                ranker = load_ranker(folder, specs, device, generator.precision, reward_options, processor=processor)
+                ranker = load_ranker(folder, specs, device, precision, reward_options, processor=processor)
                 generator.ranker = ranker if ranker.rewards else None
             except IncompleteRanker as error:
                 generator._missing_ranker = str(error)
@@ -169,7 +159,7 @@ class SarcasmGenerator:
 
     def batch(
         self,
-        rows: Sequence[Mapping[str, Any]],
+        rows: Rows,
         *,
         k: int | None = None,
         decoding: str | None = None,
@@ -178,7 +168,6 @@ class SarcasmGenerator:
         length: str | None = None,
         strength: str | None = None,
         seed: int | None = None,
-        first_row: int = 0,
     ) -> list[Candidates]:
         """Generate and rank completions for many rows. A decoding option that is None is as saved with the model.
 
@@ -191,7 +180,6 @@ class SarcasmGenerator:
             length: The length to ask for, of a model trained with `--controls length`.
             strength: The strength to ask for, of a model trained with `--controls strength`.
             seed: Seeds the sampling. None draws one.
-            first_row: The index of `rows[0]` in a table that is given in parts, so that they sample as the whole would.
 
         Returns:
             What `candidates` returns, for each row.
@@ -201,7 +189,7 @@ class SarcasmGenerator:
         )
         if seed is not None and seed < 0:
             raise UserError("The seed must not be negative.")
-        return self.select(*self.generate(rows, chosen, secrets.randbits(32) if seed is None else seed, first_row))
+        return self.select(*self.generate(rows, chosen, secrets.randbits(32) if seed is None else seed))
 
     def decoding(self, **given: Any) -> Decoding:
         """Resolve the decoding options. Without a ranker, sampling gives one completion, as nothing could choose.
@@ -217,31 +205,27 @@ class SarcasmGenerator:
         is_unranked = self.ranker is None and (given.get("decoding") or saved["decoding"]) == "sample"
         if is_unranked and not self._missing_ranker:
             saved["k"] = 1
-        chosen = Decoding.of(
-            validated(InferenceSettings, saved | {name: value for name, value in given.items() if value is not None})
-        )
+        asked = {name: value for name, value in given.items() if value is not None}
+        chosen = Decoding.of(validated(InferenceSettings, saved | asked))
         if is_unranked and chosen.k > 1:
             raise UserError(self._missing_ranker or _NO_RANKER)
         return chosen
 
-    def generate(
-        self, rows: Sequence[Mapping[str, Any]], decoding: Decoding, seed: int, first_row: int = 0
-    ) -> tuple[list[Row], Completions]:
+    def generate(self, rows: Rows, decoding: Decoding, seed: int, first_row: int = 0) -> tuple[list[Row], Completions]:
         """Generate completions without ranking them: the first half of `batch`.
 
         Args:
             rows: As for `batch`.
             decoding: What `decoding` returns.
             seed: Seeds the sampling.
-            first_row: As for `batch`.
+            first_row: The index of `rows[0]` in a table that is given in parts, so that they sample as the whole would.
 
         Returns:
             The rows with their image context and controls filled in, and their completions.
         """
         prepared = prepare_rows(rows, self.processor, decoding, self.model.device)
-        return prepared, generate_completions(
-            self._encoder, prepared, decoding, seed, self.precision, first_row=first_row
-        )
+        completions = generate_completions(self._encoder, prepared, decoding, seed, self.precision, first_row=first_row)
+        return prepared, completions
 
     def select(self, rows: Sequence[Row], completions: Completions) -> list[Candidates]:
         """Rank and filter completions: the second half of `batch`.
@@ -258,5 +242,15 @@ class SarcasmGenerator:
         return filter_toxic(self.toxicity_filter, ranked)
 
     def _usable(self, ranker: Any) -> WeightedSum | None:
-        mix = usable_ranker(WeightedSum.of(ranker), self.processor, is_named=True)
-        return mix if mix.rewards else None
+        usable = usable_ranker(WeightedSum.of(ranker), self.processor, is_named=True)
+        return usable if usable.rewards else None
+
+
+def _replace_extractors(processor: PolicyProcessor, given: Mapping[str, str]) -> None:
+    for part, spec in given.items():
+        if part not in processor.extractors:
+            raise UserError(
+                f"This model's prompt has no `{part}`, so nothing would use --{part}_extractor. Leave it out."
+            )
+        check_name(part, spec)
+    processor.extractors = {part: given.get(part) or shareable(spec) for part, spec in processor.extractors.items()}

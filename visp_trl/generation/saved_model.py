@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from visp_trl.data.examples import read_examples
-from visp_trl.data.images import load_image
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import fold
@@ -19,9 +18,10 @@ from visp_trl.errors import UserError
 from visp_trl.generation.completions import Completions, completions_per_row, refuse_unused_columns, rows_per_batch
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidates
+from visp_trl.jobs.partial_output import Work
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.loading import load_processor
-from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.scoring.tables import TableJob, part_size
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import PARTS
@@ -87,7 +87,6 @@ def generate_for_image(model: SavedModel, row: Row, fields: Sequence[str] = (), 
     Returns:
         The candidates, best first.
     """
-    load_image(row["image"])
     row = row | _parse_fields(fields, model.processor)
     for part in PARTS:
         if part in model.extractors and row.get(part) is not None:
@@ -147,7 +146,11 @@ def generate_for_table(
         rows = select(rows)
     generator = model.load()
     rows = _with_fitting_targets(rows, generator.processor, skip_bad_rows)
-    _generate_in_parts(job, rows, generator, model.decoding, seed, with_candidates)
+    lines, size = _in_parts(rows, generator, generator.decoding(**model.decoding), with_candidates)
+    flags = {**model.decoding, "json": with_candidates, "mixed_precision": generator.precision}
+    if generator.toxicity_filter is not None:
+        flags["show_toxic"] = False  # filtered rows must not join a part that was saved without the filter
+    job.write(rows, flags, lines, size, seed)
     if generator.toxicity_filter is not None:
         _log_filtered(Path(output).expanduser())
 
@@ -166,19 +169,16 @@ def _with_fitting_targets(rows: list[Row], processor: PolicyProcessor, skip_bad_
     return fitting
 
 
-def _generate_in_parts(
-    job: TableJob,
-    rows: list[Row],
-    generator: SarcasmGenerator,
-    options: Mapping[str, Any],
-    seed: int | None,
-    with_candidates: bool,
-) -> None:
-    """Generate a whole batch at a time, which is faster, and rank and save it in smaller parts."""
-    device, decoding = generator.model.device, generator.decoding(**options)
+def _in_parts(
+    rows: list[Row], generator: SarcasmGenerator, decoding: Decoding, with_candidates: bool
+) -> tuple[Work, int]:
+    """The function that gives the lines of a part of the rows, and the size of a part.
+
+    It generates a whole batch at a time, which is faster, and ranks it in smaller parts, which are saved sooner.
+    """
     k = completions_per_row(decoding)
     batch_size = rows_per_batch(generator.model, k)
-    largest = part_size(generator.ranker, device, k)
+    largest = part_size(generator.ranker, generator.model.device, k)
     size = next(size for size in range(largest, 0, -1) if batch_size % size == 0)
 
     @lru_cache(maxsize=1)
@@ -195,21 +195,16 @@ def _generate_in_parts(
             for row, candidates in zip(rows[part], ranked, strict=True)
         ]
 
-    flags = {**options, "json": with_candidates, "mixed_precision": generator.precision}
-    if generator.toxicity_filter is not None:
-        flags["show_toxic"] = False  # filtered rows must not join a part that was saved without the filter
-    job.write(rows, flags, lines, size, seed)
+    return lines, size
 
 
 def _log_filtered(output: Path) -> None:
-    """Counts from the file, since a resumed job generated only some of its rows."""
-    filtered = left_empty = rows = 0
+    """Log how many completions were filtered out. The file tells, as a resumed job generated only some rows."""
     with output.open("rb") as file:
-        for line in map(json.loads, file):
-            rows += 1
-            filtered += line["withheld"]
-            left_empty += bool(line["withheld"] and not line["prediction"])
+        counts = [(line["withheld"], line["prediction"] == "") for line in map(json.loads, file)]
+    filtered = sum(withheld for withheld, _ in counts)
+    left_empty = sum(is_empty for withheld, is_empty in counts if withheld)
     logger.info(
         "Comments withheld as toxic: %d in all. Posts left with an empty prediction: %d of %d.",
-        *(filtered, left_empty, rows),
+        *(filtered, left_empty, len(counts)),
     )

@@ -66,22 +66,17 @@ def rank(
     ranker: WeightedSum | None, rows: Sequence[Row], prompts: Sequence[str], completions: Completions
 ) -> list[list[Candidate]]:
     """Score each row's completions, and sort them best first. Pass `rows` as `as_at_inference` leaves them."""
-    candidates = [Candidate(text) for text in completions.texts]
+    candidates, k = [Candidate(text) for text in completions.texts], completions.k
     if ranker is not None:
         scores = ranker.score(rows, prompts, completions.texts, completions.ids)
-        candidates = [
-            Candidate(
-                text, or_none(scores.total[index]), {name: or_none(part[index]) for name, part in scores.parts.items()}
-            )
-            for index, text in enumerate(completions.texts)
-        ]
-    return [
-        sorted(
-            candidates[start : start + completions.k],
-            key=lambda candidate: (candidate.score is None, -(candidate.score or 0)),
-        )
-        for start in range(0, len(candidates), completions.k)
-    ]
+        for index, text in enumerate(completions.texts):
+            rewards = {name: or_none(part[index]) for name, part in scores.parts.items()}
+            candidates[index] = Candidate(text, or_none(scores.total[index]), rewards)
+    return [sorted(candidates[start : start + k], key=_best_first) for start in range(0, len(candidates), k)]
+
+
+def _best_first(candidate: Candidate) -> tuple[bool, float]:
+    return candidate.score is None, -(candidate.score or 0)
 
 
 def filter_toxic(toxicity_filter: ToxicityFilter | None, ranked: Sequence[Sequence[Candidate]]) -> list[Candidates]:

@@ -9,7 +9,7 @@ from peft.utils import load_peft_weights
 from transformers.utils import find_adapter_config_file
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import ADAPTER_RECORD, load_config, loading, local_folder, locate
+from visp_trl.models.pretrained import ADAPTER_RECORD, load_config, load_with_new_head, loading, local_folder, locate
 
 
 class StockAdapter(NamedTuple):
@@ -49,17 +49,9 @@ class StockAdapter(NamedTuple):
 
     def merged(self, model_class: Any, vocabulary: int, **options: Any) -> Any:
         """Load the base and merge the adapter. What the base lacks, such as a head, the adapter must hold."""
-        with loading(self.base):
-            model, report = model_class.from_pretrained(
-                locate(self.base),
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                weights_only=True,
-                trust_remote_code=False,
-                **{"dtype": torch.float32, **options},
-            )
+        model, new = load_with_new_head(model_class, self.base, **options)
         saved = {key.removeprefix("base_model.model.") for key in self._weights()}
-        if lacking := {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])} - saved:
+        if lacking := new - saved:
             raise UserError(
                 f"Neither the adapter `{self.name}` nor its base `{self.base}` holds {min(lacking)}, so its scores "
                 "would be random. For a reward, train the adapter with task_type SEQ_CLS, which saves the head."

@@ -77,14 +77,9 @@ def _download(hub_id: HubId, weights: bool) -> Path:
 def _snapshot(hub_id: HubId, patterns: Sequence[str]) -> Path:
     """The cache's folder for the repository, which is named after the commit."""
     prefix = f"{hub_id.subfolder}/".lstrip("/")
-    return Path(
-        snapshot_download(
-            hub_id.repo,
-            revision=hub_id.revision,
-            allow_patterns=[prefix + pattern for pattern in patterns],
-            ignore_patterns=[prefix + pattern for pattern in _OTHER_MODELS],
-        )
-    )
+    wanted = [prefix + pattern for pattern in patterns]
+    others = [prefix + pattern for pattern in _OTHER_MODELS]
+    return Path(snapshot_download(hub_id.repo, revision=hub_id.revision, allow_patterns=wanted, ignore_patterns=others))
 
 
 def public_name(name: str) -> str:
@@ -172,12 +167,21 @@ def load_tokenizer(name: str) -> Any:
 
 def load_weights(model_class: Any, name: str, **options: Any) -> Any:
     """Load a model as `model_class`, in fp32 unless `options` say otherwise. A missing weight is an error."""
-    with loading(name):
-        model, report = model_class.from_pretrained(
-            locate(name), output_loading_info=True, weights_only=True, **{"dtype": torch.float32, **options}
-        )
-    _refuse_keys(name, "lacks", report["missing_keys"])
+    model, lacking = _load_reporting(model_class, name, **options)
+    _refuse_keys(name, "lacks", lacking)
     return model
+
+
+def load_with_new_head(model_class: Any, name: str, **options: Any) -> tuple[Any, set[str]]:
+    """Load a model whose missing or misshapen weights start anew. Returns it, and the names of those."""
+    return _load_reporting(model_class, name, ignore_mismatched_sizes=True, trust_remote_code=False, **options)
+
+
+def _load_reporting(model_class: Any, name: str, **options: Any) -> tuple[Any, set[str]]:
+    options = {"dtype": torch.float32, **options}
+    with loading(name):
+        model, info = model_class.from_pretrained(locate(name), output_loading_info=True, weights_only=True, **options)
+    return model, {*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}
 
 
 def config_to_dict(config: Any) -> dict[str, Any]:

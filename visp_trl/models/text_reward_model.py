@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from visp_trl.data.rows import Row
 from visp_trl.data.text import as_read_by
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
+from visp_trl.models.pretrained import load_tokenizer, load_with_new_head, public_name
 from visp_trl.models.texts import SAMPLE_TEXTS, encode_each, longest_whole_input, spare_token, trying_out
 from visp_trl.runtime import autocast
 
@@ -72,19 +72,8 @@ def pass_sizes(lengths: Sequence[int]) -> list[int]:
 
 def _with_one_output(name: str) -> Any:
     """Load a model as a classifier with one output. Only the head may be new."""
-    with loading(name):
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            locate(name),
-            id2label={0: "reward"},
-            label2id={"reward": 0},
-            problem_type="regression",
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            dtype=torch.float32,
-            weights_only=True,
-            trust_remote_code=False,
-        )
-    new = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+    head = {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "problem_type": "regression"}
+    model, new = load_with_new_head(AutoModelForSequenceClassification, name, **head)
     if lacking := [key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]:
         raise UserError(f"`{name}` lacks {len(lacking)} weights, such as {min(lacking)}. Choose another --model.")
     return model

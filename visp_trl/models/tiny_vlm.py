@@ -44,11 +44,9 @@ def qwen_parts(texts: Sequence[str], kind: str) -> Parts:
         "qwen3_vl": {"out_hidden_size": 32, "intermediate_size": 64, "deepstack_visual_indexes": [0]},
     }
     vision |= by_kind[kind]
-    text: dict[str, Any] = {
-        **_TEXT,
-        "vocab_size": len(tokenizer) + 3,
-        **({"head_dim": 8} if kind == "qwen3_vl" else {}),
-    }
+    text: dict[str, Any] = {**_TEXT, "vocab_size": len(tokenizer) + 3}
+    if kind == "qwen3_vl":
+        text["head_dim"] = 8
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
@@ -114,9 +112,8 @@ def _template(start: str, opening: str, image: str, closing: str, cue: str, spac
     def text(value: str) -> str:
         return value.replace("\n", "{{ '\\n' }}")
 
-    part = (
-        f"{{% if part.type == 'image' %}}{image}{{% else %}}{{{{ '{space}' * loop.first + part.text }}}}{{% endif %}}"
-    )
+    words = f"{{{{ '{space}' * loop.first + part.text }}}}"
+    part = f"{{% if part.type == 'image' %}}{image}{{% else %}}{words}{{% endif %}}"
     turn = f"{text(opening)}{{% for part in turn.content %}}{part}{{% endfor %}}{text(closing)}"
     turns = f"{{% for turn in messages %}}{turn}{{% endfor %}}"
     return f"{start}{turns}{{% if add_generation_prompt %}}{text(cue)}{{% endif %}}"

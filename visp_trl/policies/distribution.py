@@ -39,7 +39,9 @@ class SamplingRules:
         logits.index_fill_(1, _on_device(self.banned_token_ids, logits.device), -torch.inf)
         for end in self.end_token_ids if self.min_new_tokens else ():
             logits[:, end].masked_fill_(positions < self.min_new_tokens, -torch.inf)
-        return logits if support is None else restrict(logits, support)
+        if support is None:
+            return logits
+        return torch.full_like(logits, -torch.inf).scatter(1, support, logits.gather(1, support))
 
     def is_end(self, ids: Tensor) -> Tensor:
         return (ids[..., None] == _on_device(self.end_token_ids, ids.device)).any(-1)
@@ -49,11 +51,6 @@ class SamplingRules:
 def _on_device(ids: tuple[int, ...], device: torch.device) -> Tensor:
     """Copying them at every token would make the host wait for an accelerator."""
     return torch.tensor(ids, dtype=torch.long, device=device)
-
-
-def restrict(logits: Tensor, support: Tensor) -> Tensor:
-    """The logits, with every token outside `support` made impossible."""
-    return torch.full_like(logits, -torch.inf).scatter(1, support, logits.gather(1, support))
 
 
 class Targets(NamedTuple):
@@ -84,9 +81,8 @@ class PackedTargets(NamedTuple):
 
     def log_softmax(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         if self.rules:
-            logits = self.rules.apply(
-                logits, self.positions[rows], None if self.support is None else self.support[rows]
-            )
+            support = None if self.support is None else self.support[rows]
+            logits = self.rules.apply(logits, self.positions[rows], support)
         return torch.log_softmax(logits, dim=-1, dtype=torch.float32)
 
 

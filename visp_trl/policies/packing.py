@@ -37,13 +37,8 @@ class PackedAttention:
         def runs(states: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
             return states.unflatten(-1, (heads, -1)).transpose(0, 1)[None].split(sizes, dim=2)
 
-        parts = zip(
-            runs(query, self.query_sizes),
-            runs(key, self.key_sizes),
-            runs(value, self.key_sizes),
-            self.masks,
-            strict=True,
-        )
+        queries, keys, values = runs(query, self.query_sizes), runs(key, self.key_sizes), runs(value, self.key_sizes)
+        parts = zip(queries, keys, values, self.masks, strict=True)
         outputs = [attention(q, k, v, mask, dropout) for q, k, v, mask in parts if q.shape[2]]
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs]).flatten(1)
 

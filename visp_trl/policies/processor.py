@@ -176,21 +176,17 @@ class PolicyProcessor(PushToHubMixin):
                 "Shorten it, or train with a larger --max_prompt_length."
             )
 
-    def overlong_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> dict[int, str]:
-        """Why a row's completions do not fit, by its index. A cell is a completion, a list of them, or empty."""
+    def check_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
+        """Refuse, by row, the completions that the model cannot read whole. A cell has one, a list of them, or none."""
         reasons, surely_fits = {}, max(self.max_new_tokens, self.completion_room())
-        for index, row in enumerate(rows):
+        for number, row in enumerate(rows, 1):
             for column in filter(row.get, columns):
                 texts = row[column] if isinstance(row[column], list | tuple) else [row[column]]
                 tokens = 1 + max(map(len, self.tokenize_completions([str(text) for text in texts])))
                 if tokens > surely_fits and tokens > (room := self.completion_room(row)):
-                    reasons[index] = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
-        return reasons
-
-    def check_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
-        """Refuse, by row, the completions that the model cannot read whole."""
-        reasons = self.overlong_completions(rows, columns)
-        refuse_overlong({rows[index].get("id", index + 1): reason for index, reason in reasons.items()})
+                    reason = f"`{column}` has {tokens} tokens, and there is room for {max(room, surely_fits)}"
+                    reasons[row.get("id", number)] = reason
+        refuse_overlong(reasons)
 
     def completion_labels(self, texts: Sequence[str | None]) -> Tensor:
         """The (texts, tokens) labels: each whole text and the end token, padded with -100. None has no token."""

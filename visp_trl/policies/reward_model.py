@@ -75,9 +75,8 @@ class VLMRewardModel:
         with TemporaryDirectory() as scratch:
             save_policy(self.model, Path(scratch))
             policy = VLMPolicy.from_pretrained(scratch, dequantize=True, device=torch.device("cpu"))
-        policy.config.update(
-            {name: value for name, value in vars(self.policy.config).items() if name in _REWARD_FIELDS}
-        )
+        fields = {name: value for name, value in vars(self.policy.config).items() if name in _REWARD_FIELDS}
+        policy.config.update(fields)
         return policy
 
     def group_by_prompt(self, rows: Sequence[Row]) -> list[list[int]]:

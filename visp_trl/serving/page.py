@@ -76,12 +76,10 @@ class Page:
             target = [boxes["target"]] if "target" in boxes else []
             examples.select(self.take_example, session, [image, results, *target], **_IN_TURN)
             presses = [button.click, *(box.submit for box in boxes.values())]
-            (
-                gr.on(presses, None, js="() => window.vispPicture.arrival()", **_EVERY_TIME)
-                .then(self.take_request, [session, *boxes.values(), *options], results, **_IN_TURN)
-                .then(self.generate, session, concurrency_limit=1, **_EVERY_TIME)
-                .then(self.show, session, results, **_IN_TURN)
-            )
+            pressed = gr.on(presses, None, js="() => window.vispPicture.arrival()", **_EVERY_TIME)
+            requested = pressed.then(self.take_request, [session, *boxes.values(), *options], results, **_IN_TURN)
+            generated = requested.then(self.generate, session, concurrency_limit=1, **_EVERY_TIME)
+            generated.then(self.show, session, results, **_IN_TURN)
             if self.feedback:
                 results.submit(self.prefer, session, results, **_IN_TURN | {"trigger_mode": "once"})
         return blocks
@@ -95,16 +93,13 @@ class Page:
 
     def take_example(self, session: Session, event: gr.EventData) -> list[str]:
         example = EXAMPLES[event.place]
-        return [
-            *self._take(session, example.path, event.choice),
-            *([example.target] if "target" in self.fields else []),
-        ]
+        target = [example.target] if "target" in self.fields else []
+        return self._take(session, example.path, event.choice) + target
 
     def take_request(self, session: Session, *values: Any) -> str:
         fields, (k, *labels) = dict(zip(self.fields, values, strict=False)), values[len(self.fields) :]
-        session.request = Request(
-            session.image, fields, int(k), dict(zip(self.processor.controls, labels, strict=True))
-        )
+        controls = dict(zip(self.processor.controls, labels, strict=True))
+        session.request = Request(session.image, fields, int(k), controls)
         return self.show(session)
 
     def generate(self, session: Session) -> None:

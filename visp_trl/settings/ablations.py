@@ -23,19 +23,11 @@ _CHANGEABLE = {
 
 # With no loss on the candidates, drawing five would change nothing but the time.
 _CE = {"ppo_ce_weight": 1.0, "ppo_weight": 0.0, "ppo_contrastive_weight": 0.0, "ppo_k": 1, "k": 1}
-_PROMPTS: Sequence[list[str]] = (
-    [],
-    ["ocr"],
-    ["objects"],
-    ["caption"],
-    ["ocr", "objects"],
-    ["ocr", "caption"],
-    ["ocr", "caption", "objects"],
-)
+_PROMPTS = ("ocr", "objects", "caption", "ocr+objects", "ocr+caption", "ocr+caption+objects")
 
 # Each case is compared with the first of its part.
 TABLE_3: Cases = {
-    "a": {"+".join(parts) or "nothing": _CE | {"prompt_parts": parts} for parts in _PROMPTS},
+    "a": {"nothing": _CE | {"prompt_parts": []}} | {name: _CE | {"prompt_parts": name.split("+")} for name in _PROMPTS},
     "b": {
         "ce": _CE,
         "ce+ppo": _CE | {"ppo_k": 5, "ppo_weight": 1.0},
@@ -57,13 +49,12 @@ def choose_cases(names: Sequence[str], file: Path | None = None) -> Cases:
         raise UserError(
             f"There is no case `{unknown[0]}`.{did_you_mean(unknown[0], known)} Choose from {' '.join(known)}."
         )
-    chosen = {
-        part: {
-            case: changes for case, changes in cases.items() if not names or part in names or f"{part}:{case}" in names
-        }
-        for part, cases in parts.items()
-    }
-    return {part: cases for part, cases in chosen.items() if cases}
+    chosen: dict[str, dict[str, Changes]] = {}
+    for part, cases in parts.items():
+        for case, changes in cases.items():
+            if not names or part in names or f"{part}:{case}" in names:
+                chosen.setdefault(part, {})[case] = changes
+    return chosen
 
 
 def _read_cases(file: Path) -> Cases:

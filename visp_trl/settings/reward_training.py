@@ -2,21 +2,19 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from visp_trl.settings.schema import setting
+from visp_trl.settings.schema import Section, setting
 
 TEXT_MODEL = "FacebookAI/roberta-base"
 PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-class RewardTrainingSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class RewardTrainingSettings(Section):
+    """The flags of `visp train-reward`."""
 
-    data: list[str] = Field(
-        description="Tables of pairs or ratings, a rating sheet's folder, or scored samples.", min_length=1
+    data: list[str] = setting(
+        ..., "Tables of pairs or ratings, a rating sheet's folder, or scored samples.", min_length=1
     )
-    output_dir: Path = Field(description="The reward's folder.")
+    output_dir: Path = setting(..., "The reward's folder.")
     posts: str | None = setting(None, "The posts' table, for data that names them by id.")
     rating: list[str] = setting([], "The columns, criteria or rewards whose mean is a comment's rating.")
     no_pictures: bool = setting(False, "Learn from the comments alone, though the data has pictures.")

@@ -44,9 +44,8 @@ def _number_tag(text: str) -> str | None:
 class _Dumper(yaml.SafeDumper):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """Text that either reader would take for a number is quoted."""
-        return (kind is yaml.ScalarNode and implicit[0] and _number_tag(value)) or super().resolve(
-            kind, value, implicit
-        )
+        is_plain = kind is yaml.ScalarNode and implicit[0]
+        return (is_plain and _number_tag(value)) or super().resolve(kind, value, implicit)
 
 
 class _Loader(yaml.SafeLoader):

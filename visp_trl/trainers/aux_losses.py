@@ -56,7 +56,7 @@ class AuxLoss:
 
     @property
     def module(self) -> nn.Module | None:
-        """The module that holds the loss's own weights, if it has any."""
+        """The module that holds the loss's weights, if it has any."""
         function = getattr(self.function, "func", self.function)  # of a `partial`
         owner = getattr(function, "__self__", function)
         return owner if isinstance(owner, nn.Module) else None
@@ -121,6 +121,20 @@ def configured_losses(args: PPOConfig, has_references: bool) -> list[AuxLoss]:
     return [loss for loss in losses if loss.weight]
 
 
+def load_losses(specs: Sequence[str], algorithm: str, seed: int = 0) -> list[AuxLoss]:
+    """Load the losses of `--aux_loss`, each `FILE[=WEIGHT]` and named for its file. `seed` draws any first weights."""
+    losses: list[AuxLoss] = []
+    for spec in map(parse_spec, specs):
+        path = Path(spec.source).expanduser()
+        if not (path.is_file() and path.suffix == ".py"):
+            raise UserError(f"--aux_loss {path} is not a file of Python, such as my_loss.py.")
+        if path.stem in (algorithm, *_BUILT_IN, *(loss.name for loss in losses)):
+            raise UserError(f"Another loss is logged as loss/{path.stem}. Rename {path}.")
+        with separate_randomness(seed):
+            losses.append(AuxLoss(path.stem, load_function(path, "loss", "rollout, outputs"), spec.weight))
+    return losses
+
+
 class LossWeights(TrainerCallback):
     """Trains the weights of auxiliary losses, with the policy's kind of optimizer and its learning rate.
 
@@ -132,11 +146,8 @@ class LossWeights(TrainerCallback):
         # By index, since a loss's name may hold a dot.
         self.modules = nn.ModuleList(loss.module for loss in losses if loss.module is not None).to(args.device)
         of_policy = set(trainer.model.parameters())
-        named = {
-            name: weight
-            for name, weight in self.modules.named_parameters()
-            if weight.requires_grad and weight not in of_policy
-        }
+        trained = {name: weight for name, weight in self.modules.named_parameters() if weight.requires_grad}
+        named = {name: weight for name, weight in trained.items() if weight not in of_policy}
         self.weights = list(named.values())
         self.optimizer = None
         if named:
@@ -196,17 +207,3 @@ def _copy_from_first_process(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not nn.parameter.is_lazy(tensor):
             tensor.data.copy_(broadcast(tensor.data))
-
-
-def load_losses(specs: Sequence[str], algorithm: str, seed: int = 0) -> list[AuxLoss]:
-    """Load the losses of `--aux_loss`, each `FILE[=WEIGHT]` and named for its file. `seed` draws any first weights."""
-    losses: list[AuxLoss] = []
-    for spec in map(parse_spec, specs):
-        path = Path(spec.source).expanduser()
-        if not (path.is_file() and path.suffix == ".py"):
-            raise UserError(f"--aux_loss {path} is not a file of Python, such as my_loss.py.")
-        if path.stem in (algorithm, *_BUILT_IN, *(loss.name for loss in losses)):
-            raise UserError(f"Another loss is logged as loss/{path.stem}. Rename {path}.")
-        with separate_randomness(seed):
-            losses.append(AuxLoss(path.stem, load_function(path, "loss", "rollout, outputs"), spec.weight))
-    return losses

@@ -17,17 +17,47 @@ from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArg
 
 from visp_trl.errors import Interrupted, UserError
 from visp_trl.launch import refuse_sharded_model, refuse_sharding_arguments
-from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
 from visp_trl.trainers.callbacks import OverflowGuard, Progress
-from visp_trl.trainers.stopping import GuardedMix, Outcome, RewardGuard, RewardStop, StopSignals, leave_process_group
+from visp_trl.trainers.stopping import Outcome, RewardGuard, RewardStop, StopSignals, leave_process_group
 
 logger = logging.getLogger(__name__)
 # On a resume Trainer warns of other intervals or batch sizes than the checkpoint's, which here take effect.
 logging.getLogger("transformers.trainer_utils").addFilter(
     lambda record: "do not match the ones in the `trainer_state.json`" not in record.getMessage()
 )
+
+_PRIVATE_METHODS = {
+    "_save_checkpoint": ["model", "trial"],
+    "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+    "_load_best_model": [],
+    "_determine_best_metric": ["metrics", "trial"],
+}
+
+
+def _check_private_methods() -> None:
+    """Refuse a Transformers whose private methods changed: our overrides would silently never be called."""
+    for name, parameters in _PRIVATE_METHODS.items():
+        method = getattr(transformers.Trainer, name, None)
+        if method is None or list(inspect.signature(method).parameters)[1:] != parameters:
+            raise _unsupported(f"Trainer.{name}")
+
+
+def use_one_gpu(args: Any) -> Any:
+    """Keep `Trainer` from DataParallel, which it takes for several GPUs and which cuts packed batches apart."""
+    if args.n_gpu > 1:
+        args._n_gpu = 1
+    if args.n_gpu > 1:
+        raise _unsupported("TrainingArguments._n_gpu")
+    return args
+
+
+def _unsupported(name: str) -> UserError:
+    return UserError(
+        f"visp-trl relies on {name}, which transformers {transformers.__version__} has changed or removed. "
+        'Upgrade visp-trl, or run: pip install "transformers==5.27.*"'
+    )
 
 
 @dataclass
@@ -69,7 +99,7 @@ class BaseTrainer(Trainer):
     """Optimizer steps that use the same rows. Saves and stops wait for the last of them."""
 
     def __init__(self, model: Any, args: BaseConfig, **options: Any) -> None:
-        check_private_methods()
+        _check_private_methods()
         refuse_sharding_arguments(args)
         refuse_sharded_model(model)
         super().__init__(model=model, args=args, **options)
@@ -77,7 +107,7 @@ class BaseTrainer(Trainer):
         self.resumed_from: Path | None = None
         self._tracked: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._signals = StopSignals(self._stop_beside_a_hung_reward)
-        self._reward_guard = RewardGuard(self, self._signals)
+        self.reward_guard = RewardGuard(self, self._signals)
         self._overflows = OverflowGuard(self.accelerator)
         self._kept_checkpoints: int | None = None
         self._saved_step: int | None = None
@@ -102,15 +132,20 @@ class BaseTrainer(Trainer):
     def load_training_state(self, checkpoint: Path) -> None:
         """Read what `save_training_state` wrote."""
 
-    def guarded(self, reward: WeightedSum) -> WeightedSum:
-        """The same mix, but if it fails in training, or a signal comes while it runs, the run saves and stops."""
-        return GuardedMix(reward.rewards, self._reward_guard)
+    def track(self, values: dict[str, Any]) -> None:
+        """Have the next log line show the mean of each value, over steps and processes. NaN is "no value"."""
+        for name, value in values.items():
+            self._tracked[name].append(torch.as_tensor(value, dtype=torch.float32, device=self.args.device).detach())
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over all processes."""
+        return self.accelerator.reduce(values.to(self.args.device), "sum")
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
         """Train. `resume_from_checkpoint=True` takes the last intact checkpoint, or starts afresh if there is none."""
         self.resumed_from, self._saved_step = self._starting_checkpoint(resume_from_checkpoint), None
         self._overflows = OverflowGuard(self.accelerator)
-        self._reward_guard.calls.clear()
+        self.reward_guard.calls.clear()
         boundary = _BatchBoundary(self)
         self.add_callback(self._overflows)
         self.add_callback(boundary)
@@ -163,7 +198,7 @@ class BaseTrainer(Trainer):
         return UserError(f"{stop.error or 'A reward failed in another process.'}{saved if step else ''}")
 
     def _stop_beside_a_hung_reward(self) -> None:
-        stop = self._reward_guard.agree(Outcome(abandoned=1))
+        stop = self.reward_guard.agree(Outcome(abandoned=1))
         assert stop
         try:
             logger.error("%s Run the same command to go on.", self._save_after(stop))
@@ -211,33 +246,23 @@ class BaseTrainer(Trainer):
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         was_training = self.model.training
         self.model.eval()
-        self._reward_guard.validating = True
+        self.reward_guard.validating = True
         try:
             with torch.no_grad():
                 measured = self.validation_metrics(self.eval_dataset if eval_dataset is None else eval_dataset)
         finally:
-            self._reward_guard.validating = False
+            self.reward_guard.validating = False
             self.model.train(was_training)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def track(self, values: dict[str, Any]) -> None:
-        """Have the next log line show the mean of each value, over steps and processes. NaN is "no value"."""
-        for name, value in values.items():
-            self._tracked[name].append(torch.as_tensor(value, dtype=torch.float32, device=self.args.device).detach())
-
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over all processes."""
-        return self.accelerator.reduce(values.to(self.args.device), "sum")
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._tracked:
-            series = [torch.stack(values) for values in self._tracked.values()]
-            sums = self.total(
-                torch.stack([torch.stack([values.nansum(), (~values.isnan()).sum()]) for values in series])
-            )
+            series = map(torch.stack, self._tracked.values())
+            local = torch.stack([torch.stack([values.nansum(), (~values.isnan()).sum()]) for values in series])
+            sums = self.total(local)
             logs |= {name: total / n for name, (total, n) in zip(self._tracked, sums.tolist(), strict=True) if n}
             self._tracked.clear()
         super().log(logs, start_time)
@@ -308,9 +333,8 @@ class _BatchBoundary(TrainerCallback):
             )
         if state.best_global_step and (best := checkpoint.with_name(f"checkpoint-{state.best_global_step}")).is_dir():
             state.best_model_checkpoint = str(best)  # the folder may have moved
-        if (checkpoint / checkpoints.VALIDATION_DUE).exists() and trainer._determine_best_metric(
-            trainer.evaluate(), None
-        ):
+        is_validation_due = (checkpoint / checkpoints.VALIDATION_DUE).exists()
+        if is_validation_due and trainer._determine_best_metric(trainer.evaluate(), None):
             state.best_model_checkpoint = str(checkpoint)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -323,35 +347,3 @@ class _BatchBoundary(TrainerCallback):
             self.stopped = self.save = control.should_training_stop = True
         control.should_save, control.should_evaluate = self.save, self.evaluate
         self.save = self.evaluate = False
-
-
-_PRIVATE_METHODS = {
-    "_save_checkpoint": ["model", "trial"],
-    "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
-    "_load_best_model": [],
-    "_determine_best_metric": ["metrics", "trial"],
-}
-
-
-def check_private_methods() -> None:
-    """Refuse a Transformers whose private methods changed: our overrides would silently never be called."""
-    for name, parameters in _PRIVATE_METHODS.items():
-        method = getattr(transformers.Trainer, name, None)
-        if method is None or list(inspect.signature(method).parameters)[1:] != parameters:
-            raise _unsupported(f"Trainer.{name}")
-
-
-def use_one_gpu(args: Any) -> Any:
-    """Keep `Trainer` from DataParallel, which it takes for several GPUs and which cuts packed batches apart."""
-    if args.n_gpu > 1:
-        args._n_gpu = 1
-    if args.n_gpu > 1:
-        raise _unsupported("TrainingArguments._n_gpu")
-    return args
-
-
-def _unsupported(name: str) -> UserError:
-    return UserError(
-        f"visp-trl relies on {name}, which transformers {transformers.__version__} has changed or removed. "
-        'Upgrade visp-trl, or run: pip install "transformers==5.27.*"'
-    )

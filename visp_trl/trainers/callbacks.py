@@ -16,6 +16,10 @@ from visp_trl.storage import STAMP, json_lines, read_json, write_json, write_tex
 
 logger = logging.getLogger(__name__)
 
+_OVERFLOWS_FILE = "overflows.json"
+_MOST_IN_A_ROW = 30  # the scale starts at 2^16 and halves each time
+_ADVICE = "Start again with --mixed_precision bf16 or no, or with a lower learning rate."
+
 
 class Progress(ProgressCallback):
     """The progress bar, with one short line for each logged step."""
@@ -69,11 +73,6 @@ def mend_log(path: Path) -> list[dict[str, Any]]:
         logger.warning("%s is damaged: removed %d unreadable line(s).", path, len(texts) - len(lines))
         write_text(path, json_lines(lines))
     return lines
-
-
-_OVERFLOWS_FILE = "overflows.json"
-_MOST_IN_A_ROW = 30  # the scale starts at 2^16 and halves each time
-_ADVICE = "Start again with --mixed_precision bf16 or no, or with a lower learning rate."
 
 
 class OverflowGuard(TrainerCallback):

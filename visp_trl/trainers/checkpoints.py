@@ -68,9 +68,8 @@ def damage(checkpoint: Path) -> str | None:
 
 def lost_optimizer(checkpoint: Path) -> Path | None:
     """The optimizer's or scheduler's file, if it is missing. `Trainer` would silently start them anew."""
-    return next(
-        (checkpoint / name for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if not (checkpoint / name).exists()), None
-    )
+    files = (checkpoint / OPTIMIZER_NAME, checkpoint / SCHEDULER_NAME)
+    return next((file for file in files if not file.exists()), None)
 
 
 def _damage_to_best(checkpoint: Path) -> str | None:
@@ -172,8 +171,7 @@ def restore_weights(model: Any, checkpoint: Path) -> None:
         saved |= load_file(shard)
     current = model.state_dict(keep_vars=True)
     covered = {id(current[name]) for name in saved if name in current}  # a tied weight is saved under one of its names
-    if wrong := [name for name in current if id(current[name]) not in covered] + [
-        name for name in saved if name not in current
-    ]:
+    missing = [name for name in current if id(current[name]) not in covered]
+    if wrong := missing + [name for name in saved if name not in current]:
         raise UserError(f"{checkpoint} does not fit this model: {len(wrong)} weights differ, such as {wrong[0]}.")
     model.load_state_dict(saved, strict=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +18,16 @@ from visp_trl.losses.ppo import ppo_weight
 from visp_trl.policies.interface import IGNORED, PolicyOutput
 from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
-from visp_trl.scoring.weighted_sum import WeightedSum
+from visp_trl.scoring.weighted_sum import Scores, WeightedSum
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.algorithms import load_algorithm
 from visp_trl.trainers.aux_losses import AuxLoss, LossWeights, configured_losses
-from visp_trl.trainers.callbacks import StepLog
 from visp_trl.trainers.policy_trainer import PolicyTrainer
 from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rl_config import PPOConfig
-from visp_trl.trainers.rollout import Rollout, prefer_chosen, scored_rollout, table_pairs, uses_table_pairs
+from visp_trl.trainers.rollout import Rollout, table_pairs, uses_table_pairs
 from visp_trl.trainers.rollout_log import RolloutLog
+from visp_trl.trainers.stopping import GuardedSum
 from visp_trl.trainers.ties import TieWatch, UninformativeReward
 
 _SEQUENCES_DRAWN_TOGETHER = 64
@@ -71,19 +70,18 @@ class PPOTrainer(PolicyTrainer):
         super().__init__(model, args, completion_columns=columns, **options)
         self.policy.disable_dropout()
         self.steps_per_batch, self.algorithm = args.num_passes, load_algorithm(args.algorithm)
-        self.reward = None if reward is None else self.guarded(WeightedSum.of(reward))
+        self.reward = None if reward is None else GuardedSum(WeightedSum.of(reward).rewards, self.reward_guard)
         self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
         if len(set(names)) < len(names):
             raise UserError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
         self.rules = self.processing_class.sampling_rules(args.temperature, args.top_k, args.min_new_tokens)
         self.reference = MovingAverageReference(self.policy, args.reference_momentum)
-        self.rollout_log = RolloutLog(StepLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), "ppo"))
+        self.rollout_log = RolloutLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), "ppo")
         self.ties = TieWatch(self.reward.rewards if self.reward else (), args)
         self.loss_weights = LossWeights(aux_losses, self)
-        self.add_callback(self.loss_weights)
-        self.add_callback(self.reference)
-        self.add_callback(self.rollout_log.samples)
+        for callback in (self.loss_weights, self.reference, self.rollout_log):
+            self.add_callback(callback)
         self._rollouts: list[Rollout] = []
         self._rollout_metrics: dict[str, float] = {}
         self._had_gradient: set[str] = set()
@@ -119,22 +117,13 @@ class PPOTrainer(PolicyTrainer):
     @torch.no_grad()
     def collect_rollouts(self, batches: Sequence[dict[str, Any]]) -> list[Rollout]:
         """Sample and score one rollout for each of a step's micro-batches, ready to train on."""
-        args, processor = self.args, self.processing_class
         batches = [batch | {"images": self.prompts.read(batch["rows"], batch["images"])} for batch in batches]
-        drawn = None if self.uses_table_pairs else self.draw(batches)
-        score: Any = partial(self.reward.score, trainer_state=self.state) if drawn and self.reward else prefer_chosen
-        rollouts = []
-        for index, batch in enumerate(batches):
-            prompt = self.prompts(batch["rows"], batch["images"])
-            candidates = drawn[index].candidates if drawn else table_pairs(batch["rows"], processor, args.device)
-            with autocast(args.device, args.precision):
-                reference = self.reference(candidates=candidates, **prompt).logprobs
-            samples = drawn[index] if drawn else Samples(candidates, reference, None)
-            labels = batch["labels"].to(args.device) if self.scores_references else None
-            rollouts.append(scored_rollout(batch["rows"], prompt, labels, samples, reference, processor, score))
-        if drawn:
-            rollouts = self.ties.observe(rollouts)
-        rollouts = self.algorithm.prepare(rollouts, args, self.total)
+        if self.uses_table_pairs:
+            rollouts = [self._rollout(batch, None) for batch in batches]
+        else:
+            drawn = zip(batches, self.draw(batches), strict=True)
+            rollouts = self.ties.observe([self._rollout(batch, samples) for batch, samples in drawn])
+        rollouts = self.algorithm.prepare(rollouts, self.args, self.total)
         tokens = self.mean_count([rollout.loss_mask for rollout in rollouts])
         completions = self.mean_count([rollout.loss_mask.any(-1) for rollout in rollouts])
         labelled = self.mean_count([batch["labels"] != IGNORED for batch in batches])
@@ -161,6 +150,37 @@ class PPOTrainer(PolicyTrainer):
                 drawn += sample(self.policy, prompt, args.k, self.rules, seeds).split(size)
         return drawn
 
+    def _rollout(self, batch: dict[str, Any], samples: Samples | None) -> Rollout:
+        """Score a micro-batch's samples. Without any, its rows' `chosen` gets 1 and their `rejected` 0."""
+        args, processor, rows = self.args, self.processing_class, list(batch["rows"])
+        prompt = self.prompts(rows, batch["images"])
+        candidates = table_pairs(rows, processor, args.device) if samples is None else samples.candidates
+        with autocast(args.device, args.precision):
+            reference = self.reference(candidates=candidates, **prompt).logprobs
+        sampled = samples or Samples(candidates, reference, None)
+        ids, k = sampled.token_lists(), reference.shape[1]
+        texts = processor.decode(ids)
+        if samples and self.reward:
+            scores = self.reward.score(rows, list(map(processor.prompt, rows)), texts, ids, trainer_state=self.state)
+        else:
+            scores = Scores([1.0, 0.0] * len(rows), {})
+        rewards = sampled.logprobs.new_tensor(scores.total).view(len(rows), k)
+        return Rollout(
+            rows=rows,
+            prompt=prompt,
+            labels=batch["labels"].to(args.device) if self.scores_references else None,
+            candidates=candidates,
+            texts=[texts[start : start + k] for start in range(0, len(texts), k)],
+            rewards=rewards,
+            scores=scores,
+            logprobs=sampled.logprobs,
+            reference_logprobs=reference,
+            values=sampled.values,
+            is_tied=rewards.new_zeros(len(rows), dtype=torch.bool),  # until `TieWatch` has seen the whole step
+            loss_mask=candidates.mask & ~rewards.isnan()[..., None],
+            advantages=torch.zeros_like(sampled.logprobs),
+        )
+
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Tensor:
         rollout: Rollout = inputs["rollout"]
         outputs = model(**rollout.model_inputs)
@@ -182,15 +202,11 @@ class PPOTrainer(PolicyTrainer):
         return value
 
     def _track_drift(self, rollout: Rollout, log_ratio: Tensor) -> None:
-        is_first_pass = self.state.global_step % self.args.num_passes == 0
-        self.track(
-            {
-                "ratio": 1 + rollout.token_mean(log_ratio.expm1()),
-                "clip_fraction": rollout.token_mean(log_ratio.expm1().abs() > self.args.clip_range),
-                # Before any update, all that separates the trainer from the sampler is rounding.
-                "logprob_gap": rollout.token_mean(log_ratio.abs()) if is_first_pass else torch.nan,
-            }
-        )
+        change, is_first_pass = log_ratio.expm1(), self.state.global_step % self.args.num_passes == 0
+        clipped = rollout.token_mean(change.abs() > self.args.clip_range)
+        # Before any update, all that separates the trainer from the sampler is rounding.
+        gap = rollout.token_mean(log_ratio.abs()) if is_first_pass else torch.nan
+        self.track({"ratio": 1 + rollout.token_mean(change), "clip_fraction": clipped, "logprob_gap": gap})
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
         """The references' `loss`, and the mean `reward` and the diversity of one sample for each row."""

@@ -1,6 +1,6 @@
-"""One micro-batch of scored candidates, and how it is collected."""
+"""One micro-batch of scored candidates, and the pairs of a table that can take the place of samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.sampler import Samples
 from visp_trl.losses.ppo import token_kl
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import IGNORED
@@ -117,37 +116,6 @@ class Rollout:
         return self.candidates.mask & (is_chosen & self.is_scored)[..., None]
 
 
-def scored_rollout(
-    rows: Sequence[Row],
-    prompt: dict[str, Any],
-    labels: Tensor | None,
-    samples: Samples,
-    reference_logprobs: Tensor,
-    processor: PolicyProcessor,
-    score: Callable[..., Scores],
-) -> Rollout:
-    """Decode the samples, and score them with `score(rows, prompts, texts, ids)`."""
-    ids, k = samples.token_lists(), samples.logprobs.shape[1]
-    texts = processor.decode(ids)
-    scores = score(rows, [processor.prompt(row) for row in rows], texts, ids)
-    rewards = samples.logprobs.new_tensor(scores.total).view(len(rows), k)
-    return Rollout(
-        rows=list(rows),
-        prompt=prompt,
-        labels=labels,
-        candidates=samples.candidates,
-        texts=[texts[start : start + k] for start in range(0, len(texts), k)],
-        rewards=rewards,
-        scores=scores,
-        logprobs=samples.logprobs,
-        reference_logprobs=reference_logprobs,
-        values=samples.values,
-        is_tied=rewards.new_zeros(len(rows), dtype=torch.bool),  # until `TieWatch` has seen the whole step
-        loss_mask=samples.candidates.mask & ~rewards.isnan()[..., None],
-        advantages=torch.zeros_like(samples.logprobs),
-    )
-
-
 def uses_table_pairs(algorithm: str, k: int, rows: Sequence[Row]) -> bool:
     """Whether the rows' own pairs take the place of samples. Refuses what the algorithm could not learn from."""
     if ALGORITHMS[algorithm].takes_pairs and any(row.get(side) for row in rows for side in PAIR):
@@ -161,12 +129,6 @@ def uses_table_pairs(algorithm: str, k: int, rows: Sequence[Row]) -> bool:
 
 def table_pairs(rows: Sequence[Row], processor: PolicyProcessor, device: torch.device) -> Targets:
     """Each row's own `chosen` and `rejected`, in place of samples."""
-    ids = (
-        processor.completion_labels([str(row[side]) for row in rows for side in PAIR]).to(device).unflatten(0, (-1, 2))
-    )
+    texts = [str(row[side]) for row in rows for side in PAIR]
+    ids = processor.completion_labels(texts).to(device).unflatten(0, (-1, 2))
     return Targets(ids.clamp(min=0), ids != IGNORED)
-
-
-def prefer_chosen(rows: Sequence[Row], *_: Any) -> Scores:
-    """The scores of `table_pairs`: 1 for `chosen`, 0 for `rejected`."""
-    return Scores([1.0, 0.0] * len(rows), {})

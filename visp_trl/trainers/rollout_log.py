@@ -22,10 +22,10 @@ _COLLAPSE_MIN_CANDIDATES = 8
 _PROMPTS_KEPT = 4
 
 
-class RolloutLog:
-    def __init__(self, samples: StepLog) -> None:
-        self.samples = samples
-        self.warned = False
+class RolloutLog(StepLog):
+    """The file of sampled completions. It also warns, once, if they are nearly all the same."""
+
+    warned = False
 
     def record(self, rollouts: Sequence[Rollout], step: int, writes: bool) -> dict[str, float]:
         """Log samples, and return the metrics. An undefined one is NaN, so that all processes give the same names."""
@@ -35,7 +35,7 @@ class RolloutLog:
         candidates = [candidate for example in examples for candidate in example["candidates"]]
         texts = [candidate["text"] for candidate in candidates]
         if writes:
-            self.samples.append(step, examples[:_PROMPTS_KEPT])
+            self.append(step, examples[:_PROMPTS_KEPT])
             self._warn_of_collapse(texts)
         tokens = sum(candidate["tokens"] for candidate in candidates)
         summary = {name: _mean(values.get(name) for values in logged) for metrics in logged for name in metrics}

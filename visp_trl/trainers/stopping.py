@@ -1,4 +1,7 @@
-"""Stop on Ctrl-C or SIGTERM at a point from which a run can go on, even while a reward hangs."""
+"""Stop on Ctrl-C or SIGTERM at a point from which a run can go on, even while a reward hangs.
+
+`StopSignals` hears the signals. `RewardGuard` runs the rewards under it, and stops all processes together.
+"""
 
 import logging
 import os
@@ -136,14 +139,6 @@ class RewardStop(BaseException):
         self.outcome, self.error, self.validating = outcome, error, validating
 
 
-@dataclass(frozen=True)
-class GuardedMix(WeightedSum):
-    guard: "RewardGuard"
-
-    def score(self, *args: Any, **options: Any) -> Scores:
-        return self.guard(partial(super().score, *args, **options))
-
-
 class RewardGuard:
     """Runs the rewards, and has all processes agree after each call whether to go on. All must score equally often."""
 
@@ -158,7 +153,7 @@ class RewardGuard:
         outcome, error = Outcome(skipped=1), None
         if not self.signals.requested:
             try:
-                with self._own_randomness():
+                with self._reward_randomness():
                     scores = self.signals.call(score)
                 outcome = Outcome()
             except Abandoned:
@@ -174,7 +169,7 @@ class RewardGuard:
         return RewardStop(outcome, error, self.validating) if any(outcome) else None
 
     @contextmanager
-    def _own_randomness(self) -> Iterator[None]:
+    def _reward_randomness(self) -> Iterator[None]:
         """Seed a reward's random numbers, so that they repeat in a resumed run and take none of training's."""
         args, moment = self.trainer.args, (self.trainer.state.global_step, self.validating)
         self.calls[moment] += 1
@@ -182,3 +177,13 @@ class RewardGuard:
         seed = derive_seed(args.seed, *moment, self.calls[moment], 0 if self.validating else args.process_index)
         with separate_randomness(seed):
             yield
+
+
+@dataclass(frozen=True)
+class GuardedSum(WeightedSum):
+    """A weighted sum of rewards. If it fails in training, or a signal comes while it runs, the run saves and stops."""
+
+    guard: RewardGuard
+
+    def score(self, *args: Any, **options: Any) -> Scores:
+        return self.guard(partial(super().score, *args, **options))

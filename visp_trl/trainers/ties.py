@@ -128,19 +128,15 @@ class TieWatch:
             raise UninformativeReward(problem)
         if tied:
             logger.warning("%s A longer stage would have been stopped.", tied)
-        for name in self._silent():
-            logger.warning("The reward `%s` returned None for every comment, so it taught nothing.", name)
+        for reward in self._silent():
+            logger.warning("The reward `%s` returned None for every comment, so it taught nothing.", reward.name)
 
-    def _silent(self) -> list[str]:
-        return [reward.name for reward in self.rewards if reward.name not in self.scoring]
+    def _silent(self) -> list[WeightedReward]:
+        return [reward for reward in self.rewards if reward.name not in self.scoring]
 
     def _unrated(self) -> str | None:
         """The complaint if no reward scored anything, or if a judge did not: unlike others, it always applies."""
-        silent = self._silent()
-        if self.scoring:
-            silent = [
-                reward.name for reward in self.rewards if reward.name in silent and reward.function.always_applies
-            ]
+        silent = [reward.name for reward in self._silent() if reward.function.always_applies or not self.scoring]
         if not silent:
             return None
         return (

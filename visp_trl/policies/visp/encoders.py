@@ -56,10 +56,8 @@ def pretrained_encoders(name: str, fusion: str, vilt_tokenizer: str) -> list[Any
         return [load_weights(ViltModel, name, add_pooling_layer=False)]
     if kind == "vilt_from_vit":
         return [vilt_from_vit(name, load_tokenizer(vilt_tokenizer))]
-    return [
-        load_weights(SiglipVisionModel, name),
-        *([load_weights(SiglipTextModel, name)] if fusion == "tokens" else []),
-    ]
+    classes = [SiglipVisionModel, SiglipTextModel] if fusion == "tokens" else [SiglipVisionModel]
+    return [load_weights(model_class, name) for model_class in classes]
 
 
 def build_encoder(config: Any, towers: list[Any] | None = None) -> ViltEncoder | SiglipEncoder:

@@ -12,17 +12,8 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from visp_trl.data.controls import CONTROL_LABELS
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import (
-    CompositeModel,
-    StampedConfig,
-    config_from_dict,
-    config_to_dict,
-    loading,
-    local_folder,
-    pinned,
-    public_name,
-    refuse_quantised,
-)
+from visp_trl.models import pretrained
+from visp_trl.models.pretrained import CompositeModel, StampedConfig, config_from_dict, config_to_dict
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, merged
@@ -90,14 +81,12 @@ class VispModel(Policy, CompositeModel):
         self.image_encoder: Any = None
         self.image_projection: nn.Linear | None = None
         self.value_head = None
+        width = self.text_model.get_input_embeddings().embedding_dim
         if config.fusion != "none":
             self.image_encoder = build_encoder(config, towers)
-            self.image_projection = nn.Linear(
-                self.image_encoder.width, self.text_model.get_input_embeddings().embedding_dim
-            )
+            self.image_projection = nn.Linear(self.image_encoder.width, width)
         self.control_vectors: nn.Linear | None = None
         if config.control_vectors:
-            width = self.text_model.get_input_embeddings().embedding_dim
             self.control_vectors = nn.Linear(len(CONTROL_LABELS), width, bias=False)
             nn.init.zeros_(self.control_vectors.weight)
         self.set_value_head(config.value_head)
@@ -130,7 +119,7 @@ class VispModel(Policy, CompositeModel):
         """
         if fusion not in FUSIONS:
             raise UserError(f"fusion must be one of {', '.join(FUSIONS)}, not {fusion!r}.")
-        refuse_quantised(text_model, *([] if fusion == "none" else [image_encoder]))
+        pretrained.refuse_quantised(text_model, *([] if fusion == "none" else [image_encoder]))
         text, tokenizer = load_text_model(text_model)
         config = VispConfig(
             fusion=fusion,
@@ -138,33 +127,33 @@ class VispModel(Policy, CompositeModel):
             freeze_image_encoder=freeze_image_encoder,
             control_vectors=control_vectors,
             decoder_prefix=decoder_prefix(text, tokenizer),
-            sources={"text_model": public_name(text_model)},
+            sources={"text_model": pretrained.public_name(text_model)},
         )
         towers = None
         if fusion != "none":
             towers = pretrained_encoders(image_encoder, fusion, vilt_tokenizer)
             config.encoder_kind = encoder_kind(image_encoder)
             config.encoder_towers = [config_to_dict(tower.config) for tower in towers]
-            config.sources = {**(config.sources or {}), "image_encoder": public_name(image_encoder)}
+            config.sources = {**(config.sources or {}), "image_encoder": pretrained.public_name(image_encoder)}
         model = cls(config, text, towers)
         model._start_projection(tokenizer)
         names = {"text_model": text_model, "image_encoder": image_encoder, "vilt_tokenizer": vilt_tokenizer}
         used = {"text_model", *(["image_encoder"] if towers else [])}
         used |= {"vilt_tokenizer"} if config.encoder_kind == "vilt_from_vit" else set()
-        model.origin = {key: pinned(name) if key in used else name for key, name in names.items()}
+        model.origin = {key: pretrained.pinned(name) if key in used else name for key, name in names.items()}
         return model.eval()
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **options: Any) -> Self:
         """Load a saved policy from a folder or a Hub id, with Transformers' `options`. An adapter is merged."""
         # Transformers' own options, such as `revision`, choose the files themselves.
-        folder = None if options.keys() & {"revision", "subfolder"} else local_folder(name)
+        folder = None if options.keys() & {"revision", "subfolder"} else pretrained.local_folder(name)
         if folder and is_adapter(folder):
             model = merged(attach_adapter(cls.under_adapter(folder), folder))
         else:
             model = super().from_pretrained(folder or name, **options)
         if folder and isinstance(model, cls):
-            model.origin = {"policy": pinned(str(name))}
+            model.origin = {"policy": pretrained.pinned(str(name))}
         return model
 
     @classmethod
@@ -173,28 +162,26 @@ class VispModel(Policy, CompositeModel):
         base = adapter_base(folder)
         if "policy" in base:
             return cls.from_pretrained(base["policy"])
-        with loading(folder):
+        with pretrained.loading(folder):
             config = VispConfig.from_pretrained(folder)
         frozen, vectors = config.freeze_image_encoder, config.control_vectors
         model = cls.from_parts(**base, fusion=config.fusion, freeze_image_encoder=frozen, control_vectors=vectors)
         model.config.decoder_prefix = config.decoder_prefix  # the one that the adapter learnt to go on from
         return model
 
+    @torch.no_grad()
     def _start_projection(self, tokenizer: Any) -> None:
-        if self.image_projection is None:
+        projection, embed = self.image_projection, self.text_model.get_input_embeddings()
+        if projection is None:
             return
-        with torch.no_grad():
-            embed = self.text_model.get_input_embeddings()
-            if self.config.fusion == "tokens":
-                self.image_projection.weight.normal_(
-                    std=embed.weight.std().item() / self.image_projection.in_features**0.5
-                )
-                self.image_projection.bias.zero_()
-            else:
-                # The image starts as a copy of the prompt's first word, which tells the pretrained model nothing new.
-                first_word = tokenizer(build_prompt({"target": "it"}, ()), add_special_tokens=False)["input_ids"][0]
-                self.image_projection.weight.zero_()
-                self.image_projection.bias.copy_(embed(torch.tensor(first_word)))
+        if self.config.fusion == "tokens":
+            projection.weight.normal_(std=embed.weight.std().item() / projection.in_features**0.5)
+            projection.bias.zero_()
+        else:
+            # The image starts as a copy of the prompt's first word, which tells the pretrained model nothing new.
+            first_word = tokenizer(build_prompt({"target": "it"}, ()), add_special_tokens=False)["input_ids"][0]
+            projection.weight.zero_()
+            projection.bias.copy_(embed(torch.tensor(first_word)))
 
     def describe(self) -> str:
         return self.config.describe()

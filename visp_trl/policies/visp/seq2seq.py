@@ -51,14 +51,8 @@ class Seq2Seq:
     def score(self, memory: Memory, groups: Sequence[Targets]) -> list[Scored]:
         """Teacher-force every group of completions in one pass of the decoder."""
         inputs, _, selections = self.decoder_inputs(groups)
-        completions = inputs.shape[1]
-        outputs = self.model(
-            encoder_outputs=BaseModelOutput(memory.states.repeat_interleave(completions, 0)),
-            attention_mask=memory.mask.long().repeat_interleave(completions, 0),
-            decoder_input_ids=inputs.flatten(0, 1),
-            output_hidden_states=True,
-            use_cache=False,
-        )
+        repeated = Memory(*(tensor.repeat_interleave(inputs.shape[1], 0) for tensor in memory))
+        outputs = _decode(self.model, repeated, inputs.flatten(0, 1), use_cache=False)
         scored = []
         for group, selection in zip(groups, selections, strict=True):
             chosen = selection.flatten(0, 1)
@@ -89,14 +83,7 @@ class _Stepper:
     def step(self, tokens: Tensor) -> Step:
         was_training = self.model.training
         self.model.eval()  # in training mode, gradient checkpointing would turn the cache off
-        outputs = self.model(
-            encoder_outputs=BaseModelOutput(self.memory.states),
-            attention_mask=self.memory.mask.long(),
-            decoder_input_ids=tokens[:, None],
-            output_hidden_states=True,
-            use_cache=True,
-            **{self.cache_name: self.cache},
-        )
+        outputs = _decode(self.model, self.memory, tokens[:, None], use_cache=True, **{self.cache_name: self.cache})
         self.model.train(was_training)
         self.cache = getattr(outputs, self.cache_name)
         return Step(outputs.logits[:, -1], outputs.decoder_hidden_states[-1][:, -1])
@@ -104,3 +91,8 @@ class _Stepper:
     def select(self, rows: Tensor) -> None:
         self.memory = Memory(self.memory.states[rows], self.memory.mask[rows])
         self.cache.reorder_cache(rows)
+
+
+def _decode(model: Any, memory: Memory, ids: Tensor, **options: Any) -> Any:
+    prompt = {"encoder_outputs": BaseModelOutput(memory.states), "attention_mask": memory.mask.long()}
+    return model(**prompt, decoder_input_ids=ids, output_hidden_states=True, **options)

@@ -62,9 +62,8 @@ def decoder_prefix(model: Any, tokenizer: Any) -> list[int]:
     # These were trained to start from the token that closes their labels, which is mBART-cc25's language code.
     names_no_language = start in (None, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
     has_closing_code = wrapped[-1] != tokenizer.eos_token_id and tokenizer.eos_token_id in wrapped
-    if model.config.model_type in _START_WITH_THE_LABELS_END and (
-        start is None or (names_no_language and has_closing_code)
-    ):
+    lacks_start = start is None or (names_no_language and has_closing_code)
+    if lacks_start and model.config.model_type in _START_WITH_THE_LABELS_END:
         start = wrapped[-1]
     return [tokenizer.pad_token_id if start is None else start, *wrapped[:first]]
 
@@ -77,9 +76,8 @@ def _largest_gap(model: Any, tokenizer: Any) -> float:
     ids, mask = batch["input_ids"], batch["attention_mask"].bool()
     completions = ids[:, :3]
     memory = ours.encode(ours.embed(ids), mask, ids)
-    scored = ours.score(
-        memory, [Targets(completions[:, None], torch.ones_like(completions[:, None], dtype=torch.bool))]
-    )
+    targets = completions[:, None]
+    (scored,) = ours.score(memory, [Targets(targets, torch.ones_like(targets, dtype=torch.bool))])
     stepper, first = ours.start(memory)
     stepper.select(torch.arange(len(ids)))
     stepped = torch.stack([first.logits, *(stepper.step(tokens).logits for tokens in completions.T[:-1])], dim=1)
@@ -89,8 +87,6 @@ def _largest_gap(model: Any, tokenizer: Any) -> float:
         prompt = ids[row, mask[row]][None]
         logits = model(input_ids=prompt, attention_mask=torch.ones_like(prompt), decoder_input_ids=inputs).logits
         stock = logits[0, len(prefix) - 1 :].log_softmax(-1)
-        gaps += [
-            stock - stepped[row].log_softmax(-1),
-            stock.gather(1, completion[:, None])[:, 0] - scored[0].logprobs[row, 0],
-        ]
+        gaps.append(stock - stepped[row].log_softmax(-1))
+        gaps.append(stock.gather(1, completion[:, None])[:, 0] - scored.logprobs[row, 0])
     return max(gap.abs().max().item() for gap in gaps)

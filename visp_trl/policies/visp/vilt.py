@@ -89,9 +89,8 @@ class ViltEncoder(nn.Module):
 def _layer(layer: Any, states: Tensor, attention: PackedAttention) -> Tensor:
     module, source = layer.attention.attention, layer.layernorm_before(states)
     dropout = module.dropout.p if layer.training else 0.0
-    attended = attention(
-        module.query(source), module.key(source), module.value(source), module.num_attention_heads, dropout
-    )
+    query, key, value = module.query(source), module.key(source), module.value(source)
+    attended = attention(query, key, value, module.num_attention_heads, dropout)
     states = states + layer.attention.output(attended, states)
     return layer.output(layer.intermediate(layer.layernorm_after(states)), states)
 
