@@ -74,6 +74,9 @@ def import_ratings(arguments: Namespace) -> None:
 
 
 def _evaluation_data(arguments: Namespace) -> "EvaluationData":
+    from visp_trl.data.tables.sources import refuse_missing
+
+    refuse_missing(arguments.data)  # before the wait for torch
     options.quiet_libraries()
     from visp_trl.reports.evaluate import EvaluationData
 

@@ -10,12 +10,7 @@ from visp_trl.data.tables.arrow import read_hub, read_parquet, read_saved_datase
 from visp_trl.data.tables.cells import Rows, fold, is_blank
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
-from visp_trl.data.tables.sources import (
-    SUFFIXES,
-    folder_tables,
-    is_hub_id,
-    is_saved_dataset,
-)
+from visp_trl.data.tables.sources import SUFFIXES, folder_tables, is_saved_dataset, refuse_missing
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
 from visp_trl.data.tables.user_split import infer_split
 from visp_trl.errors import UserError, did_you_mean
@@ -112,9 +107,8 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
         return _dataset_parts(str(path), path.absolute(), read_saved_dataset(path))
     if path.is_dir():
         return [part for file, split in folder_tables(path) for part in _read_file(file, split, columns)]
-    if is_hub_id(str(source)):
-        return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
-    raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
+    refuse_missing(source)
+    return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
 
 
 def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:

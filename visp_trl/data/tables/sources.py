@@ -61,7 +61,14 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def is_hub_id(source: str) -> bool:
+def refuse_missing(source: str | Path) -> None:
+    """Refuse a source that is neither on this disk nor the id of a Hub data set."""
+    path = Path(source).expanduser()
+    if not (path.is_file() or path.is_dir() or _is_hub_id(str(source))):
+        raise UserError(f"{source} does not exist. Give a table, a folder of tables, or a Hub data set as owner/name.")
+
+
+def _is_hub_id(source: str) -> bool:
     path = Path(source)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not (path.suffix in SUFFIXES or path.parent.exists())
 
