@@ -159,3 +159,25 @@ def test_pictures_are_decoded_only_for_a_reward_that_reads_them_and_are_its_own(
 
     width = Image.open(posts[0]["image"]).width
     assert score([shrinks, shrinks], posts[:1], ["a"]).parts == {"shrinks": [width], "shrinks_2": [width]}
+
+
+def test_rows_with_equal_image_files_share_an_image_that_is_read_once(tmp_path, monkeypatch):
+    for name, colour in {"red": "red", "blue": "blue", "copy": "red"}.items():
+        Image.new("RGB", (4, 4), colour).save(tmp_path / f"{name}.png")
+    rows = [{"image": str(tmp_path / f"{name}.png")} for name in ("red", "blue", "copy", "blue", "red")]
+    decoded, decode = [], images._decode
+    monkeypatch.setattr(images, "_decode", lambda path, **options: decoded.append(path.stem) or decode(path, **options))
+
+    def redness(images, **_):
+        distinct = {id(image): image for image in images}
+        red = {key: image.getpixel((0, 0))[0] for key, image in distinct.items()}
+        return [red[id(image)] for image in images]
+
+    assert score(redness, rows, list("abcde")).total == [255, 0, 255, 0, 255]
+    assert decoded == ["red", "blue"]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("consensus", [0, 0, 0, 0]), ("variety", [-1, -1, -1, -1])])
+def test_two_rows_with_one_image_and_prompt_and_no_id_are_still_two_examples(posts, name, expected):
+    rows = [{"image": posts[0]["image"]}] * 2
+    assert load_rewards([name]).score(rows, ["same", "same"], ["a", "b", "a", "b"], None).total == expected

@@ -53,17 +53,17 @@ def logged_rewards(log_history: Sequence[Mapping[str, Any]], names: Sequence[str
     return any(line.get("reward") for line in log_history), {name for name in names if f"reward/{name}" in logged}
 
 
-def implied_filter_record(has_filter_folder: bool, toxicity_labels: Mapping[int, str | None]) -> dict[str, Any]:
+def implied_filter_record(has_filter_folder: bool, ranker: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The `toxicity_filter.json` of a model that has none: it filters with any toxicity classifier saved with it.
 
     Args:
         has_filter_folder: Whether the model has a classifier that was saved for filtering.
-        toxicity_labels: The `label` option of each toxicity reward of its ranker, by that reward's index.
+        ranker: The entries of its `ranker.json`.
     """
-    if has_filter_folder or not toxicity_labels:
+    index = next((index for index, entry in enumerate(ranker) if entry["kind"] == "toxicity"), None)
+    if has_filter_folder or index is None:
         return {"withholds": has_filter_folder}
-    index = min(toxicity_labels)
-    return {"withholds": True, "ranker": index, "label": toxicity_labels[index]}
+    return {"withholds": True, "ranker": index, "label": ranker[index]["options"].get("label")}
 
 
 def excuses_absent_plugins(names: Sequence[str], version: int) -> bool:

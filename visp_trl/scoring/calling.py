@@ -6,7 +6,7 @@ import io
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cache, wraps
 from statistics import fmean
@@ -52,7 +52,7 @@ def started(result: Any) -> Any:
     """Set an async reward's result running, so that several can wait at once. Any other is returned as it is."""
     if not inspect.isawaitable(result):
         return result
-    return asyncio.run_coroutine_threadsafe(_await(result), _event_loop(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, timeout=None), _event_loop(os.getpid()))
 
 
 def finished(result: Any) -> Any:
@@ -60,13 +60,9 @@ def finished(result: Any) -> Any:
     return result.result() if isinstance(result, Future) else result
 
 
-async def _await(result: Awaitable[Any]) -> Any:
-    return await result
-
-
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the life of the process, since a reward's client or semaphore belongs to the loop that first used it."""
+    """The loop of all async rewards, since a reward's client or semaphore belongs to the loop that first used it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
     return loop
@@ -140,7 +136,5 @@ def _opened(image: Any) -> ImageLike:
     return image
 
 
-def _content_key(image: ImageLike) -> Any:
-    if isinstance(image, Image.Image):
-        return pixel_digest(image)
-    return str(image)
+def _content_key(image: ImageLike) -> str:
+    return pixel_digest(image) if isinstance(image, Image.Image) else str(image)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -17,16 +16,10 @@ from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import Reward
 from visp_trl.scoring.specs import PLUGIN_FOLDER, Spec, option_names, parse_specs, unique_names
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
-from visp_trl.settings.reward_options import (
-    JUDGE,
-    Options,
-    RewardOptions,
-    checked,
-    read_options,
-    refuse_unknown_rewards,
-)
+from visp_trl.settings.reward_options import JUDGE, RewardOptions, checked, read_options, refuse_unknown_rewards
 
-Loaded = TypeVar("Loaded", bound=Reward)
+Trained = Mapping[str, str | Path | None]
+"""The folder of each reward model that a run trains, by its `trained_as`."""
 
 
 def load_rewards(
@@ -62,14 +55,9 @@ def load_rewards(
     return load_specs(parsed, device or default_device(), precision, trained)
 
 
-def load_specs(
-    specs: Sequence[Spec],
-    device: torch.device,
-    precision: str = "no",
-    trained: Mapping[str, str | Path | None] | None = None,
-) -> WeightedSum:
+def load_specs(specs: Sequence[Spec], device: torch.device, precision: str, trained: Trained) -> WeightedSum:
     """`load_rewards` for SPECs that are parsed already."""
-    loaded = [(spec, _load_spec(spec, trained or {}, device, precision)) for spec in specs]
+    loaded = [(spec, _load_spec(spec, trained, device, precision)) for spec in specs]
     # A folder of a kind that has a name goes by that name.
     names = unique_names([reward.kind if reward.kind in registry.NAMES else spec.name for spec, reward in loaded])
     rewards = []
@@ -84,37 +72,28 @@ def load_existing(specs: Sequence[Spec], device: torch.device, precision: str = 
     for spec in specs:
         if spec.reward_class and spec.trains:
             checked(spec.reward_class.options_class, spec.options, spec.name)
-    return load_specs([spec for spec in specs if not spec.trains], device, precision)
+    return load_specs([spec for spec in specs if not spec.trains], device, precision, {})
 
 
 def load_judge(name: str, options: RewardOptions, device: torch.device, precision: str) -> LLMJudge | TextClassifier:
     """Load a report's `--judge`, which is `llm_judge:MODEL` or a text classifier."""
     kind, _, model = name.partition(":")
     if kind == LLMJudge.kind and not Path(name).is_dir():
-        return load_reward(LLMJudge, model, options.get(JUDGE, {}), JUDGE, device, precision)
-    return load_reward(TextClassifier, name, options.get(JUDGE, {}), JUDGE, device, precision)
+        return LLMJudge.load_checked(model, options.get(JUDGE, {}), JUDGE, device, precision)
+    return TextClassifier.load_checked(name, options.get(JUDGE, {}), JUDGE, device, precision)
 
 
-def load_reward(
-    reward_class: type[Loaded], model: str, options: Options, name: str, device: torch.device, precision: str
-) -> Loaded:
-    """Check the options, then load. `name` is what messages call the reward."""
-    reward = reward_class.load(model, checked(reward_class.options_class, options, name), device, precision)
-    reward.display_name = name
-    return reward
-
-
-def _load_spec(spec: Spec, trained: Mapping[str, str | Path | None], device: torch.device, precision: str) -> Reward:
+def _load_spec(spec: Spec, trained: Trained, device: torch.device, precision: str) -> Reward:
     if spec.plugin:
         return FunctionReward.load(str(spec.plugin), spec.options, device, precision)
     if named := spec.reward_class:
         model = trained.get(spec.trained_as) if spec.trained_as else spec.location or named.default_model
         if model is None:
             raise UserError(named.untrained_message)
-        return load_reward(named, str(model), spec.options, spec.name, device, precision)
+        return named.load_checked(str(model), spec.options, spec.name, device, precision)
     if "/" in spec.source or Path(spec.source).is_dir():
         model = str(inside_run(spec.source, "reward"))
-        return load_reward(_recognise(model), model, spec.options, model, device, precision)
+        return _recognise(model).load_checked(model, spec.options, model, device, precision)
     names = [*registry.NAMES, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
     raise UserError(
         f"There is no reward `{spec.source}`.{did_you_mean(spec.source, names)} Choose from {', '.join(names)}, "

@@ -1,13 +1,16 @@
-"""The user's own code: a plain function as a reward, and the loading of a reward or loss file."""
+"""The user's own code: a plain function as a reward, the columns that it reads, and the loading of its file."""
 
+import ast
 import importlib.util
 import inspect
 import pkgutil
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,14 +18,14 @@ import torch
 
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
-from visp_trl.scoring.columns import reads_of
-from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward, RewardFunction
+from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reads, Reward, RewardFunction
 from visp_trl.settings.reward_options import Options, refuse_unknown
 from visp_trl.storage import digest
 
 CHAT = "chat"
 
 _ROLES = {"prompts": "user", "completions": "assistant"}
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _folders: set[Path] = set()
 
 
@@ -33,7 +36,7 @@ class FunctionReward(Reward):
     is_user_code = True
 
     def __init__(self, function: RewardFunction) -> None:
-        self.function, self.reads = function, reads_of(function)
+        self.function, self.reads = function, _reads_of(function)
         inner = inspect.unwrap(function)
         self.waits = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
 
@@ -63,9 +66,8 @@ def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
         raise UserError(f"The {name} file {path} does not exist.")
     folder = path.resolve().parent
     # As a package, so that `from .helper import x` works too.
-    spec = importlib.util.spec_from_file_location(
-        f"visp_reward_{digest(path.absolute())}", path, submodule_search_locations=[str(folder)]
-    )
+    package = f"visp_reward_{digest(path.absolute())}"
+    spec = importlib.util.spec_from_file_location(package, path, submodule_search_locations=[str(folder)])
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
@@ -81,7 +83,7 @@ def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
 
 @contextmanager
 def _siblings_first(folder: Path) -> Iterator[None]:
-    """As for a script. Afterwards the folder comes last, for imports inside functions, and so hides no library."""
+    """Look for imports in `folder` first, as a script does. Afterwards it comes last, and so hides no library."""
     importlib.invalidate_caches()
     siblings = {sibling.name for sibling in pkgutil.iter_modules([str(folder)])}
     for name in [name for name in sys.modules if name.partition(".")[0] in siblings]:
@@ -100,7 +102,7 @@ def _siblings_first(folder: Path) -> Iterator[None]:
 
 
 def _with_options(function: RewardFunction, options: Options, file: Path) -> RewardFunction:
-    """Each call gets them as keywords, but for `chat`, which turns its texts into messages."""
+    """Give each call the options as keywords, but for `chat`, which turns its texts into messages."""
     _check_options(function, options, file)
     keywords = {name: value for name, value in options.items() if name != CHAT}
 
@@ -109,21 +111,63 @@ def _with_options(function: RewardFunction, options: Options, file: Path) -> Rew
             arguments |= {name: _messages(arguments[name], role) for name, role in _ROLES.items() if name in arguments}
         return function(**arguments | deepcopy(keywords))
 
-    vars(call).update(reads=reads_of(function).without(keywords), __wrapped__=function)
+    vars(call).update(reads=_reads_of(function).without(keywords), __wrapped__=function)
     return call
 
 
 def _check_options(function: RewardFunction, options: Options, file: Path) -> None:
-    """Every reward has **kwargs, which would swallow a misspelt option. So the file must name each one."""
+    """Refuse an option that the file does not name, since the reward's **kwargs would swallow a misspelt one."""
     if not isinstance(options.get(CHAT, False), bool):
         raise UserError(f"The option `{CHAT}` of `{file.stem}` is true or false.")
-    parameters = inspect.signature(function).parameters.values()
-    named = [entry.name for entry in parameters if entry.kind in (entry.POSITIONAL_OR_KEYWORD, entry.KEYWORD_ONLY)]
     source = file.read_text(encoding="utf-8", errors="replace")
     read = [name for name in options if re.search(rf"""["']{re.escape(name)}["']""", source)]
-    known = [name for name in dict.fromkeys([CHAT, *named, *read]) if name not in STANDARD_ARGUMENTS]
+    known = [name for name in dict.fromkeys([CHAT, *_keywords(function), *read]) if name not in STANDARD_ARGUMENTS]
     refuse_unknown(options, known, file.stem, f" For another, give `reward` in {file} a parameter of that name.")
 
 
 def _messages(texts: list[Any], role: str) -> list[list[Mapping[str, Any]]]:
     return [[{"role": role, "content": text}] if isinstance(text, str) else text for text in texts]
+
+
+def _reads_of(function: Callable[..., Any]) -> Reads:
+    """The function's own attribute `reads`; or else its parameters, and what its body looks up in `**kwargs`."""
+    if isinstance(declared := getattr(function, "reads", None), Reads):
+        return declared
+    try:
+        named = _keywords(function)
+    except (TypeError, ValueError):  # compiled
+        return Reads(may_read_more=True)
+    required = frozenset(name for name, entry in named.items() if entry.default is entry.empty)
+    keys = _keys_looked_up(function)
+    is_wrapped = hasattr(function, "__wrapped__")  # a decorator may read or fill in any argument
+    optional = frozenset(filter(None, [*keys, *named]))
+    reads = Reads(frozenset() if is_wrapped else required, optional, is_wrapped or None in keys)
+    return reads.without(function.keywords) if isinstance(function, partial) else reads
+
+
+def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
+    return {entry.name: entry for entry in parameters if entry.kind in _BY_KEYWORD}
+
+
+def _keys_looked_up(function: Callable[..., Any]) -> list[str | None]:
+    """A key for each use of `**kwargs`: None where that is not `kwargs["key"]` or `kwargs.get("key")`."""
+    function = function.func if isinstance(function, partial) else function
+    try:
+        source = inspect.getsource(function if inspect.isroutine(function) else type(function).__call__)
+        (definition,) = ast.parse(textwrap.dedent(source)).body
+    except (OSError, TypeError, SyntaxError, ValueError):  # typed at a prompt, or a lambda in the middle of a line
+        return [None]
+    if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
+        return [None]
+    keys: dict[ast.AST, str] = {}
+    for node in ast.walk(definition):
+        match node:
+            case (
+                ast.Subscript(value=holder, slice=ast.Constant(value=str(key)))
+                | ast.Call(func=ast.Attribute(value=holder, attr="get"), args=[ast.Constant(value=str(key)), *_])
+            ):
+                keys[holder] = key
+    kwargs = definition.args.kwarg and definition.args.kwarg.arg
+    used = [node for node in ast.walk(definition) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    return [keys.get(node) for node in used if node.id == kwargs]

@@ -14,19 +14,13 @@ from visp_trl.migrations.formats import excuses_absent_plugins
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.scoring import registry
 from visp_trl.scoring.inference import NOT_RANKING, known_columns, usable_ranker
-from visp_trl.scoring.loading import load_reward, load_specs
+from visp_trl.scoring.loading import load_specs
 from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
-from visp_trl.settings.reward_options import (
-    USER_ONLY_OPTIONS,
-    Options,
-    RewardOptions,
-    is_private,
-    read_options,
-    refuse_unknown_rewards,
-)
+from visp_trl.settings import reward_options
+from visp_trl.settings.reward_options import Options, RewardOptions, refuse_unknown_rewards
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -63,9 +57,9 @@ class SavedReward(BaseModel):
     def without_private_options(self) -> "SavedReward":
         """Applied when saving, and again when loading, since someone else may have written the file."""
         if self.is_plugin:
-            dropped = needed = [name for name, value in self.options.items() if is_private(name, value)]
+            dropped = needed = [name for name, value in self.options.items() if reward_options.is_private(name, value)]
         else:
-            dropped, needed = list(USER_ONLY_OPTIONS), ["url"] if self.served_model else []
+            dropped, needed = list(reward_options.USER_ONLY_OPTIONS), ["url"] if self.served_model else []
         kept = {name: value for name, value in self.options.items() if name not in dropped}
         return self.model_copy(update={"options": kept, "withheld": sorted({*self.withheld, *needed})})
 
@@ -136,7 +130,7 @@ def load_ranker(
         processor: The model's. With it, a saved reward that needs more than a user has at inference is left out, and
             any other such reward is refused.
     """
-    entries, options = saved_rewards(folder), read_options(options)
+    entries, options = saved_rewards(folder), reward_options.read_options(options)
     parsed = parse_specs(specs, options)
     given = {spec.name: spec for spec in parsed}
     is_named = bool(specs) and given.keys() != {entry.name for entry in entries if entry.is_plugin}
@@ -184,9 +178,8 @@ def _all_options(entry: SavedReward, given: Options) -> dict[str, Any]:
         )
     may_be_served = entry.reward_class and "url" in entry.reward_class.options_class.model_fields
     if may_be_served and not entry.served_model and given.get("url"):
-        raise UserError(
-            f"The saved `{entry.name}` is a local model. For an endpoint, pass --reward {entry.kind}:MODEL."
-        )
+        advice = f"For an endpoint, pass --reward {entry.kind}:MODEL."
+        raise UserError(f"The saved `{entry.name}` is a local model. {advice}")
     return {**entry.options, **given}
 
 
@@ -195,12 +188,12 @@ def _restore(
 ) -> WeightedReward:
     if entry.is_plugin:
         spec = plugins[entry.name]
-        (loaded,) = load_specs([replace(spec, options=entry.options)], device).rewards
+        (loaded,) = load_specs([replace(spec, options=entry.options)], device, precision, {}).rewards
         return replace(loaded, name=entry.name, weight=entry.weight if spec.text == spec.source else spec.weight)
     if not entry.reward_class:
         raise UserError(f"{folder / RANKER_FILE} names a reward that this release does not have: `{entry.kind}`.")
     model = entry.served_model or str(weights_folder(folder.absolute(), index))  # never taken for a Hub id
-    reward = load_reward(entry.reward_class, model, entry.options, entry.name, device, precision)
+    reward = entry.reward_class.load_checked(model, entry.options, entry.name, device, precision)
     return WeightedReward(entry.name, reward, entry.weight, entry.options)
 
 

@@ -1,6 +1,6 @@
 """The table of all kinds of reward. A class is imported only when it is needed."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from visp_trl.scoring.reward import Reward
@@ -35,5 +35,4 @@ def reward_class(kind: str) -> type[Reward]:
 
 def import_class(path: str) -> Any:
     """The class at "module:Class", where the module is relative to this package."""
-    module, _, name = path.partition(":")
-    return getattr(import_module(f"visp_trl.{module}"), name)
+    return resolve_name(f"visp_trl.{path}")

@@ -13,7 +13,7 @@ from transformers import PretrainedConfig
 
 from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.data.rows import Row
-from visp_trl.settings.reward_options import Options
+from visp_trl.settings.reward_options import Options, checked
 from visp_trl.settings.schema import Section
 
 RewardFunction = Callable[..., Any]
@@ -66,6 +66,8 @@ class Reward(ABC):
 
     is_user_code: ClassVar[bool] = False
     """Such code is never saved with a model, since loading one must run no code."""
+    groups_by_image: ClassVar[bool] = False
+    """Whether it tells examples apart by their image objects, so that two rows with equal images must not share one."""
     always_applies: ClassVar[bool] = False
     """Whether a score of None is a failure, and not "does not apply"."""
 
@@ -88,6 +90,13 @@ class Reward(ABC):
             device: Where the model runs.
             precision: "no", "bf16" or "fp16".
         """
+
+    @classmethod
+    def load_checked(cls, model: str, options: Options, name: str, device: torch.device, precision: str) -> Self:
+        """Check the user's options, then `load`. `name` is what messages call the reward."""
+        reward = cls.load(model, checked(cls.options_class, options, name), device, precision)
+        reward.display_name = name
+        return reward
 
     @classmethod
     def recognises(cls, config: PretrainedConfig | None) -> bool:
@@ -187,7 +196,7 @@ class ModelReward(Reward):
         if not self.folder:
             return Provenance()
         unrecorded = "A learnt reward has no record of what it learnt from, so its posts cannot be left out."
-        return Provenance.read(self.folder) or Provenance(unchecked=frozenset([unrecorded]))
+        return Provenance.read(self.folder) or Provenance.unknown(unrecorded)
 
     def save_pretrained(self, folder: Path) -> None:
         self.model.save_pretrained(folder)

@@ -52,10 +52,8 @@ class Spec:
 def parse_specs(texts: Sequence[str], options: RewardOptions | None = None) -> list[Spec]:
     """Parse the SPECs of one weighted sum, and give each its entry of `--reward_options`."""
     specs, options = [parse_spec(text) for text in texts], options or {}
-    return [
-        replace(spec, options=options.get(source, options.get(name, {})))
-        for spec, (name, source) in zip(specs, _option_keys(specs), strict=True)
-    ]
+    given = [options.get(source, options.get(name, {})) for name, source in _option_keys(specs)]
+    return [replace(spec, options=its_options) for spec, its_options in zip(specs, given, strict=True)]
 
 
 def parse_spec(text: str) -> Spec:

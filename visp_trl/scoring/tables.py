@@ -1,6 +1,6 @@
 """What `visp score` does, and the resumable output that `visp generate` shares with it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from visp_trl.jobs.outputs import check_outputs
 from visp_trl.jobs.partial_output import PartialOutput, Work
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.loading import base_models, load_processor
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.scoring.fingerprints import files_of_spec
 from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.ranker import saved_trained_models
 from visp_trl.scoring.specs import parse_specs
-from visp_trl.scoring.weighted_sum import Scores, WeightedSum, or_none
+from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 from visp_trl.settings.reward_options import RewardOptions, deciding, read_options
 from visp_trl.storage import digest, file_digest, json_lines
 
@@ -36,10 +37,9 @@ def score_table(
     *,
     reward_options: RewardOptions | str | None = None,
     model: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    skip_bad_rows: bool = False,
     output: str | None = None,
     overwrite: bool = False,
+    **table_options: Any,
 ) -> None:
     """Score each row's `text`, and save or print a line of JSON for it.
 
@@ -50,21 +50,25 @@ def score_table(
         precision: Their mixed precision.
         reward_options: The options of each reward, by its name.
         model: A saved model, whose prompts, tokenizer and bundled models the rewards get.
-        columns: The table's names for our columns.
-        skip_bad_rows: Leave out the rows that cannot be used, where they would be an error.
         output: A JSON Lines file, which a stopped call goes on with. None prints the lines.
         overwrite: Replace a finished output, or another job's part of one.
+        **table_options: `columns` and `skip_bad_rows`.
     """
     job = TableJob(data, output, overwrite, model, specs, reward_options) if output else None
-    rows = read_examples(data, ("text",), columns=columns, skip_bad_rows=skip_bad_rows)
+    rows = read_examples(data, ("text",), **table_options)
     if model:
-        rows = with_fields(rows, load_processor(local_folder(model)).prompt_columns)
+        processor = load_processor(local_folder(model))
+        rows = with_fields(rows, processor.prompt_columns)
     if job:
         job.protect_images(rows)
-    rewards, score = _row_scorer(rows, specs, model, device, precision, reward_options)
+    prompts, ids = _prompts_and_tokens(rows, processor) if model else _prompts_and_words(rows)
+    trained = saved_trained_models(local_folder(model)) if model else {}
+    rewards = load_rewards(specs, options=reward_options, device=device, precision=precision, **trained)
+    for reward in rewards.rewards:
+        reward.function.check_rows(rows)
 
     def lines(part: slice) -> list[dict[str, Any]]:
-        total, by_reward = score(part)
+        total, by_reward = rewards.score(rows[part], prompts[part], [row["text"] for row in rows[part]], ids[part])
         records = [{"id": row["id"], "score": or_none(value)} for row, value in zip(rows[part], total, strict=True)]
         if len(by_reward) > 1:
             for index, record in enumerate(records):
@@ -79,33 +83,19 @@ def score_table(
             print(json_lines(lines(part)), end="", flush=True)
 
 
-def _row_scorer(
-    rows: Sequence[Row],
-    specs: Sequence[str],
-    model: str | None,
-    device: torch.device,
-    precision: str,
-    options: RewardOptions | str | None = None,
-) -> tuple[WeightedSum, Callable[[slice], Scores]]:
-    """Load the rewards, to score the `text` of any slice of `rows`.
+def _prompts_and_tokens(rows: Sequence[Row], processor: PolicyProcessor) -> tuple[list[str], list[list[int]]]:
+    """Each row's prompt, which is empty if the row lacks a part of it, and the tokens of its `text`."""
+    needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
+    prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
+    encoded = processor.tokenize_completions([row["text"] for row in rows])
+    return prompts, [[*tokens, processor.end_token_ids()[0]] for tokens in encoded]
 
-    Without a `model` there is no tokenizer, so `completion_ids` numbers the words.
-    """
-    texts = [row["text"] for row in rows]
-    if model:
-        folder = local_folder(model)
-        processor, trained = load_processor(folder), saved_trained_models(folder)
-        ids = [[*tokens, processor.end_token_ids()[0]] for tokens in processor.tokenize_completions(texts)]
-        needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
-        prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
-    else:
-        trained, prompts = {}, list(map(_prompt_without_model, rows))
-        numbers: dict[str, int] = {}
-        ids = [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
-    rewards = load_rewards(specs, options=options, device=device, precision=precision, **trained)
-    for reward in rewards.rewards:
-        reward.function.check_rows(rows)
-    return rewards, lambda part: rewards.score(rows[part], prompts[part], texts[part], ids[part])
+
+def _prompts_and_words(rows: Sequence[Row]) -> tuple[list[str], list[list[int]]]:
+    """The same without a model. There is no tokenizer then, so the words are numbered in place of tokens."""
+    numbers: dict[str, int] = {}
+    ids = [[numbers.setdefault(word, len(numbers)) for word in row["text"].split()] for row in rows]
+    return list(map(_prompt_without_model, rows)), ids
 
 
 def _prompt_without_model(row: Row) -> str:
@@ -172,15 +162,12 @@ def part_size(rewards: WeightedSum | None, device: torch.device, k: int = 1) -> 
 
 
 def _model_files(names: Sequence[str | Path]) -> list[Path]:
-    """No model reads JSON Lines, a checkpoint or a hidden file, so results may be kept in its folder."""
+    """The files of these models, but for JSON Lines, checkpoints and hidden files, which no model reads."""
     files = []
     for path in (Path(name) for name in names if name):
         files += [path] if path.is_file() else []
-        files += [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.is_file()
-            and file.suffix not in (".jsonl", ".partial")
-            and not any(part.startswith((".", "checkpoint-")) for part in file.relative_to(path).parts)
-        ]
+        for file in sorted(path.rglob("*")):
+            is_set_aside = any(part.startswith((".", "checkpoint-")) for part in file.relative_to(path).parts)
+            if file.is_file() and file.suffix not in (".jsonl", ".partial") and not is_set_aside:
+                files.append(file)
     return files

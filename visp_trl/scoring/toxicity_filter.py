@@ -13,7 +13,7 @@ from visp_trl import __version__
 from visp_trl.errors import UserError
 from visp_trl.migrations.formats import implied_filter_record
 from visp_trl.models.pretrained import load_config
-from visp_trl.scoring.builtin.classifier import ToxicityClassifier, ToxicityPenalty
+from visp_trl.scoring.builtin.classifier import ToxicityClassifier
 from visp_trl.scoring.ranker import saved_rewards, weights_folder
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import FORMAT_VERSION, DamagedFile, atomic, check_format, read_json, remove, write_json
@@ -78,10 +78,8 @@ def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
     """Save the filter, or with None that there is none. Call it after `save_ranker`, whose weights it may share."""
     record = _Record(withholds=classifier is not None)
     if classifier is not None:
-        indices = range(len(saved_rewards(folder)))
-        record.ranker = next(
-            (index for index in indices if _is_saved_in(weights_folder(folder, index), classifier)), None
-        )
+        places = [weights_folder(folder, index) for index in range(len(saved_rewards(folder)))]
+        record.ranker = next((index for index, place in enumerate(places) if _is_saved_in(place, classifier)), None)
         if record.ranker is None and not _is_saved_in(folder / FILTER_FOLDER, classifier):
             with atomic(folder / FILTER_FOLDER) as scratch:
                 classifier.save_pretrained(scratch)
@@ -89,20 +87,11 @@ def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
     write_json(folder / FILTER_FILE, record.model_dump(exclude_none=True))
 
 
-def has_spare_weights(folder: Path) -> bool:
-    """Whether `FILTER_FOLDER` is left from an earlier setting."""
-    record = _record(folder)
-    return (folder / FILTER_FOLDER).exists() and not (record.withholds and record.ranker is None)
-
-
 def _record(folder: Path) -> _Record:
     if not (folder / FILTER_FILE).exists():
         has_folder = (folder / FILTER_FOLDER).exists()
-        rewards = enumerate([] if has_folder else saved_rewards(folder))
-        labels = {
-            index: entry.options.get("label") for index, entry in rewards if entry.reward_class is ToxicityPenalty
-        }
-        return _Record(**implied_filter_record(has_folder, labels))
+        ranker = [] if has_folder else [entry.model_dump() for entry in saved_rewards(folder)]
+        return _Record(**implied_filter_record(has_folder, ranker))
     try:
         saved = read_json(folder / FILTER_FILE)
         check_format(saved["format_version"], folder)
@@ -121,11 +110,8 @@ def _is_saved_in(place: Path, classifier: ToxicityFilter) -> bool:
             return False
         saved = ToxicityFilter(str(place.absolute()), _CPU)
         ours, theirs = classifier.model.state_dict(), saved.model.state_dict()
-        return (
-            (saved.label, saved.model.config.problem_type) == (classifier.label, classifier.model.config.problem_type)
-            and ours.keys() == theirs.keys()
-            and all(torch.equal(ours[name], theirs[name]) for name in ours)
-        )
+        if (saved.label, saved.model.config.problem_type) == (classifier.label, classifier.model.config.problem_type):
+            return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
     return False
 
 
@@ -134,7 +120,7 @@ def asked_filter(settings: Settings) -> ToxicityFilter | None:
     if not settings.withhold_toxic:
         return None
     try:
-        return ToxicityFilter(settings.toxicity_model, torch.device("cpu"))
+        return ToxicityFilter(settings.toxicity_model, _CPU)
     except UserError as error:
         raise UserError(
             f"--withhold_toxic needs a classifier with a class named toxic. {error}\n"
@@ -150,8 +136,8 @@ def update_filter(model: Path, settings: Settings) -> bool:
     with suppress(DamagedFile):
         before = withholds(model)
     save_filter(asked_filter(settings), model)
-    is_an_input = Path(settings.toxicity_model).resolve() == (model / FILTER_FOLDER).resolve()
-    if has_spare_weights(model) and not is_an_input:
+    still_needed = [Path(name).resolve() for name in (classifier_place(model), settings.toxicity_model) if name]
+    if (model / FILTER_FOLDER).resolve() not in still_needed:
         remove(model / FILTER_FOLDER)
     if before == settings.withhold_toxic:
         return False

@@ -2,11 +2,13 @@
 
 import math
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cached_property, reduce
 from operator import or_
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +24,7 @@ from visp_trl.scoring.plugins import FunctionReward
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reward, RewardFunction
 from visp_trl.scoring.specs import unique_names
 from visp_trl.settings.reward_options import Options
+from visp_trl.storage import file_digest
 
 Arguments = Mapping[str, Any]
 """The keywords of one call to a reward."""
@@ -68,7 +71,7 @@ class WeightedReward:
     def start(self, arguments: Arguments) -> Any:
         """Call the reward. An async one is left running, so that several can wait at once."""
         with self._reporting_errors(arguments):
-            return started(self.function(**_copy_of(arguments, slice(None))))
+            return self._start_on(arguments, slice(None))
 
     def finish(self, pending: Any, arguments: Arguments) -> list[float]:
         """From what `start` returned: a finite score for each completion, or NaN where the reward returned None."""
@@ -92,6 +95,9 @@ class WeightedReward:
                 )
         return numbers
 
+    def _start_on(self, arguments: Arguments, part: slice) -> Any:
+        return started(self.function(**_copy_of(arguments, part, shares_images=not self.function.groups_by_image)))
+
     @contextmanager
     def _reporting_errors(self, arguments: Arguments) -> Iterator[None]:
         try:
@@ -113,7 +119,7 @@ class WeightedReward:
         for index in range(len(arguments["completions"])):
             try:
                 with torch.no_grad():
-                    finished(started(self.function(**_copy_of(arguments, slice(index, index + 1)))))
+                    finished(self._start_on(arguments, slice(index, index + 1)))
             except Exception:
                 return index
         return 0
@@ -164,7 +170,8 @@ class WeightedSum:
         """Score k completions for each row.
 
         Args:
-            rows: The examples, whose columns the rewards get.
+            rows: The examples, whose columns the rewards get. Those whose image files are equal share an object in
+                `images`, so that a reward can read it once.
             prompts: One for each row.
             completions: The first row's k, then the second's, and so on.
             completion_ids: Their tokens, if there is a tokenizer.
@@ -209,19 +216,28 @@ class _UnopenedImage:
 
     source: ImageLike
 
+    @cached_property
+    def content(self) -> Hashable:
+        """A key that is equal for files with equal content."""
+        is_file = isinstance(self.source, str | PathLike) and Path(self.source).is_file()
+        return file_digest(str(self.source)) if is_file else self
 
-def _copy_of(arguments: Arguments, part: slice) -> dict[str, Any]:
-    """Each cell is copied, so that what a reward does to it reaches no other completion, reward or step."""
-    opened = cache(lambda image: LazyImage(image.source))  # one object for a row's completions
+
+def _copy_of(arguments: Arguments, part: slice, shares_images: bool) -> dict[str, Any]:
+    """Copy each cell, so that what a reward does to it reaches no other completion, reward or step.
+
+    A row's completions get one image object. With `shares_images`, so do all the rows whose files are equal.
+    """
+    opened: dict[Hashable, LazyImage] = {}
 
     def copied(cell: Any) -> Any:
-        """`deepcopy` would decode the images, and would leave one list shared by a row's completions."""
+        # `deepcopy` would decode the images, and would leave one list shared by a row's completions.
         if type(cell) in (list, tuple):
             return type(cell)(map(copied, cell))
         if isinstance(cell, dict):
             return {key: copied(value) for key, value in cell.items()}
         if isinstance(cell, _UnopenedImage):
-            return opened(cell)
+            return opened.setdefault(cell.content if shares_images else cell, LazyImage(cell.source))
         return cell.copy() if isinstance(cell, set | bytearray | np.ndarray) else cell
 
     return {name: copied(value[part]) if isinstance(value, list) else value for name, value in arguments.items()}

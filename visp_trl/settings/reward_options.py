@@ -135,14 +135,10 @@ def refuse_unknown_rewards(options: RewardOptions, names: Collection[str]) -> No
 
 def deciding(options: RewardOptions) -> dict[str, dict[str, Any]]:
     """The options that decide scores: without an LLM judge's connection, which a stopped job may change."""
-    kept = {
-        reward: {
-            name: value
-            for name, value in given.items()
-            if not (name in Connection.model_fields and re.fullmatch(rf"{JUDGE}|{LLM_JUDGE}(_\d+|:.*)?", reward))
-        }
-        for reward, given in options.items()
-    }
+    kept = {}
+    for reward, given in options.items():
+        is_judge = re.fullmatch(rf"{JUDGE}|{LLM_JUDGE}(_\d+|:.*)?", reward)
+        kept[reward] = {name: given[name] for name in given if not (is_judge and name in Connection.model_fields)}
     return {reward: given for reward, given in kept.items() if given}
 
 

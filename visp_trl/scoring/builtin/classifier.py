@@ -80,7 +80,7 @@ class TextClassifier(ModelReward):
         return [None if is_learnt and index in overlong else score for index, score in enumerate(scores)]
 
     def _is_reward_model(self) -> bool:
-        """TRL's have one output with no name, and a chat template or the arguments that `RewardTrainer` saves."""
+        """Whether it is one of TRL's: one unnamed output, and a chat template or `RewardTrainer`'s arguments."""
         config = self.model.config
         if dict(config.id2label) != {0: "LABEL_0"} or hasattr(config, "plain_text"):
             return False
@@ -99,7 +99,7 @@ class TextClassifier(ModelReward):
                 "Use it as a --reward, or pass it `prompts`."
             )
         if not self.tokenizer.chat_template:
-            return [text_of(prompt) + comment for prompt, comment in zip(prompts, texts, strict=True)]
+            return [text_of(prompt) + text for prompt, text in zip(prompts, texts, strict=True)]
         pairs = zip(prompts, completions, strict=True)
         chats = [as_messages(prompt, "user") + as_messages(completion, "assistant") for prompt, completion in pairs]
         return [self.tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
@@ -180,14 +180,10 @@ def named_class(labels: Mapping[int, str], pattern: str) -> int | None:
 
 def chosen_class(labels: Mapping[int, str], wanted: str) -> int | None:
     """The class of that name; else the one that differs in case alone; else that of that number."""
-    for matches in (
-        lambda index: str(labels[index]) == wanted,
-        lambda index: str(labels[index]).casefold() == wanted.casefold(),
-        lambda index: str(index) == wanted,
-    ):
-        if found := list(filter(matches, labels)):
-            return found[0] if len(found) == 1 else None
-    return None
+    exact = [index for index, label in labels.items() if str(label) == wanted]
+    but_for_case = [index for index, label in labels.items() if str(label).casefold() == wanted.casefold()]
+    found = exact or but_for_case or [index for index in labels if str(index) == wanted]
+    return found[0] if len(found) == 1 else None
 
 
 def denies(label: str) -> bool:

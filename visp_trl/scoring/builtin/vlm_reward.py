@@ -49,7 +49,7 @@ class VLMReward(ModelReward):
         return digest([file_digest(path) for path in sorted(self.folder.glob("*.safetensors"))])
 
     def cache_images(self, *, include_large: bool = True) -> None:
-        """Share the frozen tower's outputs, on disk, with a policy that has the same tower."""
+        """Share the frozen vision encoder's outputs, on disk, with a policy that has the same one."""
         self.scorer.cache_images()
 
     def save_pretrained(self, folder: Path) -> None:
@@ -66,11 +66,10 @@ class VLMReward(ModelReward):
         processor, name = self.scorer.processor, self.folder.absolute().name
         if lacking := [column for column in processor.prompt_columns if column not in columns]:
             raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these posts lack. Add it.")
-        paths = columns.get("image", [None])
-        if self.scorer.prompts.collator.store and all(isinstance(path, str) for path in paths):
-            images = paths
-        elif self.scorer.prompts.collator.store:
-            raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
+        if self.scorer.prompts.collator.store:
+            images = columns.get("image", [None])
+            if not all(isinstance(path, str) for path in images):
+                raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
             {column: columns[column][index] for column in read} | {"image": image, "text": text}

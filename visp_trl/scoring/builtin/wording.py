@@ -68,6 +68,7 @@ class Variety(RuleReward):
     """Minus two shares: of its word pairs that a completion repeats, and of other examples with its top phrase."""
 
     kind = "variety"
+    groups_by_image = True
 
     @also_for_trl
     def __call__(self, prompts: list[str], completions: list[str], **columns: Any) -> list[float]:
@@ -87,6 +88,7 @@ class Consensus(RuleReward):
     """A completion's mean n-gram F1 with the others for its example. Taking the highest is minimum Bayes risk."""
 
     kind = "consensus"
+    groups_by_image = True
 
     @also_for_trl
     def __call__(self, prompts: list[str], completions: list[str], **columns: Any) -> list[float | None]:

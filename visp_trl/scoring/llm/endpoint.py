@@ -7,7 +7,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from threading import Event
 from typing import Any
 
@@ -28,10 +28,6 @@ _LIMITS = ("max_tokens", "max_completion_tokens")
 _TOKENS, _TOKENS_WITH_REASONING = 1024, 16384
 
 
-class _Stopped(Exception):
-    """Another request has failed, so this one is not made."""
-
-
 class Endpoint:
     """Gets ratings from a server, several at once, and retries what may pass."""
 
@@ -43,9 +39,7 @@ class Endpoint:
         # The last entry sets aside the caches of earlier releases, which took a cut answer for a rating.
         self.fingerprint = (str(self.url), model, options.request, "whole answers")
         limits = dict.fromkeys(_LIMITS, _TOKENS) if options.request.keys().isdisjoint(_LIMITS) else {}
-        self._defaults = {
-            name: value for name, value in {"temperature": 0, **limits}.items() if name not in options.request
-        }
+        self._defaults = limits if "temperature" in options.request else {"temperature": 0, **limits}
         """The fields that the user did not choose, as the server last took them."""
         self._said: set[str] = set()
 
@@ -55,19 +49,15 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         failure: UserError | None = None
         limits = httpx2.Limits(max_connections=self.options.concurrency)
-        with (
-            httpx2.Client(
-                headers=headers, timeout=self.options.timeout, limits=limits, follow_redirects=False
-            ) as client,
-            ThreadPoolExecutor(self.options.concurrency) as pool,
-        ):
+        client = httpx2.Client(headers=headers, timeout=self.options.timeout, limits=limits, follow_redirects=False)
+        with client, ThreadPoolExecutor(self.options.concurrency) as pool:
             try:
                 futures = [pool.submit(self._rating, client, question, stop) for question in questions]
                 indices = {future: index for index, future in enumerate(futures)}
                 for future in as_completed(indices):
                     try:
                         yield indices[future], future.result()
-                    except _Stopped:
+                    except CancelledError:
                         continue
                     except UserError as error:
                         failure = failure or error
@@ -123,7 +113,7 @@ class Endpoint:
         wait, problem, reply = 0.0, "", None
         for attempt in range(self.options.retries + 1):
             if stop.wait(min(wait, _LONGEST_WAIT)):
-                raise _Stopped
+                raise CancelledError  # another request has failed
             # The jitter leaves the run's random state alone.
             wait = self.options.backoff * 2**attempt * secrets.SystemRandom().uniform(1, 1.25)
             try:

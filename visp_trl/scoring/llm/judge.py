@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -133,11 +134,10 @@ class LLMJudge(Reward):
             return [(None, None)] * len(images)
         one_image_each(self.display_name, [image for image in images if self.options.picture or image is not None])
         shown: dict[int, tuple[Image.Image | None, str | None]] = {id(None): (None, None)}
-        for image in images:
-            if id(image) not in shown:
-                small = load_image(image)
-                small.thumbnail((self.options.picture_size,) * 2)
-                shown[id(image)] = small, pixel_digest(small)
+        for key, image in {id(image): image for image in images if image is not None}.items():
+            small = load_image(image)
+            small.thumbnail((self.options.picture_size,) * 2)
+            shown[key] = small, pixel_digest(small)
         return [shown[id(image)] for image in images]
 
     def _ratings(self, questions: Mapping[str, Question]) -> dict[str, float | None]:
@@ -145,12 +145,10 @@ class LLMJudge(Reward):
         files = {key: cache_dir(LLM_JUDGE, key[:2]) / f"{key}.json" for key in questions if self.options.cache}
         known: dict[str, float | None] = {}
         for key, file in files.items():
-            try:
+            with suppress(FileNotFoundError, DamagedFile):
                 rating = read_json(file)
-            except (FileNotFoundError, DamagedFile):
-                continue
-            if type(rating) in (int, float) and 1 <= rating <= self.options.scale:
-                known[key] = rating
+                if type(rating) in (int, float) and 1 <= rating <= self.options.scale:
+                    known[key] = rating
         if asked := [key for key in questions if key not in known]:
             arriving = self.rater.ratings([questions[key] for key in asked])
             for index, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
@@ -166,10 +164,8 @@ class LLMJudge(Reward):
                 log_metric(f"{self.display_name}/unparsed", float(score is None))
         is_training = getattr(hooks.get("trainer_state"), "global_step", 0) > 0
         if None in scores and not is_training:
-            logger.warning(
-                "`%s` has given no rating for %d of %d comments, which have no score from it.",
-                *(self.display_name, self.unparsed, self.rated),
-            )
+            message = "`%s` has given no rating for %d of %d comments, which have no score from it."
+            logger.warning(message, self.display_name, self.unparsed, self.rated)
 
 
 def _local_model(name: str, options: JudgeOptions, device: torch.device, precision: str) -> LocalModel:
