@@ -60,7 +60,7 @@ def test_a_run_of_format_1_keeps_the_texts_that_it_read_then(tmp_path):
 def test_a_demo_run_of_format_1_goes_on_with_its_own_pictures(tmp_path):
     old = demo_folder(with_wallpaper=False)
     posts = splits_0_1(read_examples(old / "posts.jsonl"), 42)
-    labelled = detector_data_0_1(load_settings("smoke"), [])
+    labelled = detector_data_0_1(load_settings("smoke"), has_posts=False)
     inputs = inputs_of(output_dir=stopped_in_format_1(tmp_path, data=posts, reward_data=labelled))[1]
     assert (len(inputs.splits["train"]), len(inputs.reward_stage.data["train"])) == (120, 240)
     assert all(

@@ -16,10 +16,10 @@ from torch.testing import assert_close
 from visp_trl import PPOConfig, SarcasmGenerator, Settings, UserError, load_settings
 from visp_trl.data.leaks.answers import leaking_parts
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
-from visp_trl.data.rows import to_dataset
 from visp_trl.generation.sampler import Samples
 from visp_trl.losses.grpo import group_advantages
 from visp_trl.policies.distribution import Targets
+from visp_trl.preparation.loading import to_dataset
 from visp_trl.settings.loading import flatten, to_yaml, with_changes
 
 ALGORITHMS = ["ppo", "grpo", "dpo", "best_of_n"]

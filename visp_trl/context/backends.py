@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoModelForObjectDetection, AutoProcessor
 
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_weights, loading
@@ -58,8 +59,6 @@ def blip(weights: str | None, device: torch.device) -> Extractor:
 
 def smolvlm(weights: str | None, device: torch.device) -> Extractor:
     """Captions with SmolVLM."""
-    from transformers import AutoModelForImageTextToText
-
     model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct", device)
     request = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
     prompt = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
@@ -102,8 +101,6 @@ def yolo(weights: str | None, device: torch.device) -> Extractor:
 
 def detr(weights: str | None, device: torch.device) -> Extractor:
     """Object detection with DETR."""
-    from transformers import AutoModelForObjectDetection
-
     model, processor = _load(AutoModelForObjectDetection, weights or "facebook/detr-resnet-50", device)
 
     @torch.no_grad()
@@ -118,8 +115,6 @@ def detr(weights: str | None, device: torch.device) -> Extractor:
 
 
 def _load(model_class: Any, name: str, device: torch.device) -> tuple[Any, Any]:
-    from transformers import AutoProcessor
-
     with loading(name):
         processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
     if not hasattr(processor, "image_processor") and not hasattr(processor, "post_process_object_detection"):

@@ -53,8 +53,7 @@ def fill_context(
     """
     filled = [dict(row) for row in rows]
     for part, spec in extractors.items():
-        missing = [row for row in filled if row.get(part) is None]
-        if missing:
+        if missing := [row for row in filled if row.get(part) is None]:
             values = extract(part, spec, [row["image"] for row in missing], device, keep=keep)
             for row, value in zip(missing, values, strict=True):
                 row.update({part: value, f"{part}_extractor": shareable(spec)})

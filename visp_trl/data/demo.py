@@ -2,7 +2,6 @@
 
 import random
 import re
-from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -14,12 +13,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from visp_trl.storage import atomic, cache_dir, file_digest, json_lines
 
+Scene = dict[str, Any]
+
 _SCENES = Path(__file__).with_name("demo.yaml")
 _HELD_OUT = {3: "validation", 11: "validation", 7: "test", 14: "test"}
 
 
 @cache
-def _scenes() -> list[dict[str, Any]]:
+def _scenes() -> list[Scene]:
     return yaml.safe_load(_SCENES.read_bytes())
 
 
@@ -50,25 +51,14 @@ def _write(folder: Path, with_wallpaper: bool) -> None:
         for index, (target, reference, plain) in enumerate(scene["posts"]):
             name = f"{scene['icon']}-{index}"
             lines = [re.sub(r"\{(.*?)\}", lambda slot: _fill(slot[1], rng), line) for line in scene["lines"]]
-            wallpaper = random.Random(name) if with_wallpaper else None
-            image = draw_screen(scene["title"], scene["icon"], scene["colour"], lines, rng, wallpaper)
-            image.save(folder / f"images/{name}.png")
-            row = {
-                "id": name,
-                "split": _HELD_OUT.get(index, "train"),
-                "image": f"images/{name}.png",
-                "source": "synthetic",
-            }
-            context = {
-                "ocr": " ".join(" ".join([scene["title"], *lines]).split()),
-                "caption": f"a screen titled {scene['title'].lower()}",
-                "objects": [scene["icon"]],
-            }
+            path = f"images/{name}.png"
+            _draw_screen(scene, lines, rng, random.Random(name) if with_wallpaper else None).save(folder / path)
+            row = {"id": name, "split": _HELD_OUT.get(index, "train"), "image": path, "source": "synthetic"}
+            ocr = " ".join(" ".join([scene["title"], *lines]).split())
+            context = {"ocr": ocr, "caption": f"a screen titled {scene['title'].lower()}", "objects": [scene["icon"]]}
             examples.append(row | {"target": target, "text": reference} | context)
-            labelled += [
-                row | {"text": reference, "label": 1},
-                row | {"id": f"{name}-plain", "text": plain, "label": 0},
-            ]
+            labelled.append(row | {"text": reference, "label": 1})
+            labelled.append(row | {"id": f"{name}-plain", "text": plain, "label": 0})
     (folder / "posts.jsonl").write_text(json_lines(examples), encoding="utf-8")
     (folder / "labelled.jsonl").write_text(json_lines(labelled), encoding="utf-8")
 
@@ -101,22 +91,20 @@ _ICONS: dict[str, list[tuple[str, tuple[int, int, int, int], bool]]] = {
 }
 
 
-def draw_screen(
-    title: str, icon: str, colour: str, lines: Sequence[str], rng: random.Random, wallpaper: random.Random | None
-) -> Image.Image:
-    """Draw a phone's screen with a title, an icon and lines of text."""
+def _draw_screen(scene: Scene, lines: list[str], rng: random.Random, wallpaper: random.Random | None) -> Image.Image:
+    """Draw a phone's screen with the scene's title and icon, and lines of text."""
     image = Image.new("RGB", (_SIZE, _SIZE), tuple(rng.randint(228, 255) for _ in range(3)))
     pen = ImageDraw.Draw(image)
     if wallpaper:  # without it, the images of a scene are near-identical by their perceptual hashes
         for x, y in product(range(0, _SIZE, _TILE), repeat=2):
             light = wallpaper.choice((185, 245))
             pen.rectangle((x, y, x + _TILE, y + _TILE), fill=tuple(light + wallpaper.randint(0, 10) for _ in range(3)))
-    pen.rectangle((0, 0, _SIZE, 52), fill=colour)
-    pen.text((16, 12), title, fill="white", font=ImageFont.load_default(26))
+    pen.rectangle((0, 0, _SIZE, 52), fill=scene["colour"])
+    pen.text((16, 12), scene["title"], fill="white", font=ImageFont.load_default(26))
     left, top = rng.randint(30, 190), rng.randint(64, 80)
-    for shape, (x0, y0, x1, y1), is_red in _ICONS[icon]:
+    for shape, (x0, y0, x1, y1), is_red in _ICONS[scene["icon"]]:
         box = (left + x0, top + y0, left + x1, top + y1)
-        getattr(pen, shape)(box, fill="#e5484d" if is_red else colour, width=6)
+        getattr(pen, shape)(box, fill="#e5484d" if is_red else scene["colour"], width=6)
     for index, line in enumerate(lines):
         pen.text((16, 200 + 36 * index), line, fill="#1c1c1c", font=ImageFont.load_default(22))
     return image

@@ -27,7 +27,6 @@ def read_examples(
     fields: Collection[str] = (),
     optional_target: bool = False,
     columns: Mapping[str, str] | None = None,
-    images: str | Path | None = None,
     skip_bad_rows: bool = False,
 ) -> list[Row]:
     """Read and check the examples in a table, a folder of photos or a Hub data set.
@@ -38,7 +37,6 @@ def read_examples(
         fields: The columns that a prompt template names.
         optional_target: Whether some rows may lack a target.
         columns: The table's name for each of our columns, where it differs.
-        images: The folder that image paths start from. By default the table's.
         skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
 
     Returns:
@@ -46,13 +44,8 @@ def read_examples(
     """
     records = read_records(source, required or ("image",), fields, columns)
     filled = columns_to_fill(source, records, fields, optional_target) if required is None else required
-    return clean_rows(
-        records,
-        [*filled, *(name for name in fields if name != "target")],
-        images=images,
-        skip_bad_rows=skip_bad_rows,
-        offers_optional_target=required is None,
-    )
+    needed = [*filled, *(name for name in fields if name != "target")]
+    return clean_rows(records, needed, skip_bad_rows=skip_bad_rows, offers_optional_target=required is None)
 
 
 def prompt_fields(settings: Section) -> list[str]:

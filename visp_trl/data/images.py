@@ -115,9 +115,13 @@ def image_problem(path: str) -> str | None:
     return None
 
 
+def is_image_file(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
 def list_images(folder: Path) -> list[str]:
     """The sorted paths of the folder's visible image files."""
-    return sorted(str(path) for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
+    return sorted(str(path) for path in folder.iterdir() if is_image_file(path) and path.name[0] != ".")
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

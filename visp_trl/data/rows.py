@@ -1,4 +1,4 @@
-"""Check a table's rows, and list every bad one at once."""
+"""An example as a row: its special columns, and the check that lists every bad row of a table at once."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ from visp_trl.data.listing import listed
 from visp_trl.data.tables.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record
 from visp_trl.data.tables.split_names import SPLIT_NAMES
+from visp_trl.data.tables.user_split import has_split
 from visp_trl.errors import UserError
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 
@@ -24,10 +25,23 @@ Row = dict[str, Any]
 
 OTHER_TEXTS = "other_texts"
 """A column of further reference completions for the same prompt, which SFT learns beside `text`."""
+LINKED_BY = "linked_by"
+"""The column in which `visp prepare` notes that the user asked for a laxer split, with one of the next two values."""
+BY_TEXT, BY_NOTHING = "text", "nothing"
 
 _ALWAYS_TEXT = ("id", "image", "target", "split")
 _USUALLY_TEXT = ("text", "ocr", "caption")
 _BETWEEN_NAMES = re.compile("[,;\u060c\u061b\u3001\uff0c\uff1b]")  # Arabic and Chinese have their own commas
+
+
+def completions_of(row: Row) -> list[str]:
+    """The completions that a model would learn from the row. A stock `rejected` would link all rows, so it is none."""
+    return [row[name] for name in ("text", "chosen") if row.get(name) and isinstance(row[name], str)]
+
+
+def has_own_image(row: Row) -> bool:
+    """Whether the row has an image that is not borrowed. A borrowed one says nothing about its row."""
+    return bool(row.get("image")) and row.get("borrowed") is not True
 
 
 def clean_rows(
@@ -55,11 +69,12 @@ def clean_rows(
     rows, problems = [], []
     places: dict[str, str] = {}
     check_image = cache(image_problem)
-    has_splits = any(not is_blank(record.cells.get("split")) for record in records)
+    if has_split(record.cells for record in records):
+        required = [*required, "split"]
     for number, record in enumerate(tqdm(records, desc="Checking rows", delay=2, leave=False), 1):
         row = dict(record.cells)
         try:
-            _clean_cells(row, [*required, "split"] if has_splits else required)
+            _clean_cells(row, required)
             if row.get("image"):
                 row["image"] = image_path(images or record.folder, str(record.cells["image"]))
             row["id"] = row.get("id") or f"row-{number}"
@@ -122,10 +137,3 @@ def object_names(cell: str) -> list[str] | str:
     if re.search(r"[{\[]", names) or re.fullmatch(r"[\d\s.,-]+", names):
         return cell
     return [name for piece in _BETWEEN_NAMES.split(names) if (name := piece.strip(" '\"").strip())]
-
-
-def to_dataset(rows: Sequence[Row], columns: Sequence[str]) -> Any:
-    """A `datasets.Dataset` in which each cell keeps its own type and keys."""
-    from visp_trl.data.exact_dataset import exact_dataset
-
-    return exact_dataset({name: [row.get(name) for row in rows] for name in columns})

@@ -1,18 +1,20 @@
-"""Seeded 8:1:1 splits in which no held-out post has a training post's text or picture."""
+"""Seeded 8:1:1 splits in which no held-out row has a training row's text or image."""
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from visp_trl.data.leaks.between_splits import LAXER_SPLIT, linked_rows, own_image_groups, without_training_leaks
-from visp_trl.data.leaks.near_duplicates import (
-    question,
-)
+from visp_trl.data.leaks.between_splits import LAXER_SPLIT, linked_rows, own_image_groups, separate_training_leaks
+from visp_trl.data.leaks.near_duplicates import question
+from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import SPLITS
 from visp_trl.data.text import copy_key
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,22 +57,37 @@ def by_split(rows: Sequence[Row], seed: int) -> Splits:
 def split_rows(
     rows: Sequence[Row], seed: int, kind: str = "training posts", *, may_lose_most: bool = False
 ) -> list[Row]:
-    """The rows in their order, each with its `split`. A table's own split loses its leaking training rows."""
+    """The rows in their order, each with its `split`. A table's own split loses its leaking rows, called `kind`."""
     if "split" not in rows[0]:
         return with_splits(rows, seed)
-    return without_training_leaks(rows, kind, may_lose_most=may_lose_most)
+    kept, lost = separate_training_leaks(rows, may_lose_most=may_lose_most)
+    if lost:
+        ids = listed([row["id"] for row in lost], ", ")
+        logger.warning("%d %s have a held-out post's text or picture, and are left out: %s", len(lost), kind, ids)
+    return kept
 
 
 def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
-    """Copies of a post count once, so a table is split alike before and after `visp prepare` merges them."""
-    keys = [(example_key(row), picture) for row, picture in zip(rows, own_image_groups(rows), strict=True)]
-    groups = dict(zip(keys, linked_rows(rows), strict=True))
-    splits = dict(zip(groups, assign_splits(list(groups.values()), seed), strict=True))
-    return [row | {"split": splits[key]} for row, key in zip(rows, keys, strict=True)]
+    """Draw a split for each row, which it shares with its near-duplicates."""
+    copies = list(zip(map(example_key, rows), own_image_groups(rows), strict=True))
+    return split_by_groups(rows, linked_rows(rows), seed, copies)
+
+
+def split_by_groups(
+    rows: Sequence[Row], groups: Sequence[Hashable], seed: int, copies: Sequence[Hashable] = ()
+) -> list[Row]:
+    """Draw a split for each row, which it shares with its group.
+
+    Rows with an equal key in `copies` count once, so a table is split alike before and after `visp prepare`.
+    """
+    keys = copies or range(len(rows))
+    group_of = dict(zip(keys, groups, strict=True))
+    split_of = dict(zip(group_of, assign_splits(list(group_of.values()), seed), strict=True))
+    return [row | {"split": split_of[key]} for row, key in zip(rows, keys, strict=True)]
 
 
 def example_key(row: Row) -> Hashable:
-    """Equal for copies of a post on one picture. Another target, question or label makes another example."""
+    """Equal for copies of an example on one image. Another target, question or label makes another example."""
     return (copy_key(text), question(row)) if isinstance(text := row.get("text"), str) and text else row["id"]
 
 
@@ -93,7 +110,7 @@ def assign_splits(groups: Sequence[Hashable], seed: int) -> list[str]:
 
 
 def why_empty(rows: Sequence[Row], split: str) -> str:
-    """Why these rows, as they were read, leave a split with no post, and what to do about it."""
+    """Why these rows, as they were read, leave a split empty, and what to do about it."""
     if "split" in rows[0]:
         if any(row["split"] == split for row in rows):
             return f"Each of its {split} rows has the text or the picture of a held-out row. {LAXER_SPLIT}"

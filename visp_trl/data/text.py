@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import regex
@@ -57,7 +57,7 @@ def text_key(text: str) -> str:
 
     Sources drop or encode emoji, and a row that lost them is still a leak. A number keeps its sign and its point.
     """
-    spelt = unicodedata.normalize("NFKC", _compared_part(text)).translate(_DASHES)
+    spelt = unicodedata.normalize("NFKC", compared_part(text)).translate(_DASHES)
     numbers = _NUMBER_PART.findall(_THOUSANDS_COMMA.sub("", spelt))
     return " ".join([letters_key(text), *numbers])
 
@@ -68,28 +68,28 @@ def letters_key(text: str) -> str:
     Releases up to 0.2.0 stored hashes of this. It is `text_key` for a text with no digit, and no text's `text_key`
     otherwise, so one set may hold hashes of both.
     """
-    plain = _compared_part(text)
+    plain = compared_part(text)
     return _letters(plain) or "".join(words(plain)) or text.strip()
 
 
-def _compared_part(text: str) -> str:
-    """Without emoji codes, and without closing hashtags unless it has no other words."""
+def _letters(text: str) -> str:
+    return "".join(word for word in words(text) if not _EMOJI.match(word))
+
+
+def compared_part(text: str, hashtag: Any = _HASHTAG, letters: Callable[[str], str] = _letters) -> str:
+    """The text without emoji codes, and without closing hashtags unless it has no other `letters`."""
     plain = EMOJI_CODE.sub(" ", text.replace("<user>", "@user"))
     end = len(plain)
-    for tag in reversed(list(_HASHTAG.finditer(plain))):
-        if _letters(plain[tag.end() : end]):
+    for tag in reversed(list(hashtag.finditer(plain))):
+        if letters(plain[tag.end() : end]):
             break
         end = tag.start()
-    return plain[:end] if end < len(plain) and _letters(plain[:end]) else plain
+    return plain[:end] if end < len(plain) and letters(plain[:end]) else plain
 
 
 def copy_key(text: str) -> str:
     """The key by which a row is dropped as a copy: `text_key`, except that another emoji makes another text."""
     return text_key(text) + "".join(word for word in words(text) if _EMOJI.match(word))
-
-
-def _letters(text: str) -> str:
-    return "".join(word for word in words(text) if not _EMOJI.match(word))
 
 
 def judge_spelling(text: str) -> str:

@@ -10,22 +10,14 @@ from typing import Any
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from visp_trl.data.leaks.between_splits import own_image_groups
 from visp_trl.data.leaks.image_copies import near_hashes, perceptual_hashes
 from visp_trl.data.leaks.left_out import known
-from visp_trl.data.leaks.near_duplicates import (
-    BY_NOTHING,
-    BY_TEXT,
-    LINKED_BY,
-    ExampleHashes,
-    completions_of,
-    has_own_image,
-    linked_groups,
-    network_ids,
-)
-from visp_trl.data.rows import Row
-from visp_trl.data.splits import Splits, assign_splits, with_splits
+from visp_trl.data.leaks.near_duplicates import ExampleHashes, linked_groups, network_ids
+from visp_trl.data.rows import BY_NOTHING, BY_TEXT, LINKED_BY, Row, completions_of, has_own_image
+from visp_trl.data.splits import Splits, split_by_groups, with_splits
 from visp_trl.data.tables.sources import SPLITS
-from visp_trl.data.text import EMOJI_CODE, copy_key, letters_key, text_key
+from visp_trl.data.text import compared_part, copy_key, letters_key, text_key
 
 
 def split_as_trained(rows: Sequence[Row], seed: int, trained: ExampleHashes) -> list[Row]:
@@ -85,15 +77,10 @@ def split_rows_0_2(rows: Sequence[Row], seed: int) -> list[Row]:
         held_out = [row for row in rows if row["split"] != "train" and linked_by != BY_NOTHING]
         is_held_out = matcher_0_2(held_out, by_text_alone=linked_by == BY_TEXT)
         return [row for row in rows if row["split"] != "train" or not is_held_out(row)]
-    found = iter(image_groups_0_2([row["image"] for row in rows if has_own_image(row)]))
-    images = [next(found) if has_own_image(row) else f"none {place}" for place, row in enumerate(rows)]
-    texts = [
-        letters_key(references[0]) if (references := completions_of(row)) else place for place, row in enumerate(rows)
-    ]
-    keys = list(zip(map(_example_key_0_2, rows), images, strict=True))
-    groups = dict(zip(keys, linked_groups(texts, *([] if linked_by == BY_TEXT else [images])), strict=True))
-    splits = dict(zip(groups, assign_splits(list(groups.values()), seed), strict=True))
-    return [row | {"split": splits[key]} for row, key in zip(rows, keys, strict=True)]
+    images = own_image_groups(rows, image_groups_0_2)
+    texts = [letters_key(found[0]) if (found := completions_of(row)) else place for place, row in enumerate(rows)]
+    groups = linked_groups(texts) if linked_by == BY_TEXT else linked_groups(texts, images)
+    return split_by_groups(rows, groups, seed, list(zip(map(_example_key_0_2, rows), images, strict=True)))
 
 
 def image_groups_0_2(paths: Sequence[str]) -> list[int]:
@@ -121,8 +108,7 @@ def matcher_0_2(examples: Iterable[Row], by_text_alone: bool = False) -> Callabl
 
 
 def _split_rows_0_1(rows: Sequence[Row], seed: int) -> list[Row]:
-    splits = assign_splits([_text_key_0_1(row["text"]) for row in rows], seed)
-    return [row | {"split": split} for row, split in zip(rows, splits, strict=True)]
+    return split_by_groups(rows, [_text_key_0_1(row["text"]) for row in rows], seed)
 
 
 def _text_key_0_1(text: str) -> str:
@@ -131,13 +117,7 @@ def _text_key_0_1(text: str) -> str:
     def letters(part: str) -> str:
         return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", part).casefold())
 
-    plain = EMOJI_CODE.sub(" ", text.replace("<user>", "@user"))
-    end = len(plain)
-    for tag in reversed(list(re.finditer(r"#\s*\w*", plain))):
-        if letters(plain[tag.end() : end]):
-            break
-        end = tag.start()
-    return letters(plain[:end]) or letters(plain) or text.strip()
+    return letters(compared_part(text, re.compile(r"#\s*\w*"), letters)) or text.strip()
 
 
 def _example_key_0_2(row: Row) -> Hashable:

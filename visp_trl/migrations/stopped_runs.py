@@ -24,7 +24,7 @@ from visp_trl.storage import json_lines
 
 logger = logging.getLogger(__name__)
 
-_Data = TypeVar("_Data", bound=Mapping[str, list[Row]])
+_Data = TypeVar("_Data", Splits, list[Row])
 
 
 def resumed_run_splits(
@@ -74,19 +74,23 @@ def is_earlier_study_table(
     return False
 
 
-def as_recorded(recorded: str | None, splits: _Data, *earlier: Callable[[], _Data]) -> _Data:
-    """`splits`, unless the `recorded` fingerprint is that of what an `earlier` release made of the same data."""
-    if recorded is None or fingerprint_splits(splits) == recorded:
-        return splits
+def as_recorded(recorded: str | None, data: _Data, *earlier: Callable[[], _Data]) -> _Data:
+    """`data`, unless the `recorded` fingerprint is that of what an `earlier` release made of the same source."""
+
+    def is_recorded(rows: Splits | list[Row]) -> bool:
+        return fingerprint_splits(rows if isinstance(rows, Splits) else {"train": rows}) == recorded
+
+    if recorded is None or is_recorded(data):
+        return data
     for old in _readable(*earlier):
-        if fingerprint_splits(old) == recorded:
+        if is_recorded(old):
             logger.warning(
                 "This run was started by an earlier release, which cleaned and split its data otherwise. It goes on "
                 "with its own rows, and any that leak are left out of its scores. For clean rows, use a new "
                 "--output_dir."
             )
             return old
-    return splits
+    return data
 
 
 def refuse_held_out(trained: Iterable[Row], marked: Iterable[Row], folder: str | Path | None) -> None:

@@ -15,13 +15,15 @@ PLACE = "_place"
 WITH_TARGET, SHORT_ENOUGH, DIP_KEPT = "with a target", "of at most 40 words", "kept by the DIP filter"
 APART = "apart from held-out posts"
 
-_PAPER_FUNNEL = {WITH_TARGET: (3510, 3419), SHORT_ENOUGH: (3512, 3385), DIP_KEPT: (2279, 2678)}
+_PAPER_FUNNEL = {
+    "more_plus": {WITH_TARGET: 3510, SHORT_ENOUGH: 3512, DIP_KEPT: 2279},
+    "msti": {WITH_TARGET: 3419, SHORT_ENOUGH: 3385, DIP_KEPT: 2678},
+}
 _PAPER_TABLE_1 = {
     "train": (3976, 16.39, 9927, 2.72, 3608),
     "validation": (497, 16.25, 2575, 2.69, 778),
     "test": (497, 17.38, 2570, 2.65, 747),
 }
-_STATISTICS = ("posts", "text_mean_words", "text_vocabulary", "target_mean_words", "target_vocabulary")
 
 
 class Funnel:
@@ -45,36 +47,32 @@ class Funnel:
         self.dropped += [{"row": place, "image": image, "not": step} for place, image in gone]
         self._places = places
         sources = Counter(row["source"] for row in kept) if self.public else Counter()
-        self.steps[step] = {name: sources[name] for name in ("more_plus", "msti") if self.public} | {"total": len(kept)}
+        self.steps[step] = {name: sources[name] for name in _PAPER_FUNNEL if self.public} | {"total": len(kept)}
 
     def table(self) -> str:
         """The counts as a table to print."""
         frame = pd.DataFrame.from_dict(self.steps, orient="index")
         if self.public:
             frame = frame.reindex([*frame.index, *([] if DIP_KEPT in self.steps else [DIP_KEPT])]).astype("Int64")
-            for index, name in enumerate(("more_plus", "msti")):
-                frame[f"paper {name}"] = pd.Series(
-                    {step: pair[index] for step, pair in _PAPER_FUNNEL.items()}, dtype="Int64"
-                )
+            for name, counts in _PAPER_FUNNEL.items():
+                frame[f"paper {name}"] = pd.Series(counts, dtype="Int64")
         return frame.astype(object).fillna("-").to_string()
 
 
 def statistics(rows: Sequence[Row]) -> dict[str, dict[str, float]]:
     """Each split's size, mean lengths and vocabulary, as in the paper's Table 1. Spaces separate words."""
-    table = {}
+    table: dict[str, dict[str, float]] = {}
     for split in SPLITS:
         in_split = [row for row in rows if row["split"] == split]
-        values: list[float] = [len(in_split)]
+        table[split] = {"posts": len(in_split)}
         for column in ("text", "target"):
             cells = [spaced_words(row[column].lower()) for row in in_split if row.get(column)]
-            values += [
-                round(fmean(map(len, cells)), 2) if cells else 0,
-                len({word for cell in cells for word in cell}),
-            ]
-        table[split] = dict(zip(_STATISTICS, values, strict=True))
+            table[split][f"{column}_mean_words"] = round(fmean(map(len, cells)), 2) if cells else 0
+            table[split][f"{column}_vocabulary"] = len({word for cell in cells for word in cell})
     return table
 
 
 def statistics_table(by_split: dict[str, dict[str, float]], public: bool) -> str:
-    paper = {f"paper {split}": dict(zip(_STATISTICS, row, strict=True)) for split, row in _PAPER_TABLE_1.items()}
+    """The `statistics` as a table to print, with the paper's below them for its `public` sources."""
+    paper = {f"paper {split}": dict(zip(by_split[split], row, strict=True)) for split, row in _PAPER_TABLE_1.items()}
     return pd.DataFrame.from_dict(by_split | (paper if public else {}), orient="index").to_string()

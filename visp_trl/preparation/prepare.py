@@ -10,13 +10,12 @@ from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
 from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
 from visp_trl.data.leaks.answers import leaking_parts
-from visp_trl.data.leaks.between_splits import linked_rows, overlap, refuse_losing_most, training_leaks
+from visp_trl.data.leaks.between_splits import linked_rows, overlap, separate_training_leaks
 from visp_trl.data.leaks.image_copies import image_groups
-from visp_trl.data.leaks.near_duplicates import BY_NOTHING, BY_TEXT, LINKED_BY
 from visp_trl.data.listing import listed
-from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.rows import BY_NOTHING, BY_TEXT, LINKED_BY, Row, clean_rows
 from visp_trl.data.spelling import natural_spelling, paper_spelling
-from visp_trl.data.splits import assign_splits, example_key, with_splits
+from visp_trl.data.splits import example_key, split_by_groups, with_splits
 from visp_trl.data.tables.cells import id_key, is_blank
 from visp_trl.data.tables.reading import Record, read_text
 from visp_trl.data.tables.sources import PREPARED_TABLE, table_files
@@ -127,7 +126,14 @@ def _made_from(options: Preparation, rows: Sequence[Row], extractors: dict[str, 
 
 
 def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
-    records = _read_public(options, funnel) if funnel.public else _read_table(options, funnel)
+    records = read_records(options.data, ("image",), (), options.columns) if options.data is not None else []
+    records += read_more_plus(options.more_plus, options.images) if options.more_plus else []
+    records += read_msti(options.msti, options.images) if options.msti else []
+    for record in records:
+        record.cells[steps.PLACE] = record.place
+    funnel.record("read", (record.cells for record in records))
+    if funnel.public:
+        _clean_public(records, options, funnel)
     images = options.images[0] if options.images and not funnel.public else None
     filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
     if options.dip and "text" not in filled:
@@ -139,22 +145,8 @@ def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
     return rows
 
 
-def _read_table(options: Preparation, funnel: steps.Funnel) -> list[Record]:
-    records = read_records(str(options.data), ("image",), (), options.columns)
-    _record_read(records, funnel)
-    return records
-
-
-def _record_read(records: list[Record], funnel: steps.Funnel) -> None:
-    for record in records:
-        record.cells[steps.PLACE] = record.place
-    funnel.record("read", (record.cells for record in records))
-
-
-def _read_public(options: Preparation, funnel: steps.Funnel) -> list[Record]:
-    records = read_more_plus(options.more_plus, options.images) if options.more_plus else []
-    records += read_msti(options.msti, options.images) if options.msti else []
-    _record_read(records, funnel)
+def _clean_public(records: list[Record], options: Preparation, funnel: steps.Funnel) -> None:
+    """Respell the public sources' records and drop those that the paper drops, in place."""
     spell = paper_spelling if options.published_spelling else natural_spelling
     seen: Counter[str] = Counter()
     for cells in (record.cells for record in records):
@@ -179,7 +171,6 @@ def _read_public(options: Preparation, funnel: steps.Funnel) -> list[Record]:
             "(docs/data.md says where they are), or pass --skip_bad_rows to go on without those posts."
         )
     keep("with an image", lambda cells: Path(cells["image"]).is_file())
-    return records
 
 
 def _group_by_image(rows: list[Row], options: Preparation) -> None:
@@ -221,13 +212,10 @@ def _split_by_lists(rows: list[Row], lists: dict[str, Path]) -> None:
 def _split(rows: list[Row], options: Preparation, funnel: steps.Funnel) -> tuple[list[Row], str]:
     """Give each row a split, and name the method used."""
     if options.random_split:
-        splits = assign_splits(range(len(rows)), options.seed)
-        return [row | {"split": split} for row, split in zip(rows, splits, strict=True)], "random"
+        return split_by_groups(rows, range(len(rows)), options.seed), "random"
     if "split" not in rows[0]:
         return with_splits(rows, options.seed), "grouped"
-    leaks = training_leaks(rows)
-    refuse_losing_most(rows, leaks)
-    kept = [row for row, is_leak in zip(rows, leaks, strict=True) if not is_leak]
+    kept, _ = separate_training_leaks(rows)
     funnel.record(steps.APART, kept)
     return kept, "id lists" if options.id_lists else "the table's own"
 
@@ -248,11 +236,9 @@ def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: "torch.
 
 def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel) -> str:
     linked_by = "text or picture" if options.image_grouping else "text"
+    method, largest = report["split"]["method"], report["split"]["largest_group"]
     lines = [funnel.table(), "", steps.statistics_table(report["statistics"], funnel.public), ""]
-    lines.append(
-        f"Split: {report['split']['method']}. "
-        f"Largest group of posts linked by {linked_by}: {report['split']['largest_group']}."
-    )
+    lines.append(f"Split: {method}. Largest group of posts linked by {linked_by}: {largest}.")
     for split, shared in report["overlap"].items():
         lines.append(
             f"Of {shared['posts']} {split} posts, {shared['text_in_train']} have a training post's text "
@@ -261,7 +247,6 @@ def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel)
     if steps.APART in funnel.steps:
         leaks = sum(row["not"] == steps.APART for row in funnel.dropped)
         lines.append(f"{leaks} training posts had a held-out post's text or picture, and are left out.")
-    lines.append(
-        f"Wrote {options.output_dir / PREPARED_TABLE}. dropped.jsonl lists the {len(funnel.dropped)} rows left out."
-    )
+    table = options.output_dir / PREPARED_TABLE
+    lines.append(f"Wrote {table}. dropped.jsonl lists the {len(funnel.dropped)} rows left out.")
     return "\n".join(lines)

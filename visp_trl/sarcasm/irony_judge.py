@@ -92,16 +92,10 @@ def train_judge(
         trainer.train()
         trainer.save_model()
         judge = TextClassifier(str(scratch), device, precision)
-        result = {
-            **STAMP,
-            "model": public_name(name),
-            "epochs": epochs,
-            "training_texts": len(train),
-        }
+        result = {**STAMP, "model": public_name(name), "epochs": epochs, "training_texts": len(train)}
         for split, examples in (("validation", validation), ("test", test)):
-            result[split] = classification_metrics(
-                [label for _, label in examples], judge([text for text, _ in examples])
-            )
+            texts, labels = zip(*examples, strict=True)
+            result[split] = classification_metrics(labels, judge(list(texts)))
         write_json(scratch / JUDGE_RESULT, result)
     return result
 

@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDS = 5
 _GOOD = 4
+_PENALTY = 2.0
 
 
 class LinearProbeStage(RewardStage):
@@ -80,47 +81,42 @@ class LinearProbeStage(RewardStage):
             remove(self.folder)  # what is left of a damaged one
             with atomic(self.folder) as scratch:
                 scratch.mkdir()
-                logger.info("%s", self.summary(_learn(self.settings, processor, self.data["train"], scratch)))
+                self._fit(processor, scratch)
                 flush(scratch)
             if uploader:
                 uploader.try_push(self.folder, self.folder.name)
         launch.state().wait_for_everyone()
 
     def summary(self, result: Mapping[str, Any]) -> str:
-        return _summary(result)
+        line = f"The reader learnt from {result['ratings']} model-labelled ratings."
+        if figures := result["validation"]:
+            line += (
+                f" On pictures left out of its fit, its first choice is good for {figures['first_choice']:.0%} of the "
+                f"prompts, the likeliest comment for {figures['likeliest']:.0%}, and any one for {figures['any']:.0%}."
+            )
+        return line
 
-
-def _summary(result: Mapping[str, Any]) -> str:
-    line = f"The reader learnt from {result['ratings']} model-labelled ratings."
-    if figures := result["validation"]:
-        line += (
-            f" On pictures left out of its fit, its first choice is good for {figures['first_choice']:.0%} of the "
-            f"prompts, the likeliest comment for {figures['likeliest']:.0%}, and any one for {figures['any']:.0%}."
-        )
-    return line
-
-
-def _learn(settings: Settings, processor: PolicyProcessor, prompts: Sequence[Row], folder: Path) -> dict[str, Any]:
-    started = time.monotonic()
-    learnt = _save_policy(settings, processor, folder) | Provenance(trained=ExampleHashes.of(prompts))
-    scorer = LinearProbeModel.without_head(folder, launch.state().device, settings.mixed_precision)
-    scorer.cache_images()
-    features = read_features(scorer, prompts)
-    ratings = [torch.tensor([counts for _, *counts in prompt["rated"]]).float() for prompt in prompts]
-    scorer.head = fit_reader(features, ratings)
-    result = {
-        "steps": 1,
-        "training_posts": len(prompts),
-        "ratings": sum(map(len, ratings)),
-        "seconds": round(time.monotonic() - started),
-        "validation": cross_validate(features, ratings, [prompt["image"] for prompt in prompts]),
-    }
-    scorer.save_head(folder)
-    learnt.save(folder)
-    shown = {"written_set": settings.written_set, "keep_spelling": True}
-    write_text(folder / "README.md", reward_card(scorer.policy.config.sources, True, shown, _summary(result)))
-    write_json(folder / RESULT, {**STAMP, **result})
-    return result
+    def _fit(self, processor: PolicyProcessor, folder: Path) -> None:
+        started, settings, prompts = time.monotonic(), self.settings, self.data["train"]
+        provenance = _save_policy(settings, processor, folder) | Provenance(trained=ExampleHashes.of(prompts))
+        model = LinearProbeModel.without_head(folder, launch.state().device, settings.mixed_precision)
+        model.cache_images()
+        features = _rated_features(model, prompts)
+        ratings = [torch.tensor([counts for _, *counts in prompt["rated"]]).float() for prompt in prompts]
+        model.head = _fit_to_ratings(features, ratings)
+        result = {
+            "steps": 1,
+            "training_posts": len(prompts),
+            "ratings": sum(map(len, ratings)),
+            "seconds": round(time.monotonic() - started),
+            "validation": cross_validate(features, ratings, [prompt["image"] for prompt in prompts]),
+        }
+        model.save_head(folder)
+        provenance.save(folder)
+        shown = {"written_set": settings.written_set, "keep_spelling": True}
+        write_text(folder / "README.md", reward_card(model.policy.config.sources, True, shown, self.summary(result)))
+        write_json(folder / RESULT, {**STAMP, **result})
+        logger.info("%s", self.summary(result))
 
 
 def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -> Provenance:
@@ -133,7 +129,7 @@ def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -
     return policy_provenance(source) if source else Provenance(seed=settings.seed)
 
 
-def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tensor]:
+def _rated_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tensor]:
     """For each prompt, the features of its rated comments, (comments, features). They are cached on disk."""
     store, found = FeatureStore(scorer.policy, scorer.precision, ("probe", scorer.processor.image_settings())), []
     for prompt in tqdm(prompts, desc="Reading rated comments", delay=2):
@@ -145,7 +141,7 @@ def read_features(scorer: LinearProbeModel, prompts: Sequence[Row]) -> list[Tens
     return found
 
 
-def fit_reader(features: Sequence[Tensor], ratings: Sequence[Tensor]) -> Tensor:
+def _fit_to_ratings(features: Sequence[Tensor], ratings: Sequence[Tensor]) -> Tensor:
     """Fit the head to `ratings` of (comments, counts). A comment is as good as its worst count, then its mean."""
     merits = [(counts.amin(1) + counts.mean(1)) / 2 for counts in ratings]
     return fit_head(features, merits, (LIKELIHOODS, features[0].shape[1] - LIKELIHOODS))
@@ -159,14 +155,11 @@ def cross_validate(features: Sequence[Tensor], ratings: Sequence[Tensor], pictur
     folds, rows = [numbers[picture] % _FOLDS for picture in pictures], []
     for fold in range(_FOLDS):
         others = [place for place, its_fold in enumerate(folds) if its_fold != fold]
-        head = fit_reader([features[place] for place in others], [ratings[place] for place in others])
+        head = _fit_to_ratings([features[place] for place in others], [ratings[place] for place in others])
         for place in (place for place, its_fold in enumerate(folds) if its_fold == fold):
             comments, is_good = features[place], (ratings[place].amin(1) >= _GOOD).float()
             rows.append([is_good[(comments @ head).argmax()], is_good[comments[:, 0].argmax()], is_good.mean()])
     return dict(zip(("first_choice", "likeliest", "any"), torch.tensor(rows).mean(0).tolist(), strict=True))
-
-
-_PENALTY = 2.0
 
 
 def fit_head(features: Sequence[Tensor], ratings: Sequence[Tensor], blocks: Sequence[int]) -> Tensor:

@@ -8,14 +8,13 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.image_copies import near_hashes, perceptual_hashes
-from visp_trl.data.leaks.near_duplicates import has_own_image
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, has_own_image
 from visp_trl.data.spelling import natural_spelling
 from visp_trl.data.splits import Splits
 from visp_trl.data.tables.reading import Record
@@ -28,32 +27,21 @@ from visp_trl.sarcasm.extra_text import MAX_WORDS, as_posts, content_phrases, su
 from visp_trl.settings.schema import RunSettings, Settings
 
 
-def resumed_detector_data(
-    labelled: Splits, recorded: str | None, settings: RunSettings, *, has_posts: bool, is_tuned: bool
-) -> Splits:
+def resumed_detector_data(labelled: Splits, recorded: str | None, settings: RunSettings, *, has_posts: bool) -> Splits:
     """DIP's splits. With `has_posts`, the generator's held-out posts were kept out of them."""
-    resumed = as_recorded(
-        recorded,
-        labelled,
-        lambda: _detector_data_0_2(settings, run_rows_0_2(settings) if has_posts else [], is_tuned),
-        lambda: detector_data_0_1(settings, run_splits_0_1(settings).held_out if has_posts else []),
-    )
+    in_0_2, in_0_1 = partial(_detector_data_0_2, settings, has_posts), partial(detector_data_0_1, settings, has_posts)
+    resumed = as_recorded(recorded, labelled, in_0_2, in_0_1)
     if resumed is not labelled and settings.reward_data:
         marked = data.labelled_rows(data.read_texts(settings.reward_data), settings.skip_bad_rows)
         refuse_held_out(resumed.train, marked, settings.output_dir)
     return resumed
 
 
-def resumed_extra_text(
-    extra: list[Row], recorded: str | None, source: str, settings: RunSettings, posts: Splits
-) -> list[Row]:
+def resumed_extra_text(extra: list[Row], recorded: str | None, settings: Settings, posts: Splits) -> list[Row]:
     """The examples that were made of `--extra_text`."""
-    resumed = as_recorded(
-        recorded,
-        {"train": extra},
-        lambda: {"train": _extra_posts_0_2(source, posts, settings.seed)},
-        lambda: {"train": _extra_posts_0_1(source, posts, settings.seed)},
-    )["train"]
+    source, seed = str(settings.extra_text), settings.seed
+    in_0_2, in_0_1 = partial(_extra_posts_0_2, source, posts, seed), partial(_extra_posts_0_1, source, posts, seed)
+    resumed = as_recorded(recorded, extra, in_0_2, in_0_1)
     if resumed is not extra:
         marked = (row | {"id": f"extra-{row['id']}"} for row in data.labelled_rows(data.read_texts(source)))
         refuse_held_out(resumed, marked, settings.output_dir)
@@ -65,17 +53,16 @@ def resumed_rated_prompts(
 ) -> list[Row]:
     """The prompts that the linear-probe reward learns from. `fill` adds their image context."""
 
-    def in_0_2() -> dict[str, list[Row]]:
-        return {"train": fill(synthetic.rated_prompts(settings.written_set, run_rows_0_2(settings)))}
+    def in_0_2() -> list[Row]:
+        return fill(synthetic.rated_prompts(settings.written_set, run_rows_0_2(settings)))
 
-    return as_recorded(recorded if rated else None, {"train": rated}, in_0_2)["train"]
+    return as_recorded(recorded if rated else None, rated, in_0_2)
 
 
-def detector_data_0_1(settings: RunSettings, held_out: Sequence[Row]) -> Splits:
-    """DIP's splits in 0.1.0, where any picture could be borrowed and only training lost the `held_out` posts."""
-    records, borrowers, pool = _labelled_records(
-        settings.reward_data or demo_folder(with_wallpaper=False) / "labelled.jsonl", settings
-    )
+def detector_data_0_1(settings: RunSettings, has_posts: bool) -> Splits:
+    """DIP's splits in 0.1.0, where any picture could be borrowed and only training lost the held-out posts."""
+    held_out = run_splits_0_1(settings).held_out if has_posts else []
+    records, borrowers, pool = _labelled_records(settings, with_wallpaper=False)
     choice = random.Random(settings.seed).choice
     for record in borrowers:
         record.cells.update(image=choice(pool), borrowed=True)
@@ -84,8 +71,9 @@ def detector_data_0_1(settings: RunSettings, held_out: Sequence[Row]) -> Splits:
     return replace(splits, train=[row for row in splits.train if not is_held_out(row)])
 
 
-def _detector_data_0_2(settings: RunSettings, posts: Sequence[Row], is_tuned: bool) -> Splits:
-    records, borrowers, pool = _labelled_records(settings.reward_data or demo_folder() / "labelled.jsonl", settings)
+def _detector_data_0_2(settings: RunSettings, has_posts: bool) -> Splits:
+    posts = run_rows_0_2(settings) if has_posts else []
+    records, borrowers, pool = _labelled_records(settings, with_wallpaper=True)
     for record in borrowers:
         record.cells.update(image=None, borrowed=True)
     rows = split_rows_0_2(data.labelled_rows(records, settings.skip_bad_rows), settings.seed)
@@ -95,13 +83,16 @@ def _detector_data_0_2(settings: RunSettings, posts: Sequence[Row], is_tuned: bo
     rows = [row | {"image": row["image"] or choice(pool)} for row in rows]
     is_out = {
         "train": matcher_0_2(post for post in posts if post["split"] != "train"),
-        "validation": matcher_0_2(post for post in posts if is_tuned and post["split"] == "test"),
+        "validation": matcher_0_2(
+            post for post in posts if data.tunes_detector(settings.dip) and post["split"] == "test"
+        ),
     }
     return released_splits([row for row in rows if row["split"] == "test" or not is_out[row["split"]](row)])
 
 
-def _labelled_records(source: str | Path, settings: RunSettings) -> tuple[list[Record], list[Record], list[str]]:
+def _labelled_records(settings: RunSettings, with_wallpaper: bool) -> tuple[list[Record], list[Record], list[str]]:
     """The table's records, those of them that borrow a picture, and the pictures in the folder that lends."""
+    source = settings.reward_data or demo_folder(with_wallpaper) / "labelled.jsonl"
     records = released_records(lambda: data.read_labelled(source, settings.reward_images))
     borrowers = data.without_image(records) if settings.dip.borrow_missing_images else []
     pool = data.usable_images(data.lending_folder(borrowers, settings.reward_images)) if borrowers else []

@@ -12,15 +12,13 @@ def read_more_plus(folder: Path, image_folders: Sequence[Path]) -> list[Record]:
     """The posts of MORE+'s three tables, each with its picture from the first of `image_folders` that has it."""
     records = []
     for name in ("train_df.tsv", "val_df.tsv", "test_df.tsv"):
-        for record in read_table(
-            _required(folder, name, "MORE+"), ("pid", "text", "target_of_sarcasm"), has_columns_flag=False
-        ):
+        path = _required(folder, name, "MORE+")
+        for record in read_table(path, ("pid", "text", "target_of_sarcasm"), has_columns_flag=False):
             pid = id_key(record.cells["pid"])
             cells = {"id": pid, "text": record.cells["text"], "target": record.cells["target_of_sarcasm"]}
             image = _find_image([pid], image_folders or [folder / "images"])
-            records.append(
-                Record(record.place, folder, cells | {"image": image, "source": "more_plus", "source_ids": [pid]})
-            )
+            cells |= {"image": image, "source": "more_plus", "source_ids": [pid]}
+            records.append(Record(record.place, folder, cells))
     return records
 
 

@@ -73,8 +73,8 @@ class Sarcasm(Task):
         from visp_trl.sarcasm.extra_text import extra_posts
         from visp_trl.sarcasm.migrations import resumed_extra_text
 
-        source = str(settings.extra_text)
-        return resumed_extra_text(extra_posts(source, splits, settings.seed), recorded, source, settings, splits)
+        extra = extra_posts(str(settings.extra_text), splits, settings.seed)
+        return resumed_extra_text(extra, recorded, settings, splits)
 
     def metrics(self, rows: Sequence[Row], rewards: Sequence[object]) -> dict[str, Metric | str]:
         from visp_trl.sarcasm.dip.reward import DIPReward  # here, so that choosing a task loads no torch

@@ -98,7 +98,8 @@ def test_two_tables_that_are_both_numbered_from_1_lose_no_row(tmp_path):
         (tmp_path / name).mkdir()
         write_lines(tmp_path / name / "table.jsonl", numbered(first, name))
     posts, other = load_posts(tmp_path / "posts"), str(tmp_path / "other")
-    assert len(without_posts(load_labelled(other)["train"], posts["test"])) == len(extra_posts(other, posts, 0)) == 4
+    labelled = load_labelled(load_settings("smoke", reward_data=other))
+    assert len(without_posts(labelled["train"], posts["test"])) == len(extra_posts(other, posts, 0)) == 4
 
 
 def test_the_tables_ocr_tool_beats_a_presets_but_not_a_flags():

@@ -16,13 +16,13 @@ from PIL import Image
 
 from visp_trl import UserError, load_posts
 from visp_trl.data.examples import read_examples
-from visp_trl.data.rows import to_dataset
 from visp_trl.data.tables.arrow import read_hub
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import read_table
 from visp_trl.data.text import letters_key, text_key
 from visp_trl.migrations.tables import released_records
 from visp_trl.policies.prompts import build_prompt
+from visp_trl.preparation.loading import to_dataset
 
 SHOWN = [
     (2.5, "0.00", "2.50"),

@@ -13,8 +13,8 @@ from tiny_trainers import QUIET
 from torch.testing import assert_close
 
 from visp_trl import DIPModel, DIPProcessor, DIPTrainer, DIPTrainingConfig, UserError, load_settings
-from visp_trl.data.rows import to_dataset
 from visp_trl.data.splits import Splits
+from visp_trl.preparation.loading import to_dataset
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.dip.layers import CosineBanks
 from visp_trl.sarcasm.dip.metrics import classification_metrics, detector_metrics
@@ -22,6 +22,11 @@ from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.sarcasm.dip.training_data import load_detector_data
 
 TOWERS = ("tiny:bert", "tiny:vit")
+
+
+def labelled_in(source, images=None, borrow_missing_images=False, held_out=()):
+    flags = {"reward_data": source, "reward_images": images, "dip_borrow_missing_images": borrow_missing_images}
+    return load_labelled(load_settings("smoke", **flags), held_out)
 
 
 def mismatched_posts(folder, count, seed):
@@ -147,8 +152,8 @@ def mmsd(tmp_path):
 
 def test_a_missing_image_is_an_error_unless_it_is_borrowed(mmsd, caplog):
     with pytest.raises(UserError, match=r"(?s)16 of 18 posts.*--dip_borrow_missing_images"):
-        load_labelled(mmsd, mmsd / "images")
-    splits = load_labelled(mmsd, mmsd / "images", borrow_missing_images=True)
+        labelled_in(mmsd, mmsd / "images")
+    splits = labelled_in(mmsd, mmsd / "images", borrow_missing_images=True)
     assert "16 of the detector's 18 posts" in caplog.text
     assert [row["borrowed"] for row in splits.train] == [False, False, True, True, True, True]
     assert splits["validation"][0]["id"] == "840006160660983811"
@@ -156,7 +161,7 @@ def test_a_missing_image_is_an_error_unless_it_is_borrowed(mmsd, caplog):
 
 
 def test_held_out_posts_are_removed_by_id_and_by_text(mmsd):
-    train = load_labelled(mmsd, mmsd / "images", borrow_missing_images=True)["train"]
+    train = labelled_in(mmsd, mmsd / "images", borrow_missing_images=True)["train"]
     held_out = [
         {"id": "840006160660983801", "text": "other words"},
         {"id": "x", "text": "It's post 3! #mondays # ugh emoji_12"},
@@ -170,7 +175,7 @@ def test_no_held_out_picture_is_borrowed(mmsd):
     picture(images / "840006160660983821.jpg", 1)  # that of the detector's own first test post
     picture(images / "resized.jpg", 2, size=200)
     held_out = [{"id": "a", "text": "other words", "image": str(mmsd / picture(mmsd / "original.png", 2))}]
-    splits = load_labelled(mmsd, images, borrow_missing_images=True, held_out=held_out)
+    splits = labelled_in(mmsd, images, borrow_missing_images=True, held_out=held_out)
     lent = {row["image"] for split in splits.values() for row in split if row["borrowed"]}
     assert lent == {str(images / "840006160660983801.jpg"), str(images / "840006160660983802.jpg")}
 
@@ -189,7 +194,7 @@ def test_labels_are_read_by_their_meaning(posts, tmp_path):
 
     def read(labels):
         rows = [{"image": posts[0]["image"], "text": "it", "label": label, "split": "train"} for label in labels]
-        return [row["label"] for row in load_labelled(write_lines(tmp_path / "labels.jsonl", rows)).train]
+        return [row["label"] for row in labelled_in(write_lines(tmp_path / "labels.jsonl", rows)).train]
 
     assert read(sarcastic + plain) == [1] * 9 + [0] * 9
     with pytest.raises(UserError, match="4 of 4 rows"):

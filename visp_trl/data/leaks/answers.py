@@ -4,9 +4,8 @@ import logging
 import re
 from collections.abc import Sequence
 
-from visp_trl.data.leaks.near_duplicates import completions_of
 from visp_trl.data.listing import listed
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, completions_of
 from visp_trl.data.tables.cells import as_text
 from visp_trl.data.text import letters_key, words
 

@@ -86,15 +86,13 @@ def recorded_in(signatures: Collection[int], paths: Sequence[str]) -> list[bool]
 
     @cache
     def is_recorded(summary: _ImageSummary) -> bool:
-        near = near_hashes(summary.signature % 2**64, hashes_alone)
-        if (
-            summary.signature in signatures
-            or summary.signature % 2**64 in signatures
-            or (near and not summary.is_document)
-        ):
+        perceptual = summary.signature % 2**64
+        if summary.signature in signatures or perceptual in signatures:
+            return True
+        if not summary.is_document and near_hashes(perceptual, hashes_alone):
             return True
         for place, distance in _nearest(_as_words([summary.signature])[0], whole)[:1]:
-            is_photo_copy = not summary.is_document and near_hashes(summary.signature % 2**64, whole[[place], _HASH])
+            is_photo_copy = not summary.is_document and near_hashes(perceptual, whole[[place], _HASH])
             # Where recorded images are as like one another as this one is like them, its signature proves nothing.
             rivals = _nearest(whole[place], whole)[:1]
             stands_out = all(2 * distance + _DETAIL_NOISE < apart for _, apart in rivals)
@@ -120,9 +118,8 @@ def _nearest(signature: np.ndarray, others: np.ndarray) -> list[tuple[int, int]]
 
 def _likely_copies(signatures: Collection[int], originals: Collection[int]) -> Iterator[tuple[int, int]]:
     candidates, words = list(originals), _as_words(originals)
-    for signature, packed in zip(
-        tqdm(signatures, desc="Comparing images", delay=2, leave=False), _as_words(signatures), strict=True
-    ):
+    progress = tqdm(signatures, desc="Comparing images", delay=2, leave=False)
+    for signature, packed in zip(progress, _as_words(signatures), strict=True):
         yield from ((signature, candidates[place]) for place, _ in _nearest(packed, words))
 
 
@@ -137,9 +134,8 @@ def _same_pixels(path: str, other: str) -> bool:
     width, height = (max(min(sides) // 2, 1) for sides in zip(*(image.size for image in images), strict=True))
     changes = _changes([image.convert("L") for image in images], (width, height))
     limit = _NOISE + 3 * np.percentile(changes, 99)
-    if all(
-        summary.is_document for summary in _summaries([path, other])
-    ):  # two scans differ a little at every letter, too
+    # Two scans differ a little at every letter, too.
+    if all(summary.is_document for summary in _summaries([path, other])):
         limit = min(limit, _MAX_CHANGE_IN_DOCUMENTS)
     return bool(changes.max() <= limit)
 

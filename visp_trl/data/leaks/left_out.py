@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from visp_trl.data.leaks.near_duplicates import BY_NOTHING, BY_TEXT, LINKED_BY, ExampleHashes
+from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import BY_NOTHING, BY_TEXT, LINKED_BY, Row
 
 
 class LeftOut(BaseModel, frozen=True):

@@ -10,14 +10,10 @@ from typing import Self
 from scipy.cluster.hierarchy import DisjointSet
 
 from visp_trl.data.leaks.image_copies import copies_of, image_signatures, recorded_in
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import LINKED_BY, Row, completions_of, has_own_image
 from visp_trl.data.tables.cells import fold, is_blank
 from visp_trl.data.text import letters_key, spaced_words, text_key
 from visp_trl.storage import file_digest
-
-LINKED_BY = "linked_by"
-"""The column in which `visp prepare` notes that the user asked for a laxer split."""
-BY_TEXT, BY_NOTHING = "text", "nothing"
 
 # Any two tables may both have a `1` or a `post-7`. Only a number as long as a network's ids names one row.
 _NETWORK_ID = re.compile(r"\b[1-9]\d{11,}(?:_\d+)?\b")
@@ -40,9 +36,8 @@ class ExampleHashes:
         """Hash the completions, images and ids of the examples."""
         rows = list(examples)
         files = [row["image"] for row in rows if has_own_image(row)]
-        keys = (
-            key for row in rows for text in completions_of(row) for key in (text_key(text), completion_key(text, row))
-        )
+        completions = [(text, row) for row in rows for text in completions_of(row)]
+        keys = (key for text, row in completions for key in (text_key(text), completion_key(text, row)))
         ids = (name for row in rows for name in network_ids(row))
         return cls(frozenset(map(_hash, keys)), frozenset(image_signatures(files)), frozenset(ids), frozenset(files))
 
@@ -101,16 +96,6 @@ def is_short(text: str, row: Row) -> bool:
 
 def _is_answer(text: str, row: Row) -> bool:
     return has_own_image(row) and is_short(text, row)
-
-
-def completions_of(row: Row) -> list[str]:
-    """The completions that a model would learn from the row. A stock `rejected` would link all rows, so it is none."""
-    return [row[name] for name in ("text", "chosen") if row.get(name) and isinstance(row[name], str)]
-
-
-def has_own_image(row: Row) -> bool:
-    """Whether the row has an image that is not borrowed. A borrowed one says nothing about its row."""
-    return bool(row.get("image")) and row.get("borrowed") is not True
 
 
 def linked_groups(*keys: Iterable[Hashable]) -> list[int]:

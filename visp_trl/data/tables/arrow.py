@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import datasets
+import pyarrow
+from pyarrow.parquet import ParquetFile
 
 from visp_trl.data.tables.cells import Rows
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import atomic, cache_dir
-
-if TYPE_CHECKING:
-    import pyarrow
-    from datasets import Dataset
 
 _BATCH_SIZE = 64
 _MAX_COLUMNS = 1000
@@ -23,8 +23,6 @@ _MAX_COLUMNS = 1000
 
 def read_parquet(path: Path) -> Rows:
     """Read the rows of a Parquet file."""
-    from pyarrow.parquet import ParquetFile
-
     try:
         with ParquetFile(path) as file:
             return _rows(file.iter_batches(_BATCH_SIZE), _features(file.schema_arrow))
@@ -34,10 +32,8 @@ def read_parquet(path: Path) -> Rows:
 
 def read_saved_dataset(folder: Path) -> dict[str, Rows]:
     """Read the rows of each split of a `save_to_disk` folder."""
-    from datasets import load_from_disk
-
     try:
-        saved = load_from_disk(str(folder))
+        saved = datasets.load_from_disk(str(folder))
         return _splits(saved if isinstance(saved, Mapping) else {"train": saved})
     except Exception as error:  # as for Parquet
         raise UserError(f"{folder} is a damaged `save_to_disk` folder: {first_line(error)}. Save it again.") from None
@@ -45,16 +41,14 @@ def read_saved_dataset(folder: Path) -> dict[str, Rows]:
 
 def read_hub(name: str) -> dict[str, Rows]:
     """Read the rows of each split of a Hub data set."""
-    from datasets import load_dataset, load_dataset_builder
-
     try:
-        builder = load_dataset_builder(name)
+        builder = datasets.load_dataset_builder(name)
         if builder.name == "json" and builder.info.features is None and getattr(builder.config, "field", None) is None:
             return _json_splits(builder.config.data_files or {})
         # Left to guess a CSV's types, the library makes 7 of 007, nothing of NA, and a float of a long id.
         guesses = builder.name == "csv" and builder.info.features is None
         options: dict[str, Any] = {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), "na_filter": False}
-        splits = load_dataset(name, **(options if guesses else {}))
+        splits = datasets.load_dataset(name, **(options if guesses else {}))
     except UserError:
         raise
     except Exception as error:  # the client raises many types for a missing or refused data set
@@ -64,9 +58,7 @@ def read_hub(name: str) -> dict[str, Rows]:
 
 def _json_splits(files: Mapping[str, Iterable[str]]) -> dict[str, Rows]:
     """Read JSON files with our own reader: `datasets` makes a time of "2024-01-02", and 1.0 of a 1 above 2.5."""
-    from datasets import DownloadManager
-
-    downloads, splits = DownloadManager(), {}
+    downloads, splits = datasets.DownloadManager(), {}
     for name, urls in files.items():
         paths = map(Path, downloads.iter_files(downloads.download_and_extract(list(urls))))
         rows = (row for path in paths for _, row in read_json_table(path, path.read_text(encoding="utf-8-sig")))
@@ -74,26 +66,23 @@ def _json_splits(files: Mapping[str, Iterable[str]]) -> dict[str, Rows]:
     return splits
 
 
-def _features(schema: "pyarrow.Schema") -> dict[str, Any]:
+def _features(schema: pyarrow.Schema) -> dict[str, Any]:
     """The feature of each column that has one. `datasets` has none for some of Arrow's types, such as a map."""
-    import pyarrow
-    from datasets import Features
-
     features: dict[str, Any] = {}
     for field in schema:
         with suppress(ValueError):
-            features |= Features.from_arrow_schema(pyarrow.schema([field], schema.metadata))
+            features |= datasets.Features.from_arrow_schema(pyarrow.schema([field], schema.metadata))
     return features
 
 
-def _splits(splits: Mapping[str, "Dataset"]) -> dict[str, Rows]:
+def _splits(splits: Mapping[str, datasets.Dataset]) -> dict[str, Rows]:
     return {
         str(name): _rows(dataset.with_format("arrow").iter(_BATCH_SIZE), dataset.features)
         for name, dataset in splits.items()
     }
 
 
-def _rows(batches: Iterable["pyarrow.RecordBatch | pyarrow.Table"], features: Mapping[str, Any]) -> Rows:
+def _rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], features: Mapping[str, Any]) -> Rows:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
     return [
         (f"row {number}", {name: _plain(cell, features.get(name)) for name, cell in row.items()})

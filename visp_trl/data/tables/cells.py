@@ -10,7 +10,8 @@ from visp_trl.errors import UserError
 
 MAX_CELL_LENGTH = 100_000
 
-Rows = list[tuple[str, dict[str, Any]]]
+Cells = dict[str, Any]
+Rows = list[tuple[str, Cells]]
 """Each row's place in its file, such as `row 7`, and its cells by column."""
 
 _NO_BREAK_SPACE = re.compile("[\u00a0\u2007\u202f]")

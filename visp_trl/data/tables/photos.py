@@ -6,8 +6,9 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from visp_trl.data.images import is_image_file
 from visp_trl.data.tables.reading import Record
-from visp_trl.data.tables.sources import is_image_file, table_files
+from visp_trl.data.tables.sources import table_files
 from visp_trl.data.tables.split_names import SPLIT_NAMES
 from visp_trl.data.tables.user_split import infer_split
 from visp_trl.errors import UserError
@@ -43,7 +44,7 @@ def read_photos(source: str | Path) -> list[Record]:
         name = photo.name if names[photo.name.strip()] == 1 else _as_cell(photo)
         cells = {"id": _printable(name), "image": _as_cell(photo)} | ({"split": splits[photo]} if splits[photo] else {})
         records.append(Record(_printable(str(folder / photo)), folder.absolute(), cells))
-    infer_split({str(folder): records})
+    infer_split({str(folder): [record.cells for record in records]})
     for record, photo in zip(records, photos, strict=True):
         path = str(folder.absolute() / photo)
         if _printable(path) != path or "\\" in photo.as_posix():

@@ -1,18 +1,17 @@
 """Read a table, a folder of tables or a Hub data set into rows whose cells are as typed."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from visp_trl.data.tables.arrow import read_hub, read_parquet, read_saved_dataset
 from visp_trl.data.tables.cells import Rows, fold, is_blank
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
 from visp_trl.data.tables.sources import SUFFIXES, folder_tables, is_saved_dataset, refuse_missing
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
-from visp_trl.data.tables.user_split import infer_split
+from visp_trl.data.tables.user_split import check_all_or_none_split, infer_split
 from visp_trl.errors import UserError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -70,19 +69,29 @@ def read_table(
     names = {key: name for key, name in known.items() if name not in columns}
     names |= {fold(theirs): ours for ours, theirs in columns.items()}
     needed = [*required, *fields, *columns]
-    wanted = Columns(names, frozenset(needed), frozenset(expected))
 
-    parts = _parts(source, wanted)
-    records = [_records(part, names, needed, columns, has_columns_flag, fields) for part in parts]
-    if not any(records):
+    tables: dict[str, list[Record]] = {}
+    for part in _parts(source, Columns(names, frozenset(needed), frozenset(expected))):
+        renamed = _rename(part, names)
+        if part.rows and (lacking := [name for name in needed if name not in renamed.values()]):
+            title = columns.get(lacking[0], lacking[0])
+            suggestion = did_you_mean(title, [key for key in renamed if fold(key) not in names])
+            why = ", which the prompt template names" if lacking[0] in fields else ""
+            raise UserError(
+                f"{part.label} has no `{title}` column{why}; it has {', '.join(map(repr, renamed))}.{suggestion} "
+                f"Rename the column{f', or map it with --columns {lacking[0]}=NAME' if has_columns_flag else ''}."
+            )
+        tables[part.label] = _records(part, renamed, names)
+
+    cells = {label: [record.cells for record in records] for label, records in tables.items() if records}
+    if not cells:
         raise UserError(f"{source} has no rows.")
-    for part, found in zip(parts, records, strict=True):
-        if not found:
-            logger.warning("%s has no rows.", part.label)
+    for label in (label for label in tables if label not in cells):
+        logger.warning("%s has no rows.", label)
     if "split" in known:
-        infer_split({part.label: found for part, found in zip(parts, records, strict=True)})
-        _check_all_or_none_split(parts, records)
-    return [record for found in records for record in found]
+        infer_split(cells)
+        check_all_or_none_split(cells)
+    return [record for records in tables.values() for record in records]
 
 
 def read_text(path: Path) -> str:
@@ -103,15 +112,15 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
     path = Path(source).expanduser()
     if path.is_file():
         return _read_file(path, None, columns)
-    if path.is_dir() and is_saved_dataset(path):
-        return _dataset_parts(str(path), path.absolute(), read_saved_dataset(path))
-    if path.is_dir():
+    if path.is_dir() and not is_saved_dataset(path):
         return [part for file, split in folder_tables(path) for part in _read_file(file, split, columns)]
     refuse_missing(source)
-    return _dataset_parts(str(source), Path.cwd(), read_hub(str(source)))
+    from visp_trl.data.tables import arrow  # it imports `datasets`, which is slow
 
-
-def _dataset_parts(name: str, folder: Path, splits: Mapping[str, Rows]) -> list[_Part]:
+    if path.is_dir():
+        name, folder, splits = str(path), path.absolute(), arrow.read_saved_dataset(path)
+    else:
+        name, folder, splits = str(source), Path.cwd(), arrow.read_hub(str(source))
     # A lone `train` split is that library's name for "not split".
     is_split = len(splits) > 1 or any(split_mentioned(split) in ("validation", "test") for split in splits)
     return [_Part(f"{name} ({split})", folder, split if is_split else None, rows) for split, rows in splits.items()]
@@ -131,7 +140,9 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
             return [_Part(f"{path} ({name})", folder, split_named(name), rows) for name, rows in sheets.items()]
         (rows,) = sheets.values()
     elif suffix == ".parquet":
-        rows = read_parquet(path)
+        from visp_trl.data.tables import arrow
+
+        rows = arrow.read_parquet(path)
     elif suffix in SUFFIXES:
         rows = read_json_table(path, read_text(path))
     else:
@@ -151,24 +162,7 @@ def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"split": split} if split and "split" not in titles else row
 
 
-def _records(
-    part: _Part,
-    names: Mapping[str, str],
-    needed: Sequence[str],
-    mapped: Mapping[str, str],
-    has_flag: bool,
-    fields: Collection[str],
-) -> list[Record]:
-    header = list(dict.fromkeys(key for _, row in part.rows for key in row))
-    renamed = _rename(part.label, header, names)
-    if part.rows and (lacking := [name for name in needed if name not in renamed.values()]):
-        title = mapped.get(lacking[0], lacking[0])
-        suggestion = did_you_mean(title, [key for key in header if fold(key) not in names])
-        why = ", which the prompt template names" if lacking[0] in fields else ""
-        raise UserError(
-            f"{part.label} has no `{title}` column{why}; it has {', '.join(map(repr, header))}.{suggestion} "
-            f"Rename the column{f', or map it with --columns {lacking[0]}=NAME' if has_flag else ''}."
-        )
+def _records(part: _Part, renamed: Mapping[str, str], names: Mapping[str, str]) -> list[Record]:
     ids = [name for name in renamed.values() if name in names.values() and name.rpartition("_")[2] == "id"]
     records = []
     for place, row in part.rows:
@@ -187,26 +181,14 @@ def _is_exact(number: float) -> bool:
     return number.is_integer() and abs(number) < 2**53
 
 
-def _rename(label: str, header: list[str], names: Mapping[str, str]) -> dict[str, str]:
+def _rename(part: _Part, names: Mapping[str, str]) -> dict[str, str]:
+    """The name under which each of the part's columns is read, by its title."""
     renamed: dict[str, str] = {}
-    for key in header:
+    for key in dict.fromkeys(key for _, row in part.rows for key in row):
         name = names.get(fold(key), key.strip())
         if fold(key) not in names and name in names.values():  # --columns gave its name to another column
             name = f"original_{name}"
         if name in renamed.values():
-            raise UserError(f"{label} has two columns that are both read as `{name}`. Rename one.")
+            raise UserError(f"{part.label} has two columns that are both read as `{name}`. Rename one.")
         renamed[key] = name
     return renamed
-
-
-def _check_all_or_none_split(parts: Sequence[_Part], records: Sequence[list[Record]]) -> None:
-    has_split = {
-        part.label: any(not is_blank(record.cells.get("split")) for record in found)
-        for part, found in zip(parts, records, strict=True)
-        if found
-    }
-    if any(has_split.values()) and (unsplit := [label for label, has in has_split.items() if not has]):
-        raise UserError(
-            f"{next(filter(has_split.get, has_split))} has a split, and {', '.join(unsplit)} has none. Name each "
-            "file for its split (train, validation or test), give it a `split` column, or move it out of the folder."
-        )

@@ -37,19 +37,14 @@ class Columns:
     def found_in(self, titles: Iterable[str]) -> set[str]:
         return {self.names[name] for name in map(fold, titles) if name in self.names}
 
-    def fit(self, titles: Iterable[str]) -> int:
-        """How many of the required and expected columns the titles name; 0 if a required one is missing."""
-        found = self.found_in(titles)
-        return len(found & (self.required | self.expected)) if found >= self.required else 0
-
     def header_index(self, rows: Iterable[Sequence[str]]) -> int:
-        """The index of the header: the first row that fits best or, if none fits, the likeliest, for the error."""
+        """The index of the header: the first row with most of the wanted columns, or the likeliest, for an error."""
         best, most = 0, (0, 0, False)
         for index, row in enumerate(rows):
             found = self.found_in(row)
             if found and found >= self.required | self.expected:
                 return index
-            fit = self.fit(row)
+            fit = len(found & (self.required | self.expected)) if found >= self.required else 0
             if (score := (fit, 0 if fit else len(found), not all(map(is_blank, row)))) > most:
                 best, most = index, score
         return best
@@ -146,12 +141,10 @@ def _parse(path: Path, lines: list[str], start: int, separator: str) -> Grid:
     except csv.Error as error:
         if separator == "\t" and _is_unquoted(plain := [line.split("\t") for line in body]):
             return plain
-        place = f"row {start + len(grid) + 1}"
+        cause = "a quote that does not close at the end of its cell"
         if "field limit" in str(error):
-            raise _malformed(
-                path, f"{place} has a cell over {MAX_CELL_LENGTH:,} characters, or an unclosed quote"
-            ) from None
-        raise _malformed(path, f"{place} has a quote that does not close at the end of its cell") from None
+            cause = f"a cell over {MAX_CELL_LENGTH:,} characters, or an unclosed quote"
+        raise _malformed(path, f"row {start + len(grid) + 1} has {cause}") from None
     return grid
 
 

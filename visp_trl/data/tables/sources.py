@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from visp_trl.data.images import SUFFIXES as IMAGE_SUFFIXES
+from visp_trl.data.images import is_image_file
 from visp_trl.data.tables.split_names import SPLIT_NAMES, split_named
 from visp_trl.errors import UserError
 
@@ -48,10 +48,6 @@ def folder_tables(folder: Path) -> list[tuple[Path, str | None]]:
             logger.warning("%s is prepared data: %s is read, and not %s.", folder, PREPARED_TABLE, ", ".join(unread))
         return [(files[0], None)]
     return [(file, _split_of_file(file.relative_to(folder))) for file in files]
-
-
-def is_image_file(file: Path) -> bool:
-    return file.suffix.lower() in IMAGE_SUFFIXES
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -2,14 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path, PurePath
-from typing import Any, Protocol
 
-from visp_trl.data.tables.cells import id_key, is_blank
+from visp_trl.data.tables.cells import Cells, id_key, is_blank
 from visp_trl.data.tables.split_names import name_words, other_words, split_mentioned, split_named, splits_mentioned
 from visp_trl.errors import UserError
 
@@ -26,12 +25,6 @@ _ADD_A_COLUMN = "add a `split` column that says train, validation or test"
 _is_inference_off = ContextVar("is_inference_off", default=False)
 
 
-class _Record(Protocol):
-    """`reading.Record`, whose module imports this one."""
-
-    cells: dict[str, Any]
-
-
 @contextmanager
 def without_inferred_splits() -> Iterator[None]:
     """Within this context, only a `split` column, or a file or folder with exactly a split's name, gives a split."""
@@ -42,23 +35,37 @@ def without_inferred_splits() -> Iterator[None]:
         _is_inference_off.reset(token)
 
 
-def infer_split(tables: Mapping[str, Sequence[_Record]]) -> None:
-    """Fill in the `split` of the records, in place. `tables` maps each table's path to its records."""
+def has_split(rows: Iterable[Cells]) -> bool:
+    """Whether any of the rows names its split."""
+    return any(not is_blank(row.get("split")) for row in rows)
+
+
+def infer_split(tables: Mapping[str, Sequence[Cells]]) -> None:
+    """Fill in the `split` of the rows, in place. `tables` maps each table's path to its rows, of which it has some."""
     if _is_inference_off.get():
         return
-    rows = {name: [record.cells for record in records] for name, records in tables.items() if records}
-    unsplit = {name: cells for name, cells in rows.items() if all(is_blank(row.get("split")) for row in cells)}
-    for name, split in splits_of_tables(list(rows), list(unsplit)).items():
-        _mark(unsplit[name], [split] * len(unsplit[name]), f"the name of {name}")
-    every = [row for cells in rows.values() for row in cells]
-    if every and all(is_blank(row.get("split")) for row in every):
-        source = os.path.commonpath(list(rows))
+    unsplit = [name for name, rows in tables.items() if not has_split(rows)]
+    for name, split in splits_of_tables(list(tables), unsplit).items():
+        _mark(tables[name], [split] * len(tables[name]), f"the name of {name}")
+    every = [row for rows in tables.values() for row in rows]
+    if every and not has_split(every):
+        source = os.path.commonpath(list(tables))
         _mark_by_column(source, every)
         if is_blank(every[0].get("split")):
             _mark_by_image_paths(source, every)
     for row in every:
         if isinstance(row.get("split"), str):
             row["split"] = split_mentioned(row["split"]) or row["split"]
+
+
+def check_all_or_none_split(tables: Mapping[str, Sequence[Cells]]) -> None:
+    """Refuse a source in which only some tables have a split."""
+    split = [name for name, rows in tables.items() if has_split(rows)]
+    if split and (unsplit := [name for name in tables if name not in split]):
+        raise UserError(
+            f"{split[0]} has a split, and {', '.join(unsplit)} has none. Name each "
+            "file for its split (train, validation or test), give it a `split` column, or move it out of the folder."
+        )
 
 
 def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, str]:
@@ -83,13 +90,13 @@ def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, 
     return {}
 
 
-def _mark(rows: Sequence[dict[str, Any]], splits: Sequence[str | None], by: str) -> None:
+def _mark(rows: Sequence[Cells], splits: Sequence[str | None], by: str) -> None:
     logger.info("The split is taken from %s.", by)
     for row, split in zip(rows, splits, strict=True):
         row["split"] = split
 
 
-def _mark_by_column(source: str, rows: Sequence[dict[str, Any]]) -> None:
+def _mark_by_column(source: str, rows: Sequence[Cells]) -> None:
     found = {}
     for title in dict.fromkeys(title for row in rows for title in row if title not in _CONTENT):
         cells = [row.get(title) for row in rows]
@@ -139,7 +146,7 @@ def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] 
     return None
 
 
-def _mark_by_image_paths(source: str, rows: Sequence[dict[str, Any]]) -> None:
+def _mark_by_image_paths(source: str, rows: Sequence[Cells]) -> None:
     if not all(isinstance(row.get("image"), str) and row["image"] for row in rows):
         return
     paths = [PurePath(row["image"].replace("\\", "/")).parts for row in rows]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from visp_trl.data.demo import demo_folder
 from visp_trl.data.images import image_problem, list_images
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.rows import Row, clean_rows, image_path
@@ -14,6 +15,7 @@ from visp_trl.data.tables.cells import id_key, is_blank
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
+from visp_trl.settings.schema import DIPSettings, RunSettings
 
 logger = logging.getLogger(__name__)
 
@@ -25,47 +27,42 @@ _LABELS = {
 _COLUMNS = ("text", "label"), ("id", "split", "image", "image_id")
 
 
-def load_labelled(
-    source: str | Path,
-    images: str | Path | None = None,
-    *,
-    seed: int = 42,
-    borrow_missing_images: bool = False,
-    skip_bad_rows: bool = False,
-    held_out: Iterable[Row] = (),
-) -> Splits:
+def load_labelled(settings: RunSettings, held_out: Iterable[Row] = ()) -> Splits:
     """Load and split the detector's data.
 
     Args:
-        source: A table, or MMSD2.0's folder.
-        images: The folder of its pictures. By default the table's.
-        seed: Seeds the split, and the choice of borrowed pictures.
-        borrow_missing_images: Whether a post whose picture is missing gets a random one of that folder.
-        skip_bad_rows: Whether to leave out the rows that cannot be used.
+        settings: Their `reward_data` is a table or MMSD2.0's folder, and by default the demo set.
         held_out: Posts whose pictures are never borrowed, like those of the table's own validation and test posts.
 
     Returns:
         Rows of `id`, `image`, `text`, `label` and `borrowed`.
     """
+    source, images = settings.reward_data or demo_folder() / "labelled.jsonl", settings.reward_images
     records = read_labelled(source, images)
     missing = without_image(records)
-    if missing and borrow_missing_images:
+    if missing and settings.dip.borrow_missing_images:
         folder = lending_folder(missing, images)
         for record in missing:
             record.cells.update(image=None, borrowed=True)
-    elif missing and not skip_bad_rows:
+    elif missing and not settings.skip_bad_rows:
         raise UserError(
             f"{len(missing)} of {len(records)} posts in {source} have no image, the first being {missing[0].place} "
             f"({missing[0].cells['image']}). Point --reward_images at the full set, or pass "
             "--dip_borrow_missing_images to lend each a random image from that folder."
         )
-    rows = split_rows(labelled_rows(records, skip_bad_rows), seed, "of the detector's training posts")
+    rows = split_rows(labelled_rows(records, settings.skip_bad_rows), settings.seed, "of the detector's training posts")
     if borrowers := [row for row in rows if not row["image"]]:
-        _lend(borrowers, folder, ExampleHashes.of([*held_out, *(row for row in rows if row["split"] != "train")]), seed)
+        never_lent = ExampleHashes.of([*held_out, *(row for row in rows if row["split"] != "train")])
+        _lend(borrowers, folder, never_lent, settings.seed)
         logger.warning(
             "%d of the detector's %d posts have no image and borrow a random one.", len(borrowers), len(rows)
         )
     return Splits.of(rows)
+
+
+def tunes_detector(settings: DIPSettings) -> bool:
+    """Whether its validation split changes the detector that is saved."""
+    return bool(settings.calibrate or settings.metric_for_best_model)
 
 
 def read_labelled(source: str | Path, images: str | Path | None) -> list[Record]:

@@ -49,10 +49,10 @@ class VarianceWeighting(nn.Module):
 
     mean: Tensor
     variance: Tensor
+    momentum = 0.1
 
-    def __init__(self, width: int, momentum: float = 0.1) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.momentum = momentum
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 

@@ -11,23 +11,13 @@ from transformers import MODEL_MAPPING, AutoConfig, AutoModel
 from transformers.utils import ModelOutput
 
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import (
-    CompositeModel,
-    StampedConfig,
-    config_from_dict,
-    config_to_dict,
-    load_config,
-    load_tokenizer,
-    load_weights,
-    public_name,
-    refuse_quantised,
-)
+from visp_trl.models import pretrained
 from visp_trl.models.texts import SAMPLE_TEXTS, spare_token, trying_out
 from visp_trl.sarcasm.dip.layers import CorrelationPooling, CosineBanks, SentimentHead, VarianceWeighting
 from visp_trl.sarcasm.dip.losses import polarity_loss, sentiment_contrast_loss
 
 
-class DIPConfig(StampedConfig):
+class DIPConfig(pretrained.StampedConfig):
     """The shape of a `DIPModel`. `text_tower` and `image_tower` are its two encoders' configs."""
 
     model_type = "visp_dip"
@@ -52,7 +42,7 @@ class DIPOutput(ModelOutput):
     loss_terms: dict[str, Tensor] | None = None
 
 
-class DIPModel(CompositeModel):
+class DIPModel(pretrained.CompositeModel):
     """Scores how sarcastic a text is on an image, by their mismatch in sentiment and in meaning.
 
     Args:
@@ -89,17 +79,18 @@ class DIPModel(CompositeModel):
             image_model: That of a ViT.
             freeze_image_tower: Whether the ViT stays as it is in training.
         """
-        refuse_quantised(text_model, image_model)
+        pretrained.refuse_quantised(text_model, image_model)
         text, image = _tower_configs(text_model, image_model)
+        names = {"text_model": text_model, "image_model": image_model}
         config = DIPConfig(
-            text_tower=config_to_dict(text),
-            image_tower=config_to_dict(image),
-            sources={"text_model": public_name(text_model), "image_model": public_name(image_model)},
+            text_tower=pretrained.config_to_dict(text),
+            image_tower=pretrained.config_to_dict(image),
+            sources={role: pretrained.public_name(name) for role, name in names.items()},
             freeze_image_tower=freeze_image_tower,
         )
-        text_tower = load_weights(AutoModel, text_model, **_without_pooler(text))
+        text_tower = pretrained.load_weights(AutoModel, text_model, **_without_pooler(text))
         _check_text_tower(text_model, text_tower)
-        return cls(config, text_tower, load_weights(AutoModel, image_model, **_without_pooler(image)))
+        return cls(config, text_tower, pretrained.load_weights(AutoModel, image_model, **_without_pooler(image)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -164,7 +155,7 @@ class DIPModel(CompositeModel):
 
 
 def _tower_configs(text_model: str, image_model: str) -> tuple[Any, Any]:
-    text, image = load_config(text_model), load_config(image_model)
+    text, image = pretrained.load_config(text_model), pretrained.load_config(image_model)
     is_text = all(hasattr(text, name) for name in ("vocab_size", "hidden_size")) and not hasattr(text, "patch_size")
     if text.is_encoder_decoder or not is_text or type(text) not in MODEL_MAPPING:
         raise UserError(f"DIP's text model must be an encoder such as BERT, and `{text_model}` is {text.model_type}.")
@@ -180,7 +171,7 @@ def _tower_configs(text_model: str, image_model: str) -> tuple[Any, Any]:
 
 def _check_text_tower(name: str, tower: Any) -> None:
     """Refuse an encoder whose states depend on the padding that the rest of a batch calls for."""
-    tokenizer = load_tokenizer(name)
+    tokenizer = pretrained.load_tokenizer(name)
     if not tokenizer.is_fast:
         raise UserError(f"DIP needs to know which word a token is part of, and the tokenizer of `{name}` cannot say.")
     with trying_out(name, "DIP's text model"):
@@ -188,12 +179,11 @@ def _check_text_tower(name: str, tower: Any) -> None:
             ids = tokenizer(text, return_tensors="pt")["input_ids"]
             mask, length = torch.ones_like(ids), ids.shape[1]
             alone = tower(input_ids=ids, attention_mask=mask).last_hidden_state
-            padded = tower(
-                input_ids=F.pad(ids, (0, 9), value=spare_token(tokenizer)), attention_mask=F.pad(mask, (0, 9))
-            )
+            padded_ids = F.pad(ids, (0, 9), value=spare_token(tokenizer))
+            padded = tower(input_ids=padded_ids, attention_mask=F.pad(mask, (0, 9))).last_hidden_state
             if alone.shape[1:] != (length, tower.config.hidden_size):
                 raise UserError(f"`{name}` cannot be DIP's text model: it gives no state of its width for each token.")
-            if not torch.allclose(padded.last_hidden_state[:, :length], alone, rtol=0, atol=2e-5 * alone.abs().max()):
+            if not torch.allclose(padded[:, :length], alone, rtol=0, atol=2e-5 * alone.abs().max()):
                 raise UserError(
                     f"`{name}` cannot be DIP's text model: padding changes its states, so a score would depend on "
                     "the batch. Choose an encoder such as BERT."
@@ -206,7 +196,7 @@ def _without_pooler(config: Any) -> dict[str, bool]:
 
 
 def _build_tower(values: Any) -> Any:
-    config = config_from_dict(values)
+    config = pretrained.config_from_dict(values)
     return AutoModel.from_config(config, dtype=torch.float32, **_without_pooler(config))
 
 

@@ -54,8 +54,7 @@ class DIPProcessor(PushToHubMixin):
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
         self.tokenizer.save_pretrained(folder)
-        saved = {**STAMP, "pixels": asdict(self.pixels), "max_length": self.max_length}
-        write_json(Path(folder, _FILE), saved)
+        write_json(Path(folder, _FILE), {**STAMP, "pixels": asdict(self.pixels), "max_length": self.max_length})
 
     def __call__(self, texts: Sequence[str], images: Sequence[ImageLike]) -> dict[str, torch.Tensor]:
         return {**self.encode_texts(texts), "pixel_values": self.encode_images(images)}
@@ -74,10 +73,7 @@ class DIPProcessor(PushToHubMixin):
             "attention_mask": _padded([[1] * len(row) for row in ids], 0, width),
         }
         if with_polarities:
-            polarities = [
-                [_polarity(text, encoded, row, word) for word in encoded.word_ids(row)]
-                for row, text in enumerate(texts)
-            ]
+            polarities = [_polarities(text, encoded, row) for row, text in enumerate(texts)]
             inputs["word_polarities"] = _padded(polarities, 0.0, width)
         return inputs
 
@@ -95,12 +91,10 @@ def _padded(rows: Sequence[Sequence[float]], filler: float, width: int) -> torch
     return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
 
 
-def _polarity(text: str, encoded: Any, row: int, word: int | None) -> float:
-    """From -1 to 1 for the word that a token belongs to, and 0 outside the lexicon."""
-    if word is None:
-        return 0.0
-    start, end = encoded.word_to_chars(row, word)
-    return _lexicon().get(text[start:end].strip().lower(), 0.0) / 4
+def _polarities(text: str, encoded: Any, row: int) -> list[float]:
+    """For each token of a row, from -1 to 1 by the word that it belongs to, and 0 outside the lexicon."""
+    spans = [(0, 0) if word is None else encoded.word_to_chars(row, word) for word in encoded.word_ids(row)]
+    return [_lexicon().get(text[start:end].strip().lower(), 0.0) / 4 for start, end in spans]
 
 
 @cache

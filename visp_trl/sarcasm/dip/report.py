@@ -1,41 +1,19 @@
-"""Score the detector that a run has trained."""
+"""What a run says of the detector that it has trained: a line of its summary, and a card."""
 
-from pathlib import Path
-from typing import Any
-
-from visp_trl import launch
-from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.hub.card_data import DEMO_SET
 from visp_trl.hub.cards import public_settings, scorer_card, yaml_block
-from visp_trl.sarcasm.dip.metrics import detector_metrics
-from visp_trl.sarcasm.dip.model import DIPConfig
-from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import write_text
-
-
-def score_detector(settings: Settings, labelled: Any) -> dict[str, float]:
-    """Its figures on the posts that it has not learnt. They go into its card."""
-    folder, split = Path(str(settings.output_dir), "reward"), settings.report_split
-    detector = DIPReward.from_pretrained(folder, launch.state().device, settings.mixed_precision)
-    detector.cache_images()
-    rows, left_out = without_learnt(list(labelled[split]), detector.training_record(), split)
-    figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
-    if figures and left_out.posts:
-        figures["left_out_as_learnt"] = left_out.posts
-    write_text(folder / "README.md", detector_card(DIPConfig.from_pretrained(folder), settings, figures))
-    return figures
 
 
 def detector_line(figures: dict[str, float], split: str) -> str:
+    """The `detector_metrics` of a split, in words."""
     if not figures:
         return f"DIP's data has no {split} split to score, or no post in it that DIP has not learnt."
     line = f"DIP on {figures['posts']} {split} posts: accuracy {figures['accuracy']:.1%}, F1 {figures['f1']:.1%}"
     line += f" (always the commoner label: {figures['majority_accuracy']:.1%})."
     if "same_image_ranking" in figures:
-        line += (
-            f" It ranks the real comment above a plain one on the same image in {figures['same_image_ranking']:.1%}."
-        )
+        ranking = figures["same_image_ranking"]
+        line += f" It ranks the real comment above a plain one on the same image in {ranking:.1%}."
     if figures["borrowed_images"]:
         line += f" {figures['borrowed_images']} of the posts borrow an image, so for those this is a text-side figure."
     if "left_out_as_learnt" in figures:
@@ -43,8 +21,8 @@ def detector_line(figures: dict[str, float], split: str) -> str:
     return line
 
 
-def detector_card(config: DIPConfig, settings: Settings, figures: dict[str, float]) -> str:
-    """The `README.md` of a trained detector."""
+def detector_card(sources: dict[str, str], settings: Settings, figures: dict[str, float]) -> str:
+    """The `README.md` of a trained detector. `sources` names the encoders that it started from."""
     introduction = [
         "# DIP sarcasm detector",
         "The probability that an image and a text together are sarcastic, by the Dual Incongruity Perceiving network "
@@ -60,4 +38,4 @@ def detector_card(config: DIPConfig, settings: Settings, figures: dict[str, floa
     limits = "A detector shares the biases of its data. A policy can learn to fool one."
     prefixes = ("dip_", "reward_data", "reward_images", "seed")
     shown = {name: value for name, value in public_settings(settings).items() if name.startswith(prefixes)}
-    return scorer_card(config.sources or {}, ["sarcasm-detection"], introduction, results, limits, shown)
+    return scorer_card(sources, ["sarcasm-detection"], introduction, results, limits, shown)

@@ -65,13 +65,13 @@ class DIPReward(ModelReward):
 
     @property
     def identity(self) -> str:
-        """Without the text encoder, which is held in the run's precision."""
+        """A hash of the weights, without those of the text encoder, which is held in the run's precision."""
         weights = [entry for entry in self.model.named_parameters() if not entry[0].startswith("text_tower")]
         return f"{DIPReward.kind}-{hash_weights(weights)}"
 
     def training_record(self) -> Provenance:
         unrecorded = "A detector has no record of what it learnt from, so its posts cannot be left out."
-        return (self.folder and Provenance.read(self.folder)) or Provenance(unchecked=frozenset([unrecorded]))
+        return (self.folder and Provenance.read(self.folder)) or Provenance.unknown(unrecorded)
 
     def check_rows(self, rows: Sequence[Row]) -> None:
         if lacking := [row["id"] for row in rows if not row.get("image")]:
@@ -86,7 +86,7 @@ class DIPReward(ModelReward):
             shutil.copyfile(self.folder / LEARNT, folder / LEARNT)
 
     def cache_images(self, *, include_large: bool = True) -> None:
-        """Its patch states count as large."""
+        """Keep patch states on disk from now on. They count as large."""
         if include_large:
             self.cache = image_state_cache(self.model, self.processor, self.precision)
 
@@ -99,7 +99,7 @@ class DIPReward(ModelReward):
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str], images: Sequence[ImageLike]) -> list[float]:
-        """Each distinct image is encoded once, and each distinct pair scored once."""
+        """The log-odds of sarcasm. Each distinct image is encoded once, and each distinct pair scored once."""
         keys = [image if isinstance(image, str) else id(image) for image in images]
         pictures = dict(zip(keys, images, strict=True))
         pairs = list(zip(keys, texts, strict=True))
@@ -113,10 +113,8 @@ class DIPReward(ModelReward):
                 for batch in self._similar_lengths(group):
                     inputs = self.processor.encode_texts([text for _, text in batch])
                     inputs["image_states"] = torch.stack([states[key] for key, _ in batch])
-                    logits = self.model(
-                        **{name: tensor.to(self.model.device) for name, tensor in inputs.items()}
-                    ).logits
-                    scores.update(zip(batch, logits.tolist(), strict=True))
+                    on_device = {name: tensor.to(self.model.device) for name, tensor in inputs.items()}
+                    scores.update(zip(batch, self.model(**on_device).logits.tolist(), strict=True))
         return [scores[pair] for pair in pairs]
 
     def _sources(self, images: Sequence[ImageLike], columns: dict[str, Any]) -> Sequence[ImageLike]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from visp_trl import launch
+from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.data.rows import Row
@@ -20,11 +21,14 @@ from visp_trl.pipeline.run import RunSetup
 from visp_trl.pipeline.run_data import read_generator_rows
 from visp_trl.pipeline.stage_runner import run_stage, trainer_config, trainer_datasets
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.sarcasm.dip.report import detector_line, score_detector
+from visp_trl.sarcasm.dip.data import tunes_detector
+from visp_trl.sarcasm.dip.metrics import detector_metrics
+from visp_trl.sarcasm.dip.report import detector_card, detector_line
+from visp_trl.sarcasm.dip.reward import DIPReward
 from visp_trl.sarcasm.dip.trainer import DIPTrainer, DIPTrainingConfig, starting_detector
-from visp_trl.sarcasm.dip.training_data import load_detector_data, tunes_detector
+from visp_trl.sarcasm.dip.training_data import load_detector_data
 from visp_trl.settings.schema import Settings, Stage
-from visp_trl.storage import STAMP, write_json
+from visp_trl.storage import STAMP, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +58,7 @@ class DIPStage(RewardStage):
             return Provenance()
         unrecorded = "A detector started from one with no record, whose posts cannot be left out."
         record = Provenance.read(local_folder(inside_run(self.settings.dip.model, "reward")))
-        return record or Provenance(unchecked=frozenset([unrecorded]))
+        return record or Provenance.unknown(unrecorded)
 
     def train(self, processor: PolicyProcessor | None, uploader: Uploader | None) -> None:
         settings, dip = self.settings, self.settings.dip
@@ -75,8 +79,17 @@ class DIPStage(RewardStage):
             (learnt | self.starting_provenance()).save(folder)
 
     def evaluate(self) -> dict[str, Any]:
+        """Score the detector on the posts that it has not learnt, and write its card."""
         self.record(self.folder)
-        return {"metrics": score_detector(self.settings, self.data)}
+        settings, split = self.settings, self.settings.report_split
+        detector = DIPReward.from_pretrained(self.folder, launch.state().device, settings.mixed_precision)
+        detector.cache_images()
+        rows, left_out = without_learnt(self.data[split], detector.training_record(), split)
+        figures = detector_metrics(detector.score, rows, settings.seed) if rows else {}
+        if figures and left_out.posts:
+            figures["left_out_as_learnt"] = left_out.posts
+        write_text(self.folder / "README.md", detector_card(detector.model.config.sources or {}, settings, figures))
+        return {"metrics": figures}
 
     def summary(self, result: Mapping[str, Any]) -> str | None:
         return detector_line(result["metrics"], self.settings.report_split) if "metrics" in result else None

@@ -1,13 +1,11 @@
 """The labelled posts that a run trains DIP on, without the policy's held-out posts."""
 
 import logging
-from dataclasses import replace
 
-from visp_trl.data.demo import demo_folder
 from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError
 from visp_trl.pipeline.run_folder import recorded_content
-from visp_trl.sarcasm.dip.data import load_labelled, without_posts
+from visp_trl.sarcasm.dip.data import load_labelled, tunes_detector, without_posts
 from visp_trl.sarcasm.dip.trainer import starting_detector
 from visp_trl.sarcasm.migrations import resumed_detector_data
 from visp_trl.settings.schema import DIPSettings, RunSettings
@@ -25,41 +23,22 @@ def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
     if settings.dip.skipped:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
 
-    labelled = resumed_detector_data(
-        _without_held_out(settings, posts),
-        recorded_content(settings, "reward_data"),
-        settings,
-        has_posts=posts is not None,
-        is_tuned=tunes_detector(settings.dip),
-    )
+    labelled = load_labelled(settings) if posts is None else _without_held_out(settings, posts)
+    recorded = recorded_content(settings, "reward_data")
+    labelled = resumed_detector_data(labelled, recorded, settings, has_posts=posts is not None)
     _check_detector_data(settings.dip, labelled)
-    starting_detector(settings.dip)
+    starting_detector(settings.dip)  # refuses an unfit encoder before any training
     return labelled
 
 
-def tunes_detector(settings: DIPSettings) -> bool:
-    """Whether its validation split changes the detector that is saved."""
-    return bool(settings.calibrate or settings.metric_for_best_model)
-
-
-def _without_held_out(settings: RunSettings, posts: Splits | None) -> Splits:
-    labelled = load_labelled(
-        settings.reward_data or demo_folder() / "labelled.jsonl",
-        settings.reward_images,
-        seed=settings.seed,
-        borrow_missing_images=settings.dip.borrow_missing_images,
-        skip_bad_rows=settings.skip_bad_rows,
-        held_out=posts.held_out if posts else [],
-    )
-    if posts is not None:
-        before = len(labelled.train)
-        labelled = replace(labelled, train=without_posts(labelled.train, posts.held_out))
-        logger.info("Kept %d of the generator's held-out posts out of DIP's training.", before - len(labelled.train))
-    if posts is not None and tunes_detector(settings.dip):
-        before = len(labelled.validation)
-        labelled = replace(labelled, validation=without_posts(labelled.validation, posts.test))
-        logger.info("Kept %d of its test posts out of DIP's validation.", before - len(labelled.validation))
-    return labelled
+def _without_held_out(settings: RunSettings, posts: Splits) -> Splits:
+    labelled = load_labelled(settings, posts.held_out)
+    train, validation = without_posts(labelled.train, posts.held_out), labelled.validation
+    logger.info("Kept %d of the generator's held-out posts out of DIP's training.", len(labelled.train) - len(train))
+    if tunes_detector(settings.dip):
+        validation = without_posts(validation, posts.test)
+        logger.info("Kept %d of its test posts out of DIP's validation.", len(labelled.validation) - len(validation))
+    return Splits(train, validation, labelled.test)
 
 
 def _check_detector_data(settings: DIPSettings, labelled: Splits) -> None:
