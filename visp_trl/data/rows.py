@@ -14,8 +14,7 @@ from visp_trl.data.images import image_problem
 from visp_trl.data.listing import listed
 from visp_trl.data.tables.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record
-from visp_trl.data.tables.split_names import SPLIT_NAMES
-from visp_trl.data.tables.user_split import has_split
+from visp_trl.data.tables.user_split import SPLIT_NAMES, has_split
 from visp_trl.errors import UserError
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 
@@ -48,7 +47,6 @@ def clean_rows(
     records: Sequence[Record],
     required: Collection[str],
     *,
-    images: str | Path | None = None,
     skip_bad_rows: bool = False,
     finish: Callable[[Row], None] | None = None,
     offers_optional_target: bool = False,
@@ -58,7 +56,6 @@ def clean_rows(
     Args:
         records: The records as they were read.
         required: The columns that every row must fill.
-        images: The folder that image paths start from. By default the table's.
         skip_bad_rows: Whether to leave out bad rows, with a warning.
         finish: Changes a row in place, or refuses it with a `UserError`.
         offers_optional_target: Whether the message may suggest `--optional_target`.
@@ -76,7 +73,7 @@ def clean_rows(
         try:
             _clean_cells(row, required)
             if row.get("image"):
-                row["image"] = image_path(images or record.folder, str(record.cells["image"]))
+                row["image"] = image_path(record.folder, str(record.cells["image"]))
             row["id"] = row.get("id") or f"row-{number}"
             if finish:
                 finish(row)
@@ -94,7 +91,7 @@ def clean_rows(
             if offers_optional_target and any(problem.endswith("`target` is empty") for problem in problems):
                 advice += " If a post with no target asks for a comment on its picture, pass --optional_target."
             if len(records) > 1 and not rows and all(problem.endswith("does not exist") for problem in problems):
-                folder = Path(images or records[0].folder).absolute()
+                folder = records[0].folder.absolute()
                 advice = f"No image was found, so the folder may be wrong: the table's paths start from {folder}."
             raise UserError(f"{listing}\n{advice}")
         logger.warning("%s\nThey are left out, as asked.", listing)

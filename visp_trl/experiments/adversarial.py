@@ -20,7 +20,7 @@ from visp_trl.pipeline.run_data import read_generator_rows
 from visp_trl.pipeline.run_folder import is_finished, named_inputs, read_record
 from visp_trl.pipeline.train import train, train_policy
 from visp_trl.runtime import derive_seed
-from visp_trl.sarcasm.dip.training_data import load_detector_data
+from visp_trl.sarcasm.dip.stage import load_detector_data
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flatten, load_settings
 from visp_trl.settings.schema import Settings, Source

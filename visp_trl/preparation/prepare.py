@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,13 +134,12 @@ def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
     funnel.record("read", (record.cells for record in records))
     if funnel.public:
         _clean_public(records, options, funnel)
-    images = options.images[0] if options.images and not funnel.public else None
+    elif options.images:
+        records = [replace(record, folder=options.images[0]) for record in records]
     filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
     if options.dip and "text" not in filled:
         raise UserError(f"--dip scores a post's comment, and {options.data} has no `text`. Drop --dip.")
-    rows = clean_rows(
-        records, filled, images=images, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public
-    )
+    rows = clean_rows(records, filled, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public)
     funnel.record("usable", rows)
     return rows
 

@@ -19,7 +19,7 @@ from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.dip.layers import CosineBanks
 from visp_trl.sarcasm.dip.metrics import classification_metrics, detector_metrics
 from visp_trl.sarcasm.dip.reward import DIPReward
-from visp_trl.sarcasm.dip.training_data import load_detector_data
+from visp_trl.sarcasm.dip.stage import load_detector_data
 
 TOWERS = ("tiny:bert", "tiny:vit")
 

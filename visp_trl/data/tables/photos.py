@@ -9,8 +9,7 @@ from pathlib import Path
 from visp_trl.data.images import is_image_file
 from visp_trl.data.tables.reading import Record
 from visp_trl.data.tables.sources import table_files
-from visp_trl.data.tables.split_names import SPLIT_NAMES
-from visp_trl.data.tables.user_split import infer_split
+from visp_trl.data.tables.user_split import SPLIT_NAMES, infer_split
 from visp_trl.errors import UserError
 from visp_trl.storage import atomic, cache_dir, file_digest
 

@@ -10,8 +10,13 @@ from visp_trl.data.tables.cells import Rows, fold, is_blank
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
 from visp_trl.data.tables.sources import SUFFIXES, folder_tables, is_saved_dataset, refuse_missing
-from visp_trl.data.tables.split_names import SPLIT_NAMES, split_mentioned, split_named
-from visp_trl.data.tables.user_split import check_all_or_none_split, infer_split
+from visp_trl.data.tables.user_split import (
+    SPLIT_NAMES,
+    check_all_or_none_split,
+    infer_split,
+    split_mentioned,
+    split_named,
+)
 from visp_trl.errors import UserError, did_you_mean
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.data.tables.cells import MAX_CELL_LENGTH, FormattedValue, Rows, SpreadsheetError, fold, is_blank, trimmed
-from visp_trl.data.tables.split_names import split_named
+from visp_trl.data.tables.user_split import split_named
 from visp_trl.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)

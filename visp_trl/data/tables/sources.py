@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from visp_trl.data.images import is_image_file
-from visp_trl.data.tables.split_names import SPLIT_NAMES, split_named
+from visp_trl.data.tables.user_split import SPLIT_NAMES, split_named
 from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)

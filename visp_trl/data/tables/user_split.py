@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,10 +10,20 @@ from itertools import takewhile
 from pathlib import Path, PurePath
 
 from visp_trl.data.tables.cells import Cells, id_key, is_blank
-from visp_trl.data.tables.split_names import name_words, other_words, split_mentioned, split_named, splits_mentioned
 from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "development"), "validation"),
+    **dict.fromkeys(("eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_WORDS = SPLIT_NAMES | {"holdout": "test", "heldout": "test", "trn": "train", "tst": "test"}
+_FILLERS = ("set", "sets", "data", "dataset", "split", "images", "imgs", "photos", "pictures", "public", "private")
+_JOINED = re.compile(rf"({'|'.join(_WORDS)})(?:{'|'.join(_FILLERS)})")
+_NEGATIONS = {"no", "not", "non"}
 
 _HELD_OUT = {"validation", "test"}
 _CONTENT = {"id", "image", "split", "target", "text", "ocr", "caption", "objects", "chosen", "rejected"}
@@ -23,6 +34,34 @@ _SWITCHES = {
 }
 _ADD_A_COLUMN = "add a `split` column that says train, validation or test"
 _is_inference_off = ContextVar("is_inference_off", default=False)
+
+
+def _name_words(name: str) -> list[str]:
+    """The words of a name, without numbers and fillers such as `set`: `posts` and `test` for `postsTest_2024`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    found = re.findall(r"[^\W\d_]+", re.sub(r"(hold|held)[\W_]out", r"\1out", spaced))
+    return [joined[1] if (joined := _JOINED.fullmatch(word)) else word for word in found if word not in _FILLERS]
+
+
+def _splits_mentioned(name: str) -> set[str]:
+    """Every split that a word of the name stands for."""
+    return {_WORDS[word] for word in _name_words(name) if word in _WORDS}
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    """What the name says beside its split."""
+    return tuple(word for word in _name_words(name) if word not in _WORDS)
+
+
+def split_mentioned(name: str) -> str | None:
+    """The one split in a name such as `posts_test` or `validation_matched`."""
+    splits = _splits_mentioned(name)
+    return splits.pop() if len(splits) == 1 and _NEGATIONS.isdisjoint(_other_words(name)) else None
+
+
+def split_named(name: str) -> str | None:
+    """The split of a name that says nothing else, such as `Test set`, `val2017` or `holdout`."""
+    return None if _other_words(name) else split_mentioned(name)
 
 
 @contextmanager
@@ -75,11 +114,11 @@ def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, 
     absolute = {path: Path(path).absolute() for path in paths}
     shared = os.path.commonpath(list(absolute.values()))
     names = {path: str(whole.relative_to(shared).parent / whole.stem) for path, whole in absolute.items()}
-    if not (held_out := [path for path in paths if splits_mentioned(names[path]) & _HELD_OUT]):
+    if not (held_out := [path for path in paths if _splits_mentioned(names[path]) & _HELD_OUT]):
         return {}
     splits = {path: split_mentioned(names[path]) for path in paths}
-    training = {other_words(names[path]) for path in paths if splits[path] == "train"}
-    topics = {other_words(names[path]) for path in held_out if path in unsplit} - {()}
+    training = {_other_words(names[path]) for path in paths if splits[path] == "train"}
+    topics = {_other_words(names[path]) for path in held_out if path in unsplit} - {()}
     if all(splits[path] for path in unsplit) and (topics <= training or () in training):
         return {path: str(splits[path]) for path in unsplit}
     if doubted := [path for path in held_out if path in unsplit]:
@@ -105,7 +144,7 @@ def _mark_by_column(source: str, rows: Sequence[Cells]) -> None:
             if splits := _column_splits(source, title, values):
                 found[title] = splits
     # Switches such as `is_test` and `is_val` each hold out some rows.
-    switches = [title for title in found if splits_mentioned(title) & _HELD_OUT]
+    switches = [title for title in found if _splits_mentioned(title) & _HELD_OUT]
     if len(switches) > 1:
         marks = zip(*(found.pop(title) for title in switches), strict=True)
         found["`, `".join(switches)] = [min(row, key=("test", "validation", "train").index) for row in marks]
@@ -119,7 +158,7 @@ def _mark_by_column(source: str, rows: Sequence[Cells]) -> None:
 
 def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] | None:
     """The split of each row by this column, or None if the column is about something else."""
-    distinct, words = set(values), name_words(title)
+    distinct, words = set(values), _name_words(title)
     doubt = f"The column `{title}` of {source} may mark held-out rows"
     switched = split_named(" ".join(word for word in words if word not in ("is", "in", "for", "use")))
     if switched and {_SWITCHES.get(value.casefold()) for value in distinct} == {True, False}:
