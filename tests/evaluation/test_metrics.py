@@ -20,7 +20,8 @@ from visp_trl.data.task import load_task
 from visp_trl.data.text import words
 from visp_trl.evaluation import metric
 from visp_trl.evaluation.baselines import trivial_baselines
-from visp_trl.evaluation.cheating import CopyScorer, variety
+from visp_trl.evaluation.cheating import CopyScorer
+from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.meteor import MeteorScorer
 from visp_trl.evaluation.overlap import overlap_metrics
 from visp_trl.evaluation.scorers import Scorers

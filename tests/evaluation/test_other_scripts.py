@@ -12,7 +12,8 @@ from visp_trl.data.spelling import natural_spelling
 from visp_trl.data.task import load_task
 from visp_trl.data.text import copy_key, spaced_words, text_key, words
 from visp_trl.evaluation.baselines import trivial_baselines
-from visp_trl.evaluation.cheating import CopyScorer, variety, warnings_for
+from visp_trl.evaluation.cheating import CopyScorer, warnings_for
+from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.overlap import overlap_metrics
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.evaluation.statistics import defined, interval, resample_counts

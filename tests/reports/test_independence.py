@@ -14,7 +14,7 @@ from visp_trl import SarcasmGenerator, UserError, load_posts, load_rewards, load
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.models.pretrained import load_tokenizer, locate
-from visp_trl.reports import runs
+from visp_trl.reports import predictions
 from visp_trl.reports.independence import check_judge, dependent_metrics
 from visp_trl.reports.report import Report
 from visp_trl.reports.summary import summary
@@ -77,7 +77,7 @@ def test_the_rewards_dip_stays_out_of_the_summary_and_the_card(run):
 def test_scoring_a_run_again_writes_no_comment_twice(visp, run, tmp_path, monkeypatch):
     copy = shutil.copytree(run, tmp_path / "run")
     (copy / "report.json").unlink()
-    for owner, name in ((SarcasmGenerator, "batch"), (runs, "single_samples")):
+    for owner, name in ((SarcasmGenerator, "batch"), (predictions, "single_samples")):
         monkeypatch.setattr(owner, name, lambda *_, **__: pytest.fail("it wrote again"))
     visp(*SMOKE, "--output_dir", copy)
     ours, theirs = (json.loads((folder / "report.json").read_text()) for folder in (copy, run))

@@ -7,7 +7,8 @@ from files import write_lines
 from openpyxl import load_workbook
 
 from visp_trl import UserError
-from visp_trl.reports.rating_sheets import import_ratings, ratings_summary, write_sheet
+from visp_trl.reports.rating_sheets import write_sheet
+from visp_trl.reports.ratings import import_ratings, ratings_summary
 
 FORMULA = '=hyperlink("x")'
 

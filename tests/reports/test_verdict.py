@@ -21,11 +21,12 @@ from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.glossary import glossary
 from visp_trl.evaluation.statistics import Difference, reward_lead
 from visp_trl.generation.completions import Completions
-from visp_trl.generation.selection import Candidate, rank
+from visp_trl.generation.selection import rank
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
-from visp_trl.reports.predictions import Predictions, file_predictions, model_predictions
+from visp_trl.reports.predictions import Predictions, model_predictions
 from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, Report
+from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.reports.verdict import verdict
 from visp_trl.reports.writing import write_report
@@ -36,10 +37,13 @@ from visp_trl.settings.schema import ReportSettings
 SLOW = ["meteor", "sent_bert", "incongruity", "toxicity"]
 
 
-def reported(subject, rows, folder, training=(), **settings):
-    options = {"seed": 0, "device": torch.device("cpu"), "precision": "no"}
-    posts = {"test": rows, "train": training}
-    return write_report(subject, posts, "test", ReportSettings(skip_metrics=SLOW, **settings), folder, **options)
+def report_on(predictions, folder, **settings):
+    settings = ReportSettings(skip_metrics=SLOW, **settings)
+    return write_report(predictions, settings, folder, 0, torch.device("cpu"), "no")
+
+
+def reported(systems, rows, folder, training=(), **settings):
+    return report_on(Predictions(ScoredRows(rows, "test", training), systems), folder, **settings)
 
 
 def findings(report, about):
@@ -54,7 +58,7 @@ def photos(posts):
 def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     rows = posts[:12]
     systems = {"mine": [row["target"] for row in rows], "perfect": [row["text"] for row in rows], "mute": ["zz"] * 12}
-    report = reported(file_predictions(systems), rows, tmp_path)
+    report = reported(systems, rows, tmp_path)
     assert findings(report, "floor")[0].claim == (
         "Against the echo floor (the target alone), it ties on CIDEr and BLEU-1."
     )
@@ -64,16 +68,14 @@ def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     low, high = report.differences["perfect"]["bleu1"].interval
     assert f"BLEU-1 {report.metrics['bleu1'] - 100:.2f} ({low:.2f} to {high:.2f})" in perfect.figures
 
-    few = reported(file_predictions(systems), rows, tmp_path, report_posts=9)
+    few = reported(systems, rows, tmp_path, report_posts=9)
     assert not findings(few, "floor") + findings(few, "system") and "fewer than 10 posts" in verdict_lines(few)[-1]
     assert (few.posts, few.drawn_from) == (9, 12)
     assert few.systems["perfect"]["bleu1"] == approx(100)
 
 
 def test_no_win_is_called_good_beside_a_clear_loss(posts, tmp_path):
-    report = reported(
-        file_predictions({"mine": [row["text"] for row in posts[:12]], "rival": ["zz"] * 12}), posts[:12], tmp_path
-    )
+    report = reported({"mine": [row["text"] for row in posts[:12]], "rival": ["zz"] * 12}, posts[:12], tmp_path)
     assert [finding.tone for finding in findings(report, "system")] == ["good"]
     for key in ("rouge1", "rougeL"):
         report.differences["rival"][key] = Difference(difference=-2, interval=[-3, -1], posts=12)
@@ -87,10 +89,8 @@ def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
     rows = [{"id": str(n), "image": description_card(f"Scene {n}"), "text": f"all about scene{n}"} for n in range(12)]
     texts = [row["text"] for row in rows]
     metadata = Metadata(policy="A stand-in", decoding=DecodingUsed(method="greedy", k=1), changed_by_shuffling=1.0)
-    subject = Predictions(
-        {"model": texts, SHUFFLED: texts[1:] + texts[:1]}, [[Candidate(text)] for text in texts], None, metadata
-    )
-    report = reported(subject, rows, tmp_path)
+    systems = {"model": texts, SHUFFLED: texts[1:] + texts[:1]}
+    report = report_on(Predictions(ScoredRows(rows, "test"), systems, metadata=metadata), tmp_path)
     (finding,) = findings(report, "picture")
     assert finding.tone == "note" and finding.claim.startswith("It uses the description: ")
     assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
@@ -109,10 +109,9 @@ class Slogans(Task):
 
 def test_a_new_task_brings_its_metrics_and_baselines_to_the_stored_report(photos, tmp_path, monkeypatch):
     monkeypatch.setitem(TASKS, Slogans.name, f"{__name__}:Slogans")
-    predictions = Predictions(
-        {"model": ["Buy it."] * 12}, [[Candidate("Buy it.")]] * 12, None, Metadata(policy="A stand-in"), Slogans()
-    )
-    report = reported(predictions, photos, tmp_path)
+    scored, metadata = ScoredRows(photos, "test"), Metadata(policy="A stand-in")
+    predictions = Predictions(scored, {"model": ["Buy it."] * 12}, metadata=metadata, model_task=Slogans())
+    report = report_on(predictions, tmp_path)
     stored = Report.model_validate_json((tmp_path / "report.json").read_text())
     assert stored == report and "brevity" in stored.headline
     assert findings(stored, "floor")[0].claim.endswith("it wins on the Brevity score.")
@@ -121,7 +120,7 @@ def test_a_new_task_brings_its_metrics_and_baselines_to_the_stored_report(photos
 
 def test_a_short_answer_that_training_has_too_is_no_copy(posts, tmp_path):
     rows = [{"id": row["id"], "image": row["image"], "text": "red"} for row in posts[:4]]
-    report = reported(file_predictions({"mine": ["red"] * 2}), rows[:2], tmp_path, training=rows[2:])
+    report = reported({"mine": ["red"] * 2}, rows[:2], tmp_path, training=rows[2:])
     assert report.metrics["training_duplicates"] == 0 and "reference is in training" not in report.subsets
 
 
@@ -168,7 +167,7 @@ def test_floors_need_no_target(posts, photos):
 
 def test_reference_metrics_are_on_the_posts_that_have_one(posts, photos, tmp_path):
     rows = [*posts[:4], *photos[4:]]
-    report = reported(file_predictions({"mine": [row.get("text", "zz") for row in rows]}), rows, tmp_path)
+    report = reported({"mine": [row.get("text", "zz") for row in rows]}, rows, tmp_path)
     assert report.metrics["bleu4"] == approx(100) and report.metrics["rouge1"] == approx(100)
     assert report.differences["references"]["words"] == Difference(difference=0, interval=[0, 0], posts=4)
     assert "on the 4 posts that have one" in (tmp_path / "report.html").read_text()
@@ -178,7 +177,7 @@ def test_a_judge_is_compared_on_the_comments_that_it_rated(photos, tmp_path, mon
     ratings = {"fine": 0.75, "odd": None, "A photo of an everyday scene.": 0.25}
     judge = Mock(LLMJudge, on_rows=lambda rows, texts: [ratings[text] for text in texts], describe=lambda: "a stand-in")
     monkeypatch.setattr(scorers, "load_judge", lambda *_: judge)
-    report = reported(file_predictions({"mine": ["fine"] * 11 + ["odd"]}), photos, tmp_path, judge="llm_judge:any")
+    report = reported({"mine": ["fine"] * 11 + ["odd"]}, photos, tmp_path, judge="llm_judge:any")
     assert (report.metrics["judge"], report.metrics["judge_unparsed"]) == approx((0.75, 1 / 12))
     assert verdict_lines(report)[0] == (
         "Against the fixed floor (one sentence for every picture), it wins on the judge's score. "
@@ -212,7 +211,7 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
     processor.task = Task()
     model = SimpleNamespace(device="cpu", describe=lambda: "A stand-in")
     generator = SimpleNamespace(model=model, processor=processor, ranker=ranker, batch=batch)
-    report = reported(model_predictions(generator, photos, seed=0), photos, tmp_path)
+    report = report_on(model_predictions(generator, ScoredRows(photos, "test"), seed=0), tmp_path)
     assert (report.changed_by_shuffling, report.reward.over_shuffled.difference) == (changed, fall)
     assert [finding.tone for finding in findings(report, "picture")] == [tone]
 
@@ -256,7 +255,7 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
 def test_the_page_fits_a_phone_asks_for_nothing_and_keeps_text_as_text(tab, run, posts, tmp_path):  # noqa: F811
     markup = "<img src=gone.png><script>document.title = 'ran'</script>" + "w" * 200
     rows = [row | {"target": markup, "source": markup} for row in posts[:10]]
-    reported(file_predictions({markup: [markup] * 10, "other": [row["text"] for row in rows]}), rows, tmp_path)
+    reported({markup: [markup] * 10, "other": [row["text"] for row in rows]}, rows, tmp_path)
     asked = []
     tab.on("request", lambda request: asked.append(request.url))
     tab.set_viewport_size(PHONE)

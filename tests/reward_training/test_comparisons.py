@@ -10,7 +10,8 @@ from scipy.stats import binomtest
 from visp_trl import UserError
 from visp_trl.data.text import plain_text
 from visp_trl.models.text_reward_model import pass_sizes
-from visp_trl.reports.rating_sheets import import_ratings, write_sheet
+from visp_trl.reports.rating_sheets import write_sheet
+from visp_trl.reports.ratings import import_ratings
 from visp_trl.reward_training.accuracy import accuracy_report, accuracy_summary, fit_baseline
 from visp_trl.reward_training.comparisons import Comparison, compare
 from visp_trl.reward_training.holding_out import split_judgements
@@ -110,7 +111,7 @@ def test_a_rating_sheets_folder_is_read_as_it_is(posts, tmp_path, ids_only):
     if ids_only:
         key["items"] = {item: {"id": entry["id"], "systems": entry["systems"]} for item, entry in key["items"].items()}
         (folder / "key.json").write_text(json.dumps(key))
-    (folder / "ratings.json").write_text(json.dumps(import_ratings(folder, [tmp_path / "filled.csv"])))
+    import_ratings(folder, [tmp_path / "filled.csv"])
     how, targets = {"posts": table} if ids_only else {}, sorted(row["target"] for row in posts[:2])
     assert pairs_of(folder, **how) == [(target, "witty", "dull") for target in targets]
     assert pairs_of(folder, rating=["fluent"], **how) == [(target, "dull", "witty") for target in targets]

@@ -29,16 +29,15 @@ def evaluate_flags(parser: ArgumentParser) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Score a model or predictions beside floors and a judge."""
     settings, folder = options.given_settings(arguments, ReportSettings), arguments.output_dir
-    data, shared = _evaluation_data(arguments), options.given_flags(arguments, ["detector", "overwrite"])
-    from visp_trl.reports.evaluate import evaluate_files, evaluate_model
+    data = _evaluation_data(arguments)
+    from visp_trl.reports.evaluate import Evaluation
     from visp_trl.reports.summary import summary
 
+    evaluation = Evaluation(data, settings, folder, arguments.detector, arguments.overwrite)
     if arguments.model:
-        model = options.saved_model(arguments)
-        report = evaluate_model(model, data, settings, folder, score_learnt=arguments.score_learnt, **shared)
+        report = evaluation.of_model(options.saved_model(arguments), arguments.score_learnt)
     else:
-        files, machine = arguments.predictions, options.chosen_machine(arguments)
-        report = evaluate_files(files, data, settings, folder, *machine, show_toxic=arguments.show_toxic, **shared)
+        report = evaluation.of_files(arguments.predictions, *options.chosen_machine(arguments), arguments.show_toxic)
     print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
 
 
@@ -68,9 +67,9 @@ def import_ratings_flags(parser: ArgumentParser) -> None:
 
 def import_ratings(arguments: Namespace) -> None:
     """Unblind and sum up the filled sheets."""
-    from visp_trl.reports.rating_sheets import ratings_summary, save_ratings
+    from visp_trl.reports import ratings
 
-    print(ratings_summary(save_ratings(arguments.folder, arguments.sheets)))
+    print(ratings.ratings_summary(ratings.import_ratings(arguments.folder, arguments.sheets)))
 
 
 def _evaluation_data(arguments: Namespace) -> "EvaluationData":

@@ -8,7 +8,6 @@ from visp_trl.data.leaks.near_duplicates import is_short
 from visp_trl.data.rows import Row
 from visp_trl.data.text import ngrams, text_key, words
 from visp_trl.evaluation.columns import column, having
-from visp_trl.evaluation.diversity import commonest_opening, distinct_n
 from visp_trl.evaluation.statistics import MetricStats, Values, mean, ratio
 
 IMPLEMENTATIONS = {
@@ -23,15 +22,6 @@ IMPLEMENTATIONS = {
 }
 _TEMPLATE_SHARE = 0.25
 _COPY_SHARE = 0.5
-
-
-def variety(texts: Sequence[str]) -> Values:
-    """How varied the completions are. There is no interval, since a resample repeats some of them."""
-    return {
-        "distinct_1": distinct_n(texts, 1),
-        "distinct_2": distinct_n(texts, 2),
-        "commonest_opening": commonest_opening(texts)[1],
-    }
 
 
 class CopyScorer:
@@ -63,12 +53,9 @@ class CopyScorer:
             all_grams = [ngrams(tokens, 4) for tokens in tokenized]
             seen = [sum(gram in self.known_grams for gram in grams) for grams in all_grams]
             metrics["training_copying"] = ratio(seen, [len(grams) for grams in all_grams])
-            metrics["training_duplicates"] = mean(
-                [
-                    text_key(text) in self.known_texts and not is_short(text, row)
-                    for text, row in zip(texts, self.rows, strict=True)
-                ]
-            )
+            by_row = zip(texts, self.rows, strict=True)
+            is_copy = [text_key(text) in self.known_texts and not is_short(text, row) for text, row in by_row]
+            metrics["training_duplicates"] = mean(is_copy)
         return metrics
 
 
@@ -76,12 +63,10 @@ def warnings_for(values: Values, references: Values, examples: int) -> list[str]
     """Signs that a system's scores mislead, from its metrics and the references' on that many examples."""
     # Every comparison with an undefined figure is false.
     values, references = (defaultdict(lambda: math.nan, known) for known in (values, references))
-    warnings = []
+    warnings, share = [], values["commonest_opening"]
     if values["words"] == 0:
         warnings.append("its comments have no words")
-    elif (share := values["commonest_opening"]) > max(
-        _TEMPLATE_SHARE, 2 / examples, 2 * references["commonest_opening"]
-    ):
+    elif share > max(_TEMPLATE_SHARE, 2 / examples, 2 * references["commonest_opening"]):
         warnings.append(f"{share:.0%} of its comments open with the same three words, like a template")
     if values["distinct_2"] < references["distinct_2"] / 2:
         warnings.append("its comments are under half as varied as the references (distinct-2)")

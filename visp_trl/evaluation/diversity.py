@@ -1,10 +1,14 @@
-"""How varied a set of completions is."""
+"""Metrics of a set of completions as a whole: their variety, and the mean reward and length of samples."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from visp_trl.data.text import ngrams, words
+from visp_trl.evaluation.statistics import Values, defined
+from visp_trl.generation.completions import Completions
 
 
 def distinct_n(texts: Sequence[str], n: int) -> float:
@@ -13,7 +17,21 @@ def distinct_n(texts: Sequence[str], n: int) -> float:
     return len(set(grams)) / len(grams) if grams else math.nan
 
 
-def commonest_opening(texts: Sequence[str]) -> tuple[str, float]:
-    """The commonest first three words, and the share of completions that start with them."""
-    opening, count = Counter(" ".join(words(text)[:3]) for text in texts).most_common(1)[0]
-    return opening, count / len(texts)
+def commonest_opening(texts: Sequence[str]) -> float:
+    """The share of completions that start with the commonest first three words."""
+    return max(Counter(" ".join(words(text)[:3]) for text in texts).values()) / len(texts)
+
+
+def variety(texts: Sequence[str]) -> Values:
+    """How varied the completions are. There is no interval, since a resample repeats some of them."""
+    return {f"distinct_{n}": distinct_n(texts, n) for n in (1, 2)} | {"commonest_opening": commonest_opening(texts)}
+
+
+def sample_metrics(samples: Completions, rewards: Sequence[float | None]) -> Values:
+    """The mean reward, the variety and the mean length in tokens of one sample for each row."""
+    values = {}
+    if known := [reward for reward in rewards if reward is not None]:
+        error = np.std(known) / np.sqrt(max(len(known) - 1, 1))
+        values = {"reward": float(np.mean(known)), "reward_standard_error": float(error)}
+    values |= {"distinct_2": distinct_n(samples.texts, 2), "commonest_opening": commonest_opening(samples.texts)}
+    return defined(values | {"length": float(np.mean([len(ids) for ids in samples.ids]))})

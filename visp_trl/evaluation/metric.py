@@ -10,15 +10,13 @@ import torch
 from visp_trl.data.images import ImageLike
 from visp_trl.data.tables.cells import plain_spaces, whole_characters
 from visp_trl.errors import UserError, first_line
-from visp_trl.evaluation.cheating import variety
+from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.glossary import why_undefined
 from visp_trl.evaluation.scorers import Scorers, load_detector
 from visp_trl.evaluation.statistics import defined
 from visp_trl.runtime import default_device
 from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import ReportSettings
-
-_NEED_A_TARGET = ("target_words", "target_relevance", "prompt_copying")
 
 
 class SarcasmMetrics(evaluate.Metric):
@@ -76,11 +74,8 @@ class SarcasmMetrics(evaluate.Metric):
         ]
         model = load_detector(detector, device, "no", cache_images=False) if detector else None
         scorers = Scorers(rows, [], settings, model, device, "no")
-        values = {
-            name: stats.value() for name, stats in scorers(predictions).items() if targets or name not in _NEED_A_TARGET
-        }
+        values = {name: stats.value() for name, stats in scorers(predictions).items()} | variety(predictions)
         missing = scorers.missing | ({"incongruity": "Pass `images`."} if images is None else {})
-        values |= variety(predictions)
         return defined(values) | {"missing": missing | why_undefined(values)}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from itertools import compress
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
 from visp_trl.evaluation.columns import column, having
-from visp_trl.evaluation.embeddings import IncongruityScorer, SentenceScorer
 from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.meteor import MeteorScorer
 from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
-from visp_trl.models.pretrained import public_name
+from visp_trl.models.embedders import ImageTextEmbedder
+from visp_trl.models.pretrained import loading, locate, public_name
 from visp_trl.scoring.builtin.classifier import TextClassifier, ToxicityClassifier
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.loading import load_judge
@@ -69,6 +70,7 @@ class Scorers:
         completions: Sequence[str] = (),
     ) -> None:
         self.rows, self.settings, self.task = rows, settings, task or load_task()
+        self._device, self._precision = device, precision
         self.implementations = overlap.IMPLEMENTATIONS | cheating.IMPLEMENTATIONS
         self.missing: dict[str, str] = {}
         self._references = list(filter(None, column(rows, "text")))
@@ -77,28 +79,34 @@ class Scorers:
 
         if self._references:
             self._scorers.append(self._where_referenced(partial(overlap.overlap_metrics, references=self._references)))
-        self._add_judge(device, precision)
+        self._add_judge()
         for name, metric in self.task.metrics(rows, [detector] if detector else []).items():
             self._add_task_metric(name, metric)
-        self._add_slow_metrics(device, precision)
+        if self._references:
+            self._try("meteor", self._meteor)
+        if self._references or having(rows, "target").any():
+            self._try("sent_bert", self._sent_bert, " Or choose another --sentence_model.")
+        advice = " Or choose another --incongruity_model, such as google/siglip-base-patch16-224."
+        self._try("incongruity", self._incongruity, advice)
+        self._try("toxicity", self._toxicity, " Or choose another --toxicity_model.")
         self._scorers.append(cheating.CopyScorer(rows, training))
 
     def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         """Every metric that can run, by key, for one completion to each row."""
         return {name: stats for scorer in self._scorers for name, stats in scorer(texts).items()}
 
-    def _add_judge(self, device: torch.device, precision: str) -> None:
+    def _add_judge(self) -> None:
         if not (name := self.settings.judge):
             self.missing["judge"] = self.task.no_judge_advice
             return
-        judge = load_judge(name, self.settings.reward_options, device, precision)
+        judge = load_judge(name, self.settings.reward_options, self._device, self._precision)
         if isinstance(judge, LLMJudge):
             self._scorers.append(lambda texts: _ratings(judge.on_rows(self.rows, texts)))
             self.implementations["judge"] = judge.describe()
         else:
             label = self.settings.reward_options.get(JUDGE, {}).get("label", self.task.judged_quality)
             implementation = f"mean probability of {label} by {_describe_judge(name)}"
-            self._add("judge", lambda: self._classified("judge", judge), implementation, " Choose another --judge.")
+            self._try("judge", lambda: (self._classified("judge", judge), implementation), " Choose another --judge.")
 
     def _add_task_metric(self, name: str, metric: Metric | str) -> None:
         if isinstance(metric, str):
@@ -107,43 +115,59 @@ class Scorers:
             self._scorers.append(lambda texts: {name: mean(metric.score(texts))})
             self.implementations[name] = metric.description
 
-    def _add_slow_metrics(self, device: torch.device, precision: str) -> None:
-        settings = self.settings
-        if self._references:
-            self._add(
-                "meteor", lambda: self._where_referenced(MeteorScorer(self._references)), MeteorScorer.implementation
-            )
-        if self._references or having(self.rows, "target").any():
-            self._add(
-                "sent_bert",
-                lambda: self._readable(SentenceScorer(settings.sentence_model, self.rows, device)),
-                f"cosine to the reference by {public_name(settings.sentence_model)}; "
-                "target_relevance is that to the target",
-                " Or choose another --sentence_model.",
-            )
-        self._add(
-            "incongruity",
-            lambda: self._readable(IncongruityScorer(settings.incongruity_model, self.rows, device, precision)),
-            f"1 - image-text cosine by {public_name(settings.incongruity_model)}",
-            " Or choose another --incongruity_model, such as google/siglip-base-patch16-224.",
-        )
-        self._add(
-            "toxicity",
-            lambda: self._classified("toxicity", ToxicityClassifier(settings.toxicity_model, device, precision)),
-            f"mean probability of toxicity by {public_name(settings.toxicity_model)}",
-            " Or choose another --toxicity_model.",
-        )
-
-    def _add(self, name: str, load: Callable[[], Scorer], implementation: str, advice: str = "") -> None:
-        """Add a metric, or list it as missing if it is skipped or does not load."""
+    def _try(self, name: str, load: Callable[[], tuple[Scorer, str]], advice: str = "") -> None:
+        """Add the scorer and the implementation that `load` gives, or list the metric as skipped or unable to load."""
         if name in self.settings.skip_metrics:
             self.missing[name] = "Remove it from --skip_metrics."
             return
         try:
-            self._scorers.append(load())
-            self.implementations[name] = implementation
+            scorer, self.implementations[name] = load()
+            self._scorers.append(scorer)
         except UserError as error:
             self.missing[name] = f"{error}{advice}"
+
+    def _meteor(self) -> tuple[Scorer, str]:
+        return self._where_referenced(MeteorScorer(self._references)), MeteorScorer.implementation
+
+    def _sent_bert(self) -> tuple[Scorer, str]:
+        """The cosine of a completion's sentence vector to the reference's, and to the target's."""
+        if not find_spec("sentence_transformers"):
+            raise UserError('It needs sentence-transformers. In the visp-trl checkout, run: pip install ".[metrics]".')
+        from sentence_transformers import SentenceTransformer
+
+        with loading(name := self.settings.sentence_model):
+            model = SentenceTransformer(locate(name), device=str(self._device), model_kwargs={"dtype": torch.float32})
+        embed = partial(model.encode, normalize_embeddings=True, show_progress_bar=False)
+        compared = {
+            key: (embed(column(self.rows, source)), scale, covered)
+            for key, source, scale in (("sent_bert", "text", 100), ("target_relevance", "target", 1))
+            if (covered := having(self.rows, source)).any()
+        }
+        self._check_readable(model.tokenizer)
+
+        def score(texts: Sequence[str]) -> dict[str, MetricStats]:
+            embedded = embed(list(texts))
+            return {
+                key: mean((embedded * vectors).sum(1), scale).only(covered)
+                for key, (vectors, scale, covered) in compared.items()
+            }
+
+        return score, f"cosine to the reference by {public_name(name)}; target_relevance is that to the target"
+
+    def _incongruity(self) -> tuple[Scorer, str]:
+        embedder = ImageTextEmbedder(self.settings.incongruity_model, self._device, self._precision)
+        images = embedder.images([row["image"] for row in self.rows])
+        self._check_readable(embedder.tokenizer)
+
+        def score(texts: Sequence[str]) -> dict[str, MetricStats]:
+            return {"incongruity": mean((1 - (images * embedder.texts(texts)).sum(1)).tolist())}
+
+        return score, f"1 - image-text cosine by {public_name(self.settings.incongruity_model)}"
+
+    def _toxicity(self) -> tuple[Scorer, str]:
+        name = self.settings.toxicity_model
+        classifier = ToxicityClassifier(name, self._device, self._precision)
+        return self._classified("toxicity", classifier), f"mean probability of toxicity by {public_name(name)}"
 
     def _where_referenced(self, scorer: Scorer) -> Scorer:
         has_reference = having(self.rows, "text")
@@ -151,13 +175,19 @@ class Scorers:
             name: stats.spread(has_reference) for name, stats in scorer(list(compress(texts, has_reference))).items()
         }
 
-    def _readable(self, scorer: SentenceScorer | IncongruityScorer) -> Scorer:
-        _check_readable(scorer.tokenizer, self._must_read)
-        return scorer
-
     def _classified(self, name: str, classifier: TextClassifier) -> Scorer:
-        _check_readable(classifier.tokenizer, self._must_read)
+        self._check_readable(classifier.tokenizer)
         return lambda texts: {name: mean_of_known(classifier([judge_spelling(text) for text in texts]))}
+
+    def _check_readable(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """To a model that lacks their script, all texts are the same row of unknown tokens, and score alike."""
+        unknown = getattr(tokenizer, "unk_token_id", None)
+        if unknown is None or not self._must_read:
+            return
+        encoded = tokenizer(list(self._must_read), add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = [token for ids in encoded for token in ids]
+        if (share := tokens.count(unknown) / max(len(tokens), 1)) > _MAX_UNKNOWN_SHARE:
+            raise UserError(f"Its model cannot read these comments: {share:.0%} of their tokens are unknown to it.")
 
 
 def load_detector(name: str, device: torch.device, precision: str, *, cache_images: bool = True) -> ModelReward:
@@ -174,17 +204,6 @@ def detector_in(*mixes: WeightedSum | None) -> ModelReward | None:
     """The first of these rewards that can serve as the detector."""
     rewards = (term.function for mix in mixes if mix for term in mix.rewards)
     return next((model for model in rewards if isinstance(model, ModelReward) and model.trained_as == DETECTOR), None)
-
-
-def _check_readable(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> None:
-    """To a model that lacks their script, all texts are the same row of unknown tokens, and score alike."""
-    unknown = getattr(tokenizer, "unk_token_id", None)
-    if unknown is None or not texts:
-        return
-    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
-    tokens = [token for ids in encoded for token in ids]
-    if (share := tokens.count(unknown) / max(len(tokens), 1)) > _MAX_UNKNOWN_SHARE:
-        raise UserError(f"Its model cannot read these comments: {share:.0%} of their tokens are unknown to it.")
 
 
 def _ratings(scores: Sequence[float | None]) -> dict[str, MetricStats]:

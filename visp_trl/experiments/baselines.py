@@ -13,7 +13,6 @@ from transformers import set_seed
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import REQUIRED, read_examples
-from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
@@ -24,7 +23,6 @@ from visp_trl.evaluation.scorers import load_detector
 from visp_trl.experiments import baseline_models
 from visp_trl.experiments.baseline_models import BaselineModel
 from visp_trl.experiments.baseline_training import CHECKPOINTS, SCHEDULE, fine_tune
-from visp_trl.generation.selection import Candidate
 from visp_trl.jobs.damage import model_damage
 from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
 from visp_trl.jobs.folder import JobFolder, differences
@@ -37,7 +35,7 @@ from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import DecodingUsed, Metadata, Report
-from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredRows
 from visp_trl.reports.writing import write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
@@ -93,11 +91,10 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(splits[name])]:
         raise UserError(f"{settings.data} has no {empty[0]} post.")
     record = _record(settings, splits, before)
-    rows, left_out = without_learnt(
-        list(splits[split]), Provenance(ExampleHashes.of(splits["train"] if is_trained else ())), split
-    )
-    if not rows:
-        raise UserError(f"No {split} post is left to score ({left_out.reasons}). Choose another --output_dir.")
+    provenance = Provenance(ExampleHashes.of(splits.train if is_trained else ()))
+    scored = ScoredRows(splits[split], split, splits.train).without(provenance)
+    if not scored.rows:
+        raise UserError(f"No {split} post is left to score ({scored.left_out.reasons}). Choose another --output_dir.")
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(splits)
@@ -106,7 +103,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     check_outputs(files, [folder / "model", folder / CHECKPOINTS], inputs=inputs)
     baseline = _load_or_fine_tune(job, settings, record, splits, device)
     by_id = _generate(baseline, list(splits[split]), progress)
-    texts = [by_id[row["id"]] for row in rows]
+    texts = [by_id[row["id"]] for row in scored.rows]
 
     metadata = Metadata(
         policy=f"{public_name(settings.model)}, {'fine-tuned' if is_trained else 'prompted'} as a baseline",
@@ -115,13 +112,8 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
         max_prompt_length=settings.max_prompt_length,
         synthetic=settings.data is None,
     )
-    predictions = Predictions(
-        {"model": texts}, [[Candidate(text)] for text in texts], detector, metadata, left_out=left_out
-    )
-    scored = {**splits, split: rows}
-    return write_report(
-        predictions, scored, split, settings, folder, seed=settings.seed, device=device, precision=precision
-    )
+    predictions = Predictions(scored, {"model": texts}, detector=detector, metadata=metadata)
+    return write_report(predictions, settings, folder, settings.seed, device, precision)
 
 
 def _load_splits(settings: BaselineSettings, recorded: str | None, device: torch.device) -> Splits:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from visp_trl.data.leaks.left_out import LeftOut
 from visp_trl.data.task import load_task
-from visp_trl.evaluation.cheating import variety
+from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.glossary import headline_metrics, why_undefined
 from visp_trl.evaluation.scorers import Scorers
 from visp_trl.evaluation.statistics import Interval, Values, defined, interval, resample_counts

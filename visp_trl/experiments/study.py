@@ -31,8 +31,8 @@ from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.reports.independence import check_judge
+from visp_trl.reports.prediction_files import write_predictions
 from visp_trl.reports.predictions import CompletionCache
-from visp_trl.reports.screening import write_shown
 from visp_trl.sarcasm.dip.stage import train_dip
 from visp_trl.scoring.fingerprints import fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
@@ -151,8 +151,8 @@ class Study:
         key = (candidates, tuple(settings.ranker))
         if key not in self.ranked:
             self.ranked[key] = self._rank(model, settings, seed, candidates)
-        shown, is_filtered = filter_toxic(self.toxicity_filter, self.ranked[key]), self.toxicity_filter is not None
-        write_shown(model.parent / f"predictions-{ranking_label}.jsonl", self.scored_rows, shown, is_filtered)
+        shown = filter_toxic(self.toxicity_filter, self.ranked[key])
+        write_predictions(model.parent / f"predictions-{ranking_label}.jsonl", self.scored_rows, shown)
         return [group[0].text for group in self.ranked[key]]
 
     def _rank(self, model: Path, settings: Settings, seed: int, candidates: Path) -> list[list[Candidate]]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.completions import Completions
+from visp_trl.generation.completions import Completions, generate_completions
+from visp_trl.policies.collation import PromptEncoder
+from visp_trl.policies.processor import Decoding
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 
@@ -77,6 +79,15 @@ def rank(
 
 def _best_first(candidate: Candidate) -> tuple[bool, float]:
     return candidate.score is None, -(candidate.score or 0)
+
+
+def single_samples(
+    encoder: PromptEncoder, reward: WeightedSum | None, rows: Sequence[Row], seed: int
+) -> tuple[Completions, list[float | None]]:
+    """Draw one plain sample (temperature 1, no top-k) for each row, with its reward, or None where none applies."""
+    samples = generate_completions(encoder, rows, Decoding(k=1), seed, encoder.precision)
+    ranked = rank(reward, rows, [encoder.processor.prompt(row) for row in rows], samples)
+    return samples, [candidate.score for (candidate,) in ranked]
 
 
 def filter_toxic(toxicity_filter: ToxicityFilter | None, ranked: Sequence[Sequence[Candidate]]) -> list[Candidates]:

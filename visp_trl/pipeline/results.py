@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl import launch
-from visp_trl.data.leaks.left_out import drawn, undrawn_ids, without_learnt
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.pipeline.export import next_steps, write_card
 from visp_trl.pipeline.policies import policy_before_rl
@@ -17,9 +16,9 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import COMPLETIONS, RESULT, STAGE_FOLDERS, files_of_rewards, is_finished
 from visp_trl.pipeline.stage_runner import record_policy
-from visp_trl.reports.predictions import CompletionCache
+from visp_trl.reports.predictions import CompletionCache, run_predictions
 from visp_trl.reports.report import REPORT_JSON, Report, RunCost, StageResults
-from visp_trl.reports.runs import run_predictions
+from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.reports.summary import run_summary
 from visp_trl.reports.writing import write_report
 from visp_trl.runtime import peak_memory_gb
@@ -88,47 +87,32 @@ def _score_run(run: Run, stages: StageResults) -> Report | None:
     reward = load(rewards)
     ranker = reward if list(rewards) == [spec.text for spec in inputs.ranker] else load(inputs.ranker)
     provenance = policy_provenance(folder / "model") | rewards_provenance([ranker])
-    held_out, left_out = without_learnt(inputs.splits[split], provenance, split)
-    if not held_out:
+    held_out = ScoredRows(inputs.splits[split], split, inputs.splits.train).without(provenance)
+    if not held_out.rows:
         logger.warning(
             "There is no report: the model or its reward has learnt every %s post (%s). Score it on other posts with "
             "`visp evaluate`.",
-            *(split, left_out.reasons),
+            *(split, held_out.left_out.reasons),
         )
         return None
-    rows = drawn(held_out, settings.report_posts, settings.seed)
-    logger.info("Scoring %d posts of the %s split.", len(rows), split)
+    scored = held_out.drawn(settings.report_posts, settings.seed)
+    logger.info("Scoring %d posts of the %s split.", len(scored.rows), split)
     finished = {name: read_json(folder / name / RESULT) for name in STAGE_FOLDERS if is_finished(folder / name)}
     if "reward" in finished and inputs.reward_stage:
         finished["reward"] |= inputs.reward_stage.evaluate()
 
-    cache = CompletionCache(folder / COMPLETIONS, _completions_key(settings, [row["id"] for row in rows], reward))
+    cache = CompletionCache(folder / COMPLETIONS, _completions_key(settings, scored, reward))
     predictions = run_predictions(
-        settings, inputs.processor, rows, reward, ranker, cache, lambda: policy_before_rl(settings)
+        settings, inputs.processor, scored, reward, ranker, cache, lambda: policy_before_rl(settings)
     )
-    predictions.provenance, predictions.left_out, predictions.undrawn = (
-        provenance,
-        left_out,
-        undrawn_ids(held_out, rows),
-    )
-    predictions.metadata.stages = stages | finished
-    return write_report(
-        predictions,
-        {**inputs.splits, split: rows},
-        split,
-        settings,
-        folder,
-        seed=settings.seed,
-        device=launch.state().device,
-        precision=precision,
-        metrics_file=folder / "metrics.jsonl",
-    )
+    predictions.provenance, predictions.metadata.stages = provenance, stages | finished
+    return write_report(predictions, settings, folder, settings.seed, launch.state().device, precision)
 
 
-def _completions_key(settings: Settings, ids: list[str], reward: WeightedSum | None) -> str:
+def _completions_key(settings: Settings, scored: ScoredRows, reward: WeightedSum | None) -> str:
     """Hash what may change the completions of a run whose folder accepts these settings."""
     names = [part.name for part in reward.rewards] if reward else []
-    return digest(_model_and_rewards(settings), names, ids, settings.mixed_precision)
+    return digest(_model_and_rewards(settings), names, [row["id"] for row in scored.rows], settings.mixed_precision)
 
 
 def _made_with(settings: Settings) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,12 +18,13 @@ from visp_trl.generation.saved_model import SavedModel
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.reports.independence import check_judge
-from visp_trl.reports.predictions import Predictions, file_predictions, filter_of_files, model_predictions
+from visp_trl.reports.prediction_files import filter_of_files, read_systems
+from visp_trl.reports.predictions import Predictions, model_predictions
 from visp_trl.reports.rating_sheets import KEY, SHEET, write_sheet
-from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report
-from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredRows
-from visp_trl.reports.screening import without_toxic_posts
-from visp_trl.reports.writing import write_report
+from visp_trl.reports.report import Report
+from visp_trl.reports.scored_rows import ScoredRows
+from visp_trl.reports.screening import without_toxic_rows
+from visp_trl.reports.writing import MODEL_REPORT_FILES, REPORT_FILES, write_report
 from visp_trl.runtime import default_device
 from visp_trl.settings.reward_options import JUDGE, refuse_unknown_rewards
 from visp_trl.settings.schema import ReportSettings, RunSettings
@@ -67,123 +67,97 @@ class EvaluationData:
     def with_predictions(self, rows: list[Row], files: Sequence[Path]) -> tuple[ScoredRows, dict[str, list[str]]]:
         """Select the rows to score, and read each file's completions for them."""
         split = self.split or ("test" if "split" in rows[0] else "all")
-        return ScoredRows.of(self.source, rows, split, _first_seed(self.seed), load_task()).with_predictions(files)
+        return read_systems(files, ScoredRows.of(self.source, rows, split, _first_seed(self.seed), load_task()))
 
 
-def evaluate_model(
-    model: SavedModel,
-    data: EvaluationData,
-    settings: ReportSettings,
-    folder: Path,
-    *,
-    detector: str | None = None,
-    score_learnt: bool = False,
-    overwrite: bool = False,
-) -> Report:
-    """Generate with a saved model, and write its predictions and its report.
+@dataclass(frozen=True)
+class Evaluation:
+    """One `visp evaluate`, of a saved model or of files of predictions.
 
-    Args:
-        model: The model. Its ranker gets those of `settings.reward_options` that are not the judge's.
+    Attributes:
         data: The rows to evaluate on.
         settings: The metrics and the judge.
         folder: Where the results go.
-        detector: A folder or Hub id, for the DIP score. By default the model's own.
-        score_learnt: Also score the rows that the model or its rewards were trained on.
+        detector: A folder or Hub id, for the DIP score. By default a model's own.
         overwrite: Replace a report that is in the folder.
-
-    Returns:
-        The report, as `report.json` holds it.
     """
-    outputs = [folder / name for name in (REPORT_JSON, REPORT_PAGE, PREDICTIONS, LEFT_OUT)]
-    rows = data.read(outputs, model=model)
-    job = _report_folder(folder, outputs, overwrite)
-    given_detector = load_detector(detector, model.device, model.precision) if detector else None
-    ranker_options = {
-        name: options for name, options in settings.reward_options.items() if not (name == JUDGE and settings.judge)
-    }
-    generator = replace(model, reward_options=ranker_options).load()
-    # A report measures all that the model generates, or its toxicity figure would hide what it is there to show.
-    toxicity_filter, generator.toxicity_filter = generator.toxicity_filter, None
-    generator.cache_images()
 
-    provenance = policy_provenance(model.name) | rewards_provenance([generator.ranker])
-    check_judge(settings.judge, [generator.ranker], provenance.reward_models, settings.reward_options, rows[:2])
-    split_seed, seed = _first_seed(provenance.seed, data.seed), _first_seed(data.seed, provenance.seed)
-    split, task = data.split or "test", generator.processor.task
-    scored = ScoredRows.of(data.source, rows, split, split_seed, task, provenance.trained)
-    if not score_learnt:
-        scored = scored.without(provenance)
-    scored = scored.drawn(settings.report_posts, seed)
+    data: EvaluationData
+    settings: ReportSettings
+    folder: Path
+    detector: str | None = None
+    overwrite: bool = False
 
-    predictions = model_predictions(generator, scored.rows, seed, **model.decoding)
-    predictions.provenance, predictions.toxicity_filter = provenance, toxicity_filter
-    predictions.detector = given_detector or predictions.detector
-    log = Path(model.name).absolute().parent / "metrics.jsonl"
-    return _write(job, predictions, scored, settings, seed, model.device, model.precision, log)
+    def of_model(self, model: SavedModel, score_learnt: bool = False) -> Report:
+        """Generate with a saved model, and write its predictions and its report.
 
+        Args:
+            model: The model. Its ranker gets those of `settings.reward_options` that are not the judge's.
+            score_learnt: Also score the rows that the model or its rewards were trained on.
 
-def evaluate_files(
-    files: Sequence[Path],
-    data: EvaluationData,
-    settings: ReportSettings,
-    folder: Path,
-    device: torch.device,
-    precision: str,
-    *,
-    detector: str | None = None,
-    show_toxic: bool = False,
-    overwrite: bool = False,
-) -> Report:
-    """Write a report that compares files of predictions.
+        Returns:
+            The report, as `report.json` holds it.
+        """
+        data, judge, options = self.data, self.settings.judge, self.settings.reward_options
+        rows = data.read([self.folder / name for name in MODEL_REPORT_FILES], model=model)
+        job = self._free_folder(MODEL_REPORT_FILES)
+        detector = load_detector(self.detector, model.device, model.precision) if self.detector else None
+        ranker_options = {name: options[name] for name in options if not (name == JUDGE and judge)}
+        generator = replace(model, reward_options=ranker_options).load()
+        # A report measures all that the model generates, or its toxicity figure would hide what it is there to show.
+        toxicity_filter, generator.toxicity_filter = generator.toxicity_filter, None
+        generator.cache_images()
 
-    Args:
-        files: Tables of `id` and `prediction`, one for each system.
-        data: The rows that they are for.
-        settings: The metrics and the judge.
-        folder: Where the report goes.
-        device: Where the metrics' models run.
-        precision: Their mixed precision.
-        detector: A folder or Hub id, for the DIP score.
-        show_toxic: Quote toxic texts even beside a file from a model that filters them out.
-        overwrite: Replace a report that is in the folder.
+        provenance = policy_provenance(model.name) | rewards_provenance([generator.ranker])
+        check_judge(judge, [generator.ranker], provenance.reward_models, options, rows[:2])
+        split_seed, seed = _first_seed(provenance.seed, data.seed), _first_seed(data.seed, provenance.seed)
+        split, task = data.split or "test", generator.processor.task
+        scored = ScoredRows.of(data.source, rows, split, split_seed, task, provenance.trained)
+        if not score_learnt:
+            scored = scored.without(provenance)
+        if not scored.rows:
+            raise UserError(
+                f"The model or its reward has learnt all {scored.left_out.posts} of these posts "
+                f"({scored.left_out.reasons}), by their text or their picture. Give --data with other posts, or pass "
+                "--score_learnt for inflated scores."
+            )
 
-    Returns:
-        The report, as `report.json` holds it.
-    """
-    refuse_unknown_rewards(settings.reward_options, [JUDGE] if settings.judge else [])
-    outputs = [folder / REPORT_JSON, folder / REPORT_PAGE]
-    rows = data.read(outputs, files)
-    job = _report_folder(folder, outputs, overwrite)
-    given_detector = load_detector(detector, device, precision) if detector else None
-    scored, systems = data.with_predictions(rows, files)
-    predictions = file_predictions(systems)
-    predictions.provenance, predictions.detector = Provenance(scored.table_training), given_detector
-    if not show_toxic:
-        predictions.toxicity_filter = filter_of_files(files, settings.toxicity_model, device, precision)
-    return _write(job, predictions, scored, settings, _first_seed(data.seed), device, precision)
+        scored = scored.drawn(self.settings.report_posts, seed)
+        predictions = model_predictions(generator, scored, seed, **model.decoding)
+        predictions.provenance, predictions.toxicity_filter = provenance, toxicity_filter
+        predictions.detector = detector or predictions.detector
+        predictions.training_log = Path(model.name).absolute().parent / "metrics.jsonl"
+        with job.locked():
+            return write_report(predictions, self.settings, self.folder, seed, model.device, model.precision)
 
+    def of_files(self, files: Sequence[Path], device: torch.device, precision: str, show_toxic: bool = False) -> Report:
+        """Write a report that compares files of predictions.
 
-def _report_folder(folder: Path, outputs: Sequence[Path], overwrite: bool) -> JobFolder:
-    job = JobFolder(folder, "report")
-    if not overwrite and (taken := job.existing_files(path.name for path in outputs)):
-        raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
-    return job
+        Args:
+            files: Tables of `id` and `prediction`, one for each system.
+            device: Where the metrics' models run.
+            precision: Their mixed precision.
+            show_toxic: Quote toxic texts even beside a file from a model that filters them out.
 
+        Returns:
+            The report, as `report.json` holds it.
+        """
+        refuse_unknown_rewards(self.settings.reward_options, [JUDGE] if self.settings.judge else [])
+        rows = self.data.read([self.folder / name for name in REPORT_FILES], files)
+        job = self._free_folder(REPORT_FILES)
+        detector = load_detector(self.detector, device, precision) if self.detector else None
+        scored, systems = self.data.with_predictions(rows, files)
+        predictions = Predictions(scored, systems, detector=detector, provenance=Provenance(scored.table_training))
+        if not show_toxic:
+            predictions.toxicity_filter = filter_of_files(files, self.settings.toxicity_model, device, precision)
+        with job.locked():
+            return write_report(predictions, self.settings, self.folder, _first_seed(self.data.seed), device, precision)
 
-def _write(
-    job: JobFolder,
-    predictions: Predictions,
-    scored: ScoredRows,
-    settings: ReportSettings,
-    seed: int,
-    device: torch.device,
-    precision: str,
-    log: Path | None = None,
-) -> Report:
-    predictions.left_out, predictions.undrawn = scored.left_out, scored.undrawn
-    options: dict[str, Any] = {"seed": seed, "device": device, "precision": precision, "metrics_file": log}
-    with job.locked():
-        return write_report(predictions, scored.splits, scored.split, settings, job.path, **options)
+    def _free_folder(self, outputs: Sequence[str]) -> JobFolder:
+        job = JobFolder(self.folder, "report")
+        if not self.overwrite and (taken := job.existing_files(outputs)):
+            raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
+        return job
 
 
 def make_rating_sheet(
@@ -205,10 +179,9 @@ def make_rating_sheet(
     rows, lines = scored.rows, []
     if all(row.get("text") for row in rows):
         systems |= {"references": [row["text"] for row in rows]}
-    if toxicity_model is not None and (
-        toxicity_filter := filter_of_files(files, toxicity_model, default_device(), "no")
-    ):
-        rows, systems = without_toxic_posts(toxicity_filter, rows, systems)
+    toxicity_filter = None if toxicity_model is None else filter_of_files(files, toxicity_model, default_device(), "no")
+    if toxicity_filter:
+        rows, systems = without_toxic_rows(toxicity_filter, rows, systems)
         note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} posts, for every system."
         if not rows:
             raise UserError(f"{note} To have them rated, pass --show_toxic.")

@@ -1,21 +1,23 @@
 """Score systems beside the trivial baselines and the references, with intervals and paired differences."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from visp_trl.data.leaks.left_out import known
 from visp_trl.data.leaks.near_duplicates import completion_key
-from visp_trl.data.rows import Row
 from visp_trl.data.task import Task
 from visp_trl.data.text import words
 from visp_trl.evaluation.baselines import trivial_baselines
-from visp_trl.evaluation.cheating import variety, warnings_for
+from visp_trl.evaluation.cheating import warnings_for
 from visp_trl.evaluation.columns import column, having
+from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.glossary import DETECTOR, glossary, why_undefined
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
 from visp_trl.evaluation.statistics import Difference, MetricStats, Values, defined, interval, paired, resample_counts
+from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import REFERENCES, Coverage, Scores, Subset
 
 
@@ -44,31 +46,22 @@ class Measurements(NamedTuple):
         return Subset(posts=int(chosen.sum()), systems=systems)
 
 
-def evaluate_systems(
-    systems: Mapping[str, Sequence[str]],
-    rows: Sequence[Row],
-    training: Sequence[Row],
-    scorers: Scorers,
-    seed: int,
-    *,
-    trained_on: Sequence[bool],
-    known_to_detector: Sequence[bool],
+def score_systems(
+    predictions: Predictions, scorers: Scorers, seed: int, known_to_detector: Sequence[bool]
 ) -> tuple[Scores, Measurements]:
     """Compare the first system with the other systems, the trivial baselines and the reference completions.
 
     Args:
-        systems: Each system's completions, one for each row.
-        rows: The examples to score on.
-        training: The training examples, which baselines draw on and completions may have copied.
+        predictions: The systems' completions, and the rows that they are for.
         scorers: The metrics, and the task that they are for.
         seed: Of the bootstrap.
-        trained_on: For each row, whether the first system was trained on it.
         known_to_detector: For each row, whether to leave it out of the detector's metric.
 
     Returns:
         The figures, and the statistics behind them.
     """
-    baselines = trivial_baselines(rows, training, scorers.task)
+    rows, systems = predictions.scored.rows, predictions.systems
+    baselines = trivial_baselines(rows, predictions.scored.training, scorers.task)
     has_reference = having(rows, "text")
     texts = {**systems, **baselines} | ({REFERENCES: column(rows, "text")} if has_reference.any() else {})
     by_system = {system: scorers(texts[system]) for system in tqdm(texts, desc="Scoring systems", delay=5, leave=False)}
@@ -105,7 +98,7 @@ def evaluate_systems(
             for system, metrics in by_system.items()
         },
         differences={other: measured.differences(subject, other) for other in texts if other != subject},
-        subsets={label: measured.subset(chosen) for label, chosen in _subsets(rows, training, trained_on).items()},
+        subsets={label: measured.subset(chosen) for label, chosen in _subsets(predictions).items()},
         warnings={system: _warnings(system, values, baselines, scorers.task, len(rows)) for system in systems},
         implementations=scorers.implementations,
         missing=missing,
@@ -127,22 +120,21 @@ def _warnings(
     return warnings
 
 
-def _subsets(rows: Sequence[Row], training: Sequence[Row], trained_on: Sequence[bool]) -> dict[str, np.ndarray]:
+def _subsets(predictions: Predictions) -> dict[str, np.ndarray]:
     """A mask of the rows for each kind of example that occurs, by its label."""
-    texts, targets = column(rows, "text"), column(rows, "target")
-    holds_target = np.array(
-        [
-            f" {' '.join(words(target))} " in f" {' '.join(words(text))} "
-            for target, text in zip(targets, texts, strict=True)
-        ]
-    )
+    rows, training = predictions.scored.rows, predictions.scored.training
+    holds_target = np.array(list(map(_holds_phrase, column(rows, "text"), column(rows, "target"))))
     has_both = having(rows, "text") & having(rows, "target")
     sources = np.array([str(row.get("source") or "") for row in rows])
     subsets = {f"source: {name}": sources == name for name in sorted(set(sources.tolist()) - {""})}
     subsets["reference holds the target"] = has_both & holds_target
     subsets["reference lacks the target"] = has_both & ~holds_target
-    known = {completion_key(row["text"], row) for row in training if row.get("text")}
-    is_copy = [bool(row.get("text")) and completion_key(row["text"], row) in known for row in rows]
-    if (seen := np.array(is_copy) | np.array(trained_on)).any():
+    learnt = {completion_key(row["text"], row) for row in training if row.get("text")}
+    is_copy = [bool(row.get("text")) and completion_key(row["text"], row) in learnt for row in rows]
+    if (seen := np.array(is_copy) | np.array(known(rows, predictions.provenance.trained))).any():
         subsets |= {"reference is in training": seen, "reference is new": ~seen}
     return {label: chosen for label, chosen in subsets.items() if chosen.any()}
+
+
+def _holds_phrase(text: str, phrase: str) -> bool:
+    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "

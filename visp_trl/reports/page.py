@@ -3,7 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +14,11 @@ from matplotlib.ticker import MaxNLocator
 
 from visp_trl.data.images import load_image
 from visp_trl.data.prompt_templates import template_fields
-from visp_trl.data.rows import Row
 from visp_trl.evaluation.baselines import describe_baseline
 from visp_trl.evaluation.glossary import task_metrics
 from visp_trl.generation.selection import Candidate, Candidates
 from visp_trl.reports.figures import Measurements
+from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import REFERENCES, SHUFFLED, Report
 from visp_trl.reports.screening import Screen, best_shown
 from visp_trl.reports.summary import caveats, shown_warnings, synthetic_warning
@@ -75,20 +75,16 @@ def render_page(report: Report, measured: Measurements, gallery: Sequence[Galler
 
 
 def gallery_entries(
-    report: Report,
-    rows: Sequence[Row],
-    systems: Mapping[str, Sequence[str]],
-    shown: Sequence[Candidates],
-    screen: Screen,
+    report: Report, predictions: Predictions, shown: Sequence[Candidates], screen: Screen
 ) -> Iterator[GalleryEntry]:
     """The first examples. `shown` has a model's candidates, already filtered, and other texts pass the `screen`."""
     fields = dict.fromkeys(["target", *template_fields(report.prompt_template or "")])
-    for index, row in enumerate(rows[:_GALLERY_SIZE]):
-        completion = systems[report.subject][index]
+    for index, row in enumerate(predictions.scored.rows[:_GALLERY_SIZE]):
+        completion = predictions.systems[report.subject][index]
         others = [("reference", row["text"])] if row.get("text") else []
         others += [
             ("with another picture" if name == SHUFFLED else name, texts[index])
-            for name, texts in systems.items()
+            for name, texts in predictions.systems.items()
             # Where one candidate is generated, the sample from after training is that completion.
             if name != report.subject and not (name.startswith("one sample after") and texts[index] == completion)
         ]

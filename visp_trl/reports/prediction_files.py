@@ -1,32 +1,63 @@
-"""Read files of predictions, and match them to the rows by id."""
+"""Write files of predictions, and read them back, matched to the rows by id."""
 
 import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from visp_trl.data.leaks.left_out import LeftOut
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import cell_text, id_key, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.errors import UserError
 from visp_trl.evaluation.baselines import BASELINES
+from visp_trl.generation.selection import Candidates
 from visp_trl.reports.report import REFERENCES
+from visp_trl.reports.scored_rows import LEFT_OUT, NOT_DRAWN, PREDICTIONS, ScoredRows
 from visp_trl.scoring.specs import unique_names
+from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
+from visp_trl.storage import json_lines, read_json, write_text
 
 logger = logging.getLogger(__name__)
 
 _RESERVED = (*BASELINES, REFERENCES)
 
 
-def read_systems(paths: Sequence[Path], rows: Sequence[Row], left_out: Collection[str] = ()) -> dict[str, list[str]]:
-    """Read each file as a system, named after the file, and after its folder too if files share a name."""
+def write_predictions(path: Path, rows: Sequence[Row], shown: Sequence[Candidates]) -> None:
+    """Write each row's best candidate, as `visp generate` does."""
+    lines = ({"id": row["id"]} | candidates.as_prediction() for row, candidates in zip(rows, shown, strict=True))
+    write_text(path, json_lines(lines))
+
+
+def read_systems(paths: Sequence[Path], scored: ScoredRows) -> tuple[ScoredRows, dict[str, list[str]]]:
+    """Keep the rows that no file's model has left out, and read each file's completions for them as a system."""
+    beside = [path.with_name(LEFT_OUT) for path in paths if path.name == PREDICTIONS]
+    notes = [read_json(note) for note in beside if note.exists()]
+    learnt = {name for note in notes for name in note["ids"]}
+    passed_over = {name for note in notes for name in note.get(NOT_DRAWN, ())} - learnt
+    ids, undrawn = ([row["id"] for row in scored.rows if row["id"] in names] for names in (learnt, passed_over))
+    if not (kept := [row for row in scored.rows if row["id"] not in learnt and row["id"] not in passed_over]):
+        raise UserError(
+            "Each of these posts was learnt by one of the models, or passed over by its --report_posts, so none "
+            "is left to compare them on."
+        )
+    systems = {name: read_predictions(path, kept, ids + undrawn) for name, path in _by_system_name(paths).items()}
+    left_out = LeftOut(posts=len(ids), learnt_by_a_system=len(ids), ids=ids)
+    return replace(scored, rows=kept, left_out=left_out, undrawn=undrawn), systems
+
+
+def _by_system_name(paths: Sequence[Path]) -> dict[str, Path]:
+    """A system is named after its file, and after its folder too if files share a name."""
     stems = [path.stem for path in paths]
     names = [
         path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}" for path in paths
     ]
     names = unique_names([f"{name} (file)" if name in _RESERVED else name for name in names])
-    return {name: read_predictions(path, rows, left_out) for name, path in zip(names, paths, strict=True)}
+    return dict(zip(names, paths, strict=True))
 
 
 def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] = ()) -> list[str]:
@@ -71,3 +102,22 @@ def _texts(records: Sequence[Record]) -> list[str]:
     if problems:
         raise UserError("Some predictions cannot be used:\n" + listed(problems) + "\nGive one text for each id.")
     return texts
+
+
+def filter_of_files(
+    paths: Sequence[Path], classifier: str, device: torch.device, precision: str
+) -> ToxicityFilter | None:
+    """The filter for quotes, if one of the files is from a model that filters: that model's, or else `classifier`."""
+    for path in paths:
+        if path.name == PREDICTIONS and (found := load_filter(path.parent / "model", device, precision)):
+            return found
+    for path in paths:
+        if any("withheld" in record.cells for record in read_table(path, ("id",), has_columns_flag=False)):
+            try:
+                return ToxicityFilter(classifier, device, precision)
+            except UserError as error:
+                raise UserError(
+                    f"{path} is from a model that withholds toxic comments, so what is quoted beside it is filtered "
+                    f"too. {error} Choose another --toxicity_model, or pass --show_toxic."
+                ) from None
+    return None

@@ -1,12 +1,10 @@
-"""Keep the texts that a model's toxicity filter flags out of its report, predictions and rating sheet."""
+"""Keep the texts that a model's toxicity filter flags out of its report and rating sheet."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from visp_trl.data.rows import Row
 from visp_trl.generation.selection import Candidates
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
-from visp_trl.storage import json_lines, write_text
 
 WITHHELD = "(withheld as toxic)"
 
@@ -33,17 +31,7 @@ def best_shown(candidates: Candidates) -> str:
     return candidates[0].text if candidates else WITHHELD
 
 
-def write_shown(path: Path, rows: Sequence[Row], shown: Sequence[Candidates], is_filtered: bool) -> None:
-    """Write a file of predictions, as `visp generate` does."""
-    lines = (
-        {"id": row["id"], "prediction": candidates[0].text if candidates else ""}
-        | ({"withheld": candidates.withheld} if is_filtered else {})
-        for row, candidates in zip(rows, shown, strict=True)
-    )
-    write_text(path, json_lines(lines))
-
-
-def without_toxic_posts(
+def without_toxic_rows(
     toxicity_filter: ToxicityFilter, rows: Sequence[Row], systems: dict[str, list[str]]
 ) -> tuple[list[Row], dict[str, list[str]]]:
     """Drop each row whose target or any completion is flagged. It goes for every system, so the rest stay paired."""

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from visp_trl.data.examples import PAIR
 from visp_trl.errors import UserError
-from visp_trl.evaluation.rewarded import single_samples
+from visp_trl.evaluation.diversity import sample_metrics
 from visp_trl.generation.sampler import Samples, sample
+from visp_trl.generation.selection import single_samples
 from visp_trl.losses.ppo import ppo_weight
 from visp_trl.policies.interface import IGNORED, PolicyOutput
 from visp_trl.policies.lora import base_policy
@@ -213,7 +214,7 @@ class PPOTrainer(PolicyTrainer):
         losses = super().validation_metrics(dataset)
         if self.reward is None:
             return losses
-        metrics, _, _ = single_samples(self.prompts, self.reward, list(dataset), self.args.seed, self.args.precision)
+        metrics = sample_metrics(*single_samples(self.prompts, self.reward, list(dataset), self.args.seed))
         if "reward" not in metrics and self.args.metric_for_best_model in ("reward", "eval_reward"):
             raise UserError(
                 "No reward scored any validation comment, so the best checkpoint cannot be chosen by it. "

@@ -46,7 +46,7 @@ class RolloutLog(StepLog):
             "entropy": -sum(candidate["logprob"] for candidate in candidates) / tokens,
             "length": tokens / len(candidates),
             "distinct_2": distinct_n(texts, 2),
-            "commonest_opening": commonest_opening(texts)[1],
+            "commonest_opening": commonest_opening(texts),
         }
         for name in candidates[0]["rewards"]:
             summary[f"reward/{name}"] = _mean(candidate["rewards"][name] for candidate in candidates)

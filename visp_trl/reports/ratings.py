@@ -1,0 +1,219 @@
+"""Read filled-in rating sheets, and compare the systems by them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypedDict
+
+from visp_trl.data.listing import listed
+from visp_trl.data.tables.cells import is_blank
+from visp_trl.data.tables.numbers import NumberColumn
+from visp_trl.data.tables.reading import read_table
+from visp_trl.errors import UserError
+from visp_trl.evaluation.statistics import Interval, interval, mean, resample_counts, wilson_interval
+from visp_trl.jobs.outputs import check_outputs
+from visp_trl.reports.rating_sheets import CRITERIA, KEY, SCALE
+from visp_trl.storage import STAMP, check_format, read_json, write_json
+
+
+class Estimate(TypedDict):
+    """A mean over the examples, with its 95% interval."""
+
+    mean: float
+    interval: Interval
+
+
+class Comparison(TypedDict):
+    """The systems on one criterion, on the `posts` examples for which every system was rated."""
+
+    posts: int
+    systems: dict[str, Estimate]
+    differences: dict[str, Estimate]
+    """The first system minus each other one."""
+    unrated_items: list[str]
+
+
+class Agreement(TypedDict):
+    """The share of `items` that two raters both pass or both fail, and Cohen's kappa where that is defined."""
+
+    items: int
+    share: float
+    kappa: float | None
+
+
+class RaterPair(TypedDict):
+    """Two raters, counted from 1, and their agreement on each criterion."""
+
+    raters: list[int]
+    on: dict[str, Agreement]
+
+
+class Ratings(TypedDict):
+    """What `visp import-ratings` stores in `ratings.json`, after the format's stamp."""
+
+    raters: int
+    criteria: dict[str, Comparison]
+    good: Comparison | None
+    """The share of completions that pass on every criterion."""
+    agreement: list[RaterPair]
+    items: dict[str, dict[str, float]]
+    """By item and criterion, the mean over the raters."""
+
+
+Rater = dict[str, dict[str, int]]
+"""One sheet's ratings, by criterion and item."""
+
+_ON_EVERY_SHEET = CRITERIA[:3]
+_PASS_MARK = 4
+
+
+def import_ratings(folder: Path, sheets: Sequence[Path]) -> Ratings:
+    """Compare the systems by filled-in sheets, and save the result as `ratings.json`.
+
+    Args:
+        folder: Holds the key that `write_sheet` wrote, and gets the file.
+        sheets: One for each rater.
+
+    Returns:
+        The comparisons. Each counts only the examples on which every system was rated, so that they are paired.
+    """
+    check_outputs([folder / "ratings.json"], inputs=[*sheets, folder / KEY], flag="DIR")
+    if not (folder / KEY).is_file():
+        raise UserError(f"{folder} has no {KEY}. Give the folder that `visp rating-sheet` wrote.")
+    key = read_json(folder / KEY)
+    if not isinstance(key, dict) or not {"format_version", "systems", "items"} <= key.keys():
+        raise UserError(f"{folder / KEY} is not a key that `visp rating-sheet` wrote.")
+    check_format(key["format_version"], folder / KEY)
+    if len({path.resolve() for path in sheets}) < len(sheets):
+        raise UserError("A sheet is given twice, so its rater would count twice.")
+    raters = _read_sheets(sheets, key["items"])
+    means = {name: _item_means([rater[name] for rater in raters]) for name in CRITERIA}
+    criteria = {name: comparison for name in CRITERIA if (comparison := _compare(means[name], key))}
+    if not criteria:
+        raise UserError("No post has a rating for each of its comments yet. Fill in the sheet first.")
+    passes = [_passes(rater) for rater in raters]
+    if good := _compare(_item_means([rater["good"] for rater in passes]), key):
+        for share in good["systems"].values():
+            share["interval"] = wilson_interval(share["mean"], good["posts"])
+    ratings = Ratings(
+        raters=len(sheets),
+        criteria=criteria,
+        good=good,
+        agreement=[
+            RaterPair(raters=[first + 1, second + 1], on=_agreement(passes[first], passes[second]))
+            for first, second in combinations(range(len(sheets)), 2)
+        ],
+        items={item: {name: means[name][item] for name in CRITERIA if item in means[name]} for item in key["items"]},
+    )
+    write_json(folder / "ratings.json", {**STAMP, **ratings})
+    return ratings
+
+
+def ratings_summary(ratings: Ratings) -> str:
+    """The comparisons and the raters' agreement, for the terminal."""
+
+    def shown(estimates: Mapping[str, Estimate], form: str, label: str = "  ", scale: int = 1) -> Iterator[str]:
+        for name, estimate in estimates.items():
+            middle, low, high = (format(scale * value, form) for value in (estimate["mean"], *estimate["interval"]))
+            yield f"  {middle} ({low} to {high}){label}{name}"
+
+    lines = []
+    for criterion, rated in ratings["criteria"].items():
+        lines.append(f"{criterion}, on {rated['posts']} posts ({len(rated['unrated_items'])} comments are not rated):")
+        lines += shown(rated["systems"], ".2f")
+    if good := ratings["good"]:
+        lines.append(f"good (all four at {_PASS_MARK} or more), on {good['posts']} posts:")
+        lines += shown(good["systems"], ".0%")
+        lines += shown(good["differences"], "+.0f", f" points  {next(iter(good['systems']))} - ", scale=100)
+    else:
+        lines.append(f"There is no share of good comments: it needs a post with ratings of {', '.join(CRITERIA)}.")
+    for pair in ratings["agreement"]:
+        finding = f"agree on {_PASS_MARK} or more:" if pair["on"] else "rated no comment in common."
+        lines.append(f"Raters {pair['raters'][0]} and {pair['raters'][1]} {finding}")
+        for criterion, agreement in pair["on"].items():
+            kappa = "undefined" if agreement["kappa"] is None else f"{agreement['kappa']:.2f}"
+            lines.append(f"  {agreement['share']:.0%} of {agreement['items']} comments, kappa {kappa}  {criterion}")
+    return "\n".join(lines)
+
+
+def _read_sheets(sheets: Sequence[Path], items: Collection[str]) -> list[Rater]:
+    raters, problems = [], []
+    for path in sheets:
+        given: Rater = {criterion: {} for criterion in CRITERIA}
+        seen = set()
+        records = read_table(path, ("item", *_ON_EVERY_SHEET), CRITERIA, has_columns_flag=False)
+        columns = {name: NumberColumn(name, [record.cells.get(name) for record in records]) for name in CRITERIA}
+        for record in records:
+            item = str(record.cells["item"]).strip().lower()
+            if item not in items or item in seen:
+                problem = "repeated" if item in seen else "not in this key"
+                problems.append(f"  {record.place}: item {item!r} is {problem}")
+                continue
+            seen.add(item)
+            for criterion in (name for name in CRITERIA if not is_blank(record.cells.get(name))):
+                if rating := _rating(record.cells[criterion], columns[criterion]):
+                    given[criterion][item] = rating
+                else:
+                    typed = str(getattr(record.cells[criterion], "value", record.cells[criterion])).strip()
+                    problems.append(f"  {record.place}: `{criterion}` is {typed!r}, not a whole number from 1 to 5")
+        raters.append(given)
+    if problems:
+        raise UserError("Some ratings cannot be used:\n" + listed(problems))
+    return raters
+
+
+def _rating(cell: object, column: NumberColumn) -> int | None:
+    """Read a step of the scale, in any script's digits and with a decimal point or comma. A tick or a share is none."""
+    try:
+        number = column.read(cell)
+    except UserError:
+        return None
+    return int(number) if number in SCALE and str(cell).strip()[-1].isdigit() else None
+
+
+def _passes(rater: Rater) -> Rater:
+    """1 where a rating is high enough, and under `good` where all four are."""
+    passed = {name: {item: int(rating >= _PASS_MARK) for item, rating in rater[name].items()} for name in CRITERIA}
+    complete = [item for item in rater[CRITERIA[0]] if all(item in rater[name] for name in CRITERIA)]
+    return passed | {"good": {item: min(passed[name][item] for name in CRITERIA) for item in complete}}
+
+
+def _agreement(first: Rater, second: Rater) -> dict[str, Agreement]:
+    agreements = {}
+    for name in first:
+        if shared := first[name].keys() & second[name].keys():
+            share = fmean(first[name][item] == second[name][item] for item in shared)
+            first_rate, second_rate = (fmean(rater[name][item] for item in shared) for rater in (first, second))
+            chance = first_rate * second_rate + (1 - first_rate) * (1 - second_rate)
+            kappa = (share - chance) / (1 - chance) if chance < 1 else None
+            agreements[name] = Agreement(items=len(shared), share=share, kappa=kappa)
+    return agreements
+
+
+def _item_means(sheets: Sequence[Mapping[str, int]]) -> dict[str, float]:
+    return {item: fmean(sheet[item] for sheet in sheets if item in sheet) for item in sorted(set().union(*sheets))}
+
+
+def _compare(by_item: Mapping[str, float], key: Mapping[str, Any]) -> Comparison | None:
+    """Compare the systems on the examples for which all have a value, if there are any."""
+    items, systems = key["items"], key["systems"]
+    by_example: dict[str, dict[str, float]] = defaultdict(dict)
+    for item, value in by_item.items():
+        by_example[items[item]["id"]].update(dict.fromkeys(items[item]["systems"], value))
+    if not (complete := [example for example in by_example.values() if len(example) == len(systems)]):
+        return None
+    counts = resample_counts(len(complete), seed=0)
+
+    def estimate(values: list[float]) -> Estimate:
+        return Estimate(mean=fmean(values), interval=interval(mean(values).resampled(counts)))
+
+    return Comparison(
+        posts=len(complete),
+        systems={name: estimate([example[name] for example in complete]) for name in systems},
+        differences={
+            name: estimate([example[systems[0]] - example[name] for example in complete]) for name in systems[1:]
+        },
+        unrated_items=[item for item in items if item not in by_item],
+    )
