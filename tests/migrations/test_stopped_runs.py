@@ -38,9 +38,9 @@ def test_a_leaking_run_of_format_1_goes_on_with_its_rows_and_scores_none_that_le
     data = write_posts(tmp_path, 10, comments=3)
     old = splits_0_1(read_examples(data), 42)
     flags = {"data": data, "reward": ["variety"], "output_dir": stopped_in_format_1(tmp_path / "run", data=old)}
-    settings, inputs = inputs_of(**flags)
+    _, inputs = inputs_of(**flags)
     assert list(inputs.splits["train"]) == list(old["train"])
-    record_policy(tmp_path / "model", "model", settings, inputs)
+    record_policy(tmp_path / "model", "model", inputs)
     assert without_learnt(list(old["test"]), Provenance.read(tmp_path / "model"), "test")[1].trained_on == 3
     again = inputs_of(**flags, overwrite_output_dir=True)[1].splits
     assert not {row["image"] for row in again.train} & {row["image"] for row in again.test}

@@ -11,15 +11,16 @@ from tiny_trainers import length_reward
 
 from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, train_ppo
 from visp_trl.jobs import versions
-from visp_trl.pipeline.recipe import refuse_unused
-from visp_trl.pipeline.run_folder import check_recipe, files_of_rewards, recipe_of
+from visp_trl.pipeline.recipe import describe, refuse_unused
+from visp_trl.pipeline.run_record import check_recipe
+from visp_trl.scoring.fingerprints import files_of_rewards
 from visp_trl.scoring.specs import parse_specs
 
 QUICK = ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--algorithm", "grpo", "--report_posts", 2]
 
 
 def test_a_recipe_that_an_earlier_release_recorded_goes_on(tmp_path):
-    recipe = recipe_of(["length_reward=1"], [], {"the reward length_reward": length_reward})
+    recipe = describe([length_reward], [], load_settings("smoke"))
     earlier = {name: value for name, value in recipe.items() if "`" not in name}
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "facts": {}, "recipe": earlier}))
     check_recipe(tmp_path, recipe, may_mend=False)

@@ -15,7 +15,7 @@ from tiny_models import tiny_vlm
 from tiny_trainers import QUIET
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from visp_trl import UserError, load_rewards
+from visp_trl import UserError, load_rewards, load_settings
 from visp_trl.cli import main
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.evaluation.provenance import rewards_provenance
@@ -148,7 +148,8 @@ def test_the_tower_is_not_run_for_pictures_that_the_policy_cached(picture_reward
     monkeypatch.setattr(
         VLMPolicy, "encode_images", lambda self, new: counts.append(len(new)) or encode_images(self, new)
     )
-    assert scores(rewards_of_run([str(picture_reward)], tmp_path, "no"), shown, COMMENTS * 3) == approx(expected)
+    settings = load_settings(None, output_dir=tmp_path, mixed_precision="no")
+    assert scores(rewards_of_run([str(picture_reward)], settings), shown, COMMENTS * 3) == approx(expected)
     assert counts == [1]
 
 

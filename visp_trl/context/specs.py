@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.settings.schema import DEFAULT_EXTRACTORS
+from visp_trl.settings.baselines import BaselineSettings
+from visp_trl.settings.schema import DEFAULT_EXTRACTORS, Settings
 
 OWN_WEIGHTS = "<own weights>"
 """Stands for private weights in a saved model or table."""
@@ -64,6 +65,12 @@ def shareable(spec: str) -> str:
     name, _, weights = spec.partition(":")
     is_private = weights and (name not in TOOLS or TOOLS[name].unpickles or Path(weights).exists())
     return f"{name}:{OWN_WEIGHTS}" if is_private else spec
+
+
+def run_extractors(settings: Settings | BaselineSettings, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:
+    """Choose the extractor of each part of the prompt: the flag's, else the table's, else the preset's."""
+    asked = {part: getattr(settings, f"{part}_extractor") for part in parts}
+    return choose_extractors(parts, asked, rows, default_ocr=settings.default_ocr_extractor)
 
 
 def choose_extractors(

@@ -9,6 +9,7 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.data.examples import REQUIRED
 from visp_trl.data.rows import Row
+from visp_trl.data.run_rows import read_run_rows
 from visp_trl.data.splits import Splits, by_split
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
@@ -16,8 +17,8 @@ from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.jobs.fingerprints import images_of
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.idle_settings import check_for_runs
-from visp_trl.pipeline.run_data import read_generator_rows
-from visp_trl.pipeline.run_folder import is_finished, named_inputs, read_record
+from visp_trl.pipeline.run_folder import is_finished, named_inputs
+from visp_trl.pipeline.run_record import read_record
 from visp_trl.pipeline.train import train, train_policy
 from visp_trl.runtime import derive_seed
 from visp_trl.sarcasm.dip.stage import load_detector_data
@@ -59,9 +60,9 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
         raise UserError("A round trains PPO against its own detector. Keep `dip` or `dip_logit` in --reward, and PPO.")
     if read_record(start).get("recipe"):
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")
-    machine, folder = launch.start(settings), Path(str(settings.output_dir)).absolute()
+    machine, folder = launch.start(settings), settings.folder.absolute()
     with launch.state().main_process_first():
-        splits = by_split(read_generator_rows(settings, REQUIRED), settings.seed)
+        splits = by_split(read_run_rows(settings, REQUIRED), settings.seed)
         labelled = load_detector_data(settings, splits)
     _protect_inputs(settings, start, rounds, images_of(splits) + images_of(labelled))
     previous = start.absolute()
@@ -88,7 +89,7 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
 
 
 def _protect_inputs(settings: Settings, start: Path, rounds: int, images: list[str]) -> None:
-    runs = [Path(str(settings.output_dir), f"round-{number}") for number in range(1, rounds + 1)]
+    runs = [settings.folder / f"round-{number}" for number in range(1, rounds + 1)]
     # The rounds may go in a folder inside `start`, so only its own parts are inputs.
     inputs = [*(start / name for name in ("reward", "ppo", "config.yaml")), *named_inputs(flatten(settings)), *images]
     check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)

@@ -31,12 +31,13 @@ _LONGEST_SIDE = 2048
 class BaselineModel:
     """A stock Transformers model that generates one completion for each row when it is called.
 
-    A subclass loads `model` and `tokenizer`, and implements `inputs`.
+    A subclass sets `model`, `tokenizer` and `end_tokens`, and implements `inputs`.
     """
 
     batch_size = 16
     model: Any
     tokenizer: Any
+    end_tokens: list[int]
 
     def __init__(self, settings: BaselineSettings) -> None:
         self.settings = settings
@@ -44,9 +45,6 @@ class BaselineModel:
     def inputs(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         """Turn a batch of rows into the inputs of `model.generate`."""
         raise NotImplementedError
-
-    def end_tokens(self) -> list[int]:
-        return [self.tokenizer.eos_token_id]
 
     def clean(self, answer: str) -> str:
         """Extract the completion from the model's raw answer."""
@@ -66,7 +64,7 @@ class BaselineModel:
 
     @torch.no_grad()
     def __call__(self, rows: Sequence[Row]) -> list[str]:
-        settings, ends = self.settings, self.end_tokens()
+        settings, ends = self.settings, self.end_tokens
         inputs = {name: tensor.to(self.model.device) for name, tensor in self.inputs(rows).items()}
         is_sampling = settings.decoding == "sample"
         # A checkpoint's own config would add its beams, penalties and top-p.
@@ -102,10 +100,7 @@ class Prompted(BaselineModel):
         self.model = load_weights(self.model_class, name, dtype=DTYPES[settings.mixed_precision])
         configured = self.model.generation_config.eos_token_id
         ends = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-        self._ends = [end for end in dict.fromkeys(ends) if end is not None]
-
-    def end_tokens(self) -> list[int]:
-        return self._ends
+        self.end_tokens = [end for end in dict.fromkeys(ends) if end is not None]
 
     def request(self, row: Row) -> str:
         """The prompt and the instruction, without any special token that OCR text spells, which could end the turn."""
@@ -173,20 +168,20 @@ class FineTuned(BaselineModel):
     def __init__(self, settings: BaselineSettings, name: str) -> None:
         super().__init__(settings)
         self.model, self.tokenizer = load_weights(self.model_class, name), load_tokenizer(name)
+        self.processors: list[Any] = [self.tokenizer]
+        end = self.tokenizer.eos_token_id
+        self.end_tokens = [self.tokenizer.sep_token_id if end is None else end]  # GIT has BERT's tokenizer
 
     def trainer(self, rows: Sequence[Row], arguments: dict[str, Any]) -> transformers.Trainer:
         """Make the trainer for these rows, from keyword `arguments` of `TrainingArguments`."""
         raise NotImplementedError
 
-    def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
-        self.save_processors(folder)
-
     def save_processors(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+        for processor in self.processors:
+            processor.save_pretrained(folder)
 
     def completion_tokens(self, row: Row) -> list[int]:
-        return [*self.tokens(f" {row['text']}"), self.end_tokens()[0]]
+        return [*self.tokens(f" {row['text']}"), self.end_tokens[0]]
 
     def room(self, row: Row) -> int:
         """The positions that the decoder has left for a completion."""
@@ -194,14 +189,11 @@ class FineTuned(BaselineModel):
 
     def check_room(self, rows: Sequence[Row]) -> None:
         """Refuse rows whose reference completion is too long for the model."""
-        sizes = ((row["id"], len(self.completion_tokens(row)), self.room(row)) for row in rows)
-        refuse_overlong(
-            {
-                row_id: f"`text` has {size} tokens, and there is room for {room}"
-                for row_id, size, room in sizes
-                if size > room
-            }
-        )
+        problems = {}
+        for row in rows:
+            if (size := len(self.completion_tokens(row))) > (room := self.room(row)):
+                problems[row["id"]] = f"`text` has {size} tokens, and there is room for {room}"
+        refuse_overlong(problems)
 
     def prefix_tokens(self, row: Row) -> list[int]:
         """What the model reads before the completion: the prompt, and a cue that shows where the completion starts."""
@@ -246,14 +238,10 @@ class Seq2Seq(FineTuned):
         return self.padded([self.prefix_tokens(row) for row in rows], "right")
 
     def trainer(self, rows: Sequence[Row], arguments: dict[str, Any]) -> transformers.Trainer:
-        return transformers.Seq2SeqTrainer(
-            self.model,
-            use_one_gpu(transformers.Seq2SeqTrainingArguments(**arguments)),
-            data_collator=transformers.DataCollatorForSeq2Seq(self.tokenizer, self.model),
-            train_dataset=[
-                {"input_ids": self.prefix_tokens(row), "labels": self.completion_tokens(row)} for row in rows
-            ],
-        )
+        examples = [{"input_ids": self.prefix_tokens(row), "labels": self.completion_tokens(row)} for row in rows]
+        config = use_one_gpu(transformers.Seq2SeqTrainingArguments(**arguments))
+        collate = transformers.DataCollatorForSeq2Seq(self.tokenizer, self.model)
+        return transformers.Seq2SeqTrainer(self.model, config, collate, train_dataset=examples)
 
 
 class Captioner(FineTuned):
@@ -270,17 +258,10 @@ class Captioner(FineTuned):
             self.image_processor = transformers.AutoImageProcessor.from_pretrained(
                 locate(name), trust_remote_code=False
             )
+        self.processors.append(self.image_processor)
         if self.model.config.is_encoder_decoder:
             # Otherwise `generate` would put a start token before the prompt, which training never saw.
             self.model.generation_config.decoder_start_token_id = self.prefix_tokens({"target": ""})[0]
-
-    def end_tokens(self) -> list[int]:
-        end = self.tokenizer.eos_token_id
-        return [self.tokenizer.sep_token_id if end is None else end]
-
-    def save_processors(self, folder: Path) -> None:
-        super().save_processors(folder)
-        self.image_processor.save_pretrained(folder)
 
     def inputs(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         return self._batch(rows, [self.prefix_tokens(row) for row in rows])
@@ -302,9 +283,6 @@ class Captioner(FineTuned):
 
     def _batch(self, rows: Sequence[Row], sequences: list[list[int]]) -> dict[str, torch.Tensor]:
         prefix = "decoder_" if self.model.config.is_encoder_decoder else ""
-        pixels = torch.cat(
-            [self.image_processor(load_image(row["image"]), return_tensors="pt")["pixel_values"] for row in rows]
-        )
-        return {prefix + name: tensor for name, tensor in self.padded(sequences, "right").items()} | {
-            "pixel_values": pixels
-        }
+        inputs = {prefix + name: tensor for name, tensor in self.padded(sequences, "right").items()}
+        pixels = [self.image_processor(load_image(row["image"]), return_tensors="pt")["pixel_values"] for row in rows]
+        return inputs | {"pixel_values": torch.cat(pixels)}

@@ -51,7 +51,8 @@ def fine_tune(
     overflows.check_result(trainer.model, trainer.state.global_step)
     baseline.model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     with atomic(folder) as scratch:
-        baseline.save(scratch)
+        baseline.model.save_pretrained(scratch)
+        baseline.save_processors(scratch)
         remove(folder)
     remove(checkpoint_folder)
     if signals.requested:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from transformers import set_seed
 
 from visp_trl.context.extraction import fill_context
+from visp_trl.context.specs import run_extractors
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import REQUIRED, read_examples
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
@@ -30,7 +31,6 @@ from visp_trl.jobs.outputs import check_outputs
 from visp_trl.launch import refuse_sharding_launcher
 from visp_trl.migrations.stopped_runs import resumed_run_splits
 from visp_trl.models.pretrained import public_name
-from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions

@@ -2,21 +2,44 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 
-from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl import launch
+from visp_trl.data.leaks.left_out import LeftOut, drawn, without_learnt
 from visp_trl.data.task import load_task
+from visp_trl.errors import UserError
+from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.glossary import headline_metrics, why_undefined
-from visp_trl.evaluation.scorers import Scorers
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
+from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers, detector_in
 from visp_trl.evaluation.statistics import Interval, Values, defined, interval, resample_counts
+from visp_trl.experiments.study import Study
+from visp_trl.hub.cards import public_settings
+from visp_trl.pipeline.rewards import rewards_of_run
+from visp_trl.pipeline.run_folder import RESULT
+from visp_trl.reports.independence import dependent_metrics
+from visp_trl.settings.ablations import Changes
+from visp_trl.storage import read_json
 
 BySeed = Mapping[int, Sequence[str]]
 """A case's completions, one for each row, by training seed."""
+Key = tuple[str, str]
+"""A part, and one of its cases."""
+
+
+class Case(NamedTuple):
+    """A trained case: its changes to the settings and, by seed, its policy's folder and its completions."""
+
+    changes: Changes
+    models: dict[int, Path]
+    completions: BySeed
 
 
 class CaseDifference(BaseModel):
@@ -67,6 +90,61 @@ class AblationReport(BaseModel):
         wanted = [*headline_metrics(load_task()), "meteor"]
         shown = [metric for metric in wanted if metric in frame and metric not in self.not_independent]
         return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")
+
+
+def compare_cases(study: Study, cases: Mapping[Key, Case]) -> AblationReport:
+    """Score the cases on the rows that none of their policies and rewards has learnt."""
+    settings = study.machine
+    sums = [rewards_of_run(study.shared[name], settings) for name in ("reward", "ranker")]
+    provenance = rewards_provenance(sums)
+    for model in {model for case in cases.values() for model in case.models.values()}:
+        provenance |= policy_provenance(model)
+    rows, left_out = without_learnt(study.scored_rows, provenance, settings.report_split)
+    if not rows:
+        raise UserError(f"No {settings.report_split} post is left to compare the cases on ({left_out.reasons}).")
+    rows = drawn(rows, settings.report_posts, settings.seed)
+    scored = {row["id"] for row in rows}
+    is_scored = [row["id"] in scored for row in study.scored_rows]
+    completions = {
+        key: {seed: list(compress(texts, is_scored)) for seed, texts in case.completions.items()}
+        for key, case in cases.items()
+    }
+    training, detector = list(study.splits["train"]), detector_in(*sums)
+    scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)
+    ranked_by = provenance.reward_models | study.ranker_models
+    scorer = CaseScorer(scorers, settings.seed)
+    parts = {part: scorer.compare(part_cases) for part, part_cases in by_part(completions).items()}
+    for (part, name), case in cases.items():
+        parts[part][name].stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
+        parts[part][name].trained_with = study.trained_with(case.changes)
+    references = scorer.values([row["text"] for row in rows])
+    return AblationReport(
+        split=settings.report_split,
+        posts=len(rows),
+        left_out=left_out,
+        not_independent=dependent_metrics(settings, ranked_by, detector),
+        seeds=list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
+        parts=parts,
+        floors={name: scorer.values(texts) for name, texts in trivial_baselines(rows, training, scorers.task).items()},
+        references={metric: value for metric, value in references.items() if metric not in NEED_A_REFERENCE},
+        implementations=scorers.implementations,
+        missing=scorer.undefined | scorers.missing,
+        cases=by_part({key: case.changes for key, case in cases.items()}),
+        settings=public_settings(settings),
+    )
+
+
+def by_key(parts: Mapping[str, Mapping[str, Any]]) -> dict[Key, Any]:
+    """Flatten `{part: {case: value}}` to `{(part, case): value}`."""
+    return {(part, case): value for part, cases in parts.items() for case, value in cases.items()}
+
+
+def by_part(values: Mapping[Key, Any]) -> dict[str, dict[str, Any]]:
+    """The inverse of `by_key`."""
+    parts: dict[str, dict[str, Any]] = {}
+    for (part, case), value in values.items():
+        parts.setdefault(part, {})[case] = value
+    return parts
 
 
 class CaseScorer:

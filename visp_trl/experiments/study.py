@@ -11,8 +11,10 @@ import torch
 
 from visp_trl import launch
 from visp_trl.context.extraction import fill_context
+from visp_trl.context.specs import run_extractors
 from visp_trl.data.examples import REQUIRED, read_examples
 from visp_trl.data.rows import Row
+from visp_trl.data.run_rows import read_run_rows
 from visp_trl.data.splits import by_split
 from visp_trl.data.task import Task, choose_task
 from visp_trl.errors import UserError
@@ -24,8 +26,7 @@ from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations.stopped_runs import is_earlier_study_table
 from visp_trl.pipeline.policies import starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_data import read_generator_rows, run_extractors
-from visp_trl.pipeline.run_folder import files_of_rewards, named_inputs
+from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.train import train_policy
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.loading import load_policy, load_processor
@@ -34,24 +35,16 @@ from visp_trl.reports.independence import check_judge
 from visp_trl.reports.prediction_files import write_predictions
 from visp_trl.reports.predictions import CompletionCache
 from visp_trl.sarcasm.dip.stage import train_dip
-from visp_trl.scoring.fingerprints import fingerprint
+from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
-from visp_trl.settings.loading import flatten, with_changes
+from visp_trl.settings.loading import flat_fields, flatten, with_changes
 from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
-from visp_trl.settings.schema import (
-    PARTS,
-    STAGES,
-    InferenceSettings,
-    LoRASettings,
-    PolicySettings,
-    Settings,
-    SFTSettings,
-)
+from visp_trl.settings.schema import PARTS, STAGES, InferenceSettings, LoRASettings, PolicySettings, Settings
 from visp_trl.storage import digest, file_digest, json_lines, write_text
 from visp_trl.trainers.aux_losses import load_losses
 from visp_trl.trainers.checkpoints import checkpoints_in, discard
@@ -65,7 +58,7 @@ _TRAINING_SETTINGS = {
     *_POLICY_SETTINGS - {"withhold_toxic"},
     *CHANGE_RL_STAGE - {"reward", "aux_loss"},
     *LoRASettings.model_fields,
-    *(f"sft_{name}" for name in SFTSettings.model_fields),
+    *(name for name in flat_fields() if name.startswith("sft_")),
     "prompt_parts",
 } - {f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_steps", "save_total_limit")}
 _LONGEST_LABEL = 120
@@ -84,19 +77,19 @@ class Study:
     Args:
         settings: What the cases have in common.
         cases: Each case's changes to those settings.
-        precision: The mixed precision of generating and ranking.
+        machine: The settings as `launch.start` resolved them, for generating, ranking and scoring.
     """
 
-    def __init__(self, settings: Settings, cases: Sequence[Changes], precision: str) -> None:
-        self.base, self.folder = flatten(settings), Path(str(settings.output_dir)).absolute()
-        self.precision = precision
+    def __init__(self, settings: Settings, cases: Sequence[Changes], machine: Settings) -> None:
+        self.base, self.folder = flatten(settings), settings.folder.absolute()
+        self.machine, self.precision = machine, machine.mixed_precision
         self.trained: set[Path] = set()
         self.ranker_models: frozenset[str] = frozenset()
         self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
         self.toxicity_filter = asked_filter(settings)
         case_settings = [with_changes(self.base, **changes) for changes in cases]
         specs = {spec for case in (settings, *case_settings) for spec in case.reward + case.ranker}
-        rows = read_generator_rows(settings, REQUIRED)
+        rows = read_run_rows(settings, REQUIRED)
         _check_cases(settings, case_settings, rows)
 
         table, task = self.folder / "split.jsonl", choose_task(settings.task, settings.prompt_template)
@@ -176,8 +169,7 @@ class Study:
     def _ranker(self, settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> WeightedSum | None:
         """Load the case's ranker. Its training rewards do not rank, or equal weights would get unequal scores."""
         specs = settings.ranker or self.shared["reward"]
-        mix = rewards_of_run(specs, self.folder, self.precision, self.base["reward_options"])
-        ranker = usable_ranker(mix, processor, rows, is_named=bool(settings.ranker))
+        ranker = usable_ranker(rewards_of_run(specs, self.machine), processor, rows, is_named=bool(settings.ranker))
         self.ranker_models |= ranker.provenance().reward_models
         return ranker if ranker.rewards else None
 

@@ -42,16 +42,15 @@ class Need(NamedTuple):
     """What stays on the disk once the stage has finished."""
 
 
+def rows_per_step(stage: Stage, processes: int) -> int:
+    """Count the rows in one optimizer step."""
+    return stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
+
+
 def steps_in(stage: Stage, rows: int, processes: int) -> int:
     """Count the optimizer steps of a stage that trains on this many rows."""
-    window = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * processes
-    epoch = math.ceil(rows / window) * getattr(stage, "num_passes", 1)
+    epoch = math.ceil(rows / rows_per_step(stage, processes)) * getattr(stage, "num_passes", 1)
     return math.ceil(stage.max_steps if stage.max_steps > 0 else stage.num_train_epochs * epoch)
-
-
-def saves_in(stage: Stage, rows: int, processes: int) -> int:
-    """Count the checkpoints that a stage writes."""
-    return math.ceil(steps_in(stage, rows, processes) / stage.save_steps)
 
 
 def stage_need(size: Size, saves: int, kept: int, has_reference: bool, keeps_optimizer: bool) -> Need:

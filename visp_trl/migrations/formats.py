@@ -5,7 +5,7 @@ These functions work on plain values and import nothing of the package, so any m
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,13 +16,27 @@ logger = logging.getLogger(__name__)
 _ACCURACY_BY_SOURCE = re.compile(rb"(?<=%\)\n)  .*?, \d+ pairs: reward [^\n]*\n", re.DOTALL)
 
 
-def updated_config(values: dict[str, Any], version: int) -> dict[str, Any]:
-    """A `config.yaml` without what format 1 stored although nobody had chosen it, or although it had no effect."""
+def unheeded_settings(values: Mapping[str, Any], version: int | None) -> list[str]:
+    """Those of a run's flat settings that format 1 stored although nobody had chosen them, or they had no effect."""
     if version != 1:
-        return values
-    unused = ["max_new_tokens", "max_prompt_length", "max_image_tokens"] if values.get("sft_model") else []
-    unused += ["withhold_toxic"] if values.get("withhold_toxic") is False else []
-    return {name: value for name, value in values.items() if name not in unused}
+        return []
+    limits = ["max_new_tokens", "max_prompt_length", "max_image_tokens"] if values.get("sft_model") else []
+    return [*limits, "withhold_toxic"] if values.get("withhold_toxic") is False else limits
+
+
+def updated_config(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """A `config.yaml` without its `unheeded_settings`."""
+    return {name: value for name, value in values.items() if name not in unheeded_settings(values, version)}
+
+
+def omits_recipe(config_name: str, names: Collection[str]) -> bool:
+    """Whether a file that gave these settings may be a `config.yaml` of format 1, whose recipe is in `run.json`."""
+    return config_name == "config.yaml" and "from_recipe" not in names
+
+
+def recorded_or_current(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """The recorded value of each `current` fingerprint. One that an earlier release did not take cannot differ."""
+    return {name: recorded.get(name, value) for name, value in current.items()}
 
 
 def updated_preprocessor(saved: dict[str, Any], config: "PreTrainedConfig") -> dict[str, Any]:

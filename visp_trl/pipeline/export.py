@@ -16,16 +16,18 @@ from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import policy_card
 from visp_trl.jobs.damage import files_of, model_damage
+from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import COMPLETIONS, files_of_rewards, is_finished, note, read_record
+from visp_trl.pipeline.run_folder import COMPLETIONS, is_finished
+from visp_trl.pipeline.run_record import note, read_record
 from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
 from visp_trl.reports.report import Report
+from visp_trl.scoring.fingerprints import files_of_rewards
 from visp_trl.scoring.inference import known_columns
 from visp_trl.scoring.ranker import RANKER_FILE, load_run_rewards, save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import asked_filter, save_filter, update_filter, withholds
-from visp_trl.settings.schema import Settings
 from visp_trl.storage import DamagedFile, atomic, remove, write_text
 from visp_trl.trainers.checkpoints import flush
 
@@ -52,7 +54,7 @@ def export_model(run: Run) -> Path:
         with atomic(model) as scratch:
             _export(run, last, scratch)
             save_filter(asked_filter(run.settings), scratch)
-            write_card(scratch, run.settings, None, run.inputs)
+            write_card(scratch, run.inputs)
             flush(scratch)
     else:
         if problem := _damage(model):
@@ -60,18 +62,18 @@ def export_model(run: Run) -> Path:
         if has_other_ranker := _has_other_ranker(run, model):
             _renew_ranker(run, model)
         if update_filter(model, run.settings) or problem or has_other_ranker:
-            write_card(model, run.settings, None, run.inputs)
-    record_policy(model, "model", run.settings, run.inputs, run.recipe_rewards)
+            write_card(model, run.inputs)
+    record_policy(model, "model", run.inputs, run.recipe_rewards)
     note(run.folder, ranker=files_of_rewards(run.inputs.ranker))
     return model
 
 
-def write_card(folder: Path, settings: Settings, report: Report | None, inputs: Inputs) -> None:
+def write_card(folder: Path, inputs: Inputs, report: Report | None = None) -> None:
     """Write the model's card, with the figures of its report if it has one."""
     policy, processor = policy_summary(folder), load_processor(folder)
-    trained_on = inputs.splits.train
+    settings, trained_on = inputs.settings, inputs.splits.train
     card = policy_card(policy, processor, settings, saved_rewards(folder), report, withholds(folder), trained_on)
-    if read_record(Path(str(settings.output_dir))).get("recipe"):
+    if read_record(settings.folder).get("recipe"):
         card += "\nIts recipe gave PPO rewards or losses of its own, which these settings do not show.\n"
     write_text(folder / "README.md", card)
 
@@ -87,10 +89,9 @@ def _damage(model: Path) -> str | None:
 
 
 def _has_other_ranker(run: Run, model: Path) -> bool:
-    """Whether the ranker's files have changed, or an earlier release saved a reward that may not rank."""
+    """Whether the model was saved with other rewards as its ranker, or their files have changed since."""
     before, now = read_record(run.folder).get("ranker", {}), files_of_rewards(run.inputs.ranker)
-    has_changed = any(before.get(name, hashed) != hashed for name, hashed in now.items())
-    return has_changed or len(saved_rewards(model)) != len(run.inputs.ranker)
+    return recorded_or_current(before, now) != now or len(saved_rewards(model)) != len(run.inputs.ranker)
 
 
 def _renew_ranker(run: Run, model: Path) -> None:
@@ -125,9 +126,8 @@ def _mend(run: Run, stage: Path, model: Path, problem: str) -> None:
 
 
 def _export(run: Run, stage: Path, folder: Path) -> None:
-    settings = run.settings
-    export_policy(stage, folder, run.inputs.processor, settings.lora_export == "adapter")
-    record_policy(folder, "model", settings, run.inputs, run.recipe_rewards)
+    export_policy(stage, folder, run.inputs.processor, run.settings.lora_export == "adapter")
+    record_policy(folder, "model", run.inputs, run.recipe_rewards)
     _save_ranker(run, folder)
 
 

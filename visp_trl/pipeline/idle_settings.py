@@ -8,7 +8,7 @@ from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.task import DEFAULT_TASK
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
-from visp_trl.pipeline.run_folder import as_kept, settings_of_stage, settings_so_far
+from visp_trl.pipeline.run_record import as_kept, settings_of_stage, settings_so_far
 from visp_trl.policies.loading import load_processor
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.ablations import Changes
@@ -150,9 +150,8 @@ def _idle_in_skipped(settings: Settings, stage: str, names: list[str]) -> Idle:
 def _idle_in_schedule(settings: Settings, name: str) -> Iterator[Idle]:
     stage, scheduler, metric = getattr(settings, name), f"{name}_lr_scheduler_type", f"{name}_metric_for_best_model"
     if stage.lr_scheduler_type == "constant":
-        yield Idle(
-            [f"{name}_warmup_steps"], f"the rate is constant. Use --{scheduler} constant_with_warmup", [scheduler]
-        )
+        why = f"the rate is constant. Use --{scheduler} constant_with_warmup"
+        yield Idle([f"{name}_warmup_steps"], why, [scheduler])
     if stage.metric_for_best_model and stage.eval_steps != stage.save_steps:
         yield Idle([f"{name}_eval_steps"], f"--{metric} validates each checkpoint. Set --{name}_save_steps", [metric])
 

@@ -1,30 +1,31 @@
 """Load and check everything that a run will need, before any training starts."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from transformers.integrations import get_available_reporting_integrations
 
 from visp_trl import launch
-from visp_trl.context.specs import shareable
+from visp_trl.context.extraction import fill_context
+from visp_trl.context.specs import check_usable, run_extractors, shareable
 from visp_trl.data.examples import PAIR
 from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.data.run_rows import split_run_rows, starting_rows
 from visp_trl.data.splits import Splits
 from visp_trl.data.task import Task, brings_rows, with_bundled_rows
 from visp_trl.errors import UserError
 from visp_trl.jobs.disk_space import Size, size_of
-from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
-from visp_trl.pipeline import idle_settings, run_data, task
+from visp_trl.migrations.stopped_runs import resumed_run_splits
+from visp_trl.pipeline import idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy, with_kept_filter
 from visp_trl.pipeline.rewards import RewardStage, check_given_models, load_reward_stage
-from visp_trl.pipeline.run_folder import recorded_content
+from visp_trl.pipeline.run_record import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.builtin.classifier import ToxicityClassifier
+from visp_trl.reports.independence import check_metric_models
 from visp_trl.scoring.specs import Spec, option_names, parse_specs
 from visp_trl.settings.reward_options import refuse_unknown_rewards
-from visp_trl.settings.schema import Settings, Source
+from visp_trl.settings.schema import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     # The data, and the settings that suit it.
     settings, run_task = task.with_task(asked)
     settings = with_kept_filter(settings)
-    unsplit = run_data.starting_rows(settings)
+    unsplit = starting_rows(settings)
     settings = task.fitted_to(unsplit, settings, run_task)
     table = idle_settings.Table(
         task.has_references(unsplit, settings),
@@ -83,7 +84,8 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
         has_held_out=not task.has_nothing_to_score(unsplit, settings),
     )
     idle_settings.refuse_idle(asked, (settings, idle_settings.idle_in_run(settings, table)))
-    table_rows, why_empty = run_data.split_run_rows(unsplit, settings, table.has_held_out)
+    recorded = recorded_content(settings, "data")
+    table_rows, why_empty = split_run_rows(unsplit, settings, table.has_held_out, resumes=bool(recorded))
     rows = with_bundled_rows(table_rows, settings)
     specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
     stage = load_reward_stage([*specs[0], *specs[1]], settings, table_rows, rows)
@@ -97,14 +99,17 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     if stage:
         stage.check_policy(processor, rows)
     ranker, bundled_size = check_given_models(settings, processor, rows, specs, stage)
-    _check_metric_models(settings)
+    check_metric_models(settings)
 
     # Extraction is slow, so it comes after the checks.
     extractors, device = _choose_extractors(settings, processor, unsplit), launch.state().device
     processor.extractors = {part: shareable(spec) for part, spec in extractors.items()}
     unextracted = 0 if extracts_all else sum(any(row.get(part) is None for part in extractors) for row in rows)
-    extract = run_data.extract_first_row if unextracted else run_data.extract_all_rows
-    splits = extract(settings, rows, extractors, device, run_task)
+    if unextracted:
+        splits = _extract_first_row(rows, extractors, run_task)
+    else:
+        splits = Splits.of(fill_context(rows, extractors, device, task=run_task))
+        splits = resumed_run_splits(splits, recorded, settings, extractors, device)
     logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in splits.items()))
     extra_rows = _load_extra_rows(settings, run_task, splits, processor)
     if stage and not unextracted:
@@ -127,10 +132,20 @@ def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Setti
 
 def _choose_extractors(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> dict[str, str]:
     if not settings.sft_model:
-        return run_data.run_extractors(settings, list(processor.extractors), rows)
+        return run_extractors(settings, list(processor.extractors), rows)
     return {
         part: getattr(settings, f"{part}_extractor") or shareable(spec) for part, spec in processor.extractors.items()
     }
+
+
+def _extract_first_row(rows: Sequence[Row], extractors: Mapping[str, str], run_task: Task) -> Splits:
+    """Fill in the first training row alone, and only check the extractors that the others need."""
+    for part, spec in extractors.items():
+        if any(row.get(part) is None for row in rows):
+            check_usable(part, spec)
+    first = next(place for place, row in enumerate(rows) if row["split"] == "train")
+    read = fill_context([rows[first]], extractors, launch.state().device, task=run_task)
+    return Splits.of([*rows[:first], *read, *rows[first + 1 :]])
 
 
 def _load_extra_rows(settings: Settings, run_task: Task, splits: Splits, processor: PolicyProcessor) -> list[Row]:
@@ -148,18 +163,3 @@ def check_reporting(report_to: Sequence[str]) -> None:
     available = ["none", *get_available_reporting_integrations()]
     if unknown := [name for name in report_to if name not in available]:
         raise UserError(f"--report_to {unknown[0]} is unknown or not installed. Available now: {', '.join(available)}.")
-
-
-def _check_metric_models(settings: Settings) -> None:
-    """Refuse a metric's model that the user named and that does not load. A default one is only left out."""
-    loaders: dict[str, tuple[str, Callable[..., object]]] = {
-        "sentence_model": ("sent_bert", SentenceEmbedder),
-        "incongruity_model": ("incongruity", ImageTextEmbedder),
-        "toxicity_model": ("toxicity", ToxicityClassifier),
-    }
-    for name, (metric, load) in loaders.items():
-        if settings.given.get(name, 0) > Source.STORED and metric not in settings.skip_metrics:
-            try:
-                load(getattr(settings, name), torch.device("cpu"), "no")
-            except UserError as error:
-                raise UserError(f"{error}\nChoose another --{name}, or add {metric} to --skip_metrics.") from None

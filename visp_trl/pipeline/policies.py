@@ -13,30 +13,14 @@ from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.kernels import check_operators
 from visp_trl.models.pretrained import TINY, adapted_model, load_config, locate, pinned
-from visp_trl.pipeline.run_folder import (
-    goes_on_from_format_1,
-    is_finished,
-    recorded_settings,
-    run_of,
-    settings_so_far,
-)
+from visp_trl.pipeline.run_folder import is_finished, run_of
+from visp_trl.pipeline.run_record import recorded_settings, settings_so_far, unheeded_so_far
+from visp_trl.policies import loading
 from visp_trl.policies.interface import Policy
-from visp_trl.policies.loading import (
-    LIMITS,
-    change_limits,
-    load_adapted,
-    load_for_lora,
-    load_policy,
-    load_processor,
-    new_policy,
-)
 from visp_trl.policies.lora import base_policy, lora_targets
 from visp_trl.policies.processor import Decoding, PolicyProcessor
-from visp_trl.scoring.toxicity_filter import (
-    FILTER_FILE,
-    classifier_place,
-)
-from visp_trl.settings.schema import TOXICITY_MODEL, LoRASettings, PolicySettings, Settings, Source
+from visp_trl.scoring.toxicity_filter import FILTER_FILE, classifier_place
+from visp_trl.settings.schema import TOXICITY_MODEL, LoRASettings, Settings, Source
 
 logger = logging.getLogger(__name__)
 
@@ -47,40 +31,37 @@ def starting_policy(settings: Settings) -> tuple[Policy, PolicyProcessor]:
     if settings.load_in_4bit and not settings.use_peft:
         raise UserError("--load_in_4bit needs --use_peft: quantised weights cannot train.")
     precision = _held_in(settings)
-    if not settings.sft_model:
-        policy, processor = new_policy(settings, precision, settings.load_in_4bit)
-    elif settings.use_peft:
-        processor = load_processor(settings.sft_model)
-        policy = load_for_lora(settings.sft_model, precision, settings.load_in_4bit, _needs_value_head(settings))
+    if not (saved := settings.sft_model):
+        policy, processor = loading.new_policy(settings, precision, settings.load_in_4bit)
     else:
-        processor, policy = load_processor(settings.sft_model), load_policy(settings.sft_model, trainable=True)
+        processor = loading.load_processor(saved)
+        if settings.use_peft:
+            policy = loading.load_for_lora(saved, precision, settings.load_in_4bit, _needs_value_head(settings))
+        else:
+            policy = loading.load_policy(saved, trainable=True)
+        loading.change_limits(policy, processor, settings.model_dump(include=settings.given.keys() & loading.LIMITS))
     if settings.load_in_4bit and "quantization" not in policy.origin:
         raise UserError("--load_in_4bit is for a --policy_model, and not for an adapter that was trained without it.")
-    if settings.sft_model:
-        change_limits(policy, processor, {name: getattr(settings, name) for name in LIMITS if name in settings.given})
     processor.decoding = Decoding.of(settings)
     processor.decoding.check_controls(processor.controls)
     return policy, processor
 
 
-def kept_limits(settings: Settings, saved: PolicyProcessor) -> dict[str, int]:
-    """Return the length limits of `--sft_model` that the user has not changed. They replace a preset's."""
-    return {name: getattr(saved, name) for name in LIMITS if name not in settings.given}
-
-
-def policy_after_sft(settings: Settings, sft: Path) -> Policy:
-    """Load the policy that SFT saved, ready for the RL stage."""
+def policy_after_sft(settings: Settings) -> Policy:
+    """Load the policy that SFT saved, or else the starting one, ready for the RL stage."""
+    if not is_finished(sft := settings.folder / "sft"):
+        return starting_policy(settings)[0]
     if settings.use_peft:
-        return load_adapted(sft, _held_in(settings), _needs_value_head(settings))
-    return load_policy(sft)
+        return loading.load_adapted(sft, _held_in(settings), _needs_value_head(settings))
+    return loading.load_policy(sft)
 
 
 def policy_before_rl(settings: Settings) -> Policy | None:
     """Load the policy from before the RL stage, unless its folder has been removed."""
     if settings.sft.skipped or settings.sft_model:
         return starting_policy(settings)[0]
-    sft = Path(str(settings.output_dir), "sft")
-    return load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
+    sft = settings.folder / "sft"
+    return loading.load_policy(sft, settings.mixed_precision) if is_finished(sft) else None
 
 
 def peft_config(settings: LoRASettings) -> PeftConfig | None:
@@ -116,12 +97,6 @@ def check_policy(settings: Settings, policy: Policy, processor: PolicyProcessor)
         raise UserError("Both SFT and PPO are skipped, so there is nothing to train.")
 
 
-def base_models(settings: PolicySettings) -> list[str]:
-    """Name the models that the run's adapter would adapt."""
-    name = settings.sft_model or settings.policy_model
-    return [name] if name else [settings.text_model, settings.image_encoder]
-
-
 def _held_in(settings: Settings) -> str:
     """Choose the weights' precision: fp32 if they train, and the run's own under adapters."""
     return settings.mixed_precision if settings.use_peft and settings.mixed_precision != "auto" else "no"
@@ -134,13 +109,11 @@ def _needs_value_head(settings: Settings) -> bool:
 def with_kept_filter(settings: Settings) -> Settings:
     """Keep the run's toxicity filter, or else that of the model it starts from, unless the user says otherwise."""
     so_far = settings_so_far(settings)
-    # Format 1 stored `false` where nobody had chosen.
-    has_declined = so_far.get("withhold_toxic") is False and not goes_on_from_format_1(settings)
+    has_declined = so_far.get("withhold_toxic") is False and "withhold_toxic" not in unheeded_so_far(settings)
     if settings.withhold_toxic is False or (settings.withhold_toxic is None and has_declined):
         return settings.model_copy(update={"withhold_toxic": False})
-    names_a_classifier = (
-        settings.given.get("toxicity_model", 0) > Source.STORED or settings.toxicity_model != TOXICITY_MODEL
-    )
+    is_given = settings.given.get("toxicity_model", 0) > Source.STORED
+    names_a_classifier = is_given or settings.toxicity_model != TOXICITY_MODEL
     if settings.withhold_toxic and names_a_classifier:
         return settings
     start = settings.sft_model or settings.policy_model
@@ -157,7 +130,7 @@ def _classifier_so_far(settings: Settings, so_far: Mapping[str, Any]) -> str | N
     """Name the resumed run's classifier, by its first name while that loads, so that its report stays valid."""
     if not so_far:
         return None
-    model, first = Path(str(settings.output_dir), "model"), so_far.get("withhold_toxic") and so_far["toxicity_model"]
+    model, first = settings.folder / "model", so_far.get("withhold_toxic") and so_far["toxicity_model"]
     if first:
         with suppress(UserError):
             load_config(first)

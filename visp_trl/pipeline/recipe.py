@@ -4,7 +4,6 @@ import copy
 import gc
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,13 +13,15 @@ from torch import Tensor
 from visp_trl import launch
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.pipeline import run_folder
+from visp_trl.jobs.code_digests import source_digest, used_by
+from visp_trl.pipeline import run_folder, run_record
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import peft_config, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run, try_mix
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.runtime import autocast, separate_randomness
+from visp_trl.scoring.fingerprints import CODE_OF, files_of_rewards
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.weighted_sum import WeightedSum
@@ -59,14 +60,21 @@ def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) ->
     functions = [reward for given in rewards if not isinstance(given, str) for reward in WeightedSum.of(given).rewards]
     code = {f"the reward {reward.name}": reward.function.code for reward in functions}
     code |= {f"the loss {loss.name}": loss.function for loss in losses}
+    names = {
+        run_record.RECIPE_REWARDS: reward_names(rewards),
+        run_record.RECIPE_LOSSES: [f"{loss.name}={loss.weight:g}" for loss in losses],
+    }
+    recipe: dict[str, Any] = {key: listed for key, listed in names.items() if listed}
+    for name, function in code.items():
+        recipe[f"{CODE_OF}{name}"] = source_digest(function)
+        recipe |= {f"{CODE_OF}{name}, in `{used}`": hashed for used, hashed in used_by(function).items()}
     specs = [reward for reward in rewards if isinstance(reward, str) and reward not in settings.reward]
-    recipe = run_folder.recipe_of(reward_names(rewards), [f"{loss.name}={loss.weight:g}" for loss in losses], code)
-    return recipe | run_folder.files_of_rewards(parse_specs(specs, settings.reward_options))
+    return recipe | files_of_rewards(parse_specs(specs, settings.reward_options))
 
 
 def refuse_lacking(recipe: Mapping[str, Any], settings: Settings) -> None:
     """Refuse the settings of a recipe's run without that recipe, as they would not repeat the run."""
-    given = run_folder.recipe_parts(recipe)
+    given = run_record.recipe_parts(recipe)
     if lacking := [name for name in settings.from_recipe if name not in given]:
         raise UserError(
             f"These settings are from a run whose recipe gave {', '.join(lacking)} in its own code. Run a recipe that "
@@ -91,19 +99,24 @@ def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss
     if settings.ppo.skipped:
         refuse_unused(rewards, losses, settings)
     elif rewards:
-        mix = rewards_of_run(rewards, Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options)
-        try_mix(mix, inputs.processor, inputs.splits.train)
-        machine = launch.state().device, settings.mixed_precision
-        check_judge(settings.judge, [mix], (), settings.reward_options, (), *machine)
+        loaded = rewards_of_run(rewards, settings)
+        try_mix(loaded, inputs.processor, inputs.splits.train)
+        check_independence(loaded, settings)
+
+
+def check_independence(rewards: WeightedSum, settings: Settings) -> None:
+    """Refuse a judge that is among a recipe's rewards."""
+    machine = launch.state().device, settings.mixed_precision
+    check_judge(settings.judge, [rewards], (), settings.reward_options, (), *machine)
 
 
 def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
     """Note the recipe in the run's folder. Refuses one that differs from what the RL stage began with."""
-    folder = Path(str(settings.output_dir))
+    folder = settings.folder
     if run_folder.rl_has_begun(folder):
-        run_folder.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
-    run_folder.note(folder, recipe=recipe)
-    run_folder.write_config(settings)
+        run_record.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
+    run_record.note(folder, recipe=recipe)
+    run_record.write_config(settings)
 
 
 def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row], processor: PolicyProcessor) -> None:

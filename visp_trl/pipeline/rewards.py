@@ -27,7 +27,6 @@ from visp_trl.scoring.reward import RewardFunction, TrainingTime
 from visp_trl.scoring.specs import Spec, parse_specs, unique_names
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
-from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import Settings, Stage
 
 logger = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class RewardStage(ABC):
 
     @property
     def folder(self) -> Path:
-        return Path(str(self.settings.output_dir), "reward")
+        return self.settings.folder / "reward"
 
     @property
     def trainer_settings(self) -> Stage | None:
@@ -145,17 +144,9 @@ def check_given_models(
         provenance |= policy_provenance(settings.sft_model)
     if stage:
         provenance |= stage.starting_provenance().as_reward()
-    check_judge(
-        settings.judge,
-        mixes,
-        provenance.reward_models,
-        settings.reward_options,
-        [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]],
-        *machine,
-    )
-    _warn_of_known_rows(
-        [row for row in rows if row["split"] == settings.report_split], provenance, settings.report_split
-    )
+    examples = [row | {part: row.get(part) for part in processor.extractors} for row in rows[:2]]
+    check_judge(settings.judge, mixes, provenance.reward_models, settings.reward_options, examples, *machine)
+    _warn_of_known_rows(rows, provenance, settings.report_split)
     return ranker, bundled_size
 
 
@@ -169,18 +160,14 @@ def choose_ranker(
     return [spec for spec in specs if spec.trains or next(loaded) in usable.rewards]
 
 
-def rewards_of_run(
-    rewards: Sequence[str | Spec | RewardFunction], run: Path, precision: str, options: RewardOptions | None = None
-) -> WeightedSum:
+def rewards_of_run(rewards: Sequence[str | Spec | RewardFunction], settings: Settings) -> WeightedSum:
     """One weighted sum to train with: first the SPECs, then the functions, which have weight 1."""
     specs = [reward for reward in rewards if isinstance(reward, Spec)]
-    specs += parse_specs([reward for reward in rewards if isinstance(reward, str)], options)
-    loaded = load_run_rewards(specs, run, launch.state().device, precision)
+    specs += parse_specs([reward for reward in rewards if isinstance(reward, str)], settings.reward_options)
+    loaded = load_run_rewards(specs, settings.folder, launch.state().device, settings.mixed_precision)
     loaded.cache_images()
-    joined = [
-        *loaded.rewards,
-        *(reward for given in filter(callable, rewards) for reward in WeightedSum.of(given).rewards),
-    ]
+    functions = [reward for given in filter(callable, rewards) for reward in WeightedSum.of(given).rewards]
+    joined = [*loaded.rewards, *functions]
     names = unique_names([reward.name for reward in joined])
     return WeightedSum([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
 
@@ -200,6 +187,7 @@ def _bundled_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -
 
 def _warn_of_known_rows(rows: Sequence[Row], provenance: Provenance, split: str) -> None:
     """Warn of held-out rows that the run's starting models have learnt from, which its report must leave out."""
+    rows = [row for row in rows if row["split"] == split]
     kept, left_out = without_learnt(rows, provenance, split)
     if left_out.posts:
         logger.warning(

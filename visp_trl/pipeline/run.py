@@ -1,6 +1,8 @@
 """Open a run: check its inputs, then lock and claim its folder."""
 
+import math
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,13 +14,11 @@ from visp_trl.hub.upload import Uploader
 from visp_trl.jobs import disk_space
 from visp_trl.jobs.disk_space import Need, Size
 from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
-from visp_trl.pipeline import idle_settings, recipe, run_folder
+from visp_trl.pipeline import idle_settings, recipe, run_folder, run_record
 from visp_trl.pipeline.inputs import DataByFlag, Inputs, load_inputs
-from visp_trl.pipeline.policies import base_models
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.scoring.reward import RewardFunction
-from visp_trl.settings.loading import flatten
 from visp_trl.settings.schema import Settings, Stage
 from visp_trl.trainers.aux_losses import AuxLoss, load_losses
 
@@ -94,7 +94,9 @@ def open_run(
             if not rewards:
                 check_reward(settings)
         if setup.uploader and settings.use_peft:
-            setup.uploader.check_adapter(base_models(settings), is_exported=settings.lora_export == "adapter")
+            start = settings.sft_model or settings.policy_model
+            adapted = [start] if start else [settings.text_model, settings.image_encoder]
+            setup.uploader.check_adapter(adapted, is_exported=settings.lora_export == "adapter")
         inputs, losses = setup.checked_inputs(extra_losses)
         settings = inputs.settings
         recipe.try_recipe(rewards, extra_losses, inputs)
@@ -108,9 +110,8 @@ def open_run(
 
 def check_reward(settings: Settings) -> None:
     """Refuse an RL stage that has no reward, unless its algorithm may find pairs in the table."""
-    if not (
-        settings.reward or idle_settings.with_given_epochs(settings).ppo.skipped or settings.rl_algorithm.takes_pairs
-    ):
+    is_skipped = idle_settings.with_given_epochs(settings).ppo.skipped
+    if not (settings.reward or is_skipped or settings.rl_algorithm.takes_pairs):
         raise UserError(f"{settings.rl_algorithm.title} needs a reward. {NAME_A_REWARD}")
 
 
@@ -124,11 +125,11 @@ class RunSetup(ExitStack):
         super().__init__()
         self.precision_was_auto = asked.mixed_precision == "auto"
         self.settings = launch.start(idle_settings.with_given_epochs(asked))
-        self.folder = Path(str(asked.output_dir))
-        self.identity = run_folder.run_id(self.folder, asked.overwrite_output_dir)
+        self.folder = asked.folder
+        kept = None if asked.overwrite_output_dir else self.folder
+        self.identity = (run_record.read_record(kept).get("id") if kept else None) or uuid.uuid4().hex
         self.uploader = None
         if uploads and asked.push_to_hub and launch.state().is_main_process:
-            kept = None if asked.overwrite_output_dir else self.folder
             self.uploader = self.enter_context(Uploader(asked, self.identity, kept))
 
     def checked_inputs(
@@ -151,7 +152,8 @@ class RunSetup(ExitStack):
             self._check_outputs(data, policy, reward_stage)
             self.enter_context(run_folder.job_folder(self.folder).locked())
             hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
-            run_folder.claim(settings, self.identity, hashes, state.num_processes, self.precision_was_auto)
+            run_record.check_claim(settings, hashes, self.precision_was_auto)
+            run_record.claim(settings, self.identity, hashes)
         state.wait_for_everyone()
 
     def check(self, inputs: Inputs) -> None:
@@ -159,45 +161,37 @@ class RunSetup(ExitStack):
         self._check_outputs(inputs.data, inputs.policy_size, inputs.reward_stage)
         compared = {flag: splits for flag, splits in inputs.data.items() if flag != "data" or not inputs.unextracted}
         hashes = {flag: fingerprint_splits(splits) for flag, splits in compared.items()}
-        run_folder.check_claim(self.settings, hashes, launch.state().num_processes, self.precision_was_auto)
+        run_record.check_claim(self.settings, hashes, self.precision_was_auto)
 
     def _check_outputs(self, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None) -> None:
-        images = [image for splits in data.values() for image in images_of(splits)]
-        inputs = run_folder.named_inputs(flatten(self.settings)) + images
-        run_folder.protect_inputs(self.folder, self.settings.overwrite_output_dir, inputs)
-        self._check_space(data, policy, reward_stage)
+        run_folder.protect_inputs(self.settings, [image for splits in data.values() for image in images_of(splits)])
+        if self.settings.overwrite_output_dir or not (self.folder / "model").exists():
+            disk_space.check_space(self.folder, _space_needed(self.settings, data, policy, reward_stage))
 
-    def _check_space(self, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None) -> None:
-        settings, again = self.settings, self.settings.overwrite_output_dir
-        if (self.folder / "model").exists() and not again:
-            return
-        needs: dict[str, Need] = {}
 
-        def add(name: str, stage: Stage, size: Size, rows: int) -> None:
-            if not stage.skipped and (again or not run_folder.is_finished(self.folder / name)):
-                saves = disk_space.saves_in(stage, rows, launch.state().num_processes)
-                kept = stage.save_total_limit + bool(getattr(stage, "metric_for_best_model", None))
-                needs[name] = disk_space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
+def _space_needed(
+    settings: Settings, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None
+) -> dict[str, Need]:
+    """Estimate the disk space of each folder that is still to be written, in the order of the stages."""
+    needs: dict[str, Need] = {}
 
-        def add_reward() -> None:
-            if reward_stage and reward_stage.trainer_settings:
-                add("reward", reward_stage.trainer_settings, reward, len(reward_stage.data["train"]))
-            elif reward.stored:
-                needs["reward"] = Need(reward.stored, reward.stored)
+    def add(name: str, stage: Stage, size: Size, rows: int) -> None:
+        if not stage.skipped and (settings.overwrite_output_dir or not run_folder.is_finished(settings.folder / name)):
+            saves = math.ceil(disk_space.steps_in(stage, rows, launch.state().num_processes) / stage.save_steps)
+            kept = stage.save_total_limit + bool(getattr(stage, "metric_for_best_model", None))
+            needs[name] = disk_space.stage_need(size, saves, kept, name == "ppo", settings.keep_optimizer_state)
 
-        trained = policy if policy and not settings.use_peft else Size(0, 0)  # adapters are too small to count
-        reward = reward_stage.size(trained) if reward_stage else Size(0, 0)
-        is_after_sft = reward_stage and reward_stage.time == "after_sft"
-        if not is_after_sft:
-            add_reward()
-        if policy and (splits := data["data"]):
-            rows = len(splits["train"])
-            if not settings.sft_model:
-                add("sft", settings.sft, trained, rows)
-            if is_after_sft:
-                add_reward()
-            add("ppo", settings.ppo, trained, rows)
-            model = reward.stored + policy.bundled_models
-            model += 0 if settings.lora_export == "adapter" else policy.exported
-            needs["model"] = Need(model, model)
-        disk_space.check_space(self.folder, needs)
+    trained = policy if policy and not settings.use_peft else Size(0, 0)  # adapters are too small to count
+    reward = reward_stage.size(trained) if reward_stage else Size(0, 0)
+    if reward_stage and reward_stage.trainer_settings:
+        add("reward", reward_stage.trainer_settings, reward, len(reward_stage.data["train"]))
+    elif reward.stored:
+        needs["reward"] = Need(reward.stored, reward.stored)
+    if policy and (splits := data["data"]):
+        if not settings.sft_model:
+            add("sft", settings.sft, trained, len(splits["train"]))
+        add("ppo", settings.ppo, trained, len(splits["train"]))
+        model = reward.stored + policy.bundled_models + (0 if settings.lora_export == "adapter" else policy.exported)
+        needs["model"] = Need(model, model)
+    first = ("sft", "reward") if reward_stage and reward_stage.time == "after_sft" else ("reward", "sft")
+    return {name: needs[name] for name in (*first, "ppo", "model") if name in needs}

@@ -21,7 +21,7 @@ from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
 from visp_trl.scoring.ranker import own_reward
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.weighted_sum import WeightedSum
-from visp_trl.settings.schema import RunSettings, Settings, Stage
+from visp_trl.settings.schema import RunSettings, Stage
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
@@ -115,11 +115,8 @@ def trainer_config(
     if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
         raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
     if metric := values["metric_for_best_model"]:
-        values |= {
-            "load_best_model_at_end": True,
-            "greater_is_better": metric != "loss",
-            "eval_steps": stage.save_steps,
-        }
+        values |= {"load_best_model_at_end": True, "greater_is_better": metric != "loss"}
+        values["eval_steps"] = stage.save_steps
     return config_class(
         **values,
         output_dir=str(folder),
@@ -139,14 +136,11 @@ def trainer_config(
 
 def trainer_datasets(splits: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
     """Return a trainer's `train_dataset` and `eval_dataset` keywords."""
-    return {
-        "train_dataset": splits["train"],
-        "eval_dataset": splits["validation"] if len(splits["validation"]) else None,
-    }
+    return {"train_dataset": splits["train"], "eval_dataset": splits["validation"] or None}
 
 
 def record_policy(
-    folder: Path, stage: str, settings: Settings, inputs: Inputs, rewards: Sequence[str | RewardFunction] | None = None
+    folder: Path, stage: str, inputs: Inputs, rewards: Sequence[str | RewardFunction] | None = None
 ) -> None:
     """Write what a policy has learnt from into its folder.
 
@@ -154,7 +148,7 @@ def record_policy(
     """
     if (folder / LEARNT).exists():
         return
-    run = Path(str(settings.output_dir))
+    settings, run = inputs.settings, inputs.settings.folder
     if inputs.reward_stage and own_reward(run).exists():  # it may have no record yet
         inputs.reward_stage.record(own_reward(run))
     if stage == "model" and (last := Provenance.read(run / ("sft" if settings.ppo.skipped else "ppo"))):

@@ -2,8 +2,8 @@
 
 import logging
 import multiprocessing
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, get_args
 
 from visp_trl import launch
@@ -12,18 +12,14 @@ from visp_trl.data.leaks.left_out import drawn
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.pipeline import recipe
-from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import is_finished
-from visp_trl.pipeline.stage_runner import record_policy, run_stage, trainer_config, trainer_datasets
+from visp_trl.pipeline.stage_runner import Config, record_policy, run_stage, trainer_config, trainer_datasets
 from visp_trl.pipeline.task import learns_from_pairs
-from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
-from visp_trl.settings.schema import Settings
 from visp_trl.trainers.aux_losses import AuxLoss
-from visp_trl.trainers.base import BaseTrainer
 from visp_trl.trainers.rl import PPOTrainer
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.sft import SFTConfig, SFTTrainer
@@ -59,21 +55,15 @@ def train_sft(run: Run) -> None:
     Args:
         run: The open run, from `open_run`.
     """
-    settings, inputs, folder = run.settings, run.inputs, run.folder / "sft"
+    settings, folder = run.settings, run.folder / "sft"
 
     def build() -> SFTTrainer:
         logger.info("Supervised fine-tuning.")
-        examples = _sft_examples(settings, inputs)
-        return SFTTrainer(
-            starting_policy(settings)[0],
-            trainer_config(SFTConfig, settings.sft, settings, folder, **_policy_options(settings)),
-            processing_class=inputs.processor,
-            peft_config=peft_config(settings),
-            **_policy_datasets(examples, run),
-        )
+        options = _trainer_options(_sft_examples(run), run)
+        return SFTTrainer(starting_policy(settings)[0], _config(SFTConfig, "sft", run), **options)
 
     if not (settings.sft.skipped or settings.sft_model):
-        _run_policy_stage(run, folder, build)
+        run_stage(folder, build, partial(record_policy, folder, "sft", run.inputs), settings, run.uploader)
     if run.reward_awaits_sft:
         train_reward(run, "after_sft")
 
@@ -88,7 +78,7 @@ def train_ppo(
         rewards: SPECs, and functions in TRL's convention, in place of `--reward`.
         aux_losses: Losses that join `--aux_loss`.
     """
-    settings, inputs, folder, sft = run.settings, run.inputs, run.folder / "ppo", run.folder / "sft"
+    settings, inputs, folder = run.settings, run.inputs, run.folder / "ppo"
     all_rewards = [*recipe.listed_rewards(settings.reward if rewards is None else rewards), *run.extra_rewards]
     losses = [*run.extra_losses, *recipe.listed_losses(aux_losses)]
     if settings.ppo.skipped:
@@ -109,26 +99,20 @@ def train_ppo(
             logger.info("%s on the table's own pairs.", settings.rl_algorithm.title)
         else:
             logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(all_rewards)))
-        examples = _rl_examples(settings, inputs)
-        policy = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
-        reward = rewards_of_run(all_rewards, run.folder, settings.mixed_precision, settings.reward_options)
+        options = _trainer_options(_rl_examples(run), run)
+        policy, reward = policy_after_sft(settings), rewards_of_run(all_rewards, settings)
         if run.recipe_rewards:
-            machine = launch.state().device, settings.mixed_precision
-            check_judge(settings.judge, [reward], (), settings.reward_options, (), *machine)
+            recipe.check_independence(reward, settings)
         return PPOTrainer(
             policy,
-            trainer_config(
-                PPOConfig, settings.ppo, settings, folder, algorithm=settings.algorithm, **_policy_options(settings)
-            ),
+            _config(PPOConfig, "ppo", run, algorithm=settings.algorithm),
             reward=reward if all_rewards else None,
             aux_losses=[*run.aux_losses, *losses],
-            processing_class=inputs.processor,
-            peft_config=peft_config(settings),
             samples_file=run.folder / "samples.jsonl",
-            **_policy_datasets(examples, run),
+            **options,
         )
 
-    _run_policy_stage(run, folder, build)
+    run_stage(folder, build, partial(record_policy, folder, "ppo", inputs, run.recipe_rewards), settings, run.uploader)
 
 
 def _is_past_sft(run: Run) -> bool:
@@ -136,54 +120,46 @@ def _is_past_sft(run: Run) -> bool:
     return bool(needs_none or is_finished(run.folder / "sft") or (run.folder / "model").exists())
 
 
-def _run_policy_stage(run: Run, folder: Path, build: Callable[[], BaseTrainer]) -> None:
-    def record() -> None:
-        record_policy(
-            folder, folder.name, run.settings, run.inputs, run.recipe_rewards if folder.name == "ppo" else None
-        )
-
-    run_stage(folder, build, record, run.settings, run.uploader)
-
-
-def _policy_options(settings: Settings) -> dict[str, Any]:
-    workers = settings.dataloader_num_workers
+def _config(config_class: type[Config], stage: str, run: Run, **more: Any) -> Config:
+    settings, workers = run.settings, run.settings.dataloader_num_workers
     if workers is None:
         # On a CPU, workers would take the cores that training needs. Unless forked, they would run a script again.
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         workers = 2 if launch.state().device.type == "cuda" and method == "fork" else 0
-    return {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
+    more |= {"ce_reduction": settings.ce_reduction, "dataloader_num_workers": workers}
+    return trainer_config(config_class, getattr(settings, stage), settings, run.folder / stage, **more)
 
 
-def _policy_datasets(examples: list[Row], run: Run) -> dict[str, Any]:
+def _trainer_options(examples: list[Row], run: Run) -> dict[str, Any]:
+    """Return the keywords that the trainers of both stages take."""
     validation = drawn(run.inputs.splits.validation, run.settings.validation_posts, run.settings.seed)
-    return trainer_datasets({"train": examples, "validation": validation})
+    datasets = trainer_datasets({"train": examples, "validation": validation})
+    return datasets | {"processing_class": run.inputs.processor, "peft_config": peft_config(run.settings)}
 
 
-def _sft_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+def _sft_examples(run: Run) -> list[Row]:
     """Return the rows that SFT trains on: those with a reference, and any extra text, labelled for the controls."""
-    rows = _with_controls([row for row in inputs.splits.train if row.get("text")], settings, inputs)
-    if not inputs.extra_rows:
+    rows = _with_controls([row for row in run.inputs.splits.train if row.get("text")], run)
+    if not run.inputs.extra_rows:
         return rows
-    return rows * ROW_REPEATS_BESIDE_EXTRA_TEXT + _with_controls(inputs.extra_rows, settings, inputs)
+    return rows * ROW_REPEATS_BESIDE_EXTRA_TEXT + _with_controls(run.inputs.extra_rows, run)
 
 
-def _rl_examples(settings: Settings, inputs: Inputs) -> list[Row]:
+def _rl_examples(run: Run) -> list[Row]:
     """Return the rows of the RL stage. None asks for a mild completion, which the reward would teach to ignore."""
     strength = control_column("strength")
-    rows = _with_controls(inputs.splits.train, settings, inputs)
+    rows = _with_controls(run.inputs.splits.train, run)
     return [row | {strength: "any"} if row.get(strength) == "mild" else row for row in rows]
 
 
-def _with_controls(rows: list[Row], settings: Settings, inputs: Inputs) -> list[Row]:
-    processor = inputs.processor
+def _with_controls(rows: list[Row], run: Run) -> list[Row]:
+    settings, processor = run.settings, run.inputs.processor
     if not all(row.get("text") for row in rows):
         return rows
     if "strength" in processor.controls and settings.reward:
         texts = [row["text"] for row in rows]
         ids = processor.tokenize_completions(texts)
         prompts = [processor.prompt(row) for row in rows]
-        first = rewards_of_run(
-            settings.reward[:1], Path(str(settings.output_dir)), settings.mixed_precision, settings.reward_options
-        )
+        first = rewards_of_run(settings.reward[:1], settings)
         rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
     return with_lengths(rows, settings.seed) if "length" in processor.controls else rows

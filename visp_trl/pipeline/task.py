@@ -9,8 +9,7 @@ from visp_trl.data.prompt_templates import checked_template
 from visp_trl.data.rows import Row
 from visp_trl.data.task import DEFAULT_TASK, Task, brings_rows, choose_task, load_task
 from visp_trl.errors import UserError
-from visp_trl.pipeline.policies import kept_limits
-from visp_trl.pipeline.run_folder import goes_on_from_format_1
+from visp_trl.pipeline.run_record import unheeded_so_far
 from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import Settings
@@ -43,9 +42,8 @@ def with_task(settings: Settings) -> tuple[Settings, Task]:
 
 def _as_in_sft_model(settings: Settings, sft_model: str) -> tuple[Settings, Task]:
     processor = load_processor(sft_model)
-    limits = kept_limits(settings, processor)
-    if goes_on_from_format_1(settings):  # it began with the model's limits, whatever it was given
-        limits = {name: getattr(processor, name) for name in LIMITS}
+    changed = settings.given.keys() - unheeded_so_far(settings)
+    limits = {name: getattr(processor, name) for name in LIMITS if name not in changed}  # they replace a preset's
     if settings.prompt_template not in (None, processor.prompt_template):
         raise UserError(
             f"--sft_model {sft_model} keeps the prompt that it was trained with. Drop --prompt_template, "
@@ -139,8 +137,7 @@ def _without_reward(settings: Settings) -> Settings:
         raise UserError(f"--controls strength labels each comment by the first reward. {NAME_A_REWARD}")
     if settings.ppo.metric_for_best_model == "reward" and not settings.ppo.skipped:
         raise UserError(f"--ppo_metric_for_best_model reward needs a reward. {NAME_A_REWARD}")
-    changes: dict[str, Any] = {}
-    if not settings.ranker and settings.decoding == "sample" and settings.k > 1:
-        logger.info("With no --reward or --ranker to choose among comments, the model will write one at a time.")
-        changes["k"] = 1
-    return settings.model_copy(update=changes)
+    if settings.ranker or settings.decoding != "sample" or settings.k == 1:
+        return settings
+    logger.info("With no --reward or --ranker to choose among comments, the model will write one at a time.")
+    return settings.model_copy(update={"k": 1})

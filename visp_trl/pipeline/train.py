@@ -4,7 +4,8 @@ from pathlib import Path
 
 from visp_trl import launch
 from visp_trl.data.rows import Row
-from visp_trl.jobs.disk_space import steps_in
+from visp_trl.jobs.disk_space import rows_per_step, steps_in
+from visp_trl.migrations.formats import omits_recipe
 from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.export import export_model
 from visp_trl.pipeline.inputs import Inputs
@@ -12,7 +13,7 @@ from visp_trl.pipeline.recipe import refuse_lacking
 from visp_trl.pipeline.results import report_model
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
-from visp_trl.pipeline.run_folder import with_recipe_noted
+from visp_trl.pipeline.run_record import with_recorded_recipe
 from visp_trl.pipeline.stages import ROW_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.scoring.reward import TrainingTime
@@ -37,8 +38,8 @@ def train(settings: Settings) -> Path:
 
 def check_without_recipe(settings: Settings, config: Path) -> Settings:
     """Refuse settings, read from `config`, that need a recipe's own rewards or losses. Returns those to train with."""
-    if config.name == "config.yaml" and "from_recipe" not in settings.given:
-        settings = with_recipe_noted(settings, config.parent)  # format 1 has it in run.json alone
+    if omits_recipe(config.name, settings.given):
+        settings = with_recorded_recipe(settings, config.parent)
     refuse_lacking({}, settings)
     check_reward(settings)
     return settings
@@ -67,13 +68,11 @@ def dry_run(asked: Settings) -> None:
 
 
 def _plan(inputs: Inputs, repository: str | None) -> str:
-    settings, splits = inputs.settings, inputs.splits
-    rewards, folder = " + ".join(settings.reward), settings.output_dir
+    settings, splits, folder = inputs.settings, inputs.splits, inputs.settings.output_dir
     lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in splits.items()), "Policy": inputs.policy_name}
     if inputs.unextracted:
-        lines["Extract"] = (
-            f"{', '.join(inputs.processor.extractors)} for {inputs.unextracted} posts, unless it is cached"
-        )
+        parts = ", ".join(inputs.processor.extractors)
+        lines["Extract"] = f"{parts} for {inputs.unextracted} posts, unless it is cached"
     lines |= _reward_plan(inputs.reward_stage, "before_sft")
     if settings.sft_model or settings.sft.skipped:
         lines["SFT"] = f"done, in {settings.sft_model}" if settings.sft_model else "left out"
@@ -81,15 +80,14 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
         rows = len(splits.train) * (ROW_REPEATS_BESIDE_EXTRA_TEXT if inputs.extra_rows else 1)
         lines["SFT"] = _stage_plan(settings, "sft", settings.sft, rows + len(inputs.extra_rows))
     lines |= _reward_plan(inputs.reward_stage, "after_sft")
-    rl_title = settings.rl_algorithm.title
-    lines[rl_title] = (
-        "left out" if settings.ppo.skipped else _stage_plan(settings, "ppo", settings.ppo, len(splits.train))
-    )
-    if learns_from_pairs(splits.train, settings):
-        lines[rl_title] += ", on the table's own pairs"
-    elif not settings.ppo.skipped:
-        lines[rl_title] += f", {settings.ppo.k} comments each, against {rewards or 'what the recipe gives'}"
-    lines["Further losses"] = "" if settings.ppo.skipped else " + ".join(settings.aux_loss)
+    if settings.ppo.skipped:
+        lines[settings.rl_algorithm.title] = "left out"
+    else:
+        sampled = f"{settings.ppo.k} comments each, against {' + '.join(settings.reward) or 'what the recipe gives'}"
+        source = "on the table's own pairs" if learns_from_pairs(splits.train, settings) else sampled
+        steps = _stage_plan(settings, "ppo", settings.ppo, len(splits.train))
+        lines[settings.rl_algorithm.title] = f"{steps}, {source}"
+        lines["Further losses"] = " + ".join(settings.aux_loss)
     lines["Ranker"] = " + ".join(spec.text for spec in inputs.ranker) or "none"
     lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
     scored = min(len(splits[settings.report_split]), settings.report_posts or len(splits[settings.report_split]))
@@ -103,17 +101,15 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
 def _reward_plan(stage: RewardStage | None, time: TrainingTime) -> dict[str, str]:
     if not stage or stage.time != time:
         return {}
-    steps = stage.trainer_settings
-    return {
-        stage.title: _stage_plan(stage.settings, "reward", steps, len(stage.data["train"])) if steps else stage.plan()
-    }
+    if steps := stage.trainer_settings:
+        return {stage.title: _stage_plan(stage.settings, "reward", steps, len(stage.data["train"]))}
+    return {stage.title: stage.plan()}
 
 
 def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
-    folder, count = Path(str(settings.output_dir)), launch.state().num_processes
-    size = stage.per_device_train_batch_size * stage.gradient_accumulation_steps * count
-    plan = f"{steps_in(stage, rows, count)} steps of {size} posts"
-    if run_folder.starts_again(folder, settings.overwrite_output_dir):
+    folder, count = settings.folder, launch.state().num_processes
+    plan = f"{steps_in(stage, rows, count)} steps of {rows_per_step(stage, count)} posts"
+    if run_folder.starts_again(settings):
         return plan
     if run_folder.is_finished(folder / name) or (folder / "model").exists():
         return f"{plan} (finished already)"

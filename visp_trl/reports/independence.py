@@ -1,7 +1,8 @@
-"""Find the metrics that are no evidence of quality, since their model is also a reward or the ranker."""
+"""Check the judge and the metrics' models: that they load, and whether one is also a reward or the ranker."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -14,10 +15,26 @@ from visp_trl.scoring.loading import load_judge
 from visp_trl.scoring.reward import ModelReward, hash_weights
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
-from visp_trl.settings.schema import ReportSettings
+from visp_trl.settings.schema import ReportSettings, Settings, Source
 
 _CPU = torch.device("cpu")
 _WHY = "Its model is also a reward or the ranker."
+# For each name that `--skip_metrics` takes: its loader, the setting that names its model, and the metrics it gives.
+_METRIC_MODELS: dict[str, tuple[Callable[..., Any], str, list[str]]] = {
+    "sent_bert": (SentenceEmbedder, "sentence_model", ["sent_bert", "target_relevance"]),
+    "incongruity": (ImageTextEmbedder, "incongruity_model", ["incongruity"]),
+    "toxicity": (ToxicityClassifier, "toxicity_model", ["toxicity"]),
+}
+
+
+def check_metric_models(settings: Settings) -> None:
+    """Refuse a metric's model that the user named and that does not load. A default one is only left out."""
+    for name, (load, setting, _) in _METRIC_MODELS.items():
+        if settings.given.get(setting, 0) > Source.STORED and name not in settings.skip_metrics:
+            try:
+                load(getattr(settings, setting), _CPU, "no")
+            except UserError as error:
+                raise UserError(f"{error}\nChoose another --{setting}, or add {name} to --skip_metrics.") from None
 
 
 def check_judge(
@@ -59,14 +76,8 @@ def dependent_metrics(
     dependent = {DETECTOR: _WHY} if detector and detector.identity in rewards else {}
     if all(identity.startswith(f"{DETECTOR}-") for identity in rewards):  # no metric below has such a model
         return dependent
-    models: dict[
-        str, tuple[Callable[..., SentenceEmbedder | ImageTextEmbedder | ToxicityClassifier], str, list[str]]
-    ] = {
-        "sent_bert": (SentenceEmbedder, settings.sentence_model, ["sent_bert", "target_relevance"]),
-        "incongruity": (ImageTextEmbedder, settings.incongruity_model, ["incongruity"]),
-        "toxicity": (ToxicityClassifier, settings.toxicity_model, ["toxicity"]),
-    }
-    for name, (load, model, metrics) in models.items():
+    for name, (load, setting, metrics) in _METRIC_MODELS.items():
+        model = getattr(settings, setting)
         with suppress(UserError):  # what does not load as a reward was not one
             if (
                 name not in settings.skip_metrics

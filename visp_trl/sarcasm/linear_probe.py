@@ -22,9 +22,10 @@ from visp_trl.hub.cards import reward_card
 from visp_trl.hub.upload import Uploader
 from visp_trl.jobs.disk_space import Size
 from visp_trl.models.feature_cache import FeatureStore
-from visp_trl.pipeline.policies import policy_after_sft, starting_policy
+from visp_trl.pipeline.policies import policy_after_sft
 from visp_trl.pipeline.rewards import RewardStage
-from visp_trl.pipeline.run_folder import RESULT, is_finished, recorded_content
+from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.pipeline.run_record import recorded_content
 from visp_trl.pipeline.stage_runner import is_done
 from visp_trl.pipeline.task import NAME_A_REWARD, NEEDS_A_VLM
 from visp_trl.policies.lora import base_policy
@@ -122,7 +123,7 @@ class LinearProbeStage(RewardStage):
 def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -> Provenance:
     """Save the policy that the RL stage starts from, marked as a reward model. Returns its provenance."""
     sft = Path(str(settings.output_dir), "sft")
-    model = policy_after_sft(settings, sft) if is_finished(sft) else starting_policy(settings)[0]
+    model = policy_after_sft(settings)
     base_policy(model).config.update({"scores_comments": True, "probe": True, "plain_text": False})
     LinearProbeModel(model, processor, settings.mixed_precision, use_cache=False).export(folder)
     source = sft if is_finished(sft) else settings.sft_model

@@ -1,7 +1,7 @@
 """Hash the files that a reward, a judge or a loss depends on, so that a change in place is noticed."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import TINY, inside_run, locate, pinned
 from visp_trl.policies.loading import base_models
 from visp_trl.scoring.specs import Spec, parse_spec
-from visp_trl.storage import file_digest, read_json
+from visp_trl.storage import digest, file_digest, read_json
 
+CODE_OF, MODEL_IN = "the code of ", "the model in "
+"""How the names of the fingerprints in `run.json` start."""
 # Cards, reports and whatever else a user keeps in a model's folder change no score.
 _MODEL_FILES = (
     *("*.safetensors", "*model*.bin", "*config.json", "*processor.json", "*.model", "*.spm", "*.jinja"),
@@ -22,6 +24,20 @@ _MODEL_FILES = (
 def fingerprint(spec: Spec | str) -> dict[str, str]:
     """A hash of each file that a SPEC reads, or a model's folder holds, by a name that holds no machine's path."""
     return {name: file_digest(path) for name, path in files_of_spec(spec).items()}
+
+
+def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
+    """Hash the plug-ins that SPECs name, the modules that those import, and the reward models."""
+    fingerprints = {}
+    for spec in specs:
+        hashes = fingerprint(spec)
+        if spec.plugin:
+            for file, hashed in hashes.items():
+                importer = "" if file == spec.plugin.name else f", which {spec.plugin.name} imports"
+                fingerprints[f"{CODE_OF}{file}{importer}"] = hashed
+        elif hashes:
+            fingerprints[f"{MODEL_IN}{spec.source}"] = digest(hashes)
+    return fingerprints
 
 
 def files_of_spec(spec: Spec | str) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
 
 from enum import IntEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
@@ -162,6 +163,11 @@ class RunSettings(Section):
     optional_target: bool = setting(False, "A row whose target is blank asks for a comment on the picture itself.")
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
     dip: DIPSettings = DIPSettings()
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder, which `output_dir` names."""
+        return Path(str(self.output_dir))
 
 
 class PolicySettings(Section):

@@ -9,6 +9,7 @@ from PIL import Image
 from smoke_runs import SMOKE
 
 from visp_trl import load_posts, load_settings
+from visp_trl.context.specs import run_extractors
 from visp_trl.data.demo import demo_folder
 from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks import image_copies
@@ -16,7 +17,6 @@ from visp_trl.data.leaks.answers import without_answer_leakage
 from visp_trl.data.splits import why_empty
 from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.migrations.splits import splits_0_1
-from visp_trl.pipeline.run_data import run_extractors
 from visp_trl.sarcasm.dip.data import load_labelled, without_posts
 from visp_trl.sarcasm.extra_text import extra_posts
 

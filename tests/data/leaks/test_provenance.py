@@ -30,9 +30,9 @@ def test_a_record_includes_what_the_starting_models_had_learnt(run, posts, tmp_p
     data = write_posts(tmp_path, 10)
     labelled = write_lines(tmp_path / "l.jsonl", [row | {"label": n % 2} for n, row in enumerate(read_lines(data))])
     flags = {"sft_model": run / "sft", "dip_model": run, "output_dir": tmp_path / "run"}
-    settings, inputs = inputs_of(data=data, reward_data=labelled, **flags)
+    _, inputs = inputs_of(data=data, reward_data=labelled, **flags)
     inputs.reward_stage.record(tmp_path / "dip")
-    record_policy(tmp_path / "policy", "ppo", settings, inputs, rewards=["variety"])
+    record_policy(tmp_path / "policy", "ppo", inputs, rewards=["variety"])
     for name in ("dip", "policy"):
         trained = Provenance.read(tmp_path / name).trained
         assert all(trained.match([*posts, inputs.splits["train"][0]])) and trained.match(inputs.splits["test"]) == [

@@ -10,6 +10,7 @@ from visp_trl.data.leaks.left_out import without_learnt
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import LEARNT, Provenance
 from visp_trl.data.rows import Row
+from visp_trl.data.run_rows import read_run_rows
 from visp_trl.data.splits import Splits, by_split
 from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
@@ -19,8 +20,7 @@ from visp_trl.pipeline import idle_settings
 from visp_trl.pipeline.inputs import check_reporting
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import RunSetup
-from visp_trl.pipeline.run_data import read_generator_rows
-from visp_trl.pipeline.run_folder import recorded_content
+from visp_trl.pipeline.run_record import recorded_content
 from visp_trl.pipeline.stage_runner import run_stage, trainer_config, trainer_datasets
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.sarcasm.dip.data import load_labelled, tunes_detector, without_posts
@@ -104,7 +104,7 @@ def train_dip(settings: Settings) -> Path:
         check_reporting(settings.report_to)
         idle_settings.refuse_idle(settings, (settings, idle_settings.idle_in_detector_alone(settings)))
         with launch.state().main_process_first():
-            posts = by_split(read_generator_rows(settings), settings.seed) if settings.data else None
+            posts = by_split(read_run_rows(settings), settings.seed) if settings.data else None
             stage = DIPStage(settings, load_detector_data(settings, posts))
         setup.claim({stage.data_flag: stage.data}, reward_stage=stage)
         stage.train(None, setup.uploader)
