@@ -21,41 +21,34 @@ if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() not in {"1", "ON", "YE
     os.environ["LOCAL_KERNELS"] = ":".join(filter(None, [_NO_KERNEL, os.environ.get("LOCAL_KERNELS")]))
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would tell the user to fetch it
 
-# Each public name, and the module that defines it.
-_MODULES = {
-    "AuxLoss": "trainers.aux_losses",
-    "DIPConfig": "sarcasm.dip.model",
-    "DIPModel": "sarcasm.dip.model",
-    "DIPProcessor": "sarcasm.dip.processor",
-    "DIPTrainer": "sarcasm.dip.trainer",
-    "DIPTrainingConfig": "sarcasm.dip.trainer",
-    "DPOTrainer": "engine.trl_trainers",
-    "GRPOTrainer": "engine.trl_trainers",
-    "PPOConfig": "trainers.rl_config",
-    "PPOTrainer": "trainers.rl",
-    "RLOOTrainer": "engine.trl_trainers",
-    "SFTConfig": "trainers.sft",
-    "SFTTrainer": "trainers.sft",
-    "SarcasmGenerator": "generation.generator",
-    "SarcasmMetrics": "evaluation.metric",
-    "Settings": "settings.schema",
-    "UserError": "errors",
-    "VispConfig": "policies.visp.model",
-    "VispModel": "policies.visp.model",
-    "VispProcessor": "policies.visp.processor",
-    "export_model": "pipeline.export",
-    "load_posts": "preparation.loading",
-    "load_rewards": "scoring.loading",
-    "load_settings": "settings.loading",
-    "open_run": "pipeline.run",
-    "report_model": "pipeline.results",
-    "run_recipe": "cli",
-    "share_prompts": "engine.sharing",
-    "train": "pipeline.train",
-    "train_ppo": "pipeline.stages",
-    "train_reward": "pipeline.stages",
-    "train_sft": "pipeline.stages",
+# Each module, and the public names that it defines.
+_NAMES = {
+    "cli": ["run_recipe"],
+    "engine.sharing": ["share_prompts"],
+    "engine.trl_trainers": ["DPOTrainer", "GRPOTrainer", "RLOOTrainer"],
+    "errors": ["UserError"],
+    "evaluation.metric": ["SarcasmMetrics"],
+    "generation.generator": ["SarcasmGenerator"],
+    "pipeline.export": ["export_model"],
+    "pipeline.results": ["report_model"],
+    "pipeline.run": ["open_run"],
+    "pipeline.stages": ["train_ppo", "train_reward", "train_sft"],
+    "pipeline.train": ["train"],
+    "policies.visp.model": ["VispConfig", "VispModel"],
+    "policies.visp.processor": ["VispProcessor"],
+    "preparation.loading": ["load_posts"],
+    "sarcasm.dip.model": ["DIPConfig", "DIPModel"],
+    "sarcasm.dip.processor": ["DIPProcessor"],
+    "sarcasm.dip.trainer": ["DIPTrainer", "DIPTrainingConfig"],
+    "scoring.loading": ["load_rewards"],
+    "settings.loading": ["load_settings"],
+    "settings.schema": ["Settings"],
+    "trainers.aux_losses": ["AuxLoss"],
+    "trainers.rl": ["PPOTrainer"],
+    "trainers.rl_config": ["PPOConfig"],
+    "trainers.sft": ["SFTConfig", "SFTTrainer"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_MODULES)
 
 

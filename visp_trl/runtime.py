@@ -8,6 +8,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,11 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "no"
+
+
+def machine_arguments(device: torch.device, precision: str) -> dict[str, Any]:
+    """Return the keywords of `TrainingArguments` that choose this device and precision."""
+    return {"bf16": precision == "bf16", "fp16": precision == "fp16", "use_cpu": device.type == "cpu"}
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -113,6 +119,7 @@ def tune_allocator() -> None:
 
 
 def peak_memory_gb() -> float | None:
+    """Return the most memory that this process has held, where Linux tells it."""
     if sys.platform != "linux":
         return None
     import resource

@@ -10,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from visp_trl.data.rows import Row
 from visp_trl.errors import Interrupted
 from visp_trl.experiments.baseline_models import FineTuned
+from visp_trl.runtime import machine_arguments
 from visp_trl.storage import atomic, remove
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.callbacks import OverflowGuard
@@ -29,16 +30,13 @@ def fine_tune(
     logger.info("Fine-tuning %s on %d posts%s.", settings.model, len(rows), f", from {resumed}" if resumed else "")
     arguments = settings.model_dump(include=SCHEDULE | {"seed"}) | {
         "output_dir": str(checkpoint_folder),
-        "bf16": settings.mixed_precision == "bf16",
-        "fp16": settings.mixed_precision == "fp16",
-        "use_cpu": device.type == "cpu",
         "train_sampling_strategy": "group_by_length",
         "save_steps": 500,
         "logging_steps": 20,
         "logging_nan_inf_filter": False,
         "report_to": [],
     }
-    trainer = baseline.trainer(rows, arguments)
+    trainer = baseline.trainer(rows, arguments | machine_arguments(device, settings.mixed_precision))
     signals, overflows = StopSignals(), OverflowGuard(trainer.accelerator)
     if resumed:
         overflows.load(resumed)

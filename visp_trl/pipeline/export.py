@@ -153,7 +153,9 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
     if row.get("target") and "target" in known_columns(processor):
         words += _flag("--target", row["target"])
     for name in processor.prompt_columns:
-        words += _flag("--field", f"{name}={_joined(row[name])}") if name != "target" and name in row else []
+        if name != "target" and name in row:
+            cell = ", ".join(map(str, row[name])) if isinstance(row[name], list) else row[name]
+            words += _flag("--field", f"{name}={cell}")
     for part, spec in processor.extractors.items():
         words += _part_flags(part, getattr(settings, f"{part}_extractor") or spec, row)
     return words + _ranker_flags(model, inputs)
@@ -182,7 +184,3 @@ def _ranker_flags(model: Path, inputs: Inputs) -> list[str]:
 def _flag(name: str, value: str) -> list[str]:
     value = "".join(letter if letter.isprintable() else " " for letter in value)
     return [f"{name}={value}"] if value.startswith("-") else [name, value]
-
-
-def _joined(cell: object) -> str:
-    return ", ".join(map(str, cell)) if isinstance(cell, list) else str(cell)

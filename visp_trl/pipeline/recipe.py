@@ -20,7 +20,7 @@ from visp_trl.pipeline.policies import peft_config, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run, try_mix
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
-from visp_trl.runtime import autocast, separate_randomness
+from visp_trl.runtime import autocast, machine_arguments, separate_randomness
 from visp_trl.scoring.fingerprints import CODE_OF, files_of_rewards
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
@@ -137,10 +137,8 @@ def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row
             folder,
             algorithm=settings.algorithm,
             seed=settings.seed,
-            bf16=settings.mixed_precision == "bf16",
-            fp16=settings.mixed_precision == "fp16",
-            use_cpu=device.type == "cpu",
             report_to=[],
+            **machine_arguments(device, settings.mixed_precision),
             **settings.ppo.model_dump(include=set(RLSettings.model_fields)),
         )
         options = {"processing_class": processor, "peft_config": peft_config(settings), "train_dataset": batch}

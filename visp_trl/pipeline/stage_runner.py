@@ -18,6 +18,7 @@ from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
+from visp_trl.runtime import machine_arguments
 from visp_trl.scoring.ranker import own_reward
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.weighted_sum import WeightedSum
@@ -119,15 +120,13 @@ def trainer_config(
         values["eval_steps"] = stage.save_steps
     return config_class(
         **values,
+        **machine_arguments(launch.state().device, run.mixed_precision),
         output_dir=str(folder),
         seed=run.seed,
         activation_checkpointing=run.gradient_checkpointing,
         eval_strategy="steps" if values["eval_steps"] else "no",
         per_device_eval_batch_size=stage.per_device_train_batch_size,
         logging_first_step=True,
-        bf16=run.mixed_precision == "bf16",
-        fp16=run.mixed_precision == "fp16",
-        use_cpu=launch.state().device.type == "cpu",
         report_to=[name for name in run.report_to if name != "none"],
         run_name=f"{folder.parent.absolute().name}-{folder.name}",
         disable_tqdm=False,

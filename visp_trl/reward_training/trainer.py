@@ -24,6 +24,7 @@ from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.reward_training.comparisons import Comparison, rows_of
 from visp_trl.reward_training.data import RewardData
+from visp_trl.runtime import machine_arguments
 from visp_trl.scoring.builtin.vlm_reward import score_by_prompt
 from visp_trl.settings.reward_training import TEXT_MODEL, RewardTrainingSettings
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
@@ -113,9 +114,7 @@ def trainer_config(settings: RewardTrainingSettings, device: torch.device, preci
         warmup_steps=0.1,
         logging_steps=10,
         save_total_limit=1,
-        bf16=precision == "bf16",
-        fp16=precision == "fp16",
-        use_cpu=device.type == "cpu",
+        **machine_arguments(device, precision),
         report_to=[],
         disable_tqdm=False,
     )

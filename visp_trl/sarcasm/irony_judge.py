@@ -15,6 +15,7 @@ from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.models.texts import longest_input, trying_out
+from visp_trl.runtime import machine_arguments
 from visp_trl.sarcasm.dip.metrics import classification_metrics
 from visp_trl.scoring.builtin.classifier import TextClassifier
 from visp_trl.storage import STAMP, write_json
@@ -85,7 +86,7 @@ def train_judge(
         values: dict[str, Any] = {"output_dir": str(scratch), "seed": seed}
         values |= {"num_train_epochs": epochs, "learning_rate": learning_rate}
         values |= {"per_device_train_batch_size": 32, "warmup_steps": 0.1, "logging_steps": 20, "save_strategy": "no"}
-        values |= {"bf16": precision == "bf16", "fp16": precision == "fp16", "use_cpu": device.type == "cpu"}
+        values |= machine_arguments(device, precision)
         trainer = _JudgeTrainer(
             model, BaseConfig(**values), train_dataset=train, data_collator=collate, processing_class=tokenizer
         )

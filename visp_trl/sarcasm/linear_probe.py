@@ -122,7 +122,7 @@ class LinearProbeStage(RewardStage):
 
 def _save_policy(settings: Settings, processor: PolicyProcessor, folder: Path) -> Provenance:
     """Save the policy that the RL stage starts from, marked as a reward model. Returns its provenance."""
-    sft = Path(str(settings.output_dir), "sft")
+    sft = settings.folder / "sft"
     model = policy_after_sft(settings)
     base_policy(model).config.update({"scores_comments": True, "probe": True, "plain_text": False})
     LinearProbeModel(model, processor, settings.mixed_precision, use_cache=False).export(folder)
