@@ -26,8 +26,9 @@ from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.reward_training.comparisons import Comparison
-from visp_trl.reward_training.trainer import RewardModelConfig, RewardModelTrainer
+from visp_trl.reward_training.trainer import RewardModelTrainer
 from visp_trl.scoring.ranker import load_ranker, save_ranker
+from visp_trl.trainers.base import BaseConfig
 
 COMMENTS = ["great rain", "lovely traffic"]
 TEXT = ["--model", "tiny:bert", "--learning_rate", "3e-3"]
@@ -105,7 +106,7 @@ def test_the_loss_is_that_of_trls_reward_trainer(tmp_path):
         weight.data.normal_(std=0.5)
     pairs = [[{"text": "great day"}, {"text": "what a day " * 20}], [{"text": "oh good rain again"}, {"text": "rain"}]]
     comparisons = [Comparison(rows, [(0, 1)]) for rows in pairs]
-    ours = RewardModelTrainer(scorer, RewardModelConfig(str(tmp_path), **QUIET), comparisons)
+    ours = RewardModelTrainer(scorer, BaseConfig(str(tmp_path), **QUIET), comparisons)
     rows = [dict(zip(("chosen_ids", "rejected_ids"), scorer.encode(rows), strict=True)) for rows in pairs]
     config = RewardConfig(str(tmp_path), center_rewards_coefficient=0.01, bf16=False, **QUIET)
     theirs = RewardTrainer(

@@ -22,7 +22,7 @@ from visp_trl.pipeline.run_record import read_record
 from visp_trl.pipeline.train import train, train_policy
 from visp_trl.runtime import derive_seed
 from visp_trl.sarcasm.dip.stage import load_detector_data
-from visp_trl.scoring.specs import parse_spec
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import flatten, load_settings
 from visp_trl.settings.schema import Settings, Source
 from visp_trl.storage import json_lines, write_text
@@ -56,7 +56,7 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
     """
     if not (is_finished(start / "reward") and is_finished(start / "ppo")):
         raise UserError(f"{start} must be a run that has trained its own DIP and finished PPO.")
-    if settings.ppo.skipped or not any(parse_spec(spec).trained_as == "dip" for spec in settings.reward):
+    if settings.ppo.skipped or not any(spec.trains_detector for spec in parse_specs(settings.reward)):
         raise UserError("A round trains PPO against its own detector. Keep `dip` or `dip_logit` in --reward, and PPO.")
     if read_record(start).get("recipe"):
         raise UserError(f"{start} was trained with a recipe's own rewards or losses, which a round cannot repeat.")

@@ -38,7 +38,7 @@ from visp_trl.sarcasm.dip.stage import train_dip
 from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
-from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
+from visp_trl.scoring.specs import RunSpecs, Spec, option_names, parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
@@ -62,6 +62,9 @@ _TRAINING_SETTINGS = {
     "prompt_parts",
 } - {f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "save_steps", "save_total_limit")}
 _LONGEST_LABEL = 120
+
+_Sums = dict[tuple[str, ...], list[Spec]]
+"""Each distinct `--reward` or `--ranker` of the cases, parsed."""
 
 
 def study_folder(path: Path) -> JobFolder:
@@ -88,9 +91,10 @@ class Study:
         self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
         self.toxicity_filter = asked_filter(settings)
         case_settings = [with_changes(self.base, **changes) for changes in cases]
-        specs = {spec for case in (settings, *case_settings) for spec in case.reward + case.ranker}
+        texts = {tuple(specs) for case in (settings, *case_settings) for specs in (case.reward, case.ranker)}
+        sums = {specs: parse_specs(specs, settings.reward_options) for specs in sorted(texts)}
         rows = read_run_rows(settings, REQUIRED)
-        _check_cases(settings, case_settings, rows)
+        _check_cases(settings, case_settings, sums, rows)
 
         table, task = self.folder / "split.jsonl", choose_task(settings.task, settings.prompt_template)
         if launch.state().is_main_process:
@@ -102,7 +106,7 @@ class Study:
         self.splits = by_split(fill_context(read_examples(table), {}, task=task), settings.seed)
         self.split, self.scored_rows = settings.report_split, list(self.splits[settings.report_split])
         self.detector = self.folder / "detector" / "reward"
-        if any(parse_spec(spec).trained_as == "dip" for spec in specs):
+        if any(spec.trains_detector for specs in sums.values() for spec in specs):
             self.detector = train_dip(settings.model_copy(update={"output_dir": str(self.folder / "detector")}))
         self.shared: dict[str, Any] = {"data": str(table), "columns": [], "reward_data": None, "reward_images": None}
         self.shared |= self._with_detector({name: self.base[name] for name in _REWARDS})
@@ -127,10 +131,10 @@ class Study:
         """A hash of what decides the case's policy, beside its seed."""
         settings = self._settings(changes)
         decisive = {name: value for name, value in flatten(settings).items() if name in _TRAINING_SETTINGS}
-        specs = settings.reward + settings.aux_loss
-        mix = [(spec.name, spec.weight) for spec in map(parse_spec, specs)]
+        specs = parse_specs(settings.reward + settings.aux_loss, settings.reward_options)
+        mix = [(spec.name, spec.weight) for spec in specs]
         options = [spec.options for spec in parse_specs(settings.reward, deciding(settings.reward_options))]
-        files = list(files_of_rewards(parse_specs(specs, settings.reward_options)).values())
+        files = list(files_of_rewards(specs).values())
         return digest(decisive, mix, options, files, file_digest(self.shared["data"]))
 
     def completions(self, model: Path, changes: Changes, seed: int) -> list[str]:
@@ -195,7 +199,7 @@ class Study:
 
     def _settings(self, changes: Changes, **more: object) -> Settings:
         settings = with_changes(self.base, **self.shared | self._with_detector(changes) | more)
-        names = option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge)
+        names = option_names(*RunSpecs.of(settings), judge=settings.judge)
         settings.reward_options = {name: options for name, options in settings.reward_options.items() if name in names}
         return settings
 
@@ -222,14 +226,14 @@ def _label(start: str, changes: Changes) -> str:
     return label if safe == label else f"{safe}-{digest(label)[:8]}"
 
 
-def _check_cases(settings: Settings, cases: Sequence[Settings], rows: Sequence[Row]) -> None:
+def _check_cases(settings: Settings, cases: Sequence[Settings], sums: _Sums, rows: Sequence[Row]) -> None:
     """Check every case now, so that a wrong name in the last does not wait for the others to train."""
-    lists = sorted({tuple(specs) for case in (settings, *cases) for specs in (case.reward, case.ranker)})
-    options, cpu = settings.reward_options, torch.device("cpu")
-    refuse_unknown_rewards(options, option_names(*map(parse_specs, lists), judge=settings.judge))
-    if any(parse_spec(spec).trained_as == "reader" for specs in lists for spec in specs):
-        raise UserError("The cases must share one `reader`. Train the preset once, then give its reward/ as --reward.")
-    mixes = {specs: load_existing(parse_specs(specs, options), cpu) for specs in lists}
+    options = settings.reward_options
+    refuse_unknown_rewards(options, option_names(*sums.values(), judge=settings.judge))
+    if late := [spec.name for specs in sums.values() for spec in specs if spec.trains == "after_sft"]:
+        advice = "Train the preset once, then give its reward/ as --reward."
+        raise UserError(f"The cases must share one `{late[0]}`. {advice}")
+    mixes = {texts: load_existing(specs, torch.device("cpu")) for texts, specs in sums.items()}
     check_judge(settings.judge, list(mixes.values()), options=options)
     by_build = {
         digest(case.model_dump(include=_POLICY_SETTINGS), case.ranker and [case.ranker, case.prompt_parts]): case

@@ -10,7 +10,7 @@ from visp_trl.errors import UserError
 from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_record import as_kept, settings_of_stage, settings_so_far
 from visp_trl.policies.loading import load_processor
-from visp_trl.scoring.specs import parse_spec
+from visp_trl.scoring.specs import RunSpecs
 from visp_trl.settings.ablations import Changes
 from visp_trl.settings.algorithms import GAE_SETTINGS
 from visp_trl.settings.loading import flat_fields, flatten, with_changes
@@ -61,7 +61,7 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
     yield from _idle_in_stages(settings, table)
     yield from _idle_in_policy(settings)
     yield from _idle_in_saved_policy(settings) if settings.sft_model else ()
-    if any(parse_spec(spec).trained_as == "dip" for spec in settings.reward + settings.ranker):
+    if any(spec.trains_detector for spec in RunSpecs.of(settings).both):
         yield from _idle_in_detector(settings)
     else:
         names = [*_names_of("dip"), "reward_images"]

@@ -23,7 +23,7 @@ from visp_trl.pipeline.rewards import RewardStage, check_given_models, load_rewa
 from visp_trl.pipeline.run_record import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_metric_models
-from visp_trl.scoring.specs import Spec, option_names, parse_specs
+from visp_trl.scoring.specs import RunSpecs, Spec, option_names
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
 
@@ -51,6 +51,7 @@ class Inputs:
     policy_size: Size
     reward_stage: RewardStage | None
     """With its data; None if the run trains no reward model."""
+    specs: RunSpecs
     ranker: list[Spec]
     """The rewards that rank the model's completions; there may be none."""
 
@@ -70,8 +71,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
         extracts_all: Whether OCR, captions and objects are extracted for every row. A dry run does a single one.
     """
     check_reporting(asked.report_to)
-    named_rewards = option_names(parse_specs(asked.reward), parse_specs(asked.ranker), judge=asked.judge)
-    refuse_unknown_rewards(asked.reward_options, named_rewards)
+    refuse_unknown_rewards(asked.reward_options, option_names(*RunSpecs.of(asked), judge=asked.judge))
 
     # The data, and the settings that suit it.
     settings, run_task = task.with_task(asked)
@@ -87,8 +87,8 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     recorded = recorded_content(settings, "data")
     table_rows, why_empty = split_run_rows(unsplit, settings, table.has_held_out, resumes=bool(recorded))
     rows = with_bundled_rows(table_rows, settings)
-    specs = [parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)]
-    stage = load_reward_stage([*specs[0], *specs[1]], settings, table_rows, rows)
+    specs = RunSpecs.of(settings)
+    stage = load_reward_stage(specs.both, settings, table_rows, rows)
 
     # The models, each tried on that data.
     policy, processor = starting_policy(settings)
@@ -116,7 +116,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
         stage.fill_context(extractors, device)
     size = size_of(policy)._replace(bundled_models=bundled_size)
     return Inputs(
-        settings, splits, why_empty, unextracted, extra_rows, processor, policy.describe(), size, stage, ranker
+        settings, splits, why_empty, unextracted, extra_rows, processor, policy.describe(), size, stage, specs, ranker
     )
 
 

@@ -24,7 +24,7 @@ from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
-from visp_trl.scoring.specs import Spec, parse_specs, unique_names
+from visp_trl.scoring.specs import RunSpecs, Spec, parse_specs, unique_names
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import Settings, Stage
@@ -122,21 +122,17 @@ def load_reward_stage(
 
 
 def check_given_models(
-    settings: Settings,
-    processor: PolicyProcessor,
-    rows: Sequence[Row],
-    specs: Sequence[Sequence[Spec]],
-    stage: RewardStage | None,
+    settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], specs: RunSpecs, stage: RewardStage | None
 ) -> tuple[list[Spec], int]:
     """Try the rewards, rankers and judge that exist already, and warn of held-out rows that they know.
 
-    `specs` are those of `--reward` and of `--ranker`. Returns the ranker, and the bytes of the bundled models.
+    Returns the ranker, and the bytes of the bundled models.
     """
     machine = launch.state().device, settings.mixed_precision
     mixes = [load_existing(parsed, *machine) for parsed in specs]
     for mix in mixes:
         try_mix(mix, processor, rows)
-    ranking_specs, ranking = (specs[1], mixes[1]) if settings.ranker else (specs[0], mixes[0])
+    ranking_specs, ranking = (specs.ranker, mixes[1]) if specs.ranker else (specs.reward, mixes[0])
     ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
     bundled_size = _bundled_size(ranking, asked_filter(settings))
     provenance = rewards_provenance(mixes)

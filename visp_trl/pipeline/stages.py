@@ -100,7 +100,8 @@ def train_ppo(
         else:
             logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(all_rewards)))
         options = _trainer_options(_rl_examples(run), run)
-        policy, reward = policy_after_sft(settings), rewards_of_run(all_rewards, settings)
+        policy = policy_after_sft(settings)
+        reward = rewards_of_run(inputs.specs.reward if run.recipe_rewards is None else all_rewards, settings)
         if run.recipe_rewards:
             recipe.check_independence(reward, settings)
         return PPOTrainer(
@@ -160,6 +161,6 @@ def _with_controls(rows: list[Row], run: Run) -> list[Row]:
         texts = [row["text"] for row in rows]
         ids = processor.tokenize_completions(texts)
         prompts = [processor.prompt(row) for row in rows]
-        first = rewards_of_run(settings.reward[:1], settings)
+        first = rewards_of_run(run.inputs.specs.reward[:1], settings)
         rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
     return with_lengths(rows, settings.seed) if "length" in processor.controls else rows

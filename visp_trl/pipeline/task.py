@@ -11,7 +11,7 @@ from visp_trl.data.task import DEFAULT_TASK, Task, brings_rows, choose_task, loa
 from visp_trl.errors import UserError
 from visp_trl.pipeline.run_record import unheeded_so_far
 from visp_trl.policies.loading import LIMITS, load_processor
-from visp_trl.scoring.specs import parse_spec
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.schema import Settings
 from visp_trl.trainers.rollout import uses_table_pairs
 
@@ -35,7 +35,7 @@ def with_task(settings: Settings) -> tuple[Settings, Task]:
     if settings.written_set != "none" and (settings.prompt_template is not None or not task.bundled_data):
         logger.info("The package's comments and ratings are for its own prompt, so this task goes without them.")
         changes["written_set"] = "none"
-        if any(parse_spec(spec).trained_as == "reader" for spec in settings.ranker):
+        if any(spec.learns_from_bundled_data for spec in parse_specs(settings.ranker)):
             changes["ranker"] = []
     return settings.model_copy(update=changes), task
 
@@ -119,7 +119,7 @@ def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Set
     """Choose the rewards of a run that names none. The settings' and a preset's are for the default task."""
     if task.default_rewards and task.name != DEFAULT_TASK and not on_pairs:
         return settings.model_copy(update={"reward": list(task.default_rewards)})
-    if not (presets := [spec for spec in map(parse_spec, settings.reward) if spec.trains]):
+    if not (presets := [spec for spec in parse_specs(settings.reward) if spec.trains]):
         return settings
     if task.name == DEFAULT_TASK and not on_pairs:
         return settings

@@ -6,7 +6,6 @@ completions are read once for all the pairs among them.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +31,13 @@ from visp_trl.trainers.base import BaseConfig, BaseTrainer
 RewardModel = TextRewardModel | VLMRewardModel
 
 _TEXTS_PER_BATCH = 64
-
-
-@dataclass
-class RewardModelConfig(BaseConfig):
-    center_rewards_coefficient: float = 0.01
+_CENTER_REWARDS_COEFFICIENT = 0.01
 
 
 class RewardModelTrainer(BaseTrainer):
     """Trains by the Bradley-Terry loss. Each comparison has the same weight, however many pairs it holds."""
 
-    def __init__(self, reward_model: RewardModel, args: RewardModelConfig, training: Sequence[Comparison]) -> None:
+    def __init__(self, reward_model: RewardModel, args: BaseConfig, training: Sequence[Comparison]) -> None:
         super().__init__(reward_model.model, args, train_dataset=training, data_collator=_collate)
         self.reward_model = reward_model
 
@@ -57,7 +52,7 @@ class RewardModelTrainer(BaseTrainer):
         sizes, losses = [len(comparison.rows) for comparison in comparisons], []
         for comparison, its_scores in zip(comparisons, scores.split(sizes), strict=True):
             chosen, rejected = its_scores[torch.tensor(comparison.pairs)].unbind(1)
-            losses.append(preference_loss(chosen, rejected, self.args.center_rewards_coefficient))
+            losses.append(preference_loss(chosen, rejected, _CENTER_REWARDS_COEFFICIENT))
         return torch.stack(losses).mean()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -105,10 +100,10 @@ def check_lengths(reward_model: RewardModel, rows: Sequence[Row], max_length: in
         )
 
 
-def trainer_config(settings: RewardTrainingSettings, device: torch.device, precision: str) -> RewardModelConfig:
+def trainer_config(settings: RewardTrainingSettings, device: torch.device, precision: str) -> BaseConfig:
     """The trainer's arguments, from settings whose defaults are filled in."""
     shared = {"learning_rate", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed"}
-    return RewardModelConfig(
+    return BaseConfig(
         output_dir=str(settings.output_dir),
         **settings.model_dump(include=shared),
         warmup_steps=0.1,

@@ -22,6 +22,7 @@ class LinearProbeReward(VLMReward):
 
     trains = "after_sft"
     trained_as = "reader"
+    learns_from_bundled_data = True
     stage = "sarcasm.linear_probe:LinearProbeStage"
     untrained_message = "`reader` is learnt by a run, such as --config photos. Give that run's reward folder."
 

@@ -56,14 +56,18 @@ class Reward(ABC):
     """Whether its name means this reward even where the user has a file or a folder of that name."""
 
     trains: ClassVar[TrainingTime | None] = None
-    """When a run trains it, where its SPEC names no model. The next three matter only then."""
+    """When a run trains it, where its SPEC names no model. The next four matter only then."""
     trained_as: ClassVar[str | None] = None
     """The name of the model that the run trains. Several kinds may share one."""
     stage: ClassVar[str]
     """The `RewardStage` that trains it, as "module:Class", so that scoring imports no training code."""
     untrained_message: ClassVar[str]
     """For a user who names it where there is no trained model."""
+    learns_from_bundled_data: ClassVar[bool] = False
+    """Whether it is trained on the ratings of a `--written_set`, and so cannot be without one."""
 
+    is_detector: ClassVar[bool] = False
+    """Whether it is the task's detector: the model that `--detector` names, which a report uses as a metric."""
     is_user_code: ClassVar[bool] = False
     """Such code is never saved with a model, since loading one must run no code."""
     groups_by_image: ClassVar[bool] = False
@@ -214,6 +218,11 @@ def hash_weights(named_weights: Iterable[tuple[str, Tensor]]) -> str:
     for _, weight in sorted(named_weights):
         hashed.update(weight.detach().flatten()[:_HASHED_VALUES_PER_WEIGHT].float().cpu().numpy().tobytes())
     return hashed.hexdigest()[:32]
+
+
+def is_hash_of_weights(identity: str) -> bool:
+    """Whether a reward model's identity may be a `hash_weights`. One that is hashed otherwise may have a prefix."""
+    return identity.isalnum()
 
 
 def weights_size(model: nn.Module) -> int:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
 from visp_trl.scoring import registry
 from visp_trl.scoring.reward import Reward, TrainingTime
 from visp_trl.settings.reward_options import JUDGE, Options, RewardOptions
+from visp_trl.settings.schema import Settings
 
 PLUGIN_FOLDER = Path("rewards")
 
@@ -43,10 +45,33 @@ class Spec:
         """The name of the model that the run trains for this reward."""
         return self.reward_class.trained_as if self.reward_class and self.trains else None
 
+    @property
+    def trains_detector(self) -> bool:
+        return bool(self.trains and self.reward_class and self.reward_class.is_detector)
+
+    @property
+    def learns_from_bundled_data(self) -> bool:
+        return bool(self.trains and self.reward_class and self.reward_class.learns_from_bundled_data)
+
     def with_trained(self, folder: str | Path) -> str:
         """As text, with the model in `folder` in place of the one that the run would train."""
         prefix = f"{self.name}:" if self.reward_class and self.reward_class.takes_model else ""
         return f"{f'{prefix}{folder}' if self.trains else self.source}={self.weight}"
+
+
+class RunSpecs(NamedTuple):
+    """The SPECs of a run's `--reward` and `--ranker`, each with its options. An open run has them as `inputs.specs`."""
+
+    reward: list[Spec]
+    ranker: list[Spec]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(*(parse_specs(texts, settings.reward_options) for texts in (settings.reward, settings.ranker)))
+
+    @property
+    def both(self) -> list[Spec]:
+        return [*self.reward, *self.ranker]
 
 
 def parse_specs(texts: Sequence[str], options: RewardOptions | None = None) -> list[Spec]:

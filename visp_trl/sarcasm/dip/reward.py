@@ -32,6 +32,7 @@ class DIPReward(ModelReward):
     kind = "dip"
     takes_model = False
     is_reserved = True
+    is_detector = True
     trains = "before_sft"
     trained_as = "dip"
     stage = "sarcasm.dip.stage:DIPStage"
