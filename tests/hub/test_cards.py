@@ -7,8 +7,7 @@ from tiny_models import tiny_policy
 
 from visp_trl import load_settings
 from visp_trl.data.rows import OTHER_TEXTS
-from visp_trl.hub.card_data import training_data
-from visp_trl.hub.cards import policy_card
+from visp_trl.hub.cards import data_sentences, policy_card
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.loading import policy_summary
 from visp_trl.scoring.ranker import SavedReward
@@ -29,7 +28,7 @@ from visp_trl.scoring.ranker import SavedReward
     ],
 )
 def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):
-    told = training_data(load_settings("vlm", **flags), [row] * 3)
+    told = " ".join(data_sentences(load_settings("vlm", **flags), [row] * 3))
     assert said in told and unsaid not in told and "model-labelled ratings" in told
 
 

@@ -98,6 +98,14 @@ class LazyImage(Image.Image):
         return getattr(loaded, name)
 
 
+def jpeg_thumbnail(source: ImageLike, side: int, quality: int = 75) -> bytes:
+    """The image as a JPEG file that fits in a square of `side` pixels."""
+    image, content = load_image(source), io.BytesIO()
+    image.thumbnail((side, side))
+    image.save(content, "JPEG", quality=quality)
+    return content.getvalue()
+
+
 def pixel_digest(image: Image.Image) -> str:
     """A hash that is equal for images with the same size and pixels."""
     content = hashlib.sha256(repr((image.mode, image.size)).encode())

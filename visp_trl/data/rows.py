@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from visp_trl.data.images import image_problem
 from visp_trl.data.listing import listed
-from visp_trl.data.tables.cells import MAX_CELL_LENGTH, cell_text, fold, is_blank, plain_spaces, trimmed
+from visp_trl.data.tables.cells import MAX_CELL_LENGTH, as_text, cell_text, fold, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record
 from visp_trl.data.tables.user_split import SPLIT_NAMES, has_split
 from visp_trl.errors import UserError
@@ -134,3 +135,13 @@ def object_names(cell: str) -> list[str] | str:
     if re.search(r"[{\[]", names) or re.fullmatch(r"[\d\s.,-]+", names):
         return cell
     return [name for piece in _BETWEEN_NAMES.split(names) if (name := piece.strip(" '\"").strip())]
+
+
+def column(rows: Sequence[Row], name: str) -> list[str]:
+    """The text of each row's cell, or "" where it has none."""
+    return [as_text(row.get(name)) for row in rows]
+
+
+def having(rows: Sequence[Row], name: str) -> np.ndarray:
+    """A mask of the rows whose cell is not empty."""
+    return np.array([bool(cell) for cell in column(rows, name)], bool)

@@ -84,6 +84,8 @@ class Task:
 
     fixed_sentence: ClassVar[str] = "A photo of an everyday scene."
     """The trivial baseline that gives one completion for every image."""
+    baseline_descriptions: ClassVar[Mapping[str, str]] = {}
+    """By name, what each baseline of the task's own gives, in a report's words."""
     terms: ClassVar[Mapping[str, Term]] = {}
     """Glossary entries for the task's metrics, and for shared metrics that mean something else in this task."""
     judged_quality: ClassVar[str] = "its class"
@@ -91,6 +93,8 @@ class Task:
     no_judge_advice: ClassVar[str] = "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
     expects_judge: ClassVar[bool] = False
     """Whether a model card says so if no judge was run."""
+    reward_stage_title: ClassVar[str] = "Reward model"
+    """The title of a report's training curve for the reward model that a run trains."""
     page_title: ClassVar[str] = "Comments on a picture"
     """The heading of `visp serve`'s page, where the prompt is the task's own and no template."""
     card_title: ClassVar[str] = "Text for images"
@@ -151,6 +155,10 @@ class Task:
     def card_summary(self, needs_target: bool) -> str:
         """The first paragraph of a model card."""
         return "This model writes a text for an image. It was trained with visp-trl."
+
+    def card_data_notes(self, settings: Settings) -> list[str]:
+        """A model card's sentences on `--extra_text` and on bundled ratings. By default, the default task's."""
+        return load_task().card_data_notes(settings)
 
     def card_models_note(self, repos: Collection[str | None]) -> str:
         """What a model card remarks on the Hub repositories that a ViSP policy was built from, if anything."""

@@ -5,22 +5,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, column, having
 from visp_trl.data.task import Task
 from visp_trl.data.text import words
-from visp_trl.evaluation.columns import column, having
 
 if TYPE_CHECKING:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
 BASELINES = {
     "echo": "the target alone",
-    "template": "one fixed sentence around the target",
     "fixed": "one sentence for every picture",
     "nearest": "the training comment with the most similar target",
     "typical": "the most typical training comment, for every picture",
 }
-"""What each built-in baseline gives, in a report's words."""
+"""What each shared baseline gives, in a report's words."""
 
 _COSINES_AT_ONCE = 2**20
 
@@ -44,11 +42,6 @@ def trivial_baselines(rows: Sequence[Row], training: Sequence[Row], task: Task) 
         else:
             baselines["typical"] = [_typical(column(referenced, "text"))] * len(rows)
     return baselines
-
-
-def describe_baseline(name: str) -> str:
-    """What a baseline gives, in a report's words."""
-    return BASELINES.get(name, "a baseline of the task")
 
 
 def _nearest(rows: Sequence[Row], training: Sequence[Row]) -> list[str]:

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from visp_trl.data.leaks.near_duplicates import is_short
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, column, having
 from visp_trl.data.text import ngrams, text_key, words
-from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.statistics import MetricStats, Values, mean, ratio
 
 IMPLEMENTATIONS = {

@@ -16,15 +16,8 @@ from visp_trl.evaluation.statistics import MetricStats, mean, needing
 _INSTALL = "Install a Java runtime, such as Debian's default-jre-headless."
 # The program reads its own numbers back by the machine's locale, and fails where that has decimal commas.
 # pycocoevalcap's wrapper takes no options for Java, and hangs once the program has failed.
-_JAVA_OPTIONS = [
-    "-Xmx2G",
-    "-Dfile.encoding=UTF-8",
-    *(
-        f"-Duser.{name}{use}={value}"
-        for name, value in (("language", "en"), ("country", "US"))
-        for use in ("", ".format")
-    ),
-]
+_LOCALE = ["-Duser.language=en", "-Duser.language.format=en", "-Duser.country=US", "-Duser.country.format=US"]
+_JAVA_OPTIONS = ["-Xmx2G", "-Dfile.encoding=UTF-8", *_LOCALE]
 
 
 class MeteorScorer:

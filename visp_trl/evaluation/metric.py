@@ -41,11 +41,8 @@ class SarcasmMetrics(evaluate.Metric):
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, **options: Any) -> None:
         """Add predictions and references, for a later `compute`."""
-        super().add_batch(
-            predictions=[_cleaned(text) for text in predictions],
-            references=[_cleaned(text) for text in references],
-            **options,
-        )
+        predictions, references = list(map(_cleaned, predictions)), list(map(_cleaned, references))
+        super().add_batch(predictions=predictions, references=references, **options)
 
     def add(self, *, prediction: str | None = None, reference: str | None = None, **options: Any) -> None:
         """Add one prediction and its reference."""

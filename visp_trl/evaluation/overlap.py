@@ -28,9 +28,8 @@ def overlap_metrics(texts: Sequence[str], references: Sequence[str]) -> dict[str
 
     hypotheses, truths = _coco_layout(texts), _coco_layout(references)
     counts = [cook_test(hypotheses[index][0], cook_refs(truths[index]), eff="closest") for index in hypotheses]
-    statistics = np.array(
-        [[count["testlen"], count["reflen"], *count["correct"], *count["guess"]] for count in counts], float
-    )
+    by_row = [[count["testlen"], count["reflen"], *count["correct"], *count["guess"]] for count in counts]
+    statistics = np.array(by_row, float)
     lengths = statistics[:, 1]
     metrics = {f"bleu{n}": needing(MetricStats(statistics, partial(_bleu, n)), lengths >= n) for n in range(1, 5)}
     scorer = RougeScorer(list(_ROUGE_ORDERS), tokenizer=_RougeTokenizer(references))
@@ -55,11 +54,10 @@ class _RougeTokenizer:
         self.is_english = sum(is_ascii) >= _ENGLISH_ASCII_SHARE * len(is_ascii)
 
     def tokenize(self, text: str) -> list[str]:
-        return [
-            token
-            for word in text.split()
-            for token in (re.findall("[a-z0-9]+", word) if self.is_english and is_latin(word) else [word])
-        ]
+        tokens = []
+        for word in text.split():
+            tokens += re.findall("[a-z0-9]+", word) if self.is_english and is_latin(word) else [word]
+        return tokens
 
 
 def _coco_layout(texts: Sequence[str]) -> dict[int, list[str]]:

@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, column, having
 from visp_trl.data.task import Metric, Task, load_task
 from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
-from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.meteor import MeteorScorer
 from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known

@@ -1,16 +1,16 @@
 """Model cards. They hold settings and figures, and no example, path or token."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 from huggingface_hub import ModelCardData
 
-from visp_trl.data.rows import Row
-from visp_trl.data.task import Task, reported_task
+from visp_trl.data.examples import PAIR
+from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.data.task import DEFAULT_TASK, load_task, reported_task
 from visp_trl.evaluation.glossary import DETECTOR
-from visp_trl.hub.card_data import training_data
 from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
@@ -24,6 +24,7 @@ from visp_trl.settings.schema import HubSettings, Settings
 
 MODEL_PLACEHOLDER = "path/to/model"
 """Stands for the model in a card's examples, until an upload puts in its Hub id."""
+DEMO_SET = "the synthetic demo set: model-written comments on pictures drawn by code"
 
 _PRIVATE = {"output_dir", "overwrite_output_dir", "report_to", *HubSettings.model_fields}
 _WITHHOLDS = (
@@ -71,8 +72,10 @@ def policy_card(
         shown = {name: value for name, value in shown.items() if not name.startswith(f"{DETECTOR}_")}
     return _join(
         _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
-        *_introduction(processor, task),
-        training_data(settings, training),
+        f"# {task.card_title}",
+        task.card_summary(processor.needs_target),
+        "" if processor.prompt_template is None else f"Its prompt is:\n\n{_block(processor.prompt_template, 'text')}",
+        " ".join(data_sentences(settings, training)),
         "## Use",
         *_stock_usage(policy.stock_usage),
         _block(usage, "python"),
@@ -138,10 +141,26 @@ def scorer_card(
     )
 
 
-def _introduction(processor: PolicyProcessor, task: Task) -> list[str]:
-    template = processor.prompt_template
-    prompt = [] if template is None else ["Its prompt is:", _block(template, "text")]
-    return [f"# {task.card_title}", task.card_summary(processor.needs_target), *prompt]
+def data_sentences(settings: Settings, training: Sequence[Row]) -> Iterator[str]:
+    """What a policy learnt from. It goes by the rows, as bundled data that the settings name may not fit."""
+    task = load_task(settings.task or DEFAULT_TASK)
+    has_sft = not (settings.sft.skipped or settings.sft_model)
+    if settings.sft_model:
+        yield "It started from a policy that was trained earlier, whose data this card does not describe."
+    from_table = [row for row in training if row.get(OTHER_TEXTS) is None]
+    if bundled := len(training) - len(from_table):
+        yield f"It was trained on {bundled} posts of {task.bundled_data[settings.written_set].description}."
+    if from_table and settings.data is None:
+        yield f"It was trained on {len(from_table)} posts of {DEMO_SET}."
+    elif from_table:
+        yield f"It was trained on {len(from_table)} posts of its maker's table, which is not part of this model."
+    if not has_sft and (settings.ppo.skipped or not settings.ppo.ce_weight):
+        yield "This run taught it no reference comment."
+    elif settings.data and any(row.get("text") for row in from_table):
+        yield "It learnt that table's own comments."
+    if settings.rl_algorithm.takes_pairs and not settings.ppo.skipped and any(row.get(PAIR[0]) for row in from_table):
+        yield "It learnt that table's pairs of a chosen and a rejected comment."
+    yield from task.card_data_notes(settings)
 
 
 def _example_arguments(processor: PolicyProcessor) -> str:

@@ -1,6 +1,5 @@
 """One run's view of a repository on the Hub: what it may replace there, and the commit that does it."""
 
-import hashlib
 import json
 import logging
 import re
@@ -13,7 +12,7 @@ from visp_trl.errors import UserError, first_line
 from visp_trl.hub.files import RUN_MARK, is_listed
 from visp_trl.hub.retrying import retried
 from visp_trl.settings.schema import HubSettings
-from visp_trl.storage import read_json
+from visp_trl.storage import file_digest, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -138,9 +137,4 @@ def _is_in(folder: Path | None, file: RepoFile) -> bool:
     if not folder or not file.lfs:
         return False
     alike = (path for path in folder.rglob(Path(file.path).name) if path.stat().st_size == file.size)
-    return any(_sha256(path) == file.lfs.sha256 for path in alike)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return any(file.lfs.sha256.startswith(file_digest(path)) for path in alike)  # the start of its SHA-256

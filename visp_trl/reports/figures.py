@@ -8,11 +8,11 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.leaks.left_out import known
 from visp_trl.data.leaks.near_duplicates import completion_key
+from visp_trl.data.rows import column, having
 from visp_trl.data.task import Task
 from visp_trl.data.text import words
 from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.cheating import warnings_for
-from visp_trl.evaluation.columns import column, having
 from visp_trl.evaluation.diversity import variety
 from visp_trl.evaluation.glossary import DETECTOR, glossary, why_undefined
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers

@@ -77,11 +77,8 @@ def dependent_metrics(
     if all(identity.startswith(f"{DETECTOR}-") for identity in rewards):  # no metric below has such a model
         return dependent
     for name, (load, setting, metrics) in _METRIC_MODELS.items():
-        model = getattr(settings, setting)
-        with suppress(UserError):  # what does not load as a reward was not one
-            if (
-                name not in settings.skip_metrics
-                and hash_weights(load(model, _CPU, "no").model.named_parameters()) in rewards
-            ):
-                dependent |= dict.fromkeys(metrics, _WHY)
+        if name not in settings.skip_metrics:
+            with suppress(UserError):  # what does not load as a reward was not one
+                if hash_weights(load(getattr(settings, setting), _CPU, "no").model.named_parameters()) in rewards:
+                    dependent |= dict.fromkeys(metrics, _WHY)
     return dependent

@@ -12,9 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from visp_trl.data.images import load_image
+from visp_trl.data.images import jpeg_thumbnail
 from visp_trl.data.prompt_templates import template_fields
-from visp_trl.evaluation.baselines import describe_baseline
 from visp_trl.evaluation.glossary import task_metrics
 from visp_trl.generation.selection import Candidate, Candidates
 from visp_trl.reports.figures import Measurements
@@ -25,8 +24,7 @@ from visp_trl.reports.summary import caveats, shown_warnings, synthetic_warning
 from visp_trl.reports.verdict import number, outcome_of
 
 _GALLERY_SIZE = 24
-_THUMBNAIL = (448, 448)
-_STAGE_TITLES = {"reward": "DIP", "sft": "Supervised fine-tuning"}
+_THUMBNAIL_SIDE = 448
 _CURVES = {
     ("reward", "loss"): "Loss",
     ("sft", "loss"): "Loss",
@@ -51,7 +49,7 @@ class GalleryEntry(NamedTuple):
 
 
 class Plot(NamedTuple):
-    """Each plot is a separate image, so that they stack on a narrow screen."""
+    """One plot as a PNG file. They are separate images, so that they stack on a narrow screen."""
 
     description: str
     png: bytes
@@ -66,10 +64,9 @@ def render_page(report: Report, measured: Measurements, gallery: Sequence[Galler
         warnings=shown_warnings(report),
         synthetic_warning=synthetic_warning(report),
         caveats=caveats(report),
-        describe_baseline=describe_baseline,
         outcome_of=outcome_of,
         distributions=list(_distributions(report, measured)),
-        curves=list(_curves(log, report.algorithm)) if log and log.exists() else [],
+        curves=list(_curves(report, log)) if log and log.exists() else [],
         gallery=gallery,
     )
 
@@ -90,19 +87,12 @@ def gallery_entries(
         ]
         yield GalleryEntry(
             id=row["id"],
-            jpeg=_thumbnail(row["image"]),
+            jpeg=jpeg_thumbnail(row["image"], _THUMBNAIL_SIDE),
             prompt_fields={name: screen(str(row[name])) for name in fields if row.get(name) not in (None, "", [])},
             completion=best_shown(shown[index]) if report.policy else screen(completion),
             others=[(label, screen(text)) for label, text in others],
             candidates=shown[index] if report.policy else [],
         )
-
-
-def _thumbnail(path: str) -> bytes:
-    image, buffer = load_image(path), io.BytesIO()
-    image.thumbnail(_THUMBNAIL)
-    image.save(buffer, "JPEG")
-    return buffer.getvalue()
 
 
 def _distributions(report: Report, measured: Measurements) -> Iterator[Plot]:
@@ -121,12 +111,13 @@ def _distributions(report: Report, measured: Measurements) -> Iterator[Plot]:
             yield Plot(f"Posts by {name}", _png(figure))
 
 
-def _curves(log: Path, algorithm: str | None) -> Iterator[Plot]:
+def _curves(report: Report, log: Path) -> Iterator[Plot]:
+    titles = {"reward": report.task.reward_stage_title, "sft": "Supervised fine-tuning", "ppo": report.algorithm}
     lines = [json.loads(line) for line in log.read_bytes().split(b"\n")[:-1]]
     for (stage, key), label in _CURVES.items():
         points = [(line["step"], line[key]) for line in lines if line["stage"] == stage and line.get(key) is not None]
         if points:
-            title = _STAGE_TITLES.get(stage) or algorithm or "Second stage"
+            title = titles[stage] or "Second stage"
             figure, axes = _figure("Optimizer step", label)
             axes.plot(*zip(*points, strict=True), marker=".")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

@@ -13,6 +13,7 @@ from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import cell_text, id_key, is_blank, plain_spaces, trimmed
 from visp_trl.data.tables.reading import Record, read_table
+from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.baselines import BASELINES
 from visp_trl.generation.selection import Candidates
@@ -23,8 +24,6 @@ from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.storage import json_lines, read_json, write_text
 
 logger = logging.getLogger(__name__)
-
-_RESERVED = (*BASELINES, REFERENCES)
 
 
 def write_predictions(path: Path, rows: Sequence[Row], shown: Sequence[Candidates]) -> None:
@@ -52,12 +51,12 @@ def read_systems(paths: Sequence[Path], scored: ScoredRows) -> tuple[ScoredRows,
 
 def _by_system_name(paths: Sequence[Path]) -> dict[str, Path]:
     """A system is named after its file, and after its folder too if files share a name."""
-    stems = [path.stem for path in paths]
-    names = [
-        path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}" for path in paths
-    ]
-    names = unique_names([f"{name} (file)" if name in _RESERVED else name for name in names])
-    return dict(zip(names, paths, strict=True))
+    stems, reserved = [path.stem for path in paths], {*BASELINES, *load_task().baseline_descriptions, REFERENCES}
+    names = []
+    for path in paths:
+        name = path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}"
+        names.append(f"{name} (file)" if name in reserved else name)
+    return dict(zip(unique_names(names), paths, strict=True))
 
 
 def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] = ()) -> list[str]:

@@ -12,9 +12,8 @@ import numpy as np
 from visp_trl import launch
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, having
 from visp_trl.data.task import Task, load_task, reported_task
-from visp_trl.evaluation.columns import having
 from visp_trl.evaluation.diversity import sample_metrics
 from visp_trl.evaluation.scorers import detector_in
 from visp_trl.evaluation.statistics import Values, reward_lead

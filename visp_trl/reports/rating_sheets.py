@@ -11,7 +11,7 @@ from openpyxl.drawing.image import Image as SheetImage
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
-from visp_trl.data.images import load_image
+from visp_trl.data.images import jpeg_thumbnail
 from visp_trl.data.rows import Row
 from visp_trl.data.spelling import natural_spelling
 from visp_trl.errors import UserError
@@ -86,10 +86,8 @@ def _workbook(items: Mapping[str, tuple[Row, str]]) -> Workbook:
             cell = sheet[f"{column}{number}"]
             cell.value, cell.alignment = ILLEGAL_CHARACTERS_RE.sub(" ", text), Alignment(wrap_text=True, vertical="top")
             cell.data_type, cell.number_format = "s", "@"  # or a completion that starts with = would be a formula
-        image, buffer = load_image(row["image"]), io.BytesIO()
-        image.thumbnail((_IMAGE_PIXELS, _IMAGE_PIXELS))
-        image.save(buffer, "JPEG")
-        sheet.add_image(SheetImage(buffer), f"B{number}")
+        image = SheetImage(io.BytesIO(jpeg_thumbnail(row["image"], _IMAGE_PIXELS)))
+        sheet.add_image(image, f"B{number}")
         sheet.row_dimensions[number].height = (max(image.height, 100) + 8) * _POINTS_PER_PIXEL
     scale = DataValidation(type="list", formula1=f'"{",".join(map(str, SCALE))}"', showErrorMessage=True)
     scale.add(f"E3:H{len(items) + 2}")

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from visp_trl.data.leaks.left_out import LeftOut
 from visp_trl.data.task import DEFAULT_TASK, NEITHER, Task, Term, load_task
+from visp_trl.evaluation.baselines import BASELINES
 from visp_trl.evaluation.glossary import glossary, headline_metrics
 from visp_trl.evaluation.statistics import Difference, Interval, RewardLead, Values
 from visp_trl.storage import write_json
@@ -21,6 +22,7 @@ REFERENCES = "references"
 SHUFFLED = "shuffled images"
 """The system of a model's completions when each example has another's image."""
 
+Topic = Literal["floor", "system", "second stage", "reward", "picture", "variety", "evidence"]
 Tone = Literal["good", "bad", "mixed", "unclear", "note"]
 StageResults = dict[str, dict[str, Any]]
 """The result file of each finished stage, by the name of its folder."""
@@ -29,7 +31,7 @@ StageResults = dict[str, dict[str, Any]]
 class Finding(BaseModel):
     """One sentence of the verdict, and the figures that it rests on."""
 
-    about: Literal["floor", "system", "second stage", "reward", "picture", "variety", "evidence"]
+    about: Topic
     tone: Tone
     claim: str
     figures: str
@@ -198,12 +200,12 @@ class Report(Metadata, Scores):
     @property
     def headline(self) -> list[str]:
         """The metrics by which systems are compared. None has a model that is also a reward or the ranker."""
-        computed = {metric for values in self.all_values.values() for metric in values}
-        return [
-            metric
-            for metric in headline_metrics(self.task)
-            if metric in computed and metric not in self.not_independent
-        ]
+        usable = {metric for values in self.all_values.values() for metric in values} - self.not_independent.keys()
+        return [metric for metric in headline_metrics(self.task) if metric in usable]
+
+    def describe_baseline(self, name: str) -> str:
+        """What one of the trivial baselines gives."""
+        return BASELINES.get(name) or self.task.baseline_descriptions.get(name, "a baseline of the task")
 
     def save(self, folder: Path) -> None:
         """Write `report.json` in `folder`."""

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from visp_trl.data.task import HIGHER
-from visp_trl.evaluation.baselines import describe_baseline
 from visp_trl.evaluation.glossary import task_metrics
 from visp_trl.evaluation.statistics import Difference, direction
-from visp_trl.reports.report import SHUFFLED, Finding, Report, RewardLeads, Tone
+from visp_trl.reports.report import SHUFFLED, Finding, Report, RewardLeads, Tone, Topic
 
 # A bootstrap of fewer examples gives intervals that are far too narrow.
 MIN_EXAMPLES = 10
@@ -52,10 +51,10 @@ class _Comparison(NamedTuple):
     """Their names, by outcome."""
     figures: str
 
-    @property
-    def tone(self) -> Tone:
+    def finding(self, about: Topic, claim: str) -> Finding:
         wins, loses = bool(self.metrics[WIN]), bool(self.metrics[LOSS])
-        return "mixed" if wins and loses else _TONES[wins - loses]
+        tone: Tone = "mixed" if wins and loses else _TONES[wins - loses]
+        return Finding(about=about, tone=tone, claim=claim, figures=self.figures)
 
     def phrase(self, win: str, loss: str, tie: str) -> str:
         verbs = {WIN: win, LOSS: loss, TIE: tie}
@@ -63,7 +62,7 @@ class _Comparison(NamedTuple):
 
 
 def _against_others(report: Report) -> Iterator[Finding]:
-    rivals = {name: f"the {name} floor ({describe_baseline(name)})" for name in report.floors}
+    rivals = {name: f"the {name} floor ({report.describe_baseline(name)})" for name in report.floors}
     if not report.policy:  # beside a model, the other systems are its variants
         rivals |= {name: name for name in report.systems if name != report.subject}
     for name, label in rivals.items():
@@ -71,19 +70,14 @@ def _against_others(report: Report) -> Iterator[Finding]:
         if name == "echo":  # nothing is closer to the target than the target
             differences.pop("target_relevance", None)
         if compared := _compare(report, differences):
-            yield Finding(
-                about="floor" if name in report.floors else "system",
-                tone=compared.tone,
-                claim=f"Against {label}, it {compared.phrase('wins on', 'loses on', 'ties on')}.",
-                figures=compared.figures,
-            )
+            claim = f"Against {label}, it {compared.phrase('wins on', 'loses on', 'ties on')}."
+            yield compared.finding("floor" if name in report.floors else "system", claim)
 
 
 def _on_rl_stage(report: Report) -> Iterator[Finding]:
     if (stage := report.second_stage) and (compared := _compare(report, stage.differences)):
         effect = compared.phrase("improved", "worsened", "did not clearly change")
-        claim = f"For one unranked sample, {stage.name} {effect}."
-        yield Finding(about="second stage", tone=compared.tone, claim=claim, figures=compared.figures)
+        yield compared.finding("second stage", f"For one unranked sample, {stage.name} {effect}.")
 
 
 def _on_reward(report: Report, leads: RewardLeads) -> Iterator[Finding]:

@@ -40,6 +40,7 @@ class Sarcasm(Task):
     hides_answers = True  # a meme often shows its own comment, and a model would score well by copying it
 
     fixed_sentence = "Oh great, just what I needed today."
+    baseline_descriptions: ClassVar[Mapping[str, str]] = {"template": "one fixed sentence around the target"}
     terms: ClassVar[Mapping[str, Term]] = {
         "dip": Term(
             "DIP score", "How likely the DIP detector finds it that picture and comment are sarcastic.", HIGHER
@@ -51,6 +52,7 @@ class Sarcasm(Task):
     judged_quality = "irony"
     no_judge_advice = "Train one with `visp train-judge`, and pass it, or any text classifier, as --judge."
     expects_judge = True
+    reward_stage_title = "DIP"
     page_title = "Sarcastic comments"
     card_title = "Sarcastic comments on images"
     card_tags = ("sarcasm-generation",)
@@ -108,6 +110,16 @@ class Sarcasm(Task):
             "It was trained with visp-trl, which implements "
             '"ViSP: A PPO-Driven Framework for Sarcasm Generation with Contrastive Learning".'
         )
+
+    def card_data_notes(self, settings: Settings) -> list[str]:
+        from visp_trl.scoring.specs import parse_spec  # here, so that choosing a task stays quick
+
+        notes = []
+        if settings.extra_text and not (settings.sft.skipped or settings.sft_model):
+            notes.append("It also learnt further texts of its maker's, each on a borrowed picture.")
+        if any(parse_spec(spec).trained_as == "reader" for spec in settings.reward + settings.ranker):
+            notes.append("Its `reader` reward was learnt from model-labelled ratings that come with visp-trl.")
+        return notes
 
     def card_models_note(self, repos: Collection[str | None]) -> str:
         if set(repos) == _PAPERS_MODELS:

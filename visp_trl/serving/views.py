@@ -1,14 +1,13 @@
 """The page's own HTML, scripts and images. The templates escape all that they are given."""
 
 import base64
-import io
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from visp_trl.data.images import load_image
+from visp_trl.data.images import jpeg_thumbnail
 
 _TEMPLATES = Environment(
     loader=PackageLoader("visp_trl.serving", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -45,7 +44,4 @@ def asset(name: str) -> str:
 
 def preview(path: Path, side: int) -> str:
     """A thumbnail of the image as the model gets it, as a data URL that any browser shows."""
-    image, content = load_image(path), io.BytesIO()
-    image.thumbnail((side, side))
-    image.save(content, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg_thumbnail(path, side, quality=85)).decode()}"

@@ -1,7 +1,6 @@
 """What a run says of the detector that it has trained: a line of its summary, and a card."""
 
-from visp_trl.hub.card_data import DEMO_SET
-from visp_trl.hub.cards import public_settings, scorer_card, yaml_block
+from visp_trl.hub.cards import DEMO_SET, public_settings, scorer_card, yaml_block
 from visp_trl.settings.schema import Settings
 
 
