@@ -175,7 +175,8 @@ def test_reference_metrics_are_on_the_posts_that_have_one(posts, photos, tmp_pat
 
 def test_a_judge_is_compared_on_the_comments_that_it_rated(photos, tmp_path, monkeypatch):
     ratings = {"fine": 0.75, "odd": None, "A photo of an everyday scene.": 0.25}
-    judge = Mock(LLMJudge, on_rows=lambda rows, texts: [ratings[text] for text in texts], describe=lambda: "a stand-in")
+    judge = Mock(LLMJudge, on_rows=lambda rows, texts: [ratings[text] for text in texts], tokenizer=None)
+    judge.describe.return_value = "a stand-in"
     monkeypatch.setattr(scorers, "load_judge", lambda *_: judge)
     report = reported({"mine": ["fine"] * 11 + ["odd"]}, photos, tmp_path, judge="llm_judge:any")
     assert (report.metrics["judge"], report.metrics["judge_unparsed"]) == approx((0.75, 1 / 12))

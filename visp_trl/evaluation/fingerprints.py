@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
-from visp_trl.scoring.specs import parse_spec, parse_specs
+from visp_trl.scoring.specs import RunSpecs, parse_spec
 from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, withholds
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import JUDGE, deciding
@@ -21,29 +21,29 @@ def report_settings(settings: Settings) -> dict[str, Any]:
     return asked
 
 
-def completions_key(settings: Settings, ids: list[str], reward: WeightedSum | None) -> str:
+def completions_key(settings: Settings, specs: RunSpecs, ids: list[str], reward: WeightedSum | None) -> str:
     """Hash what may change the completions of a run whose folder accepts these settings."""
     names = [part.name for part in reward.rewards] if reward else []
-    return digest(_model_and_rewards(settings), names, ids, settings.mixed_precision)
+    return digest(_model_and_rewards(settings, specs), names, ids, settings.mixed_precision)
 
 
-def made_with(settings: Settings) -> str:
+def made_with(settings: Settings, specs: RunSpecs) -> str:
     """Hash what may change a report though its settings stay the same."""
     model = settings.folder / "model"
     metric_models = [getattr(settings, f"{name}_model") for name in ("sentence", "incongruity", "toxicity")]
     judge_options = settings.reward_options.get(JUDGE, {})
     return digest(
-        _model_and_rewards(settings),
+        _model_and_rewards(settings, specs),
         settings.judge and fingerprint(replace(parse_spec(settings.judge), options=judge_options)),
         [fingerprint(name) for name in metric_models if Path(name).is_dir()],
         withholds(model) and _weights_in(model / FILTER_FOLDER) | {"withholds": True},
     )
 
 
-def _model_and_rewards(settings: Settings) -> list[Any]:
-    model, options = settings.folder / "model", settings.reward_options
+def _model_and_rewards(settings: Settings, specs: RunSpecs) -> list[Any]:
+    model = settings.folder / "model"
     weights = {name: hashed for name, hashed in _weights_in(model).items() if not name.startswith(FILTER_FOLDER)}
-    return [weights, *(files_of_rewards(parse_specs(specs, options)) for specs in (settings.reward, settings.ranker))]
+    return [weights, files_of_rewards(specs.reward), files_of_rewards(specs.ranker)]
 
 
 def _weights_in(folder: Path) -> dict[str, Any]:

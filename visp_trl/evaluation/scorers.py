@@ -4,35 +4,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import compress
-from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from visp_trl.data.rows import Row, column, having
 from visp_trl.data.task import Metric, Task, load_task
-from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
-from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.meteor import MeteorScorer
 from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
 from visp_trl.models.embedders import ImageTextEmbedder
 from visp_trl.models.pretrained import loading, locate, public_name
-from visp_trl.scoring.builtin.classifier import TextClassifier, ToxicityClassifier
-from visp_trl.scoring.llm.judge import LLMJudge
-from visp_trl.scoring.loading import load_judge
-from visp_trl.scoring.registry import reward_class
+from visp_trl.scoring.builtin.classifier import ToxicityClassifier
+from visp_trl.scoring.loading import Judge, load_judge
+from visp_trl.scoring.registry import REWARDS, reward_class
 from visp_trl.scoring.reward import ModelReward
 from visp_trl.scoring.weighted_sum import WeightedSum
-from visp_trl.settings.reward_options import JUDGE
 from visp_trl.settings.schema import ReportSettings
-from visp_trl.storage import read_json
 
 Scorer = Callable[[Sequence[str]], dict[str, MetricStats]]
 """Takes one completion for each row, and returns one or more metrics by key."""
 
-JUDGE_RESULT = "judge.json"
 NEED_A_REFERENCE = {*overlap.IMPLEMENTATIONS, "meteor", "sent_bert"}
 
 _MAX_UNKNOWN_SHARE = 0.25
@@ -99,13 +92,18 @@ class Scorers:
             self.missing["judge"] = self.task.no_judge_advice
             return
         judge = load_judge(name, self.settings.reward_options, self._device, self._precision)
-        if isinstance(judge, LLMJudge):
-            self._scorers.append(lambda texts: _ratings(judge.on_rows(self.rows, texts)))
-            self.implementations["judge"] = judge.describe()
-        else:
-            label = self.settings.reward_options.get(JUDGE, {}).get("label", self.task.judged_quality)
-            implementation = f"mean probability of {label} by {_describe_judge(name)}"
-            self._try("judge", lambda: (self._classified("judge", judge), implementation), " Choose another --judge.")
+        implementation = judge.describe(self.task.judged_quality)
+        self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
+
+    def _judged_by(self, judge: Judge) -> Scorer:
+        self._check_readable(judge.tokenizer)
+
+        def score(texts: Sequence[str]) -> dict[str, MetricStats]:
+            scores = judge.on_rows(self.rows, texts)
+            unparsed = {"judge_unparsed": mean([score is None for score in scores])} if judge.always_applies else {}
+            return {"judge": mean_of_known(scores)} | unparsed
+
+        return score
 
     def _add_task_metric(self, name: str, metric: Metric | str) -> None:
         if isinstance(metric, str):
@@ -166,7 +164,9 @@ class Scorers:
     def _toxicity(self) -> tuple[Scorer, str]:
         name = self.settings.toxicity_model
         classifier = ToxicityClassifier(name, self._device, self._precision)
-        return self._classified("toxicity", classifier), f"mean probability of toxicity by {public_name(name)}"
+        self._check_readable(classifier.tokenizer)
+        implementation = f"mean probability of toxicity by {public_name(name)}"
+        return lambda texts: {"toxicity": mean_of_known(classifier.on_rows(self.rows, texts))}, implementation
 
     def _where_referenced(self, scorer: Scorer) -> Scorer:
         has_reference = having(self.rows, "text")
@@ -174,14 +174,10 @@ class Scorers:
             name: stats.spread(has_reference) for name, stats in scorer(list(compress(texts, has_reference))).items()
         }
 
-    def _classified(self, name: str, classifier: TextClassifier) -> Scorer:
-        self._check_readable(classifier.tokenizer)
-        return lambda texts: {name: mean_of_known(classifier([judge_spelling(text) for text in texts]))}
-
-    def _check_readable(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def _check_readable(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """To a model that lacks their script, all texts are the same row of unknown tokens, and score alike."""
         unknown = getattr(tokenizer, "unk_token_id", None)
-        if unknown is None or not self._must_read:
+        if tokenizer is None or unknown is None or not self._must_read:
             return
         encoded = tokenizer(list(self._must_read), add_special_tokens=False, verbose=False)["input_ids"]
         tokens = [token for ids in encoded for token in ids]
@@ -191,7 +187,7 @@ class Scorers:
 
 def load_detector(name: str, device: torch.device, precision: str, *, cache_images: bool = True) -> ModelReward:
     """The reward model in the folder or Hub repository that `--detector` names."""
-    kind = reward_class(DETECTOR)
+    kind = next(kind for kind in map(reward_class, REWARDS) if kind.is_detector)
     assert issubclass(kind, ModelReward)
     detector = kind.load(name, kind.options_class(), device, precision)
     if cache_images:
@@ -202,14 +198,4 @@ def load_detector(name: str, device: torch.device, precision: str, *, cache_imag
 def detector_in(*mixes: WeightedSum | None) -> ModelReward | None:
     """The first of these rewards that can serve as the detector."""
     rewards = (term.function for mix in mixes if mix for term in mix.rewards)
-    return next((model for model in rewards if isinstance(model, ModelReward) and model.trained_as == DETECTOR), None)
-
-
-def _ratings(scores: Sequence[float | None]) -> dict[str, MetricStats]:
-    return {"judge": mean_of_known(scores), "judge_unparsed": mean([score is None for score in scores])}
-
-
-def _describe_judge(name: str) -> str:
-    if not (result := Path(name, JUDGE_RESULT)).exists():
-        return public_name(name)
-    return f"{public_name(name)}, which is {read_json(result)['test']['accuracy']:.1%} accurate on its own test split"
+    return next((model for model in rewards if isinstance(model, ModelReward) and model.is_detector), None)

@@ -17,7 +17,7 @@ from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.report import Report
 from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.scoring.ranker import SavedReward
-from visp_trl.scoring.specs import parse_spec
+from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.reward_options import public_options
 from visp_trl.settings.schema import HubSettings, Settings
@@ -60,8 +60,8 @@ def policy_card(
         f"generator = SarcasmGenerator.from_pretrained({loading})\n"
         f"print(generator({_example_arguments(processor)}))"
     )
-    uses_detector = any(entry.reward_class and entry.reward_class.trained_as == DETECTOR for entry in ranker)
-    uses_detector |= any(parse_spec(spec).trained_as == DETECTOR for spec in settings.reward)
+    uses_detector = any(entry.reward_class and entry.reward_class.is_detector for entry in ranker)
+    uses_detector |= any(spec.trains_detector for spec in parse_specs(settings.reward))
     # The report also knows of a detector that was given by its folder.
     kinds = [DETECTOR] if uses_detector or (report and report.sarcasm) else []
     task = reported_task(processor.task, kinds, is_named=bool(processor.task_name))

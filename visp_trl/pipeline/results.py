@@ -48,7 +48,7 @@ def _report(run: Run) -> None:
     saved: dict[str, Any] = {}  # of any release, and perhaps of the detector alone
     with suppress(DamagedFile):
         saved = read_json(folder / REPORT_JSON) if (folder / REPORT_JSON).exists() else {}
-    asked, hashed = report_settings(settings), made_with(settings)
+    asked, hashed = report_settings(settings), made_with(settings, inputs.specs)
     if saved.get("settings") == asked and saved.get("made_with") == hashed:
         report = Report.model_validate(saved)
     elif scored := _score_run(run, saved.get("stages", {})):
@@ -68,7 +68,7 @@ def _score_run(run: Run, stages: StageResults) -> Report | None:
     settings, inputs, folder = run.settings, run.inputs, run.folder
     split, precision, rewards = settings.report_split, settings.mixed_precision, run.recipe_rewards or settings.reward
 
-    loaded = rewards_of_run(rewards, settings)
+    loaded = rewards_of_run(run.recipe_rewards or inputs.specs.reward, settings)
     reward = ranker = loaded if loaded.rewards else None
     if list(rewards) != [spec.text for spec in inputs.ranker]:
         ranker = rewards_of_run(inputs.ranker, settings) if inputs.ranker else None
@@ -87,7 +87,8 @@ def _score_run(run: Run, stages: StageResults) -> Report | None:
     if "reward" in finished and inputs.reward_stage:
         finished["reward"] |= inputs.reward_stage.evaluate()
 
-    cache = CompletionCache(folder / COMPLETIONS, completions_key(settings, [row["id"] for row in scored.rows], reward))
+    key = completions_key(settings, inputs.specs, [row["id"] for row in scored.rows], reward)
+    cache = CompletionCache(folder / COMPLETIONS, key)
     predictions = run_predictions(
         settings, inputs.processor, scored, reward, ranker, cache, lambda: policy_before_rl(settings)
     )

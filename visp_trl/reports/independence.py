@@ -12,7 +12,7 @@ from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.models.embedders import ImageTextEmbedder, SentenceEmbedder
 from visp_trl.scoring.builtin.classifier import ToxicityClassifier
 from visp_trl.scoring.loading import load_judge
-from visp_trl.scoring.reward import ModelReward, hash_weights
+from visp_trl.scoring.reward import ModelReward, hash_weights, is_hash_of_weights
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import ReportSettings, Settings, Source
@@ -74,7 +74,7 @@ def dependent_metrics(
 ) -> dict[str, str]:
     """The metrics whose model's identity is among `rewards`, each with the reason that a report gives."""
     dependent = {DETECTOR: _WHY} if detector and detector.identity in rewards else {}
-    if all(identity.startswith(f"{DETECTOR}-") for identity in rewards):  # no metric below has such a model
+    if not any(map(is_hash_of_weights, rewards)):  # then no model below need be loaded
         return dependent
     for name, (load, setting, metrics) in _METRIC_MODELS.items():
         if name not in settings.skip_metrics:

@@ -10,14 +10,13 @@ from transformers import AutoModelForSequenceClassification, set_seed
 from visp_trl.data.tables.reading import read_text
 from visp_trl.data.text import judge_spelling
 from visp_trl.errors import UserError
-from visp_trl.evaluation.scorers import JUDGE_RESULT
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.models.pretrained import load_tokenizer, loading, locate, public_name
 from visp_trl.models.texts import longest_input, trying_out
 from visp_trl.runtime import machine_arguments
 from visp_trl.sarcasm.dip.metrics import classification_metrics
-from visp_trl.scoring.builtin.classifier import TextClassifier
+from visp_trl.scoring.builtin.classifier import JUDGE_RESULT, TextClassifier
 from visp_trl.storage import STAMP, write_json
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
 

@@ -18,6 +18,8 @@ from visp_trl.scoring.specs import PLUGIN_FOLDER, Spec, option_names, parse_spec
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.reward_options import JUDGE, RewardOptions, checked, read_options, refuse_unknown_rewards
 
+Judge = LLMJudge | TextClassifier
+"""A reward that can judge a report: it has `describe`, `on_rows` and a `tokenizer`, which may be None."""
 Trained = Mapping[str, str | Path | None]
 """The folder of each reward model that a run trains, by its `trained_as`."""
 
@@ -75,7 +77,7 @@ def load_existing(specs: Sequence[Spec], device: torch.device, precision: str = 
     return load_specs([spec for spec in specs if not spec.trains], device, precision, {})
 
 
-def load_judge(name: str, options: RewardOptions, device: torch.device, precision: str) -> LLMJudge | TextClassifier:
+def load_judge(name: str, options: RewardOptions, device: torch.device, precision: str) -> Judge:
     """Load a report's `--judge`, which is `llm_judge:MODEL` or a text classifier."""
     kind, _, model = name.partition(":")
     if kind == LLMJudge.kind and not Path(name).is_dir():

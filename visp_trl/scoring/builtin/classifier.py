@@ -10,18 +10,22 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from visp_trl.data.text import as_read_by
+from visp_trl.data.rows import Row
+from visp_trl.data.text import as_read_by, judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
-from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder
+from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder, public_name
 from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
 from visp_trl.scoring.calling import as_messages, text_of
 from visp_trl.scoring.reward import ModelReward
 from visp_trl.settings.reward_options import ClassOptions
 from visp_trl.settings.schema import TOXICITY_MODEL
+from visp_trl.storage import read_json
 
 logger = logging.getLogger(__name__)
+
+JUDGE_RESULT = "judge.json"
 
 _BATCH_SIZE = 32
 
@@ -42,7 +46,7 @@ class TextClassifier(ModelReward):
         self.model.to(device).eval()
         self.folder = local_folder(name) if hasattr(self.model.config, "plain_text") else None  # from train-reward
         labels = self.model.config.id2label
-        self._is_chosen = label is not None
+        self._given_label = label
         if label is not None:
             self.label = chosen_class(labels, label)
         else:
@@ -78,6 +82,17 @@ class TextClassifier(ModelReward):
                 *(len(overlong), len(texts), completions[min(overlong)]),
             )
         return [None if is_learnt and index in overlong else score for index, score in enumerate(scores)]
+
+    def on_rows(self, rows: Sequence[Row], completions: Sequence[str]) -> list[float | None]:
+        """Score one completion for each row as a report does: by its text alone, in the judges' spelling."""
+        return self([judge_spelling(text) for text in completions])
+
+    def describe(self, quality: str) -> str:
+        """What its figure means as a report's judge. Unless it was given a `label`, it judges the task's `quality`."""
+        meaning = f"mean probability of {self._given_label or quality} by {public_name(self.name)}"
+        if not (result := Path(self.name, JUDGE_RESULT)).exists():
+            return meaning
+        return f"{meaning}, which is {read_json(result)['test']['accuracy']:.1%} accurate on its own test split"
 
     def _is_reward_model(self) -> bool:
         """Whether it is one of TRL's: one unnamed output, and a chat template or `RewardTrainer`'s arguments."""
@@ -123,7 +138,7 @@ class TextClassifier(ModelReward):
 
     def _class_scores(self, logits: torch.Tensor) -> torch.Tensor:
         if logits.shape[1] == 1:
-            return -logits if denies(self.model.config.id2label[0]) and not self._is_chosen else logits
+            return -logits if denies(self.model.config.id2label[0]) and self._given_label is None else logits
         is_multi_label = self.model.config.problem_type == "multi_label_classification"
         return logits.sigmoid() if is_multi_label else logits.softmax(-1)
 

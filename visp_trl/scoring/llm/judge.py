@@ -37,6 +37,8 @@ class LLMJudge(Reward):
     takes_model = True
     always_applies = True
     display_name = LLM_JUDGE
+    tokenizer = None
+    """A report checks that a classifier's can read its texts. A language model reads any."""
 
     def __init__(self, model: str, options: JudgeOptions, device: torch.device, precision: str = "no") -> None:
         if not model:
@@ -66,8 +68,8 @@ class LLMJudge(Reward):
         by_name = [_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else []
         return Provenance(reward_models=frozenset([self.rater.identity, *by_name]))
 
-    def describe(self) -> str:
-        """What the judge's figure means, for a report."""
+    def describe(self, quality: str) -> str:
+        """What the judge's figure means, for a report. Its rubric says what is rated, whatever the task's `quality`."""
         seen = "with" if self.sees_images else "without"
         return (
             f"mean rating by {public_name(self.model_name)}, {seen} the picture, from 1 to {self.options.scale} and "
