@@ -17,11 +17,12 @@ from visp_trl.jobs.code_digests import source_digest, used_by
 from visp_trl.pipeline import run_folder, run_record
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import peft_config, starting_policy
-from visp_trl.pipeline.rewards import rewards_of_run, try_mix
+from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.runtime import autocast, machine_arguments, separate_randomness
 from visp_trl.scoring.fingerprints import CODE_OF, files_of_rewards
+from visp_trl.scoring.inference import try_on
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.weighted_sum import WeightedSum
@@ -100,7 +101,7 @@ def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss
         refuse_unused(rewards, losses, settings)
     elif rewards:
         loaded = rewards_of_run(rewards, settings)
-        try_mix(loaded, inputs.processor, inputs.splits.train)
+        try_on(loaded, inputs.processor, inputs.splits.train)
         check_independence(loaded, settings)
 
 

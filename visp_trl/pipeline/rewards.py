@@ -19,7 +19,7 @@ from visp_trl.hub.upload import Uploader
 from visp_trl.jobs.disk_space import Size
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
-from visp_trl.scoring.inference import as_at_inference, trial_rows, try_on, usable_ranker
+from visp_trl.scoring.inference import known_columns, try_on, usable_ranker
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
@@ -131,7 +131,7 @@ def check_given_models(
     machine = launch.state().device, settings.mixed_precision
     mixes = [load_existing(parsed, *machine) for parsed in specs]
     for mix in mixes:
-        try_mix(mix, processor, rows)
+        try_on(mix, processor, rows)
     ranking_specs, ranking = (specs.ranker, mixes[1]) if specs.ranker else (specs.reward, mixes[0])
     ranker = choose_ranker(ranking_specs, ranking, processor, rows, is_named=bool(settings.ranker))
     bundled_size = _bundled_size(ranking, asked_filter(settings))
@@ -150,8 +150,8 @@ def choose_ranker(
     specs: Sequence[Spec], existing: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row], *, is_named: bool
 ) -> list[Spec]:
     """Those of `specs` that can rank. `existing` has all but the ones that the run trains, which always can."""
-    usable, examples = usable_ranker(existing, processor, rows, is_named=is_named), trial_rows(rows, processor)
-    try_on(usable, processor, examples, as_at_inference(examples, processor))
+    usable = usable_ranker(existing, processor, rows, is_named=is_named)
+    try_on(usable, processor, rows, known_columns(processor))
     loaded = iter(existing.rewards)
     return [spec for spec in specs if spec.trains or next(loaded) in usable.rewards]
 
@@ -166,12 +166,6 @@ def rewards_of_run(rewards: Sequence[str | Spec | RewardFunction], settings: Set
     joined = [*loaded.rewards, *functions]
     names = unique_names([reward.name for reward in joined])
     return WeightedSum([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
-
-
-def try_mix(mix: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]) -> None:
-    """Call a weighted sum on two rows, so that a faulty reward fails before training."""
-    examples = trial_rows(rows, processor)
-    try_on(mix, processor, examples, examples)
 
 
 def _bundled_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -> int:

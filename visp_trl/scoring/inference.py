@@ -56,17 +56,14 @@ def usable_ranker(
     return WeightedSum(kept)
 
 
-def trial_rows(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
-    """Two rows to try rewards on. A reward may need the target that only some have, so those without come first."""
+def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row], columns: Sequence[str] = ()) -> None:
+    """Call the rewards on two of the rows, so that a faulty one fails early. With `columns`, they get only those."""
     blank = dict.fromkeys(processor.extractors, "") | dict.fromkeys(map(control_column, processor.controls), "any")
-    chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]
-    return [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
-
-
-def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row], shown: Sequence[Row]) -> None:
-    """Score a completion for each example. `shown` are the examples as the rewards get them."""
-    texts = [row.get("text") or _SAMPLE_COMPLETION for row in rows]
-    rewards.score(shown, [processor.prompt(row) for row in rows], texts, processor.tokenize_completions(texts))
+    chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]  # a reward may need the target that these lack
+    trial = [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
+    shown = [{name: row.get(str(name)) for name in columns} for row in trial] if columns else trial
+    texts = [row.get("text") or _SAMPLE_COMPLETION for row in trial]
+    rewards.score(shown, [processor.prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
 
 
 def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
@@ -74,10 +71,8 @@ def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: S
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)
     if not lacking and others and reads.may_read_more:
-        trial, names = trial_rows(rows, processor), [_WatchedName(name) for name in others]
-        cells = [{name: row.get(str(name)) for name in names} for row in trial]
-        shown = [row | more for row, more in zip(as_at_inference(trial, processor), cells, strict=True)]
-        try_on(WeightedSum([reward]), processor, trial, shown)
+        names = [_WatchedName(name) for name in others]
+        try_on(WeightedSum([reward]), processor, rows, [*known_columns(processor), *names])
         lacking = frozenset(str(name) for name in names if name.is_looked_up)
     return sorted(lacking)
 

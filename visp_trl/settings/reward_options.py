@@ -4,10 +4,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
@@ -16,7 +16,6 @@ from visp_trl.settings.yaml_text import parse_yaml
 
 Options = Mapping[str, Any]
 RewardOptions = Mapping[str, Options]
-Model = TypeVar("Model", bound=BaseModel)
 
 LLM_JUDGE = "llm_judge"
 JUDGE = "judge"
@@ -105,7 +104,7 @@ def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def checked(model: type[Model], options: Options, reward: str) -> Model:
+def checked(model: type[Section], options: Options, reward: str) -> Section:
     """Validate one reward's options as `model`."""
     refuse_unknown(options, model.model_fields, reward)
     try:
