@@ -1,6 +1,7 @@
 """All the metrics of a report, behind one call. One that cannot run is listed as missing, with the fix."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from itertools import compress
@@ -31,6 +32,7 @@ NEED_A_REFERENCE = {*overlap.IMPLEMENTATIONS, "meteor", "sent_bert"}
 _MAX_UNKNOWN_SHARE = 0.25
 
 
+@dataclass
 class Scorers:
     """Loads each metric's model once, to score any number of systems on the same rows.
 
@@ -41,7 +43,7 @@ class Scorers:
         detector: A reward model that the task may use as a metric.
         device: Where the models run.
         precision: "no", "bf16" or "fp16".
-        task: Adds its metrics. None is the default task.
+        task: Adds its metrics.
         completions: A model must be able to read the references, or these where there are none.
 
     Attributes:
@@ -49,39 +51,35 @@ class Scorers:
         missing: By metric, why it cannot run, and the fix.
     """
 
-    def __init__(
-        self,
-        rows: Sequence[Row],
-        training: Sequence[Row],
-        settings: ReportSettings,
-        detector: ModelReward | None,
-        device: torch.device,
-        precision: str,
-        *,
-        task: Task | None = None,
-        completions: Sequence[str] = (),
-    ) -> None:
-        self.rows, self.settings, self.task = rows, settings, task or load_task()
-        self._device, self._precision = device, precision
+    rows: Sequence[Row]
+    training: Sequence[Row]
+    settings: ReportSettings
+    detector: ModelReward | None
+    device: torch.device
+    precision: str
+    task: Task = field(default_factory=load_task)
+    completions: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
         self.implementations = overlap.IMPLEMENTATIONS | cheating.IMPLEMENTATIONS
         self.missing: dict[str, str] = {}
-        self._references = list(filter(None, column(rows, "text")))
-        self._must_read = self._references or completions
+        self._references = list(filter(None, column(self.rows, "text")))
+        self._must_read = self._references or self.completions
         self._scorers: list[Scorer] = []
 
         if self._references:
             self._scorers.append(self._where_referenced(partial(overlap.overlap_metrics, references=self._references)))
         self._add_judge()
-        for name, metric in self.task.metrics(rows, [detector] if detector else []).items():
+        for name, metric in self.task.metrics(self.rows, [self.detector] if self.detector else []).items():
             self._add_task_metric(name, metric)
         if self._references:
             self._try("meteor", self._meteor)
-        if self._references or having(rows, "target").any():
+        if self._references or having(self.rows, "target").any():
             self._try("sent_bert", self._sent_bert, " Or choose another --sentence_model.")
         advice = " Or choose another --incongruity_model, such as google/siglip-base-patch16-224."
         self._try("incongruity", self._incongruity, advice)
         self._try("toxicity", self._toxicity, " Or choose another --toxicity_model.")
-        self._scorers.append(cheating.CopyScorer(rows, training))
+        self._scorers.append(cheating.CopyScorer(self.rows, self.training))
 
     def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         """Every metric that can run, by key, for one completion to each row."""
@@ -91,7 +89,7 @@ class Scorers:
         if not (name := self.settings.judge):
             self.missing["judge"] = self.task.no_judge_advice
             return
-        judge = load_judge(name, self.settings.reward_options, self._device, self._precision)
+        judge = load_judge(name, self.settings.reward_options, self.device, self.precision)
         implementation = judge.describe(self.task.judged_quality)
         self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
 
@@ -133,7 +131,7 @@ class Scorers:
         from sentence_transformers import SentenceTransformer
 
         with loading(name := self.settings.sentence_model):
-            model = SentenceTransformer(locate(name), device=str(self._device), model_kwargs={"dtype": torch.float32})
+            model = SentenceTransformer(locate(name), device=str(self.device), model_kwargs={"dtype": torch.float32})
         embed = partial(model.encode, normalize_embeddings=True, show_progress_bar=False)
         compared = {
             key: (embed(column(self.rows, source)), scale, covered)
@@ -152,7 +150,7 @@ class Scorers:
         return score, f"cosine to the reference by {public_name(name)}; target_relevance is that to the target"
 
     def _incongruity(self) -> tuple[Scorer, str]:
-        embedder = ImageTextEmbedder(self.settings.incongruity_model, self._device, self._precision)
+        embedder = ImageTextEmbedder(self.settings.incongruity_model, self.device, self.precision)
         images = embedder.images([row["image"] for row in self.rows])
         self._check_readable(embedder.tokenizer)
 
@@ -163,7 +161,7 @@ class Scorers:
 
     def _toxicity(self) -> tuple[Scorer, str]:
         name = self.settings.toxicity_model
-        classifier = ToxicityClassifier(name, self._device, self._precision)
+        classifier = ToxicityClassifier(name, self.device, self.precision)
         self._check_readable(classifier.tokenizer)
         implementation = f"mean probability of toxicity by {public_name(name)}"
         return lambda texts: {"toxicity": mean_of_known(classifier.on_rows(self.rows, texts))}, implementation
