@@ -24,6 +24,14 @@ class OuterInputs:
     is_two_way: Tensor | None
     trusts_masks: bool
     """Whether the masks that it makes of `attention_mask` are known to be the usual ones."""
+    unnumbered_ids: Tensor | None = None
+    """The ids, while they wait for a number for each image."""
+
+    def number_images(self, features: Any, image_token_id: int) -> None:
+        """Give each distinct image's tokens an id of their own."""
+        ids, numbers = self.unnumbered_ids, getattr(features, "numbers", None)
+        if ids is not None and numbers is not None and (is_image := ids == image_token_id).sum() == len(numbers):
+            self.ids = ids.masked_scatter(is_image, -1 - numbers.to(ids))
 
 
 OUTER_INPUTS: ContextVar[OuterInputs | None] = ContextVar("outer_inputs", default=None)

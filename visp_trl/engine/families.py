@@ -24,6 +24,9 @@ IMAGE_LAYOUTS: dict[str, ImageLayout] = {
 }
 """The vision-language models whose encoder reads each image by itself."""
 
+STACKED_FEATURES = frozenset({"gemma3"})
+"""They take their images' features as one tensor, where the others take a list."""
+
 TWO_WAY_IMAGES = frozenset({"gemma3"})
 """An image's tokens attend to all of that image, and `token_type_ids` marks them."""
 

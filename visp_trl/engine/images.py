@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 import xxhash
@@ -10,8 +11,9 @@ from cachetools import LRUCache
 from PIL import Image
 from torch import Tensor, nn
 from transformers import BatchFeature
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from visp_trl.engine.families import ImageLayout
+from visp_trl.engine.families import STACKED_FEATURES, ImageLayout, family
 from visp_trl.engine.modules import has_noise, is_sharded
 
 FEATURE_BYTES = 2**30
@@ -22,21 +24,42 @@ Features = tuple[Tensor, ...]
 """One image's (tokens, width) for the decoder's input, and then those for each later layer that is fed."""
 
 
+@dataclass
+class ImageFeatures(BaseModelOutputWithPooling):
+    """What a vision-language model takes as `mm_encoder_outputs["image"]`."""
+
+    deepstack_features: list[list[Tensor]] | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module, images: Sequence[Features]) -> Self:
+        """From each image's features, in the order of the batch. An image that recurs is the same object each time."""
+        first, *later = map(list, zip(*images, strict=True))
+        pooled = torch.stack(first) if family(model) in STACKED_FEATURES else first
+        features = cls(pooler_output=pooled, deepstack_features=later or None)
+        numbers = {id(image): number for number, image in enumerate(images)}
+        # For each token, a number that only equal images share. It is no field, since `generate` rearranges those.
+        features.numbers = torch.cat([torch.full((len(image[0]),), numbers[id(image)]) for image in images])
+        return features
+
+
+def features_by_image(output: Any) -> list[Features]:
+    """Take apart what `get_image_features` returned."""
+    return list(zip(output.pooler_output, *(getattr(output, "deepstack_features", None) or ()), strict=True))
+
+
 class SharedEncoder:
     """A vision-language model's `get_image_features`, on the distinct images that it has not read before."""
 
     def __init__(self, model: nn.Module, decoder: nn.Module | None, layout: ImageLayout, limit: int) -> None:
         self.model, self.decoder, self.layout, self.limit = model, decoder, layout, limit
         self.known: LRUCache[Hashable, Features] = LRUCache(limit, getsizeof=_bytes_of)
-        self.output_type: Any = None
-        self.is_stacked = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the model starts with nothing remembered."""
         return type(self), (self.model, self.decoder, self.layout, self.limit)
 
-    def __call__(self, stock: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, Tensor | None]:
-        """The stock output's features, and for each of their tokens a number that equal images share."""
+    def __call__(self, stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """`ImageFeatures`, or the stock output for a call that cannot be shared."""
         signature = inspect.signature(stock)
         named = signature.bind(*args, **options).arguments
         further = named.pop("kwargs", {})
@@ -44,7 +67,7 @@ class SharedEncoder:
         is_unusual = any(isinstance(value, Tensor) and value.ndim for value in further.values())
         is_unusual |= bool(further.get("output_hidden_states") or further.get("output_attentions"))
         if is_unusual or named["pixel_values"].requires_grad or has_noise(parts):
-            return stock(*args, **options), None
+            return stock(*args, **options)
 
         images = self._split(named)
         settings = [getattr(self.model.config, name, None) if named.get(name) is None else named[name]
@@ -57,19 +80,14 @@ class SharedEncoder:
         if missing := {key: place for place, key in enumerate(keys) if key not in found}:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not may_keep):
                 output = stock(**named | self._select(named, list(missing.values())), **further)
-            self.output_type, self.is_stacked = type(output), isinstance(output.pooler_output, Tensor)
-            layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            found |= zip(missing, zip(*layers, strict=True), strict=True)
+            found |= zip(missing, features_by_image(output), strict=True)
             for key in missing if may_keep else ():
                 if _bytes_of(found[key]) <= self.limit:
                     self.known[key] = tuple(layer.to("cpu", copy=True) for layer in found[key])
 
         device = named["pixel_values"].device
         found = {key: tuple(layer.to(device) for layer in features) for key, features in found.items()}
-        first, *later = (list(layer) for layer in zip(*(found[key] for key in keys), strict=True))
-        fields = {"pooler_output": torch.stack(first) if self.is_stacked else first}
-        numbers = torch.tensor([keys.index(key) for key in keys]).repeat_interleave(torch.tensor([*map(len, first)]))
-        return self.output_type(**fields, **({"deepstack_features": later} if later else {})), numbers
+        return ImageFeatures.of(self.model, [found[key] for key in keys])
 
     def _split(self, named: dict[str, Any]) -> list[list[Tensor]]:
         """Each image's part of each tensor."""

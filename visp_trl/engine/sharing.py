@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from visp_trl.engine.batch import OUTER_INPUTS, OuterInputs
 from visp_trl.engine.decoder import SharedDecoder
 from visp_trl.engine.families import DECODERS, IMAGE_LAYOUTS, TWO_WAY_IMAGES, family
-from visp_trl.engine.images import FEATURE_BYTES, SharedEncoder, trains
+from visp_trl.engine.images import FEATURE_BYTES, Features, SharedEncoder, features_by_image, trains
 from visp_trl.engine.modules import MethodPatch, is_main_process
 from visp_trl.models.kernels import tune_for_decoding
 
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_IS_GENERATING = ContextVar("is_generating", default=False)
+_WANTS_FEATURES_ONLY = ContextVar("wants_features_only", default=False)
 _OTHER_MEDIA = ("pixel_values_videos", "input_features", "inputs_embeds")
 
 
@@ -60,10 +62,10 @@ def share_prompts(
     shares_images = outer is not None and family(outer) in IMAGE_LAYOUTS
     decoder.shared_prompts = SharedDecoder(decoder, shares_images, share_dropout, level)
     if outer is not None:
-        forward = _OuterForward(outer, decoder)
+        _OuterForward(outer, decoder)
         if shares_images:
             _ImageFeatures(
-                forward, SharedEncoder(outer, decoder, IMAGE_LAYOUTS[outer.config.model_type], image_cache_bytes)
+                outer, SharedEncoder(outer, decoder, IMAGE_LAYOUTS[outer.config.model_type], image_cache_bytes)
             )
     for module in models:
         if hasattr(type(module), "generate") and module.get_output_embeddings() is not None:
@@ -78,6 +80,12 @@ def shared_decoder(model: nn.Module) -> SharedDecoder | None:
     return next(
         (vars(module)["shared_prompts"] for module in model.modules() if "shared_prompts" in vars(module)), None
     )
+
+
+def encode_images(model: Any, inputs: dict[str, Tensor]) -> list[Features]:
+    """Each image's features, from a vision-language model's encoder or from its memory of them."""
+    with _holding(_WANTS_FEATURES_ONLY, True):
+        return features_by_image(model.get_image_features(**inputs, return_dict=True))
 
 
 def _is_multimodal(module: Any, decoder: nn.Module) -> bool:
@@ -99,57 +107,53 @@ class _OuterForward(MethodPatch):
         )
         kind, ids, types = family(self.module), named.get("input_ids"), named.get("token_type_ids")
         is_two_way = types == 1 if kind in TWO_WAY_IMAGES and types is not None else None
-        outer = _CallInputs(ids, named.get("attention_mask"), is_two_way, trusts_masks=kind in IMAGE_LAYOUTS)
+        outer = OuterInputs(ids, named.get("attention_mask"), is_two_way, trusts_masks=kind in IMAGE_LAYOUTS)
+        encoded = named.get("mm_encoder_outputs")
+        has_media = encoded is not None or named.get("pixel_values") is not None or kind not in IMAGE_LAYOUTS
+        has_other_media = any(named.get(name) is not None for name in _OTHER_MEDIA)
         # Equal ids can stand for different images, whose gradients differ even if their features are equal.
-        if torch.is_grad_enabled() and (
-            _has_gradient(named.get("mm_encoder_outputs")) or trains(self.module, self.decoder)
-        ):
-            has_other_media = any(named.get(name) is not None for name in (*_OTHER_MEDIA, "mm_encoder_outputs"))
-            if has_other_media or named.get("pixel_values") is not None or kind not in IMAGE_LAYOUTS:
-                outer.ids, outer.unnumbered_ids = None, None if has_other_media else ids
-        token = OUTER_INPUTS.set(outer)
-        try:
+        if torch.is_grad_enabled() and (has_media or has_other_media) and self._media_have_gradients(encoded):
+            outer.ids, outer.unnumbered_ids = None, None if has_other_media else ids
+            if isinstance(encoded, dict) and list(encoded) == ["image"]:
+                outer.number_images(encoded["image"], self.module.config.image_token_id)
+        with _holding(OUTER_INPUTS, outer):
             return self.__wrapped__(*args, **inputs)
-        finally:
-            OUTER_INPUTS.reset(token)
 
-
-class _CallInputs(OuterInputs):
-    unnumbered_ids: Tensor | None = None
-    """The ids, while they wait for a number for each image."""
+    def _media_have_gradients(self, encoded: Any) -> bool:
+        if encoded is None:
+            return trains(self.module, self.decoder)
+        if isinstance(encoded, Tensor):
+            return encoded.requires_grad
+        return any(image.requires_grad for output in encoded.values() if output for image in output.pooler_output)
 
 
 class _ImageFeatures(MethodPatch):
     """Shares images for `forward` and `generate`. Any other caller may want the encoder's further outputs."""
 
-    def __init__(self, forward: _OuterForward, encoder: SharedEncoder) -> None:
-        super().__init__(forward.module, "get_image_features")
+    def __init__(self, outer: nn.Module, encoder: SharedEncoder) -> None:
+        super().__init__(outer, "get_image_features")
         self.encoder = encoder
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         outer = OUTER_INPUTS.get()
-        if torch.compiler.is_compiling() or not (outer or _IS_GENERATING.get()):
+        if torch.compiler.is_compiling() or not (outer or _WANTS_FEATURES_ONLY.get()):
             return self.__wrapped__(*args, **options)
-        output, numbers = self.encoder(self.__wrapped__, *args, **options)
-        if isinstance(outer, _CallInputs) and (ids := outer.unnumbered_ids) is not None and numbers is not None:
-            is_image = ids == self.module.config.image_token_id
-            if is_image.sum() == len(numbers):  # if not, the model will say so
-                outer.ids = ids.masked_scatter(is_image, -1 - numbers.to(ids))
-        return output
+        features = self.encoder(self.__wrapped__, *args, **options)
+        if outer:
+            outer.number_images(features, self.module.config.image_token_id)
+        return features
 
 
 class _Generate(MethodPatch):
     def __call__(self, *args: Any, **options: Any) -> Any:
-        token = _IS_GENERATING.set(True)
-        try:
+        with _holding(_WANTS_FEATURES_ONLY, True):
             return self.__wrapped__(*args, **options)
-        finally:
-            _IS_GENERATING.reset(token)
 
 
-def _has_gradient(encoder_outputs: Any) -> bool:
-    if not isinstance(encoder_outputs, dict):
-        return encoder_outputs is not None and encoder_outputs.requires_grad
-    return any(
-        features.requires_grad for output in encoder_outputs.values() if output for features in output.pooler_output
-    )
+@contextmanager
+def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

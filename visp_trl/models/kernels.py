@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from visp_trl.errors import UserError
 from visp_trl.runtime import compute_dtype
 
 _PRIVATE_OPERATORS = ("_reorder_linear_weight", "_linear_pointwise")
+_ENCODER_ATTENTION = "visp_trl_encoder"
 _TYPICAL_ROWS = 64
 _FEW_ROWS = 32
 _MOST_PATCHES = 1024
@@ -89,6 +91,23 @@ def attention_by_products(query: Tensor, key: Tensor, value: Tensor, scale: floa
     """Unmasked attention, two heads at a time: their scores stay in a CPU's cache, which in bf16 halves the time."""
     pairs = zip(*(states.flatten(0, 1).split(2) for states in (query, key, value)), strict=True)
     return torch.cat([(q * scale @ k.mT).softmax(-1) @ v for q, k, v in pairs]).view(query.shape)
+
+
+def tune_encoder(config: Any) -> None:
+    """Have a frozen vision encoder with this config use `attention_by_products` where that is faster."""
+    config._attn_implementation = _ENCODER_ATTENTION
+
+
+def _encoder_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    if attention_mask is None and not options.get("dropout") and suits_plain_products(query, key):
+        return attention_by_products(query, key, value, options["scaling"]).transpose(1, 2).contiguous(), None
+    return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_ENCODER_ATTENTION, _encoder_attention)
+AttentionMaskInterface.register(_ENCODER_ATTENTION, AttentionMaskInterface()["sdpa"])
 
 
 def _saving_as(dtype: torch.dtype) -> AbstractContextManager[None]:

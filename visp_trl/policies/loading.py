@@ -16,6 +16,7 @@ from visp_trl.policies.visp.model import VispConfig, VispModel
 from visp_trl.policies.visp.processor import VispProcessor
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
+from visp_trl.policies.vlm.resolution import limit_image_tokens
 from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
 from visp_trl.settings.schema import PARTS, PolicySettings
 
@@ -73,7 +74,7 @@ def change_limits(policy: Any, processor: PolicyProcessor, limits: Mapping[str, 
     if (tokens := limits.get("max_image_tokens", processor.max_image_tokens)) != processor.max_image_tokens:
         if not isinstance(processor, VLMProcessor):
             raise UserError(_ONE_SIZE)
-        policy.architecture.limit_picture(processor.chat.processor, tokens)
+        limit_image_tokens(processor.chat.processor, tokens)
     for name, limit in limits.items():
         setattr(processor, name, limit)
 

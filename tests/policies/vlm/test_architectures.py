@@ -11,6 +11,7 @@ from tiny_models import tiny_vlm
 from torch.testing import assert_close
 
 from visp_trl import UserError
+from visp_trl.engine.images import features_by_image
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
 from visp_trl.models import kernels
@@ -168,7 +169,7 @@ def test_a_batch_of_descriptions_gives_a_trained_tower_gradients(rows):
     prompt = processor.assemble(rows[:1], [processor.chat.encode_description("a dog")])
     policy.train()(labels=processor.completion_labels(["Oh great."]), **prompt).loss.backward()
     assert all(weight.grad is not None for weight in policy.parameters())
-    assert not any(weight.grad.any() for weight in policy.tower.parameters())
+    assert not any(weight.grad.any() for weight in policy.encoder.parameters())
 
 
 def test_gemma_writes_nothing_in_fp16():
@@ -179,18 +180,19 @@ def test_gemma_writes_nothing_in_fp16():
 def test_a_prompt_is_read_once_for_all_its_comments(rows):
     policy, processor = tiny_vlm()
     prompt, fed = processor(rows), []
-    policy.decoder.layers[0].register_forward_hook(lambda _, __, states: fed.append(states.shape[1]))
+    policy.start(**prompt)  # the first batch is also checked against the stock model
+    policy.decoder.layers[0].register_forward_hook(lambda _, __, states: fed.append(states.shape[:2].numel()))
     drawn = sample(policy, prompt, 6, processor.sampling_rules(), range(3))
     prompts, lengths = sum(len(chat.ids) for chat in prompt["chats"]), drawn.candidates.mask.sum(-1)
-    assert lengths.min() < lengths.max() and sum(fed) == prompts + (lengths - 1).sum()
+    assert lengths.min() < lengths.max() and fed[0] < prompts and sum(fed[1:]) == (lengths - 1).sum()
     policy(candidates=drawn.candidates, **prompt)
-    assert prompts < fed[-1] <= prompts + (lengths - 1).sum()
+    assert fed[0] < fed[-1] <= prompts + (lengths - 1).sum()
 
 
 def test_another_architecture_or_a_model_with_no_chat_template_is_refused(tmp_path):
-    transformers.LlavaConfig().save_pretrained(tmp_path / "llava")
-    with pytest.raises(UserError, match="is a llava model"):
-        VLMPolicy.from_base(str(tmp_path / "llava"))
+    transformers.PaliGemmaConfig().save_pretrained(tmp_path / "other")
+    with pytest.raises(UserError, match="is a paligemma model"):
+        VLMPolicy.from_base(str(tmp_path / "other"))
     _, processor = tiny_vlm()
     processor.save_pretrained(tmp_path / "bare")
     (tmp_path / "bare/chat_template.jinja").unlink()
@@ -224,9 +226,9 @@ def test_a_frozen_tower_in_bf16_gives_the_stock_towers_states(name, rows):
             if hasattr(module, part):
                 getattr(module, part).weight.data *= factor
     picture = processor.preprocess_image(rows[1])
-    inputs = {part: picture[part] for part in policy.architecture.picture_inputs if part in picture}
+    inputs = {part: tensor for part, tensor in picture.items() if part != "opening"}
     with torch.no_grad():
-        expected = policy.architecture.states(stock.model.get_image_features(**inputs, return_dict=True))
+        expected = torch.stack(*features_by_image(stock.model.get_image_features(**inputs, return_dict=True)))
         with torch.autocast("cpu"), mock.patch.object(kernels, "attention_by_products", wraps=by_products) as ours:
             (read,) = policy.encode_images([picture])
     assert ours.called and (read["states"] - expected).norm() < 0.03 * expected.norm()

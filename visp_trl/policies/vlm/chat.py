@@ -23,7 +23,7 @@ class ChatPrompt:
     """One row's whole prompt. It stays on the host, where the model lays out its tokens."""
 
     ids: Tensor
-    picture: EncodedImage
+    image: EncodedImage
 
 
 class Chat:

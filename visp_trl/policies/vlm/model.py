@@ -1,34 +1,38 @@
 """A vision-language model as a policy."""
 
+import inspect
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
+from visp_trl.engine.batch import gather
+from visp_trl.engine.decoding import share_cache
+from visp_trl.engine.images import ImageFeatures
+from visp_trl.engine.sharing import encode_images, share_prompts
 from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
-from visp_trl.models.kernels import tune_for_decoding, without_cudnn_plans
+from visp_trl.models.kernels import tune_encoder, without_cudnn_plans
 from visp_trl.models.pretrained import load_config, local_folder, locate, pinned, public_name, saved_config
 from visp_trl.policies.distribution import Targets, projected_logprobs
 from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
-from visp_trl.policies.vlm.architectures import architecture_of
-from visp_trl.policies.vlm.attention import SHARED_PROMPT, TOWER, Layout, Trees
 from visp_trl.policies.vlm.chat import ChatPrompt
-from visp_trl.policies.vlm.stepper import SharedPromptStepper
-from visp_trl.policies.vlm.tree import TokenTree
-from visp_trl.policies.vlm.weights import is_quantised, load_stock, saved_value_head
+from visp_trl.policies.vlm.weights import encoder_names, is_quantised, load_stock, saved_value_head
+
+_REMEMBERED_BYTES = 2**27  # of image features, beside those that a run keeps on disk
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 class VLMPolicy(Policy):
     """Its weights have the stock model's names, so that it, and an adapter on it, is saved as the stock model's."""
 
-    rows_per_cpu_batch = 4  # reading a picture takes seconds, beside which a larger batch saves little
+    rows_per_cpu_batch = 4  # encoding an image takes seconds, beside which a larger batch saves little
 
     model: Any
     lm_head: nn.Linear
@@ -37,10 +41,9 @@ class VLMPolicy(Policy):
         super().__init__()
         vars(self)["stock"] = stock  # not as a submodule, which would name every weight twice
         self.model, self.lm_head, self.value_head = stock.model, stock.lm_head, None
-        self.architecture = architecture_of(stock.config, stock.name_or_path)
-        self.decoder.config._attn_implementation = SHARED_PROMPT
-        getattr(self.model, self.architecture.tower[0]).config._attn_implementation = TOWER
-        tune_for_decoding(nn.ModuleList([self.decoder, self.lm_head]))
+        share_prompts(stock, image_cache_bytes=_REMEMBERED_BYTES, share_dropout=True, quiet=True)
+        tune_encoder(stock.config.vision_config)
+        self.token_types = [name for name in _TOKEN_TYPES if name in inspect.signature(self.model.forward).parameters]
         self.config.value_head, self.origin = False, {}
         self.eval()
 
@@ -63,7 +66,7 @@ class VLMPolicy(Policy):
         load_in_4bit: bool = False,
         device: torch.device | None = None,
     ) -> Self:
-        """From a stock model or an adapter. By default the tower is frozen, unless it is ours and was trained."""
+        """From a stock model or an adapter. By default the vision encoder is frozen, unless it is ours and was trained."""
         stock = load_stock(name, precision, load_in_4bit, device)
         config = stock.config
         config.sources = {"policy_model": public_name(name)}
@@ -111,17 +114,17 @@ class VLMPolicy(Policy):
 
     @property
     def decoder(self) -> Any:
-        return getattr(self.model, self.architecture.decoder)
+        return self.model.get_decoder()
 
     @property
-    def tower(self) -> nn.Module:
-        return nn.ModuleList(getattr(self.model, part) for part in self.architecture.tower)
+    def encoder(self) -> nn.Module:
+        return nn.ModuleList(getattr(self.model, part) for part in encoder_names(self.model))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.stock.training = mode
         if self.config.freeze_image_encoder:
-            self.tower.eval().requires_grad_(False)
+            self.encoder.eval().requires_grad_(False)
         return self
 
     def describe(self) -> str:
@@ -131,8 +134,9 @@ class VLMPolicy(Policy):
         return self.lm_head
 
     def lora_scope(self) -> LoraScope:
-        """Adapters go in the decoder, and in a tower that is not frozen."""
-        parts = [self.architecture.decoder, *(() if self.config.freeze_image_encoder else self.architecture.tower)]
+        """Adapters go in the decoder, and in a vision encoder that is not frozen."""
+        frozen = encoder_names(self.model) if self.config.freeze_image_encoder else []
+        parts = [name for name, _ in self.model.named_children() if name not in frozen]
         return LoraScope([f"model.{part}" for part in parts], [] if self.value_head is None else ["value_head"])
 
     def check_lengths(self, prompt: int, comment: int) -> None:
@@ -141,7 +145,7 @@ class VLMPolicy(Policy):
             raise UserError(f"The model has {positions} positions. Lower --max_prompt_length or --max_new_tokens.")
 
     def check_precision(self, precision: str) -> None:
-        if precision == "fp16" and self.architecture.overflows_in_fp16:
+        if precision == "fp16" and self.config.model_type == "gemma3":
             raise UserError(
                 f"A {self.config.model_type} model overflows in fp16. Use --mixed_precision bf16, or `no` on a GPU "
                 "that lacks bf16."
@@ -158,21 +162,21 @@ class VLMPolicy(Policy):
 
     def frozen_encoder(self) -> FrozenEncoder | None:
         return (
-            FrozenEncoder(self.tower, self.config.model_type, batched=False)
+            FrozenEncoder(self.encoder, self.config.model_type, batched=False)
             if self.config.freeze_image_encoder
             else None
         )
 
-    def encode_images(self, pictures: Sequence[EncodedImage]) -> list[EncodedImage]:
-        read = []
-        for picture in pictures:
-            inputs = {
-                name: picture[name].to(self.device) for name in self.architecture.picture_inputs if name in picture
-            }
+    def encode_images(self, images: Sequence[EncodedImage]) -> list[EncodedImage]:
+        """`states` are (layers, tokens, width): for the decoder's input, and for each later layer that is fed."""
+        taken, encoded = inspect.signature(self.model.get_image_features).parameters, []
+        for image in images:
+            inputs = {name: tensor.to(self.device) for name, tensor in image.items() if name in taken}
             with without_cudnn_plans():
-                states = self.architecture.states(self.model.get_image_features(**inputs, return_dict=True))
-            read.append({name: one for name, one in picture.items() if "pixel" not in name} | {"states": states})
-        return read
+                (features,) = encode_images(self.model, inputs)
+            kept = {name: tensor for name, tensor in image.items() if "pixel" not in name}
+            encoded.append(kept | {"states": torch.stack(features)})
+        return encoded
 
     def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
         scored = []
@@ -188,81 +192,86 @@ class VLMPolicy(Policy):
 
         With `also_of_layer`, that layer's states follow them, to twice the width.
         """
-        trees = self._trees(prompt["chats"])
-        places = [
-            [
-                [at for comment in own for at in tree.add(comment)]
-                for tree, own in zip(trees, group.token_lists(), strict=True)
-            ]
+        chats: Sequence[ChatPrompt] = prompt["chats"]
+        # A row for each completion, without its last token, which predicts nothing. The engine reads a prompt once.
+        completions = [
+            (owner, ids)
             for group in groups
+            for owner, of_prompt in enumerate(group.token_lists())
+            for ids in of_prompt
+            if ids
+        ] or [(0, [])]
+        rows = [torch.cat([chats[owner].ids, torch.tensor(ids[:-1], dtype=torch.long)]) for owner, ids in completions]
+        inputs = self._inputs(rows, "right", chats, [owner for owner, _ in completions])
+        wanted = {} if also_of_layer is None else {"output_hidden_states": [also_of_layer + 1]}
+        output = self.model(**inputs, **wanted, use_cache=False)
+        layers = [output.last_hidden_state] + (
+            [] if also_of_layer is None else [output.hidden_states[also_of_layer + 1]]
+        )
+
+        width = inputs["input_ids"].shape[1]
+        places = [
+            row * width + len(chats[owner].ids) - 1 + at
+            for row, (owner, ids) in enumerate(completions)
+            for at in range(len(ids))
         ]
-        if also_of_layer is None:
-            states = self._read(prompt["chats"], trees)[0]
-        else:
-            inner: list[Tensor] = []
-            with self.decoder.layers[also_of_layer].register_forward_hook(lambda *call: inner.append(call[-1][0])):
-                states = torch.cat([self._read(prompt["chats"], trees)[0], *inner], dim=1)
-        starts = [0, *accumulate(len(tree.ids) for tree in trees[:-1])]
-        return [
-            states[[start + at for start, own in zip(starts, by_tree, strict=True) for at in own]] for by_tree in places
-        ]
+        states = torch.cat([gather(layer.flatten(0, 1), torch.tensor(places, dtype=torch.long)) for layer in layers], 1)
+        if "mm_encoder_outputs" not in inputs and torch.is_grad_enabled() and not self.config.freeze_image_encoder:
+            # Other processes may have images, and wait for this one's share of the encoder's gradients.
+            states = states + sum(
+                0 * weight.flatten()[0] for weight in self.encoder.parameters() if weight.requires_grad
+            )
+        return list(states.split([int(group.mask.sum()) for group in groups]))
 
     def start(self, **prompt: Any) -> tuple[Stepper, Step]:
-        trees = self._trees(prompt["chats"])
-        states, layout = self._read(prompt["chats"], trees, keep=True)
-        last = states[[end - 1 for end in accumulate(layout.sizes)]]
-        positions = torch.tensor([tree.next_position for tree in trees], device=self.device)
-        stepper = SharedPromptStepper(self._step, layout.kept or {}, layout.sizes, positions)
-        return stepper, Step(self.lm_head(last), last)
+        chats: Sequence[ChatPrompt] = prompt["chats"]
+        inputs = self._inputs([chat.ids for chat in chats], "left", chats, range(len(chats)))
+        cache, is_real = DynamicCache(config=self.decoder.config), inputs["attention_mask"]
+        has_grid = "image_grid_thw" in inputs  # Qwen-VL then numbers the positions itself, and notes how many it saved
+        positions = None if has_grid else (is_real.cumsum(1) - 1).clamp(min=0)
+        states = self.model(**inputs, position_ids=positions, cache=cache, use_cache=True).last_hidden_state[:, -1]
+        share_cache(cache)
+        next_positions = is_real.sum(1, keepdim=True) + (self.model.rope_deltas if has_grid else 0)
+        return _CacheStepper(self, cache, is_real, next_positions), Step(self.lm_head(states), states)
 
-    def _trees(self, chats: Sequence[ChatPrompt]) -> list[TokenTree]:
-        trees = []
-        for chat in chats:
-            is_picture = chat.ids == self.config.image_token_id
-            positions = self.architecture.positions(self.model, chat.ids, is_picture, chat.picture)
-            trees.append(TokenTree(chat.ids, is_picture, positions))
-        return trees
+    def _inputs(
+        self, rows: list[Tensor], padding_side: str, chats: Sequence[ChatPrompt], owners: Sequence[int]
+    ) -> dict[str, Any]:
+        """The stock model's inputs for rows of token ids, each of which starts with the prompt `chats[owner]`."""
+        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=padding_side).to(self.device)
+        inputs: dict[str, Any] = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+        inputs |= dict.fromkeys(self.token_types, (ids == self.config.image_token_id).long())
+        images = [chat.image if "states" in chat.image else self.encode_images([chat.image])[0] for chat in chats]
+        features = [tuple(image["states"].to(self.device)) for image in images]
+        if seeing := [owner for owner in owners if features[owner]]:  # a description has no features
+            inputs["mm_encoder_outputs"] = {
+                "image": ImageFeatures.of(self.model, [features[owner] for owner in seeing])
+            }
+            if "image_grid_thw" in images[seeing[0]]:
+                inputs["image_grid_thw"] = torch.cat([images[owner]["image_grid_thw"] for owner in seeing]).to(
+                    self.device
+                )
+        return inputs
 
-    def _read(
-        self, chats: Sequence[ChatPrompt], trees: Sequence[TokenTree], keep: bool = False
-    ) -> tuple[Tensor, Trees]:
-        """The last states of all the trees' tokens, end to end."""
-        device, both_ways = self.device, self.architecture.picture_attends_both_ways
-        pictures = [one.picture if "states" in one.picture else self.encode_images([one.picture])[0] for one in chats]
-        ids = torch.tensor([token for tree in trees for token in tree.ids])
-        is_picture = torch.cat([F.pad(tree.is_picture, (0, len(tree.ids) - tree.prompt_length)) for tree in trees])
-        embeddings = self.decoder.get_input_embeddings()(ids.masked_fill(is_picture, 0).to(device))
-        inputs = {}
-        if seen := [picture["states"] for picture in pictures if picture["states"].numel()]:  # a description has none
-            states, is_picture = torch.cat(seen, dim=1).to(device, embeddings.dtype), is_picture.to(device)
-            embeddings = embeddings.masked_scatter(is_picture[:, None], states[0])
-            inputs = self.architecture.decoder_inputs(is_picture, states)
-        elif torch.is_grad_enabled() and not self.config.freeze_image_encoder:
-            # Other processes may have pictures, and wait for this one's share of the tower's gradients.
-            trained = [weight for weight in self.tower.parameters() if weight.requires_grad]
-            embeddings = embeddings + sum(0 * weight.flatten()[0] for weight in trained)
-        depths = torch.tensor([depth for tree in trees for depth in tree.depths]).to(device)
-        visible = [tree.visible(both_ways).to(device) for tree in trees]
-        layout = Trees(visible, depths.split([len(tree.ids) for tree in trees]), keep)
-        positions = torch.cat([tree.positions() for tree in trees], dim=1).to(device)
-        return self._decode(embeddings, positions, layout, **inputs), layout
 
-    def _step(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Step:
-        states = self._decode(self.decoder.get_input_embeddings()(tokens), positions[None], layout)
-        return Step(self.lm_head(states), states)
+class _CacheStepper:
+    """Decodes through the stock model, on a cache in which a prompt's completions share its keys and values."""
 
-    def _decode(self, embeddings: Tensor, positions: Tensor, layout: Layout, **inputs: Any) -> Tensor:
-        """(tokens, width) and (axes, tokens) give (tokens, width)."""
-        return self.decoder(
-            inputs_embeds=embeddings[None],
-            position_ids=self.architecture.position_ids(positions),
-            attention_mask=embeddings.new_empty(1, 1, 0, 0),  # a finished mask, so that none is built
-            use_cache=False,
-            layout=layout,
-            **inputs,
-        ).last_hidden_state[0]
+    def __init__(self, policy: VLMPolicy, cache: DynamicCache, is_real: Tensor, positions: Tensor) -> None:
+        self.policy, self.cache, self.is_real, self.positions = policy, cache, is_real, positions
+
+    def select(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)
+        self.is_real, self.positions = self.is_real[rows], self.positions[rows]
+
+    def step(self, tokens: Tensor) -> Step:
+        self.is_real = nn.functional.pad(self.is_real, (0, 1), value=1)
+        inputs = {"input_ids": tokens[:, None], "attention_mask": self.is_real, "position_ids": self.positions}
+        states = self.policy.decoder(**inputs, cache=self.cache, use_cache=True).last_hidden_state[:, 0]
+        self.positions = self.positions + 1
+        return Step(self.policy.lm_head(states), states)
 
 
 def describe(config: Any) -> str:
-    tower = "frozen" if config.freeze_image_encoder else "trained"
-    return f"{config.sources['policy_model']} ({config.model_type}), with its image tower {tower}"
+    state = "frozen" if config.freeze_image_encoder else "trained"
+    return f"{config.sources['policy_model']} ({config.model_type}), with its image tower {state}"

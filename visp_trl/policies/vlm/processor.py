@@ -16,6 +16,7 @@ from visp_trl.policies.lengths import positions_of
 from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PolicyProcessor, Rows, read_settings
 from visp_trl.policies.vlm.chat import Chat, ChatPrompt
 from visp_trl.policies.vlm.model import VLMPolicy
+from visp_trl.policies.vlm.resolution import limit_image_tokens
 from visp_trl.storage import file_digest
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
@@ -36,7 +37,7 @@ class VLMProcessor(PolicyProcessor):
         """The processor of a policy that `VLMPolicy.from_base` has just loaded."""
         name = model.origin["policy_model"]
         chat = Chat(_stock_processor(name), name)
-        model.architecture.limit_picture(chat.processor, max_image_tokens)
+        limit_image_tokens(chat.processor, max_image_tokens)
         fields |= {"positions": positions_of(model.config), "max_image_tokens": max_image_tokens}
         eos = model.generation_config.eos_token_id
         ends = dict.fromkeys([chat.end_token_id, *([eos] if isinstance(eos, int) else eos or [])])

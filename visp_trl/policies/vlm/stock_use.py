@@ -10,7 +10,6 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import load_config, public_name
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.lora import adapter_base, is_adapter
-from visp_trl.policies.vlm.architectures import architecture_of
 from visp_trl.policies.vlm.model import describe
 from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.policies.vlm.weights import four_bits
@@ -81,7 +80,7 @@ def _loading_an_adapter(origin: dict[str, Any], config: Any) -> list[str]:
         arguments = [repr(name)]
     if "quantization" in origin:
         imports[-1] += ", BitsAndBytesConfig"
-        arguments.append(f"quantization_config=BitsAndBytesConfig(**{four_bits(architecture_of(config, name))})")
+        arguments.append(f"quantization_config=BitsAndBytesConfig(**{four_bits(config)})")
     return [
         *imports,
         "",

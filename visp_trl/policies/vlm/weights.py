@@ -1,5 +1,6 @@
 """Load a vision-language model as its own stock class."""
 
+import copy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -7,20 +8,24 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from safetensors import safe_open
-from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoModel, AutoModelForImageTextToText, BitsAndBytesConfig
 
+from visp_trl.engine.families import IMAGE_LAYOUTS
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import adapted_model, load_config, load_weights, local_folder
 from visp_trl.policies.lora import adapter_base, is_adapter
 from visp_trl.policies.vlm.adapters import merged_into
-from visp_trl.policies.vlm.architectures import Architecture, architecture_of
 from visp_trl.runtime import DTYPES
 
 
 def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.device | None) -> Any:
     """Load a model, or an adapter merged into its base, in `precision` or in 4 bits."""
     config = load_config(name)
-    architecture = architecture_of(config, name)
+    if config.model_type not in IMAGE_LAYOUTS:
+        raise UserError(
+            f"`{name}` is a {config.model_type} model, which cannot be the --policy_model. "
+            f"Choose a SmolVLM, a Qwen-VL, a Gemma 3 or a LLaVA: {', '.join(IMAGE_LAYOUTS)}."
+        )
     if base := adapted_model(name):
         if load_in_4bit:
             raise UserError(f"`{name}` is an adapter, which --load_in_4bit would round away. Drop that flag.")
@@ -45,7 +50,7 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
         options["device_map"] = {"": device or PartialState().device}
     if load_in_4bit and not is_quantised(config):
         options["quantization_config"] = BitsAndBytesConfig(
-            **four_bits(architecture), bnb_4bit_compute_dtype=DTYPES[precision]
+            **four_bits(config), bnb_4bit_compute_dtype=DTYPES[precision]
         )
     model = load_weights(AutoModelForImageTextToText, name, **options)
     if not model.lm_head.weight.is_floating_point():
@@ -62,9 +67,16 @@ def is_quantised(config: Any) -> bool:
     return bool(getattr(config, "quantization_config", None))
 
 
-def four_bits(architecture: Architecture) -> dict[str, Any]:
+def encoder_names(model: Any) -> list[str]:
+    """The parts of a stock model, below its head, that turn an image into the decoder's inputs."""
+    return [name for name, part in model.named_children() if part is not model.get_decoder()]
+
+
+def four_bits(config: Any) -> dict[str, Any]:
     """What `--load_in_4bit` asks of `BitsAndBytesConfig`."""
-    spared = ["lm_head", *(f"model.{part}" for part in architecture.tower)]
+    with torch.device("meta"):
+        outline = AutoModel.from_config(copy.deepcopy(config))
+    spared = ["lm_head", *(f"model.{part}" for part in encoder_names(outline))]
     return {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": spared}
 
 
