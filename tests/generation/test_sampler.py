@@ -16,7 +16,7 @@ from visp_trl import UserError
 from visp_trl.generation import sampler
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import draw, sample
-from visp_trl.models.kernels import tune_for_decoding
+from visp_trl.models.kernels import tune_linear_layers
 from visp_trl.policies.distribution import PackedTargets, SamplingRules, projected_logprobs, token_logprobs
 from visp_trl.policies.interface import Step
 
@@ -130,7 +130,7 @@ def test_the_chunked_projection_has_autograds_gradients(with_support):
 def test_the_decoding_layer_equals_a_plain_one(bias):
     layer, states = torch.nn.Linear(24, 40, bias), torch.randn(1, 5, 24)
     expected = layer(states)
-    tune_for_decoding(layer)
+    tune_linear_layers(layer)
     with torch.no_grad():
         assert_close(layer(states), expected)
     assert layer(states).requires_grad

@@ -13,7 +13,6 @@ from visp_trl.engine.batch import DEEP_PLACES, Batch, gather, padding_mask
 from visp_trl.engine.decoding import share_cache, shared_part
 from visp_trl.engine.modules import MethodPatch, has_noise, is_main_process, is_sharded
 from visp_trl.engine.prefixes import Packing
-from visp_trl.models.kernels import tune_for_decoding
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,6 @@ class SharedDecoder(MethodPatch):
     def __init__(self, decoder: Any, shares_images: bool, shares_dropout: bool, log_level: int) -> None:
         super().__init__(decoder, "forward")
         route_attention(decoder)
-        tune_for_decoding(decoder)
         self.shares_images, self.shares_dropout, self.log_level = shares_images, shares_dropout, log_level
         self.is_checked = self.has_failed = False
         self.told: set[str] = set()

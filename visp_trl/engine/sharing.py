@@ -15,7 +15,7 @@ from visp_trl.engine.decoder import SharedDecoder
 from visp_trl.engine.families import DECODERS, IMAGE_LAYOUTS, TWO_WAY_IMAGES, family
 from visp_trl.engine.images import FEATURE_BYTES, Features, SharedEncoder, features_by_image, trains
 from visp_trl.engine.modules import MethodPatch, is_main_process
-from visp_trl.models.kernels import tune_for_decoding
+from visp_trl.models.kernels import tune_linear_layers
 
 logger = logging.getLogger(__name__)
 
@@ -68,10 +68,9 @@ def share_prompts(
                 outer, SharedEncoder(outer, decoder, IMAGE_LAYOUTS[outer.config.model_type], image_cache_bytes)
             )
     for module in models:
-        if hasattr(type(module), "generate") and module.get_output_embeddings() is not None:
-            tune_for_decoding(module.get_output_embeddings())
-            if shares_images:
-                _Generate(module, "generate")
+        if shares_images and hasattr(type(module), "generate"):
+            _Generate(module, "generate")
+    tune_linear_layers(model)
     return model
 
 

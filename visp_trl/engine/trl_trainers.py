@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import trl
 from torch import Tensor, nn
+from trl.trainer import utils as trl_utils
 from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
-from trl.trainer.utils import permute_sequence_dict
 
 from visp_trl.engine.batch import gather
 from visp_trl.engine.families import IMAGE_LAYOUTS, family
@@ -27,6 +28,7 @@ TRL_VERSIONS = ("1.21",)
 _LOSSES_BY_ROW = {"dapo", "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"}
 _ROW = "row_in_generation"
 _NO_LABEL = -100
+_TILE_VALUES, _LEAST_TILE = 2**18, 512  # so that a tile of logits stays in a CPU's cache
 
 if ".".join(trl.__version__.split(".")[:2]) not in TRL_VERSIONS:
     raise UserError(
@@ -117,7 +119,9 @@ class _Online(_Sharing):
         span = math.gcd(self.args.steps_per_generation, self.args.gradient_accumulation_steps)
         dealt = torch.stack([batch[_ROW] for batch in self._buffered_inputs])
         regrouped = dealt.view(-1, span * dealt.shape[1]).sort(dim=1).values.view_as(dealt)
-        self._buffered_inputs = [_trimmed(permute_sequence_dict(generation, rows), self.args) for rows in regrouped]
+        self._buffered_inputs = [
+            _trimmed(trl_utils.permute_sequence_dict(generation, rows), self.args) for rows in regrouped
+        ]
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _may_regroup(self) -> bool:
@@ -201,7 +205,10 @@ class _LabelsOnly(MethodPatch):
 
         aligned = {"shift_labels": labels} | {name: inputs.get(name) for name in ("support_ids", "score_ids")}
         inputs |= {name: ids[rows, columns + 1][None] for name, ids in aligned.items() if ids is not None}
-        with self.module.base_model.register_forward_hook(keep_scored):
+        small_tiles = mock.patch.object(
+            trl_utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", _TILE_VALUES // len(rows) + _LEAST_TILE
+        )
+        with self.module.base_model.register_forward_hook(keep_scored), small_tiles:
             output = self.__wrapped__(*args, **inputs)
         for name, value in list(output.items()):
             if value.ndim > 1:

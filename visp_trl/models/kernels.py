@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -132,26 +133,49 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     return lambda states: F.linear(states.to(dtype), weight, bias)
 
 
-class DecodingLinear(torch.nn.Linear):
-    """A linear layer that is fast for few rows on a CPU, by laying out the rows in place of the weight."""
+class _FastLinear(torch.nn.Linear):
+    """A linear layer that takes oneDNN's fp32 products on a CPU, where it needs no gradient."""
 
     def forward(self, states: Tensor) -> Tensor:
         rows = states.numel() // self.in_features
         is_plain = states.device.type == "cpu" and compute_dtype(states) == self.weight.dtype == torch.float32
-        if torch.is_grad_enabled() or not (1 < rows <= _FEW_ROWS and is_plain and _has_onednn()):
+        if torch.is_grad_enabled() or not (rows > 1 and is_plain and _has_onednn()):
             return F.linear(states, self.weight, self.bias)
-        product = torch.ops.mkldnn._linear_pointwise(
-            self.weight, states.reshape(rows, -1).contiguous(), None, "none", [], ""
-        ).T
-        product = product.contiguous() if self.bias is None else (product + self.bias).contiguous()
+        flat = states.reshape(rows, -1).contiguous()  # with strides, oneDNN falls back on a loop
+        if rows > _FEW_ROWS:
+            product = torch.ops.mkldnn._linear_pointwise(flat, self.weight, self.bias, "none", [], "")
+        else:  # most of the time would go on laying the weight out, so the rows are laid out in its place
+            product = torch.ops.mkldnn._linear_pointwise(self.weight, flat, None, "none", [], "").T
+            product = product.contiguous() if self.bias is None else (product + self.bias).contiguous()
         return product.view(*states.shape[:-1], -1)
 
 
-def tune_for_decoding(model: torch.nn.Module) -> None:
-    """Turn a model's linear layers into `DecodingLinear`, with no weight copied or renamed."""
-    for module in model.modules():
-        if type(module) is torch.nn.Linear and min(module.in_features, module.out_features) > _FEW_ROWS:
-            module.__class__ = DecodingLinear
+class _FusedLora(LoraLinear):
+    """PEFT's layer, with the update scaled and added inside its product: two passes over the output fewer."""
+
+    def forward(self, states: Tensor, *args: Any, **options: Any) -> Tensor:
+        name, *others = self.active_adapters or [None]
+        if args or options or others or self.merged or self.disable_adapters or name not in self.lora_A:
+            return super().forward(states, *args, **options)
+        down, up = self.lora_A[name], self.lora_B[name]
+        # FSDP and DeepSpeed wrap or hook these two, and gather their weights only when they are called.
+        is_plain = type(down) is torch.nn.Linear and not (down._forward_pre_hooks or down._forward_hooks)
+        is_plain = is_plain and up.bias is None and name not in self.lora_variant
+        if not (is_plain and compute_dtype(states) == compute_dtype(down.weight)):
+            return super().forward(states)
+        rows = states.flatten(0, -2)
+        narrow = F.linear(self.lora_dropout[name](rows), down.weight)
+        summed = torch.addmm(self.base_layer(rows), narrow, up.weight.T, alpha=self.scaling[name])
+        return summed.view(*states.shape[:-1], -1)
+
+
+def tune_linear_layers(model: torch.nn.Module) -> None:
+    """Give a model's plain linear and LoRA layers a faster `forward`. No weight is copied or renamed."""
+    for name, module in model.named_modules():
+        if type(module) is torch.nn.Linear and "lora_" not in name:
+            module.__class__ = _FastLinear
+        elif type(module) is LoraLinear and type(module.base_layer) in (torch.nn.Linear, _FastLinear):
+            module.__class__ = _FusedLora
 
 
 @cache

@@ -6,18 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.lora import Linear as LoraLinear
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
+from visp_trl.engine.sharing import shared_decoder
 from visp_trl.errors import UserError
-from visp_trl.models.kernels import DecodingLinear
+from visp_trl.models.kernels import tune_linear_layers
 from visp_trl.models.pretrained import ADAPTER_RECORD, loading
 from visp_trl.policies.interface import Policy
-from visp_trl.runtime import compute_dtype
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -36,28 +33,9 @@ def add_lora(policy: Policy, config: Any) -> Any:
     config.modules_to_save = list(policy.lora_scope().trained) or None
     vars(policy)["name_or_path"] = ""  # `save_policy` names the base, where PEFT would give a path in the cache
     model = get_peft_model(policy, config)
-    for layer in model.modules():
-        if (
-            type(layer) is LoraLinear
-            and type(layer.base_layer) is DecodingLinear
-            and not (layer.lora_variant or config.lora_bias)
-        ):
-            layer.__class__ = _FusedLora
+    if shared_decoder(policy):
+        tune_linear_layers(policy)
     return model
-
-
-class _FusedLora(LoraLinear):
-    """PEFT's layer, with the update scaled and added inside its product: two passes over the output fewer."""
-
-    def forward(self, states: Tensor) -> Tensor:
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
-        if self.merged or self.disable_adapters or compute_dtype(states) != compute_dtype(down):
-            return super().forward(states)
-        rows = states.flatten(0, -2)
-        narrow = F.linear(self.lora_dropout["default"](rows), down)
-        return torch.addmm(self.base_layer(rows), narrow, up.T, alpha=self.scaling["default"]).unflatten(
-            0, states.shape[:-1]
-        )
 
 
 def lora_targets(policy: Policy, wanted: Any) -> str:
