@@ -78,7 +78,7 @@ class SharedDecoder(MethodPatch):
 
     @property
     def _recomputes(self) -> bool:
-        return bool(self.module.training and self.module.is_gradient_checkpointing and torch.is_grad_enabled())
+        return bool(self.module.training and self.module.is_activation_checkpointing and torch.is_grad_enabled())
 
     def _start(self, inputs: dict[str, Any]) -> Any:
         cache, uses_cache = inputs.get("cache"), inputs.get("use_cache")

@@ -49,7 +49,8 @@ def share_prompts(
     """
     level = logging.DEBUG if quiet else logging.WARNING
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
-    if any(hasattr(module, "shared_prompts") for module in models):
+    if shared_decoder(model):
+        tune_linear_layers(model)  # it may have been given adapters since
         return model
     decoder = next((module for module in models if family(module) in DECODERS and hasattr(module, "layers")), None)
     if decoder is None:
