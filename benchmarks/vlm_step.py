@@ -2,7 +2,8 @@
 
 A step is 4 prompts with 8 comments each. The last line is JSON: `vs_trl` is TRL's time over ours on new pictures,
 `vs_trl_cached` the same on pictures seen before, and `memory_vs_trl` our peak over TRL's. TRL keeps nothing of a
-picture, so its one time serves both. `--quick` times one step, after an untimed one of two comments.
+picture, so its one time serves both. `--quick` times one step, after an untimed one of two comments. On a CPU,
+TRL's head would also score the prompt's positions, which on a GPU it does not, so its side is spared that.
 """
 
 import argparse
@@ -72,6 +73,8 @@ def trl_side(arguments: argparse.Namespace) -> dict[str, Any]:
     import trl
     from datasets import Dataset
 
+    from visp_trl.engine.trl_trainers import score_labels_only
+
     (stock, processor), clock = job.load_stock(arguments), Clock(arguments.device, warm_up=False)
     job.count_tower(stock, clock)
     job.end_stock_on_time(stock, processor, clock)
@@ -103,6 +106,7 @@ def trl_side(arguments: argparse.Namespace) -> dict[str, Any]:
                 peft_config=job.lora(),
                 callbacks=[clock],
             )
+            score_labels_only(trainer.model)
             with clock.timing(trainer.accelerator, "backward", "update"):
                 trainer.train()
             model = trainer.model.unload()

@@ -3,11 +3,13 @@
 import gc
 import json
 import math
+import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -28,6 +30,16 @@ _FP16_STEPS = 16  # its first steps overflow and are skipped, until the loss's s
 _REWARD = Path(__file__).parent / "checksum_reward.py"
 _VISP_PARTS = ("text_model", "image_encoder", "vilt_tokenizer")
 _OTHER_MODELS = ("dip_text_model", "dip_image_model", "toxicity_model")
+_LAUNCH = ("-m", "accelerate.commands.launch", "--num_processes", "2")
+_FSDP = ("--use_fsdp", "--fsdp_version", "2", "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP")
+# Each way's launcher, its flags, and the package that it needs.
+_DROP_IN: dict[str, tuple[tuple[str, ...], tuple[str, ...], str | None]] = {
+    "SDPA": ((), (), None),
+    "FlashAttention": ((), ("--attention", "flash_attention_2"), "flash_attn"),
+    "vLLM": ((), ("--vllm",), "vllm"),
+    "DDP": ((*_LAUNCH, "--multi_gpu"), (), None),
+    "FSDP": ((*_LAUNCH, *_FSDP), (), None),
+}
 
 _detectors: dict[str, Path] = {}
 
@@ -98,8 +110,23 @@ def run_benchmark(script: Path, *flags: str) -> Passed:
     """Run a benchmark's script, and read the ratios from its last line."""
     printed = subprocess.run([sys.executable, script, *flags], stdout=subprocess.PIPE, text=True, check=True).stdout
     figures = json.loads(printed.splitlines()[-1])
-    ratios = ", ".join(f"{name} {value}" for name, value in figures.items() if name.startswith("vs_"))
+    ratios = ", ".join(f"{name} {value}" for name, value in figures.items() if name.startswith(("vs_", "grpo_")))
     return Passed(ratios, figures["sides"].get("tuned", {}).get("peak_memory_gb"))
+
+
+def run_drop_in(way: str, precision: str) -> Passed:
+    """Compare our GRPOTrainer with TRL's: alone, with FlashAttention or vLLM, or on two GPUs with DDP or FSDP."""
+    launcher, flags, package = _DROP_IN[way]
+    if package and not find_spec(package):
+        raise CannotBuild(f"{package} is not installed")
+    gpus = os.environ.get("VISP_TWO_GPUS", "") if launcher else os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if launcher and "," not in gpus:
+        raise CannotBuild("it needs two GPUs")
+    with TemporaryDirectory(dir=cache_dir("check")) as folder:
+        script = [Path(__file__).with_name("drop_in_update.py"), folder, *flags, *["--bf16"] * (precision == "bf16")]
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpus}
+        done = subprocess.run([sys.executable, *launcher, *script], env=environment, stdout=subprocess.PIPE, check=True)
+    return Passed(done.stdout.decode().splitlines()[-1])
 
 
 def check_run(folder: Path) -> str:

@@ -19,7 +19,13 @@ from visp_trl.cli.flags import positive_number
 from visp_trl.settings.loading import presets
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = {"ppo_step": (), "sft_step": (), "inference": (), "vlm_step": ("--random_weights",)}
+BENCHMARKS: dict[str, tuple[str, ...]] = {
+    "ppo_step": (),
+    "sft_step": (),
+    "inference": (),
+    "vlm_step": ("--random_weights",),
+}
+BENCHMARKS |= {"drop_in": ("--random_weights", "--cases", "grpo_text")}
 FAMILIES = {"qwen2.5-vl": "Qwen2.5-VL", "qwen-vl": "Qwen3-VL", "gemma3": "Gemma 3"}
 _OK, _FAILED, _LEFT_OUT, _NO_TIME = "ok", "FAILED", "left out", "NOT RUN"
 _attempt = partial(call_by_name, "cases", "attempt")
@@ -64,7 +70,10 @@ def plan(has_bf16: bool) -> list[Case]:
         Case(f"{name}.py", usual, partial(_attempt, "run_benchmark", ROOT / f"benchmarks/{name}.py", "--quick", *flags))
         for name, flags in BENCHMARKS.items()
     ]
-    return [*runs(usual), resume, *families, *(case for precision in others for case in runs(precision)), *benchmarks]
+    ways = ("SDPA", "vLLM", "DDP", "FSDP", *["FlashAttention"] * has_bf16)
+    drop_ins = [Case(f"GRPOTrainer, {way}", usual, partial(_attempt, "run_drop_in", way, usual)) for way in ways]
+    later_runs = [case for precision in others for case in runs(precision)]
+    return [*runs(usual), *drop_ins, resume, *families, *later_runs, *benchmarks]
 
 
 def run_cases(cases: Sequence[Case], worker: Worker, deadline: float) -> Iterator[Row]:
@@ -119,6 +128,12 @@ def describe_gpu() -> tuple[str, bool]:
     )
 
 
+def visible_gpus() -> list[str]:
+    import torch
+
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())))).split(",")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -131,8 +146,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     worker = Worker(log)
     with TemporaryDirectory(dir=log.parent, prefix="check-gpu-") as scratch:
         # With several in sight, the benchmarks' stock trainers would spread over them.
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        os.environ.update(VISP_CACHE=scratch, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=first_gpu)
+        gpus = visible_gpus()
+        os.environ.update(VISP_CACHE=scratch, HF_HUB_OFFLINE="1")
+        os.environ.update(CUDA_VISIBLE_DEVICES=gpus[0], VISP_TWO_GPUS=",".join(gpus[:2]))
         try:
             rows = list(run_cases(plan(has_bf16), worker, deadline))
         finally:

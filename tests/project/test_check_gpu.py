@@ -39,6 +39,12 @@ def test_the_plan_has_every_preset_in_each_precision_of_the_card():
     assert all((check_gpu.ROOT / f"benchmarks/{name}.py").exists() for name in check_gpu.BENCHMARKS)
 
 
+@pytest.mark.slow
+def test_the_drop_in_check_passes_on_the_cpu_and_leaves_out_what_is_missing():
+    assert float(cases.run_drop_in("SDPA", "no").note.split()[-1]) < 1e-3
+    assert cases.attempt("run_drop_in", "FSDP", "no") == "it needs two GPUs"
+
+
 def test_the_stand_ins_have_the_published_sizes():
     with torch.device("meta"):
         millions = [round(architecture(name).base_model.num_parameters() / 1e6) for name in ARCHITECTURES]

@@ -1,11 +1,13 @@
 """A local Transformers model as a judge."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -14,6 +16,7 @@ from transformers import (
     AutoTokenizer,
 )
 
+from visp_trl.engine.sharing import share_prompts, shared_decoder
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.kernels import without_cudnn_plans
@@ -25,6 +28,8 @@ from visp_trl.storage import digest
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText")
 _VALUES_PER_WEIGHT = 4096
+_QUESTIONS_PER_BATCH = 16
+_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _SHARE_OF_CHANCE = 0.1
 
 
@@ -68,21 +73,37 @@ class LocalModel:
         self.processor.save_pretrained(folder)
 
     def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
-        """Each question's index and rating. They are asked one at a time, so that no rating depends on padding."""
+        """Each question's index and rating. Those on one image share a reading of it, where padding changes nothing."""
         for weight in self.model.parameters():  # buffers, such as rotary frequencies, keep their precision
             weight.data = weight.data.to(self.device, self.dtype)
-        self.model.to(self.device)
-        return enumerate(map(self._rating, questions))
+        model = share_prompts(self.model.to(self.device).requires_grad_(False), quiet=True)
+        size = _QUESTIONS_PER_BATCH if shared_decoder(model) else 1
+        for _, on_one_image in groupby(enumerate(questions), key=lambda numbered: numbered[1].image):
+            while batch := {index: self._inputs(question) for index, question in islice(on_one_image, size)}:
+                fitting = {
+                    index: inputs for index, inputs in batch.items() if inputs["input_ids"].shape[1] <= self._longest
+                }
+                following = dict(zip(fitting, self._following(list(fitting.values())), strict=True))
+                yield from ((index, self._rating(following[index]) if index in fitting else None) for index in batch)
 
     @torch.no_grad()
-    def _rating(self, question: Question) -> float | None:
-        inputs = self._inputs(question)
-        if inputs["input_ids"].shape[1] > self._longest:
-            return None
+    def _following(self, rows: list[dict[str, Any]]) -> Iterable[torch.Tensor]:
+        """For each row, the (2, vocabulary) probabilities of the tokens that follow its last two."""
+        if not rows:
+            return []
+        inputs: dict[str, Any] = {}
+        for name in rows[0]:
+            parts = [row[name] for row in rows]
+            if name in _BY_TOKEN:
+                inputs[name] = pad_sequence([part[0] for part in parts], batch_first=True, padding_side="left")
+            else:
+                inputs[name] = torch.cat(parts)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = 2
         with without_cudnn_plans():
-            following = self.model(**inputs, use_cache=False).logits[0, -2:].float().cpu().softmax(-1)
+            return self.model(**inputs, use_cache=False).logits[:, -2:].float().cpu().softmax(-1)
+
+    def _rating(self, following: torch.Tensor) -> float | None:
         # A digit may come at once, or after a space that is a token of its own.
         answer = following[1] if self._space is None else following[0] + following[0, self._space] * following[1]
         probabilities = torch.stack([answer[tokens].sum() for tokens in self._digits])
@@ -108,7 +129,7 @@ class LocalModel:
             encoded = self.tokenizer(f"{question.text}\nRating:", return_tensors="pt", verbose=False)
         inputs = {name: tensor for name, tensor in encoded.items() if self.sees_images or name != "token_type_ids"}
         if self._space is not None:
-            added = {"input_ids": self._space, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+            added = dict(zip(_BY_TOKEN, (self._space, 1, 0, 0), strict=True))
             for name in added.keys() & inputs.keys():
                 inputs[name] = torch.nn.functional.pad(inputs[name], (0, 1), value=added[name])
         return {
