@@ -66,7 +66,7 @@ class VLMPolicy(Policy):
         load_in_4bit: bool = False,
         device: torch.device | None = None,
     ) -> Self:
-        """From a stock model or an adapter. By default the vision encoder is frozen, unless it is ours and was trained."""
+        """Load a stock model or an adapter. By default its vision encoder is frozen, unless we trained that."""
         stock = load_stock(name, precision, load_in_4bit, device)
         config = stock.config
         config.sources = {"policy_model": public_name(name)}
