@@ -54,7 +54,7 @@ class _RougeTokenizer:
         self.is_english = sum(is_ascii) >= _ENGLISH_ASCII_SHARE * len(is_ascii)
 
     def tokenize(self, text: str) -> list[str]:
-        tokens = []
+        tokens: list[str] = []
         for word in text.split():
             tokens += re.findall("[a-z0-9]+", word) if self.is_english and is_latin(word) else [word]
         return tokens
