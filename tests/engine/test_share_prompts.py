@@ -1,13 +1,16 @@
 """A model that shares prompts gives the stock model's outputs, gradients and generations, with less work."""
 
 import copy
+import gc
 import logging
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate import cpu_offload
 from architectures import (
     assert_same_tensors,
     chat,
@@ -369,3 +372,93 @@ def test_an_adapter_in_the_encoder_is_never_answered_from_memory():
     with torch.no_grad(), stock.disable_adapter(), shared.disable_adapter():
         assert_close(shared(**batch).logits[:, -1], stock(**batch).logits[:, -1], **CLOSE)
     assert_same_training(stock, shared, batch)
+
+
+def test_a_window_that_only_the_stock_mask_knows():
+    stock, shared = with_and_without(language_model("qwen2_moe", use_sliding_window=True, sliding_window=5))
+    assert_same_training(stock, shared, text_batch(), use_cache=False)
+    assert_same_generation(stock, shared, prompts())
+
+
+def test_dropout_on_the_embeddings_is_drawn_for_each_row(caplog):
+    share_prompts(language_model("starcoder2", embedding_dropout=0.01).train())(**text_batch())
+    assert "dropout is on" in caplog.text
+
+
+def test_a_first_batch_that_is_not_a_number_turns_sharing_off(monkeypatch):
+    attend = Branches.attend
+    monkeypatch.setattr(Branches, "attend", lambda *args, **options: attend(*args, **options) * torch.nan)
+    assert share_prompts(language_model("llama"))(**text_batch()).logits.isfinite().all()
+
+
+def test_each_row_can_have_its_own_adapter():
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    sides = with_and_without(get_peft_model(language_model("llama"), lora).eval())
+    assert_same_generation(*sides, prompts(), adapter_names=["default"] * 3 + ["__base__"] * 3)
+
+
+def test_a_shared_cache_is_freed_without_the_garbage_collector():
+    model = share_prompts(language_model("llama"))
+    gc.disable()
+    try:
+        cache = model.generate(**prompts(), max_new_tokens=3, return_dict_in_generate=True).cache
+        keys = weakref.ref(cache.layers[0].states[0])
+        del cache
+        assert keys() is None
+    finally:
+        gc.enable()
+
+
+def test_a_cache_is_not_shared_where_that_takes_more_memory():
+    ids = torch.tensor([[1, *[3 + max(row, 7)] * 11] for row in range(16)])  # one prompt has half of the rows
+    outputs = assert_same_generation(
+        *with_and_without(language_model("llama")), {"input_ids": ids}, max_new_tokens=8, min_new_tokens=8
+    )
+    assert type(outputs[1].cache.layers[0]) is type(outputs[0].cache.layers[0])
+
+
+@pytest.mark.parametrize("use", ["next step", "read and reordered"])
+def test_a_cache_from_inference_mode_goes_on(use):
+    logits = []
+    for model in with_and_without(language_model("llama")):
+        with torch.inference_mode():
+            output = model.generate(**prompts(), max_new_tokens=3, min_new_tokens=3, return_dict_in_generate=True)
+        ids = output.sequences
+        if use == "read and reordered":
+            assert len(output.cache.layers[0].keys) == 6
+            output.cache.reorder_cache(torch.tensor([1, 0, 0]))
+            ids = ids[[1, 0, 0]]
+        with torch.no_grad():
+            logits.append(model(ids[:, -1:], attention_mask=ids != 0, cache=output.cache).logits)
+    assert_close(*logits, **CLOSE)
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
+def test_a_row_with_no_image_beside_a_remembered_one(kind):
+    model, processor = vision_language_model(kind)
+    stock, shared = with_and_without(model.requires_grad_(False))
+    options = {"padding": True, "padding_side": "left"}
+    for chats in ([chat("it", image(0))], [chat("what is it"), chat("it", image(0))]):
+        batch = processor.apply_chat_template(
+            chats, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
+        )
+        assert_close(shared(**batch).logits[:, -1], stock(**batch).logits[:, -1], **CLOSE)
+
+
+def test_equal_pixels_get_their_own_gradients():
+    model, processor = vision_language_model("llava")
+    found = []
+    for side in with_and_without(model.requires_grad_(False)):
+        batch = image_batch(processor, padding_side="left")
+        pixels = batch["pixel_values"].requires_grad_()
+        side(**batch).logits[:, -1, 5].sum().backward()
+        found.append(pixels.grad)
+    assert_close(*found, **CLOSE)
+
+
+def test_an_encoder_whose_weights_are_offloaded():
+    model, processor = vision_language_model("llava")
+    stock, shared = with_and_without(model.requires_grad_(False))
+    cpu_offload(shared.model.vision_tower, torch.device("cpu"))
+    batch = image_batch(processor, padding_side="left")
+    assert_close(shared(**batch).logits[:, -1], stock(**batch).logits[:, -1], **CLOSE)

@@ -64,6 +64,11 @@ def is_plain(options: dict[str, Any]) -> bool:
     return options.get("softcap") is None and options.get("s_aux") is None
 
 
+def window_of(module: Any, options: dict[str, Any]) -> int | None:
+    """The layer's sliding window. Qwen2-MoE leaves it to the mask, and does not pass it on."""
+    return options.get("sliding_window", getattr(module, "sliding_window", None))
+
+
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
@@ -108,7 +113,7 @@ class Branches:
     def _attend_row(
         self, module: Any, branch: Branch, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
-        window, rate, scale = options.get("sliding_window"), options["dropout"], options["scaling"]
+        window, rate, scale = window_of(module, options), options["dropout"], options["scaling"]
         window = window if window and window < branch.length else None
         if not is_plain(options):
             eager = sys.modules[type(module).__module__].eager_attention_forward

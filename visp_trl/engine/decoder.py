@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache
 from visp_trl.engine.attention import LAYOUT, Branches, route_attention
 from visp_trl.engine.batch import DEEP_PLACES, Batch, gather, padding_mask
 from visp_trl.engine.decoding import share_cache, shared_part
-from visp_trl.engine.modules import MethodPatch, has_noise, is_main_process, is_sharded
+from visp_trl.engine.modules import MethodPatch, has_adapters_by_row, has_noise, is_main_process, is_sharded
 from visp_trl.engine.prefixes import Packing
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ class SharedDecoder(MethodPatch):
 
         if not self.shares_dropout and has_noise([self.module]):
             return "dropout is on, and each row must draw its own. Pass disable_dropout=True, or lora_dropout=0"
+        if has_adapters_by_row([self.module]):
+            return "each row has its own adapter, or its own start for one"
         if option("output_attentions") or not option("return_dict", True):
             return "the call asks for attention weights, or for a tuple"
         if option("use_bidirectional_attention") or not option("is_causal", True):
@@ -134,7 +136,7 @@ class SharedDecoder(MethodPatch):
         is_fp32 = all(weight.dtype == torch.float32 for weight in self.module.parameters())
         is_fp32 &= not torch.is_autocast_enabled(states.device.type)
         name = type(self.module).__name__
-        if error > (_TOLERANCE if is_fp32 else _LOW_PRECISION_TOLERANCE):
+        if not error <= (_TOLERANCE if is_fp32 else _LOW_PRECISION_TOLERANCE):  # or is NaN
             problem = f"with shared prompts, the first batch differs from the stock {name}'s by {error:.1e}"
             if must_agree:
                 raise RuntimeError(f"Use TRL's own trainer for this model: {problem}.")

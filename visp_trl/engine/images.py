@@ -14,7 +14,7 @@ from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from visp_trl.engine.families import STACKED_FEATURES, ImageLayout, family
-from visp_trl.engine.modules import has_noise, is_sharded
+from visp_trl.engine.modules import has_adapters_by_row, has_noise, is_sharded
 
 FEATURE_BYTES = 2**30
 _PIXEL_BYTES = 2**27
@@ -66,18 +66,23 @@ class SharedEncoder:
         parts = encoder_parts(self.model, self.decoder)
         is_unusual = any(isinstance(value, Tensor) and value.ndim for value in further.values())
         is_unusual |= bool(further.get("output_hidden_states") or further.get("output_attentions"))
-        if is_unusual or named["pixel_values"].requires_grad or has_noise(parts):
+        if is_unusual or named["pixel_values"].requires_grad or has_noise(parts) or has_adapters_by_row(parts):
             return stock(*args, **options)
 
         images = self._split(named)
+        # A row with no image has only blank tiles. Given those alone, an encoder fails or takes one for an image.
+        is_blank = [self.layout == "rows" and not image[0][-1].any() for image in images]
+        if all(is_blank):
+            return stock(*args, **options)
         settings = [getattr(self.model.config, name, None) if named.get(name) is None else named[name]
                     for name in signature.parameters if not isinstance(named.get(name), Tensor)]  # fmt: skip
         # With sharded weights every process must run the encoder, whatever it remembers.
         may_keep = not (trains(self.model, self.decoder) or is_sharded(self.model))
+        may_keep &= not any(weight.is_meta for weight in encoder_weights(self.model, self.decoder))  # offloaded
         state = self._state(settings) if may_keep else None
         keys = [(state, _digest(image)) for image in images]
         found = {key: self.known[key] for key in keys if key in self.known}
-        if missing := {key: place for place, key in enumerate(keys) if key not in found}:
+        if missing := {key: place for place, key in enumerate(keys) if key not in found and not is_blank[place]}:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not may_keep):
                 output = stock(**named | self._select(named, list(missing.values())), **further)
             found |= zip(missing, features_by_image(output), strict=True)
@@ -87,7 +92,8 @@ class SharedEncoder:
 
         device = named["pixel_values"].device
         found = {key: tuple(layer.to(device) for layer in features) for key, features in found.items()}
-        return ImageFeatures.of(self.model, [found[key] for key in keys])
+        nothing = tuple(layer[:0] for layer in next(iter(found.values())))
+        return ImageFeatures.of(self.model, [found.get(key, nothing) for key in keys])
 
     def _split(self, named: dict[str, Any]) -> list[list[Tensor]]:
         """Each image's part of each tensor."""

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-_NOISE_RATES = ("attention_dropout", "jitter_noise", "residual_dropout")
+_NOISE_RATES = ("attention_dropout", "dropout", "embedding_dropout", "jitter_noise", "residual_dropout")
+_ROW_ARGUMENTS = frozenset({"adapter_names", "alora_offsets"})
 
 
 class MethodPatch:
@@ -33,6 +34,12 @@ def has_noise(modules: Iterable[nn.Module]) -> bool:
         if has_noise(module.children()):
             return True
     return False
+
+
+def has_adapters_by_row(modules: Iterable[nn.Module]) -> bool:
+    """Whether PEFT has told the layers what to do with each row of this call."""
+    hooks = (hook for module in modules for part in module.modules() for hook in part._forward_pre_hooks.values())
+    return any(_ROW_ARGUMENTS.intersection(getattr(hook, "keywords", ())) for hook in hooks)
 
 
 def is_sharded(module: nn.Module) -> bool:

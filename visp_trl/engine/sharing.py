@@ -112,15 +112,17 @@ class _OuterForward(MethodPatch):
         has_media = encoded is not None or named.get("pixel_values") is not None or kind not in IMAGE_LAYOUTS
         has_other_media = any(named.get(name) is not None for name in _OTHER_MEDIA)
         # Equal ids can stand for different images, whose gradients differ even if their features are equal.
-        if torch.is_grad_enabled() and (has_media or has_other_media) and self._media_have_gradients(encoded):
+        if torch.is_grad_enabled() and (has_media or has_other_media) and self._media_have_gradients(named):
             outer.ids, outer.unnumbered_ids = None, None if has_other_media else ids
             if isinstance(encoded, dict) and list(encoded) == ["image"]:
                 outer.number_images(encoded["image"], self.module.config.image_token_id)
         with _holding(OUTER_INPUTS, outer):
             return self.__wrapped__(*args, **inputs)
 
-    def _media_have_gradients(self, encoded: Any) -> bool:
-        if encoded is None:
+    def _media_have_gradients(self, named: dict[str, Any]) -> bool:
+        if any(getattr(named.get(name), "requires_grad", False) for name in ("pixel_values", *_OTHER_MEDIA)):
+            return True
+        if (encoded := named.get("mm_encoder_outputs")) is None:
             return trains(self.module, self.decoder)
         if isinstance(encoded, Tensor):
             return encoded.requires_grad
