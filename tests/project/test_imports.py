@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 from files import ROOT
-from layers import LAYERS, PACKAGE, depth, imported_by
+from layers import ADDED_TASKS, LAYERS, PACKAGE, depth, imported_by
 
 MAX_MODULES = 15
 
@@ -33,7 +33,7 @@ def top(name, parts=1):
 
 def test_every_package_has_a_layer():
     names = {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("[a-z]*.py")}
-    assert names == set().union(*LAYERS)
+    assert names == ADDED_TASKS.union(*LAYERS)
 
 
 def test_no_module_imports_a_higher_layer(internal_imports):

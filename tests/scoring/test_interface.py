@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from visp_trl import UserError, load_rewards, load_settings, open_run, train_reward, train_sft
 from visp_trl.data.leaks.near_duplicates import ExampleHashes
@@ -13,6 +13,7 @@ from visp_trl.scoring import registry
 from visp_trl.scoring.calling import also_for_trl
 from visp_trl.scoring.ranker import load_ranker, save_ranker
 from visp_trl.scoring.reward import ModelReward, Reward
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import Section, setting
 
 CPU = torch.device("cpu")
@@ -28,11 +29,12 @@ class Margin(ModelReward):
 
     def __init__(self, name, device, precision, scale):
         self.model = load_weights(AutoModelForSequenceClassification, name).to(device).eval()
-        self.tokenizer, self.scale, self.folder = load_tokenizer(name), scale, local_folder(name)
+        self.tokenizer, self.scale = load_tokenizer(name), scale
 
     @also_for_trl
     def __call__(self, completions, **_):
-        logits = self.model(**self.tokenizer(completions, padding=True, return_tensors="pt")).logits
+        inputs = self.tokenizer(completions, padding=True, return_tensors="pt").to(self.model.device)
+        logits = self.model(**inputs).logits
         return (self.scale * (logits[:, 1] - logits[:, 0])).tolist()
 
 
@@ -60,6 +62,22 @@ def test_a_new_kind_gets_options_export_its_size_and_the_leak_and_judge_checks(m
     assert ranker.provenance().through_rewards == Provenance.read(margin_model).trained
     with pytest.raises(UserError, match="is also the reward `margin`"):
         check_judge(str(margin_model), [ranker])
+
+
+def test_a_new_kind_is_told_to_name_its_model_and_is_no_judge(margin_model):
+    with pytest.raises(UserError, match="as in margin:MODEL"):
+        load_rewards(["margin"], device=CPU)
+    with pytest.raises(UserError, match=r"is a reward\. A judge is"):
+        check_judge(f"margin:{margin_model}", [])
+
+
+def test_a_new_kinds_language_model_is_refused_as_the_judge():
+    class Fluency(Margin):
+        def __init__(self):
+            self.model = load_weights(AutoModelForImageTextToText, "tiny:smolvlm")
+
+    with pytest.raises(UserError, match="is also the reward `Fluency`"):
+        check_judge("llm_judge:tiny:smolvlm", [WeightedSum.of(Fluency())])
 
 
 def test_a_reward_must_say_what_it_learnt_from():

@@ -4,6 +4,8 @@ import ast
 
 from files import ROOT
 
+from visp_trl.data.task import TASKS
+
 PACKAGE = ROOT / "visp_trl"
 # A module imports only from its own row and those below.
 LAYERS = [
@@ -23,11 +25,16 @@ LAYERS = [
     {"data"},
     {"jobs", "settings", "errors", "storage", "runtime", "launch", "gpu_support"},
 ]
+# A further task's file or folder needs no line here: it stands in the row of `sarcasm`.
+ADDED_TASKS = {path.split(":")[0].split(".")[1] for path in TASKS.values() if path.startswith("visp_trl.")}
+ADDED_TASKS.difference_update(*LAYERS)
 
 
 def depth(name):
     """The row of a dotted name within the package, as `pipeline.stages`."""
     parts = name.split(".")
+    if parts[0] in ADDED_TASKS:
+        return depth("sarcasm")
     if parts[:2] == ["migrations", "formats"]:  # it updates plain dicts, for any module that reads a stored file
         return len(LAYERS) - 1
     return next(row for row, layer in enumerate(LAYERS) if parts[0] in layer)

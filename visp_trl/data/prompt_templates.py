@@ -27,13 +27,13 @@ def template_fields(template: str) -> list[str]:
 
 
 def with_fields(rows: Sequence[Row], fields: Collection[str]) -> list[Row]:
-    """Each column that is one of the fields in another letter case also goes by the field's name."""
+    """Add under a field's name each column that is that field in another letter case."""
     names = {fold(field): field for field in fields}
     return [{names[fold(title)]: cell for title, cell in row.items() if fold(title) in names} | row for row in rows]
 
 
 def checked_template(template: str) -> str:
-    """With one spelling for each field, and ours for the columns that we know: {Target} is {target}."""
+    """Check a template, and give each field one spelling, which is ours for a known column: {Target} is {target}."""
     spellings = {name: name for name in _OURS}
     for field in template_fields(template):
         if why := _NO_FIELDS.get(fold(field)):

@@ -56,7 +56,9 @@ class BundledData:
 
 
 class Task:
-    """As it stands, the task of a user who gives a prompt template and a reward. A subclass overrides what it needs.
+    """What a policy is trained to write, and how that is measured. A subclass overrides what it needs.
+
+    The class itself is the task `custom`, whose user gives a prompt template and a reward.
 
     Example:
         ```python
@@ -87,7 +89,10 @@ class Task:
     baseline_descriptions: ClassVar[Mapping[str, str]] = {}
     """By name, what each baseline of the task's own gives, in a report's words."""
     terms: ClassVar[Mapping[str, Term]] = {}
-    """Glossary entries for the task's metrics, and for shared metrics that mean something else in this task."""
+    """Glossary entries for the task's metrics, and for shared metrics that mean something else in this task.
+
+    A metric with no entry is left out of the verdict and the summary.
+    """
     judged_quality: ClassVar[str] = "its class"
     """What a report says that a classifier given as `--judge` measures."""
     no_judge_advice: ClassVar[str] = "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
@@ -132,7 +137,7 @@ class Task:
         return {}
 
     def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
-        """The trivial baselines that a report has beside the shared ones.
+        """The trivial baselines that a report has beside the shared ones. An override drops `fixed` unless it adds it.
 
         Args:
             rows: The rows that are scored.

@@ -124,7 +124,7 @@ def reward_lead(rewards: Sequence[float | None], others: Sequence[float | None],
 
 
 def direction(bounds: Sequence[float]) -> int:
-    """1 for an interval above 0, -1 for one below, and 0 for one that holds it."""
+    """The side of 0 on which an interval lies: 1 above, -1 below, and 0 if it holds 0."""
     return int(bounds[0] > _NEGLIGIBLE) - int(bounds[1] < -_NEGLIGIBLE)
 
 

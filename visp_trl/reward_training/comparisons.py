@@ -37,7 +37,7 @@ class Comparison:
 
     @property
     def source(self) -> str | None:
-        """None if its completions come from several."""
+        """The source of its completions, or None if they come from several."""
         sources = {row["source"] for row in self.rows}
         return sources.pop() if len(sources) == 1 else None
 

@@ -1,1 +1,1 @@
-"""The reward contract, loading, weighted mixes and the built-in rewards."""
+"""The interface of a reward, its loading, weighted sums and the built-in rewards."""

@@ -13,7 +13,7 @@ from visp_trl.scoring import registry
 from visp_trl.scoring.builtin.classifier import TextClassifier
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.plugins import FunctionReward
-from visp_trl.scoring.reward import Reward
+from visp_trl.scoring.reward import ModelReward, Reward
 from visp_trl.scoring.specs import PLUGIN_FOLDER, Spec, option_names, parse_specs, unique_names
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.reward_options import JUDGE, RewardOptions, checked, read_options, refuse_unknown_rewards
@@ -82,6 +82,8 @@ def load_judge(name: str, options: RewardOptions, device: torch.device, precisio
     kind, _, model = name.partition(":")
     if kind == LLMJudge.kind and not Path(name).is_dir():
         return LLMJudge.load_checked(model, options.get(JUDGE, {}), JUDGE, device, precision)
+    if model and kind in registry.NAMES and not Path(name).is_dir():
+        raise UserError(f"`{name}` is a reward. A judge is {LLMJudge.kind}:MODEL, or a text classifier's name alone.")
     return TextClassifier.load_checked(name, options.get(JUDGE, {}), JUDGE, device, precision)
 
 
@@ -92,6 +94,8 @@ def _load_spec(spec: Spec, trained: Trained, device: torch.device, precision: st
         model = trained.get(spec.trained_as) if spec.trained_as else spec.location or named.default_model
         if model is None:
             raise UserError(named.untrained_message)
+        if not model and issubclass(named, ModelReward):
+            raise UserError(f"The reward `{spec.name}` has no default model. Name one, as in {spec.name}:MODEL.")
         return named.load_checked(str(model), spec.options, spec.name, device, precision)
     if "/" in spec.source or Path(spec.source).is_dir():
         model = str(inside_run(spec.source, "reward"))

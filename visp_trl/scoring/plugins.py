@@ -42,7 +42,7 @@ class FunctionReward(Reward):
 
     @classmethod
     def load(cls, model: str, options: Options, device: torch.device, precision: str) -> Self:
-        """`model` is the plug-in's file, and `options` are the function's further keywords."""
+        """Load the plug-in whose file is `model`. `options` are its function's further keywords."""
         function = load_function(Path(model), "reward", "prompts, completions, **kwargs")
         reward = cls(_with_options(function, options, Path(model)) if options else function)
         reward.waits |= bool(options.get("url"))
@@ -52,7 +52,7 @@ class FunctionReward(Reward):
         return self.function(**arguments)
 
     def provenance(self) -> Provenance:
-        """Nothing can be known of a function, unless it is itself a `Reward`."""
+        """What the function has learnt from, which is known only if it is itself a `Reward`."""
         return self.function.provenance() if isinstance(self.function, Reward) else Provenance()
 
     @property

@@ -50,12 +50,12 @@ class SavedReward(BaseModel):
 
     @property
     def reward_class(self) -> type[Reward] | None:
-        """None for a plug-in, or a kind that this release lacks. A name may stand for a special case of its kind."""
+        """The class that loads it, or None for a plug-in or an unknown kind. Its name may choose a special case."""
         classes = [registry.reward_class(key) for key in (self.name, self.kind) if key in registry.REWARDS]
         return next((candidate for candidate in classes if candidate.kind == self.kind), None)
 
     def without_private_options(self) -> "SavedReward":
-        """Applied when saving, and again when loading, since someone else may have written the file."""
+        """Drop secrets and addresses: when saving, and again when loading, as the file may be someone else's."""
         if self.is_plugin:
             dropped = needed = [name for name, value in self.options.items() if reward_options.is_private(name, value)]
         else:

@@ -180,12 +180,18 @@ class ModelReward(Reward):
     model: Any
     tokenizer: Any
     folder: Path | None = None
-    """Where it was loaded from, if this toolkit trained it, and so recorded its examples there."""
+    """Where it was loaded from, if this toolkit trained it, and so recorded its examples there.
+
+    `load` sets it for a local folder with such a record. For a Hub id, `__init__` must.
+    """
 
     @classmethod
     def load(cls, model: str, options: Section, device: torch.device, precision: str) -> Self:
         construct: Callable[..., Self] = cls
-        return construct(model, device, precision, **options.model_dump())
+        reward = construct(model, device, precision, **options.model_dump())
+        if not reward.folder and model and Path(model, LEARNT).exists():
+            reward.folder = Path(model)
+        return reward
 
     @property
     def identity(self) -> str:
@@ -226,5 +232,5 @@ def is_hash_of_weights(identity: str) -> bool:
 
 
 def weights_size(model: nn.Module) -> int:
-    """In bytes."""
+    """Count the bytes of a model's weights."""
     return sum(weight.numel() * weight.element_size() for weight in model.parameters())

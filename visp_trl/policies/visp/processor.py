@@ -55,6 +55,7 @@ class VispProcessor(PolicyProcessor):
 
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
+        """Load the processor of the saved policy `name`, which is a folder or a Hub id."""
         folder = local_folder(name)
         shared, saved = read_settings(folder, name)
         if saved["encoder_reads_prompt"]:
@@ -65,6 +66,7 @@ class VispProcessor(PolicyProcessor):
         return cls(load_tokenizer(str(folder)), pixels=pixels, encoder_max_length=saved["encoder_max_length"], **shared)
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
+        """Write the tokenizers and the settings into `folder`."""
         self.tokenizer.save_pretrained(folder)
         if self.encoder_tokenizer is not None:
             self.encoder_tokenizer.save_pretrained(Path(folder, _ENCODER_TOKENIZER))

@@ -45,7 +45,7 @@ class DIPProcessor(PushToHubMixin):
 
     @classmethod
     def from_pretrained(cls, name: str | Path) -> Self:
-        """Load the processor of a trained detector, from its folder or Hub id."""
+        """Load the processor of the trained detector `name`, which is a folder or a Hub id."""
         folder = local_folder(name)
         with loading(name):
             saved = read_json(folder / _FILE)
@@ -53,17 +53,19 @@ class DIPProcessor(PushToHubMixin):
             return cls(load_tokenizer(str(folder)), PixelSpec(**saved["pixels"]), saved["max_length"])
 
     def save_pretrained(self, folder: str | Path, **_: Any) -> None:
+        """Write the tokenizer and the settings into `folder`."""
         self.tokenizer.save_pretrained(folder)
         write_json(Path(folder, _FILE), {**STAMP, "pixels": asdict(self.pixels), "max_length": self.max_length})
 
     def __call__(self, texts: Sequence[str], images: Sequence[ImageLike]) -> dict[str, torch.Tensor]:
+        """Make the model's inputs for `texts`, each with its image in `images`: a path or a PIL image."""
         return {**self.encode_texts(texts), "pixel_values": self.encode_images(images)}
 
     def encode_images(self, images: Sequence[ImageLike]) -> torch.Tensor:
         return torch.stack([self.pixels(image) for image in images])
 
     def encode_texts(self, texts: Sequence[str], with_polarities: bool = False) -> dict[str, torch.Tensor]:
-        """`input_ids` and `attention_mask`; and, for training, the `word_polarities`."""
+        """Tokenise texts into `input_ids` and `attention_mask`, and for training give their `word_polarities`."""
         encoded = self.tokenizer(list(texts), truncation=True, max_length=self.max_length)
         spare = spare_token(self.tokenizer)
         ids = [row or [spare] for row in encoded["input_ids"]]

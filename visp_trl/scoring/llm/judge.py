@@ -61,12 +61,12 @@ class LLMJudge(Reward):
         return cls(model, options, device, precision)
 
     def provenance(self) -> Provenance:
-        """It is known by its weights and by its public name: one model may be local here and served there."""
+        """Identify the model by its weights and by its public name, as it may be local here and served there."""
         if isinstance(self.rater, Endpoint):
             return Provenance(reward_models=frozenset([_name_identity(self.model_name)]))
         hub_id = HubId.parse(self.model_name)
         by_name = [_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else []
-        return Provenance(reward_models=frozenset([self.rater.identity, *by_name]))
+        return Provenance(reward_models=frozenset([self.rater.identity, self.rater.weights_hash, *by_name]))
 
     def describe(self, quality: str) -> str:
         """What the judge's figure means, for a report. Its rubric says what is rated, whatever the task's `quality`."""
@@ -84,7 +84,7 @@ class LLMJudge(Reward):
         return weights_size(self.rater.model) if isinstance(self.rater, LocalModel) else 0
 
     def options_to_save(self, given: Options) -> Options:
-        """With the defaults, so that a later release's default rubric does not change a saved ranker."""
+        """All its options, even the defaults, so that a later release's rubric does not change a saved ranker."""
         return self.options.model_dump()
 
     @classmethod

@@ -24,6 +24,7 @@ from visp_trl.models.pretrained import load_config, load_weights, loading, locat
 from visp_trl.models.texts import longest_input
 from visp_trl.runtime import DTYPES
 from visp_trl.scoring.llm.rubric import Question
+from visp_trl.scoring.reward import hash_weights
 from visp_trl.storage import digest
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageTextToText")
@@ -66,6 +67,7 @@ class LocalModel:
         self._longest = longest_input(self.model, self.tokenizer)
         weights = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
         self.identity = digest([weight[:_VALUES_PER_WEIGHT].float().tolist() for weight in weights])
+        self.weights_hash = hash_weights(self.model.named_parameters())  # by which a `ModelReward` knows this model
         self.fingerprint = (self.identity, self.processor.chat_template, device.type, precision)
 
     def save_pretrained(self, folder: Path) -> None:
