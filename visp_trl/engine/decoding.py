@@ -129,8 +129,8 @@ class _SharedLayer(DynamicLayer):
     def unshare(self) -> None:
         """Become a stock layer, with a whole row for each completion. The others follow when they are next used."""
         layer: Any = self
-        shared, layer.__class__ = vars(self).pop("shared"), DynamicLayer
-        layer.keys, layer.values = map(shared.by_row, vars(self).pop("states"))
+        shared, layer.__class__ = vars(layer).pop("shared"), DynamicLayer
+        layer.keys, layer.values = map(shared.by_row, vars(layer).pop("states"))
         shared.is_given_up = True
 
     def __getattr__(self, name: str) -> Any:
