@@ -30,7 +30,8 @@ def gpu_problem() -> str | None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
     if visible in ("", "NoDevFiles") or visible.startswith("-") or not (name := _ask_driver("name")):
         return None
-    driver, capability = _driver(), _capability()
+    driver, digits = _driver(), _ask_driver("compute_cap").replace(".", "")
+    capability = int(digits) if digits.isdecimal() else None
     if not torch.version.cuda:
         return f"This PyTorch is built without CUDA, so it cannot use the {name}. {_fix(driver, capability)}"
     major = torch.version.cuda.split(".")[0]
@@ -77,11 +78,6 @@ def _fix(driver: int | None, capability: int | None) -> str:
 def _driver() -> int | None:
     major = _ask_driver("driver_version").partition(".")[0]
     return int(major) if major.isdecimal() else None
-
-
-def _capability() -> int | None:
-    digits = _ask_driver("compute_cap").replace(".", "")
-    return int(digits) if digits.isdecimal() else None
 
 
 def _ask_driver(field: str) -> str:

@@ -57,15 +57,13 @@ def add_config(parser: ArgumentParser, default: str | None) -> None:
 def add_table(parser: ArgumentParser) -> None:
     """Add the flags for reading a table."""
     add_list(parser, "--columns", "OURS=YOURS", help="Map column names.")
-    parser.add_argument(
-        "--skip_bad_rows", action="store_true", help="Leave out, and list, the rows that cannot be used."
-    )
+    meaning = "Leave out, and list, the rows that cannot be used."
+    parser.add_argument("--skip_bad_rows", action="store_true", help=meaning)
 
 
 def add_overwrite(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--overwrite", action="store_true", help="Replace a finished --output, or another job's part of one."
-    )
+    meaning = "Replace a finished --output, or another job's part of one."
+    parser.add_argument("--overwrite", action="store_true", help=meaning)
 
 
 def add_machine(parser: ArgumentParser) -> None:

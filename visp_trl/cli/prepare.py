@@ -17,9 +17,8 @@ def prepare_flags(parser: ArgumentParser) -> None:
     add_list(parser, "--images", "DIR", type=Path, help="Where the images are.")
     add("--output_dir", type=Path, required=True, metavar="DIR")
     add("--overwrite", action="store_true", help="Replace another data.jsonl there.")
-    add(
-        "--prompt_parts", nargs="*", choices=PARTS, default=["ocr"], help="What to read from the images. (default: ocr)"
-    )
+    meaning = "What to read from the images. (default: ocr)"
+    add("--prompt_parts", nargs="*", choices=PARTS, default=["ocr"], help=meaning)
     add_extractors(parser)
     add_table(parser)
     add("--optional_target", action="store_true", help="Keep the rows whose target is blank.")

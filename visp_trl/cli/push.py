@@ -17,9 +17,8 @@ def push_flags(parser: ArgumentParser) -> None:
     add("--private", action="store_true", help="Refuse a public repository. A new one is private by default.")
     meaning = "As in `visp train`: true is --private, and false is --public."
     add("--hub_private_repo", nargs="?", const=True, choices=("true", "false"), type=str.lower, help=meaning)
-    parser.add_argument(
-        "--hub_replace", "--replace", action="store_true", help="Replace another run's model in the repository."
-    )
+    meaning = "Replace another run's model in the repository."
+    parser.add_argument("--hub_replace", "--replace", action="store_true", help=meaning)
 
 
 def push(arguments: Namespace) -> None:

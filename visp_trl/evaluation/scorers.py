@@ -69,7 +69,12 @@ class Scorers:
 
         if self._references:
             self._scorers.append(self._where_referenced(partial(overlap.overlap_metrics, references=self._references)))
-        self._add_judge()
+        if judge_name := self.settings.judge:
+            judge = load_judge(judge_name, self.settings.reward_options, self.device, self.precision)
+            implementation = judge.describe(self.task.judged_quality)
+            self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
+        else:
+            self.missing["judge"] = self.task.no_judge_advice
         for name, metric in self.task.metrics(self.rows, [self.detector] if self.detector else []).items():
             self._add_task_metric(name, metric)
         if self._references:
@@ -84,14 +89,6 @@ class Scorers:
     def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         """Every metric that can run, by key, for one completion to each row."""
         return {name: stats for scorer in self._scorers for name, stats in scorer(texts).items()}
-
-    def _add_judge(self) -> None:
-        if not (name := self.settings.judge):
-            self.missing["judge"] = self.task.no_judge_advice
-            return
-        judge = load_judge(name, self.settings.reward_options, self.device, self.precision)
-        implementation = judge.describe(self.task.judged_quality)
-        self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
 
     def _judged_by(self, judge: Judge) -> Scorer:
         self._check_readable(judge.tokenizer)

@@ -64,7 +64,11 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
     with launch.state().main_process_first():
         splits = by_split(read_run_rows(settings, REQUIRED), settings.seed)
         labelled = load_detector_data(settings, splits)
-    _protect_inputs(settings, start, rounds, images_of(splits) + images_of(labelled))
+    runs = [settings.folder / f"round-{number}" for number in range(1, rounds + 1)]
+    # The rounds may go in a folder inside `start`, so only its own parts are inputs.
+    inputs = [*(start / name for name in ("reward", "ppo", "config.yaml")), *named_inputs(flatten(settings))]
+    inputs += images_of(splits) + images_of(labelled)
+    check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)
     previous = start.absolute()
     for number in range(1, rounds + 1):
         logger.info("Round %d of %d.", number, rounds)
@@ -86,13 +90,6 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
         (train if number == rounds else train_policy)(load_settings(None, **flatten(settings) | changes))
         previous = run
     return previous / "model"
-
-
-def _protect_inputs(settings: Settings, start: Path, rounds: int, images: list[str]) -> None:
-    runs = [settings.folder / f"round-{number}" for number in range(1, rounds + 1)]
-    # The rounds may go in a folder inside `start`, so only its own parts are inputs.
-    inputs = [*(start / name for name in ("reward", "ppo", "config.yaml")), *named_inputs(flatten(settings)), *images]
-    check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)
 
 
 def _real_and_generated(rows: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:

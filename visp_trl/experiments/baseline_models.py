@@ -255,9 +255,8 @@ class Captioner(FineTuned):
         if self.model.config.model_type not in ("vision-encoder-decoder", "git"):
             raise UserError(f"A captioner must be a vision encoder-decoder or GIT, and `{name}` is neither.")
         with loading(name):
-            self.image_processor = transformers.AutoImageProcessor.from_pretrained(
-                locate(name), trust_remote_code=False
-            )
+            folder = locate(name)
+            self.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         self.processors.append(self.image_processor)
         if self.model.config.is_encoder_decoder:
             # Otherwise `generate` would put a start token before the prompt, which training never saw.

@@ -98,7 +98,8 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(splits)
-    if _has_results(folder):
+    results = {path.name for path in folder.glob("[!.]*")} - {_RECORD, CHECKPOINTS}
+    if results or last_checkpoint(folder / CHECKPOINTS):
         job.refuse_changes(differences(before, {name: record[name] for name in before}, prefix="--").values())
     check_outputs(files, [folder / "model", folder / CHECKPOINTS], inputs=inputs)
     baseline = _load_or_fine_tune(job, settings, record, splits, device)
@@ -142,7 +143,10 @@ def _load_or_fine_tune(
 ) -> BaselineModel:
     """Get the model ready to generate. The `record` is written only once the model has loaded and the rows fit."""
     folder, saved, is_trained = job.path, job.path / "model", _is_fine_tuned(settings)
-    trains = is_trained and not _is_saved(saved)
+    trains = is_trained and not saved.exists()
+    if is_trained and saved.exists() and (problem := model_damage(saved)):
+        logger.warning("%s, so the model is fine-tuned again.", problem)
+        trains = True
     resumed = last_intact(folder / CHECKPOINTS) if trains else None
     set_seed(settings.seed)
     baseline = _KINDS[settings.kind](settings, str(saved if is_trained and not trains else resumed or settings.model))
@@ -155,18 +159,6 @@ def _load_or_fine_tune(
         fine_tune(baseline, list(splits["train"]), saved, resumed, device)
     baseline.model.to(device).eval()
     return baseline
-
-
-def _has_results(folder: Path) -> bool:
-    results = {path.name for path in folder.glob("[!.]*")} - {_RECORD, CHECKPOINTS}
-    return bool(results or last_checkpoint(folder / CHECKPOINTS))
-
-
-def _is_saved(model: Path) -> bool:
-    if model.exists() and (problem := model_damage(model)):
-        logger.warning("%s, so the model is fine-tuned again.", problem)
-        return False
-    return model.exists()
 
 
 def _generate(baseline: BaselineModel, rows: Sequence[Row], progress: Path) -> dict[str, str]:

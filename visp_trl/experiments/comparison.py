@@ -184,10 +184,9 @@ class CaseScorer:
 
     def _differences(self, ours: BySeed, theirs: BySeed) -> dict[str, CaseDifference]:
         means, base, base_draws = self._means(ours), self._means(theirs), self._draws(theirs)
-        return {
-            metric: CaseDifference(
-                difference=means[metric] - base[metric], interval=interval(draws - base_draws[metric])
-            )
-            for metric, draws in self._draws(ours).items()
-            if metric in means and metric in base
-        }
+        differences = {}
+        for metric, draws in self._draws(ours).items():
+            if metric in means and metric in base:
+                spread = interval(draws - base_draws[metric])
+                differences[metric] = CaseDifference(difference=means[metric] - base[metric], interval=spread)
+        return differences

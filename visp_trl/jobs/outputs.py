@@ -28,7 +28,12 @@ def check_outputs(
     """
     outputs = {Path(file): False for file in files} | {Path(folder): True for folder in folders}
     for output, is_folder in outputs.items():
-        _check_writable(output, is_folder, flag)
+        try:
+            problem = _problem(output, is_folder)
+        except OSError as error:
+            problem = str(error.strerror).lower()
+        if problem:
+            raise UserError(f"Cannot write {output}: {problem}. Name another {flag}.")
     replaced = {identity: output for output in outputs for _, identity in _contents(output)}
     for source in dict.fromkeys(filter(None, inputs)) if replaced else ():
         for path, identity in _contents(Path(os.path.expanduser(source))):  # noqa: PTH111, as Path's raises for `~name`
@@ -53,15 +58,6 @@ def _contents(path: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
                 waiting += path.iterdir() if path.is_dir() else ()
         except (OSError, ValueError):  # what cannot be reached holds nothing to lose
             continue
-
-
-def _check_writable(output: Path, is_folder: bool, flag: str) -> None:
-    try:
-        problem = _problem(output, is_folder)
-    except OSError as error:
-        problem = str(error.strerror).lower()
-    if problem:
-        raise UserError(f"Cannot write {output}: {problem}. Name another {flag}.")
 
 
 def _problem(output: Path, is_folder: bool) -> str | None:

@@ -133,9 +133,8 @@ def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Setti
 def _choose_extractors(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> dict[str, str]:
     if not settings.sft_model:
         return run_extractors(settings, list(processor.extractors), rows)
-    return {
-        part: getattr(settings, f"{part}_extractor") or shareable(spec) for part, spec in processor.extractors.items()
-    }
+    saved = processor.extractors
+    return {part: getattr(settings, f"{part}_extractor") or shareable(spec) for part, spec in saved.items()}
 
 
 def _extract_first_row(rows: Sequence[Row], extractors: Mapping[str, str], run_task: Task) -> Splits:

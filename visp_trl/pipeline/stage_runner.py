@@ -76,7 +76,9 @@ def run_stage(
     if trainer.is_world_process_zero():
         record()
         if not settings.keep_optimizer_state:
-            _drop_what_only_resuming_needs(folder, trainer.args.save_total_limit, trainer.state.best_model_checkpoint)
+            limit = trainer.args.save_total_limit  # only the last is kept, unless more than a spare were asked for
+            checkpoints.prune(folder, limit if limit > 2 else 1, trainer.state.best_model_checkpoint)
+            checkpoints.drop_optimizer_state(folder)
         checkpoints.flush(folder)
         figures = {key.removeprefix("eval_"): value for key, value in validation.items()}
         result = {
@@ -95,12 +97,6 @@ def run_stage(
     trainer.accelerator.wait_for_everyone()
     del trainer
     gc.collect()  # the trainer is full of cycles, and holds gigabytes
-
-
-def _drop_what_only_resuming_needs(folder: Path, limit: int, best: str | None) -> None:
-    """Drop the optimizer's state, and all checkpoints but the last, unless more than a spare were asked for."""
-    checkpoints.prune(folder, limit if limit > 2 else 1, best)
-    checkpoints.drop_optimizer_state(folder)
 
 
 def trainer_config(

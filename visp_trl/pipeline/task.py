@@ -60,8 +60,8 @@ def _as_in_sft_model(settings: Settings, sft_model: str) -> tuple[Settings, Task
 def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
     """Drop the stages, loss terms and rewards to which these rows and this prompt give no meaning."""
     on_pairs = learns_from_pairs(rows, settings)
-    if on_pairs:
-        _check_pairs(rows)
+    if on_pairs and (odd := [row["id"] for row in rows if not all(isinstance(row[name], str) for name in PAIR)]):
+        raise UserError(f"`chosen` and `rejected` must be plain text, and are not in post {', '.join(odd[:10])}.")
     if not has_references(rows, settings):
         settings = _without_references(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
@@ -88,11 +88,6 @@ def has_nothing_to_score(rows: Sequence[Row], settings: Settings) -> bool:
 def learns_from_pairs(rows: Sequence[Row], settings: Settings) -> bool:
     """Whether the RL stage trains on the table's own pairs. Refuses rows that the algorithm cannot learn from."""
     return not settings.ppo.skipped and uses_table_pairs(settings.algorithm, settings.ppo.k, list(rows))
-
-
-def _check_pairs(rows: Sequence[Row]) -> None:
-    if odd := [row["id"] for row in rows if not all(isinstance(row[name], str) for name in PAIR)]:
-        raise UserError(f"`chosen` and `rejected` must be plain text, and are not in post {', '.join(odd[:10])}.")
 
 
 def _without_references(settings: Settings, rows: Sequence[Row]) -> Settings:

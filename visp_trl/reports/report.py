@@ -193,9 +193,8 @@ class Report(Metadata, Scores):
     def terms(self) -> dict[str, Term]:
         """The glossary. A task's metric that has no entry goes by its key."""
         terms = glossary(self.task)
-        return terms | {
-            metric: Term(metric, "", NEITHER) for metric in [*self.metrics, *self.missing] if metric not in terms
-        }
+        unlisted = [metric for metric in [*self.metrics, *self.missing] if metric not in terms]
+        return terms | {metric: Term(metric, "", NEITHER) for metric in unlisted}
 
     @property
     def headline(self) -> list[str]:

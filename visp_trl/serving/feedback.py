@@ -18,8 +18,6 @@ from visp_trl.jobs.outputs import check_outputs
 from visp_trl.storage import atomic, file_digest, json_lines
 
 _PAIR = ("chosen", "rejected")
-# A table must have these in every row or in none.
-_ALL_OR_NONE = ("split",)
 
 
 class FeedbackFile:
@@ -36,7 +34,7 @@ class FeedbackFile:
 
     def check_fields(self, fields: Collection[str]) -> None:
         """Refuse a prompt whose fields clash with the table's columns."""
-        if taken := [name for name in fields if name in (*_PAIR, *_ALL_OR_NONE)]:
+        if taken := [name for name in fields if name in (*_PAIR, "split")]:
             raise UserError(
                 f"This model's prompt has a field `{taken[0]}`, which means something else in a table of preferences. "
                 "Serve it without --feedback."
@@ -63,8 +61,8 @@ class FeedbackFile:
         for place, row in read_json_table(self.path, text):
             if missing := [name for name in ("image", *_PAIR) if name not in row]:
                 raise UserError(f"{self.path} {place} has no `{missing[0]}`, so it is not a preference. {advice}")
-            if extra := [name for name in _ALL_OR_NONE if not is_blank(row.get(name))]:
-                raise UserError(f"{self.path} {place} has a `{extra[0]}`, which new lines would lack. {advice}")
+            if not is_blank(row.get("split")):  # a table must have it in every row or in none
+                raise UserError(f"{self.path} {place} has a `split`, which new lines would lack. {advice}")
         if not _is_object(text.strip().partition("\n")[0]):
             raise UserError(f"{self.path} is JSON, but not one object a line, so no line can be added. {advice}")
 

@@ -6,17 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from visp_trl.data.tables import user_split
 from visp_trl.data.tables.cells import Rows, fold, is_blank
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
 from visp_trl.data.tables.sources import SUFFIXES, folder_tables, is_saved_dataset, refuse_missing
-from visp_trl.data.tables.user_split import (
-    SPLIT_NAMES,
-    check_all_or_none_split,
-    infer_split,
-    split_mentioned,
-    split_named,
-)
 from visp_trl.errors import UserError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -94,8 +88,8 @@ def read_table(
     for label in (label for label in tables if label not in cells):
         logger.warning("%s has no rows.", label)
     if "split" in known:
-        infer_split(cells)
-        check_all_or_none_split(cells)
+        user_split.infer_split(cells)
+        user_split.check_all_or_none_split(cells)
     return [record for records in tables.values() for record in records]
 
 
@@ -127,7 +121,7 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
     else:
         name, folder, splits = str(source), Path.cwd(), arrow.read_hub(str(source))
     # A lone `train` split is that library's name for "not split".
-    is_split = len(splits) > 1 or any(split_mentioned(split) in ("validation", "test") for split in splits)
+    is_split = len(splits) > 1 or any(user_split.split_mentioned(split) in ("validation", "test") for split in splits)
     return [_Part(f"{name} ({split})", folder, split if is_split else None, rows) for split, rows in splits.items()]
 
 
@@ -142,7 +136,9 @@ def _read_file(path: Path, split: str | None, columns: Columns) -> list[_Part]:
         sheets = read_workbook(path, columns)
         if len(sheets) > 1:
             folder = path.absolute().parent
-            return [_Part(f"{path} ({name})", folder, split_named(name), rows) for name, rows in sheets.items()]
+            return [
+                _Part(f"{path} ({name})", folder, user_split.split_named(name), rows) for name, rows in sheets.items()
+            ]
         (rows,) = sheets.values()
     elif suffix == ".parquet":
         from visp_trl.data.tables import arrow
@@ -163,7 +159,7 @@ def _imagefolder_row(row: dict[str, Any]) -> dict[str, Any]:
     if "file_name" not in row or "image" in titles:
         return row
     row = {"image" if key == "file_name" else key: cell for key, cell in row.items()}
-    split = next((name for name in Path(str(row["image"])).parts[:-1] if fold(name) in SPLIT_NAMES), None)
+    split = next((name for name in Path(str(row["image"])).parts[:-1] if fold(name) in user_split.SPLIT_NAMES), None)
     return row | {"split": split} if split and "split" not in titles else row
 
 

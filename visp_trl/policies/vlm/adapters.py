@@ -16,7 +16,10 @@ def merged_into(stock: Any, folder: Path, name: str) -> Any:
         config = PeftConfig.from_pretrained(folder)
         if config.is_prompt_learning:
             raise UserError(f"`{name}` is a learnt prompt, which cannot be merged into a model. Choose a LoRA.")
-        _fit_vocabulary(stock, folder)
+        # An adapter that was trained with new tokens holds the larger embeddings.
+        for key, weight in load_peft_weights(str(folder), device="cpu").items():
+            if key.endswith(("embed_tokens.weight", "embed_tokens.base_layer.weight")):
+                stock.resize_token_embeddings(len(weight), mean_resizing=False)
         config.base_model_name_or_path = None
         model = get_peft_model(stock, config)
         report = model.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
@@ -32,10 +35,3 @@ def merged_into(stock: Any, folder: Path, name: str) -> Any:
         stock.config.tie_word_embeddings = stock.config.get_text_config().tie_word_embeddings = False
     stock.config.holds_merged_adapter = True
     return stock.requires_grad_(True)
-
-
-def _fit_vocabulary(stock: Any, folder: Path) -> None:
-    """An adapter that was trained with new tokens holds the larger embeddings."""
-    for key, weight in load_peft_weights(str(folder), device="cpu").items():
-        if key.endswith(("embed_tokens.weight", "embed_tokens.base_layer.weight")):
-            stock.resize_token_embeddings(len(weight), mean_resizing=False)
