@@ -10,7 +10,7 @@ from visp_trl.data.demo import demo_folder
 
 
 @pytest.mark.slow
-def test_the_detector_learns_to_reject_the_policy_and_a_second_call_trains_nothing(visp, run, tmp_path):
+def test_the_detector_learns_to_reject_the_policy_and_a_second_call_trains_nothing(visp, refused, run, tmp_path):
     flags = ["adversarial", "--start", run, "--posts", 24, "--output_dir", tmp_path, "--ppo_max_steps", 2]
     flags += ["--dip_max_steps", 50, "--dip_learning_rate", 3e-3, "--dip_head_learning_rate", 3e-3]
     visp(*flags)
@@ -31,6 +31,7 @@ def test_the_detector_learns_to_reject_the_policy_and_a_second_call_trains_nothi
     assert same_weights(last / "model/ranker/0/model.safetensors", last / "reward/model.safetensors")
     assert json.loads((last / "report.json").read_text())["stages"].keys() == {"reward", "ppo"}
     assert visp(*flags).err.count("is finished already") == 4
+    assert "--posts: was 24, now 48" in refused(*flags, "--posts", 48)
 
 
 def test_it_needs_a_run_with_its_own_detector(refused, run, tmp_path):

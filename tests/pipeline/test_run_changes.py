@@ -9,10 +9,11 @@ from files import read_lines
 from smoke_runs import SMOKE
 from tiny_trainers import length_reward
 
-from visp_trl import AuxLoss, UserError, export_model, load_settings, open_run, train_ppo
+from visp_trl import AuxLoss, UserError, export_model, launch, load_settings, open_run, train_ppo
 from visp_trl.jobs import versions
+from visp_trl.jobs.folder import differences
 from visp_trl.pipeline.recipe import describe, refuse_unused
-from visp_trl.pipeline.run_record import check_recipe
+from visp_trl.pipeline.run_record import _fingerprints, check_recipe
 from visp_trl.scoring.fingerprints import files_of_rewards
 from visp_trl.scoring.specs import parse_specs
 
@@ -111,6 +112,25 @@ def test_a_reward_models_weights_are_a_fact_of_the_run(run, tmp_path):
     assert files_of_rewards(parse_specs([str(reward)])) == before
     shutil.copy(run / "sft/model.safetensors", reward)
     assert files_of_rewards(parse_specs([str(reward)])) != before
+
+
+def test_a_file_that_a_plugin_reads_is_a_fact_of_the_run_unless_it_may_write_it(tmp_path):
+    (tmp_path / "lists").mkdir()
+    for name in ("lists/words.txt", "api_key.txt"):
+        (tmp_path / name).write_text("rain")
+    code = "HERE = Path(__file__).parent\nopen(HERE / 'lists' / 'words.txt')\nopen(HERE / 'api_key.txt')\n"
+    (plugin := tmp_path / "mine.py").write_text(code)
+    assert list(files_of_rewards(parse_specs([str(plugin)])))[1:] == ["the code of mine.py, in words.txt"]
+    plugin.write_text(code.replace("'words.txt')", "'words.txt', 'a')"))
+    assert list(files_of_rewards(parse_specs([str(plugin)]))) == ["the code of mine.py"]
+
+
+def test_the_weights_of_a_local_text_model_are_a_fact_of_the_run(run, tmp_path):
+    model = shutil.copytree(run / "sft", tmp_path / "model")
+    settings = launch.start(load_settings("smoke", text_model=model, use_cpu=True, threads=1))
+    before = _fingerprints(settings, {})
+    shutil.copy(run / "reward/model.safetensors", model)
+    assert list(differences(before, _fingerprints(settings, {}))) == ["the weights of --text_model"]
 
 
 def test_a_run_keeps_each_set_of_versions(run, caplog):

@@ -53,6 +53,17 @@ def test_a_runs_report_is_filtered_and_measures_all_that_was_written(run, toxic,
     )
 
 
+@pytest.mark.slow
+def test_an_ablation_keeps_its_filter_without_the_flag(toxic, visp, tmp_path):
+    (tmp_path / "cases.yaml").write_text("part: {case: {}}")
+    command = ["ablations", *SMOKE[1:], "--cases_file", tmp_path / "cases.yaml", "--output_dir", tmp_path / "study"]
+    command += ["--reward", "variety", "--sft_max_steps", 1, "--ppo_max_steps", 0, "--k", 1]
+    visp(*command, "--withhold_toxic", "--toxicity_model", toxic)
+    visp(*command)
+    (predictions,) = tmp_path.glob("study/*/*/predictions-*")
+    assert "withheld" in read_lines(predictions)[0]
+
+
 def test_references_and_other_systems_are_filtered_beside_a_withholding_model(toxic, posts, visp, tmp_path):
     texts = ["rain on you", "fine by me", "all is well"]
     rows = [

@@ -32,7 +32,9 @@ def rows(posts):
 
 def plugin(folder, parameters, cells, name="mine"):
     (folder / f"{name}.py").write_text(
+        "KEY = 'answer'\n"
         "def helper(answer=None, **_):\n    return answer\n"
+        "def first(columns):\n    return columns['answer'][0]\n"
         f"def reward(completions, {parameters}):\n    return [len(str({cells})) for _ in completions]\n"
     )
     return str(folder / f"{name}.py")
@@ -55,6 +57,10 @@ def test_only_the_picture_and_the_prompts_columns_are_shown(asking, rows):
         ("**kwargs", "'<answer>' in completions[0] and kwargs['answer']", "answer"),
         ("**kwargs", "kwargs.get('ANSWER'.lower())", "answer"),
         ("**kwargs", "helper(**kwargs)", "answer"),
+        ("**kwargs", "{str(name): cells for name, cells in kwargs.items()}['answer']", "answer"),
+        ("**kwargs", "'<answer>' in completions[0] and helper(**kwargs)", "answer"),
+        ("**kwargs", "'<answer>' in completions[0] and first(kwargs)", "answer"),
+        ("**kwargs", "'<answer>' in completions[0] and kwargs[KEY]", "answer"),
         ("question, ocr, images, limit=3, **_", "question", None),
         ("**kwargs", "kwargs.get('QUESTION'.lower()) + [kwargs.get('prize')]", None),
     ],

@@ -15,6 +15,7 @@ from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.jobs.fingerprints import images_of
+from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.run_folder import is_finished, named_inputs
@@ -69,6 +70,8 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
     inputs = [*(start / name for name in ("reward", "ppo", "config.yaml")), *named_inputs(flatten(settings))]
     inputs += images_of(splits) + images_of(labelled)
     check_outputs([run.with_suffix(".jsonl") for run in runs], runs, inputs=inputs)
+    if launch.state().is_main_process:
+        _record_size(settings, rows_per_round)
     previous = start.absolute()
     for number in range(1, rounds + 1):
         logger.info("Round %d of %d.", number, rounds)
@@ -90,6 +93,15 @@ def run_adversarial(settings: Settings, start: Path, rounds: int, rows_per_round
         (train if number == rounds else train_policy)(load_settings(None, **flatten(settings) | changes))
         previous = run
     return previous / "model"
+
+
+def _record_size(settings: Settings, rows_per_round: int) -> None:
+    """Refuse another `--posts` than the rounds' tables were drawn with, as they are not drawn again."""
+    advice = "Choose another --output_dir, or pass --overwrite_output_dir to train the rounds again."
+    job, asked = JobFolder(settings.folder, "series of rounds", "rounds.json", advice=advice), {"posts": rows_per_round}
+    if (settings.folder / "round-1.jsonl").exists() and not settings.overwrite_output_dir:
+        job.refuse_changes(differences(job.read_record().get("settings", asked), asked, "--").values())
+    job.write_record(settings=asked)
 
 
 def _real_and_generated(rows: list[Row], policy: Path, settings: Settings, seed: int) -> list[Row]:

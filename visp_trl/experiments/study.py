@@ -24,7 +24,7 @@ from visp_trl.jobs.damage import is_damaged
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.migrations.stopped_runs import is_earlier_study_table
-from visp_trl.pipeline.policies import starting_policy
+from visp_trl.pipeline.policies import starting_policy, with_kept_filter
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.pipeline.train import train_policy
@@ -39,7 +39,7 @@ from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
 from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.specs import RunSpecs, Spec, option_names, parse_spec, parse_specs
-from visp_trl.scoring.toxicity_filter import asked_filter
+from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE, Changes
 from visp_trl.settings.loading import flat_fields, flatten, with_changes
@@ -89,7 +89,7 @@ class Study:
         self.trained: set[Path] = set()
         self.ranker_models: frozenset[str] = frozenset()
         self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
-        self.toxicity_filter = asked_filter(settings)
+        self.toxicity_filter = _kept_filter(settings)
         case_settings = [with_changes(self.base, **changes) for changes in cases]
         texts = {tuple(specs) for case in (settings, *case_settings) for specs in (case.reward, case.ranker)}
         sums = {specs: parse_specs(specs, settings.reward_options) for specs in sorted(texts)}
@@ -216,6 +216,14 @@ class Study:
             if launch.state().is_main_process and not self.base["keep_optimizer_state"]:
                 for checkpoint in checkpoints_in(run / stage):
                     discard(checkpoint)
+
+
+def _kept_filter(settings: Settings) -> ToxicityFilter | None:
+    """The toxicity filter that is asked for, or else that of the study's earlier runs or of its starting model."""
+    for folder in (*sorted(settings.folder.glob("seed-*/*/")), settings.folder):
+        if (kept := with_kept_filter(settings.model_copy(update={"output_dir": str(folder)}))).withhold_toxic:
+            return asked_filter(kept)
+    return None
 
 
 def _label(start: str, changes: Changes) -> str:

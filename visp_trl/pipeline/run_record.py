@@ -135,6 +135,10 @@ def _fingerprints(settings: Settings, data: Mapping[str, str | None]) -> dict[st
     for name in STAGES:
         fingerprints[_step_size(name)] = rows_per_step(getattr(settings, name), launch.state().num_processes)
     models = {"sft_model": settings.sft_model, "policy_model": settings.policy_model, "dip_model": settings.dip.model}
+    if not (settings.sft_model or settings.policy_model):
+        models |= {"text_model": settings.text_model, "image_encoder": settings.image_encoder}
+    if not settings.dip.model:
+        models |= {"dip_text_model": settings.dip.text_model, "dip_image_model": settings.dip.image_model}
     for name, model in models.items():
         if model and Path(model).is_dir():
             files = files_of_spec(str(Path(model).absolute())).items()
@@ -189,6 +193,7 @@ def _free_to_change(settings: Settings, precision_was_auto: bool) -> list[str]:
     if not run_folder.has_work(settings.folder / "reward"):
         names += [name for name in flat_fields() if name.startswith("dip_")]
         names += [_step_size("dip"), "the content of --reward_data"]
+        names += [f"the weights of --dip_{tower}_model" for tower in ("text", "image")]
     return names
 
 

@@ -1,7 +1,9 @@
 """Hash the files that a reward, a judge or a loss depends on, so that a change in place is noticed."""
 
 import ast
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import TINY, inside_run, locate, pinned
 from visp_trl.policies.loading import base_models
 from visp_trl.scoring.specs import Spec, parse_spec
+from visp_trl.settings.reward_options import Options, is_private, texts_in
 from visp_trl.storage import digest, file_digest, read_json
 
 CODE_OF, MODEL_IN = "the code of ", "the model in "
@@ -19,6 +22,8 @@ _MODEL_FILES = (
     *("*.safetensors", "*model*.bin", "*config.json", "*processor.json", "*.model", "*.spm", "*.jinja"),
     *("tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.json"),
 )
+_WRITES = re.compile(r"write\w*|dump|save\w*|to_(csv|json|parquet|pickle)|connect|touch|basicConfig|\w*FileHandler")
+_MODE_THAT_WRITES = re.compile(r"[wax][bt+]*|r[bt]?\+[bt]?")
 
 
 def fingerprint(spec: Spec | str) -> dict[str, str]:
@@ -27,24 +32,26 @@ def fingerprint(spec: Spec | str) -> dict[str, str]:
 
 
 def files_of_rewards(specs: Sequence[Spec]) -> dict[str, str]:
-    """Hash the plug-ins that SPECs name, the modules that those import, and the reward models."""
+    """Hash the plug-ins that SPECs name, the files that those import or read, and the reward models."""
     fingerprints = {}
     for spec in specs:
         hashes = fingerprint(spec)
         if spec.plugin:
             for file, hashed in hashes.items():
                 importer = "" if file == spec.plugin.name else f", which {spec.plugin.name} imports"
-                fingerprints[f"{CODE_OF}{file}{importer}"] = hashed
+                name = f"{file}{importer}" if file.endswith(".py") else f"{spec.plugin.name}, in {file}"
+                fingerprints[f"{CODE_OF}{name}"] = hashed
         elif hashes:
             fingerprints[f"{MODEL_IN}{spec.source}"] = digest(hashes)
     return fingerprints
 
 
 def files_of_spec(spec: Spec | str) -> dict[str, Path]:
-    """A plug-in with the modules that it imports from beside it, or a model's files. What cannot load has none."""
+    """A plug-in with its own modules and data files, or a model's files. What cannot load has none."""
     spec = parse_spec(spec) if isinstance(spec, str) else spec
     if spec.plugin:
-        return code_files(spec.plugin)
+        code = code_files(spec.plugin)
+        return code | _data_files(code.values(), spec.plugin.resolve().parent, spec.options)
     name = spec.location or (spec.reward_class.default_model if spec.reward_class else "")
     if not name or (spec.reward_class and spec.options.get("url")):
         return {}
@@ -63,6 +70,37 @@ def code_files(script: Path) -> dict[str, Path]:
             found[name] = path
             waiting += [(file.relative_to(root).as_posix(), file) for file in _imported_files(path, root)]
     return dict(sorted(found.items()))
+
+
+def _data_files(modules: Iterable[Path], root: Path, options: Options) -> dict[str, Path]:
+    """The files that a plug-in's code or options name. If it writes any, it has none: its log would be a change."""
+    nodes: list[ast.AST] = []
+    for module in modules:
+        with suppress(SyntaxError, ValueError):  # loading it says what is wrong
+            nodes += ast.walk(ast.parse(module.read_bytes()))
+    if any(isinstance(node, ast.Call) and _may_write(node) for node in nodes):
+        return {}
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    texts |= {text for name, text in texts_in(options) if not is_private(name, text)}
+    # `Path` would raise on a text that is too long for a name.
+    inner = [root / text for text in sorted(texts) if text and os.path.isdir(root / text)]  # noqa: PTH112
+    folders = [root, *inner, Path.cwd()]
+    found = {}
+    for text in sorted(texts):
+        # A key may be replaced without any score changing.
+        if Path(text).suffix not in ("", ".py", ".env") and not is_private(Path(text).stem, text):
+            paths = [folder / text for folder in folders if os.path.isfile(folder / text)]  # noqa: PTH113
+            found |= {Path(text).name if Path(text).is_absolute() else text: path for path in paths[:1]}
+    return found
+
+
+def _may_write(call: ast.Call) -> bool:
+    owner, _, name = ast.unparse(call.func).rpartition(".")
+    if name != "open":
+        return bool(_WRITES.fullmatch(name))
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    modes = [str(value.value) for value in given if isinstance(value, ast.Constant)]
+    return owner in ("shelve", "dbm", "os") or any(map(_MODE_THAT_WRITES.fullmatch, modes))
 
 
 def _imported_files(path: Path, root: Path) -> Iterator[Path]:

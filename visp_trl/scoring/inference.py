@@ -71,6 +71,11 @@ def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: S
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)
     if not lacking and others and reads.may_read_more:
+        try:
+            try_on(WeightedSum([reward]), processor, rows, known_columns(processor))
+        except UserError as error:
+            if missed := [name for name in others if repr(name) in str(error.__cause__)]:
+                return sorted(missed)
         names = [_WatchedName(name) for name in others]
         try_on(WeightedSum([reward]), processor, rows, [*known_columns(processor), *names])
         lacking = frozenset(str(name) for name in names if name.is_looked_up)

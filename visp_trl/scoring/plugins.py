@@ -150,8 +150,13 @@ def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {entry.name: entry for entry in parameters if entry.kind in _BY_KEYWORD}
 
 
-def _keys_looked_up(function: Callable[..., Any]) -> list[str | None]:
-    """A key for each use of `**kwargs`: None where that is not `kwargs["key"]` or `kwargs.get("key")`."""
+def _keys_looked_up(
+    function: Callable[..., Any], kwargs: str | None = None, callers: tuple[object, ...] = ()
+) -> list[str | None]:
+    """A key for each use of `**kwargs`: None where that is not `kwargs["key"]` or `kwargs.get("key")`.
+
+    It follows `kwargs` into helpers, since a trial misses a look-up that only some completions lead to.
+    """
     function = function.func if isinstance(function, partial) else function
     try:
         source = inspect.getsource(function if inspect.isroutine(function) else type(function).__call__)
@@ -161,6 +166,9 @@ def _keys_looked_up(function: Callable[..., Any]) -> list[str | None]:
     if not isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef):
         return [None]
     keys: dict[ast.AST, str] = {}
+    names = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
+    kwargs = kwargs or (definition.args.kwarg and definition.args.kwarg.arg)
+    further: list[str | None] = []
     for node in ast.walk(definition):
         match node:
             case (
@@ -168,6 +176,26 @@ def _keys_looked_up(function: Callable[..., Any]) -> list[str | None]:
                 | ast.Call(func=ast.Attribute(value=holder, attr="get"), args=[ast.Constant(value=str(key)), *_])
             ):
                 keys[holder] = key
-    kwargs = definition.args.kwarg and definition.args.kwarg.arg
+            case (
+                ast.Subscript(value=ast.Name(id=name), slice=ast.Name(id=constant))
+                | ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="get"), args=[ast.Name(id=constant), *_])
+            ) if name == kwargs and isinstance(names.get(constant), str):
+                further.append(names[constant])
+            case ast.Call(func=ast.Name(id=name)) if inspect.isfunction(helper := names.get(name)):
+                further += [] if helper in callers else _keys_of_helper(helper, node, kwargs, (*callers, helper))
     used = [node for node in ast.walk(definition) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
-    return [keys.get(node) for node in used if node.id == kwargs]
+    return [*(keys.get(node) for node in used if node.id == kwargs), *further]
+
+
+def _keys_of_helper(
+    helper: Callable[..., Any], call: ast.Call, kwargs: str | None, callers: tuple[object, ...]
+) -> list[str | None]:
+    """What a helper reads of the `kwargs` that a call hands to it, as one argument or spread out."""
+    by_place = zip(inspect.signature(helper).parameters, call.args, strict=False)
+    given = dict([*by_place, *((keyword.arg, keyword.value) for keyword in call.keywords)])
+    keys: list[str | None] = []
+    for parameter, value in given.items():
+        if isinstance(value, ast.Name) and value.id == kwargs:
+            keys += _keys_looked_up(helper, parameter, callers)
+            keys += () if parameter else _keywords(helper).keys() - given.keys()
+    return keys

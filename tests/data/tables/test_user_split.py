@@ -11,6 +11,7 @@ from visp_trl import UserError, load_posts
 from visp_trl.data.examples import read_examples
 from visp_trl.data.tables.reading import read_table
 from visp_trl.data.tables.sources import table_files
+from visp_trl.data.tables.user_split import splits_of_tables
 
 
 def splits_of(folder, **columns):
@@ -33,6 +34,10 @@ def photos(folder, *names):
         {"Usage": ["Training", "validation_matched", "PrivateTest"]},
         {"belongs to": ["train", "val", "holdout"]},
         {"is_val": [0, 1, 0], "is_test": [False, False, True]},
+        {"used_for_validation": ["F", "T", "F"], "test": ["", "", "test"]},
+        {"val_flag": [0, 1, 0], "is_test_image": [0, 0, 1]},
+        {"type": ["trainval", "minival", "testmini"]},
+        {"source": ["coco_train", "coco_val", "coco_test"]},
         {"image": ["/test/all/train2017/a.jpg", "/test/all/val2017/b.jpg", "/test/all/test/train/c.jpg"]},
         {"image": ["train_1.jpg", "val_1.jpg", "test_1.jpg"]},
     ],
@@ -46,7 +51,7 @@ def test_a_split_under_other_names_is_kept(tmp_path, columns):
     "columns",
     [
         {"vehicle": ["train", "bus", "train"], "subset": ["cats", "dogs", "cats"], "fold": [0, 1, 2]},
-        {"topic": ["test", "exam", "quiz"], "valid": [True] * 3},
+        {"topic": ["test", "exam", "quiz"], "valid": [True] * 3, "passed_test": [0, 1, 1]},
         {"image": ["train/a.jpg", "bus/b.jpg", "car/test.jpg"]},
     ],
 )
@@ -60,6 +65,7 @@ def test_a_topic_is_no_split(tmp_path, columns):
         ({"subset": ["train", "restval", "test"]}, "also holds 'restval'"),
         ({"set": ["", "", "test"]}, "also holds ''"),
         ({"partition": [0, 1, 2]}, "do not say which"),
+        ({"train_or_test": [0, 0, 1]}, "do not say which"),
         ({"is_valid": [0, 0, 1]}, "or sound ones"),
         ({"subset": ["train", "train", "test"], "is_train": [0, 1, 1]}, "split it differently"),
         ({"image": ["a.jpg", "b.jpg", "test/c.jpg"]}, "2 others, such as a.jpg"),
@@ -68,6 +74,13 @@ def test_a_topic_is_no_split(tmp_path, columns):
 def test_a_doubt_about_the_split_is_named(tmp_path, columns, doubt):
     with pytest.raises(UserError, match=doubt):
         splits_of(tmp_path, **columns)
+
+
+def test_a_table_whose_name_has_another_word_for_train_is_a_doubt():
+    topics, doubtful = ["train_station.csv", "bus_stop.csv"], ["posts_train.csv", "posts_unseen.csv"]
+    assert splits_of_tables(topics, topics) == {}
+    with pytest.raises(UserError, match=r"posts_unseen\.csv may mean that its rows are held out"):
+        splits_of_tables(doubtful, doubtful)
 
 
 def test_photos_keep_the_split_of_folders_at_any_depth(tmp_path):

@@ -20,7 +20,12 @@ SPLIT_NAMES = {
     **dict.fromkeys(("eval", "evaluation"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_WORDS = SPLIT_NAMES | {"holdout": "test", "heldout": "test", "trn": "train", "tst": "test"}
+_WORDS = {
+    **SPLIT_NAMES,
+    **dict.fromkeys(("trn", "trainval"), "train"),
+    "minival": "validation",
+    **dict.fromkeys(("tst", "holdout", "heldout", "testmini", "minitest", "testdev", "devtest"), "test"),
+}
 _FILLERS = ("set", "sets", "data", "dataset", "split", "images", "imgs", "photos", "pictures", "public", "private")
 _JOINED = re.compile(rf"({'|'.join(_WORDS)})(?:{'|'.join(_FILLERS)})")
 _NEGATIONS = {"no", "not", "non"}
@@ -28,9 +33,13 @@ _NEGATIONS = {"no", "not", "non"}
 _HELD_OUT = {"validation", "test"}
 _CONTENT = {"id", "image", "split", "target", "text", "ocr", "caption", "objects", "chosen", "rejected"}
 _SPLIT_TITLES = {"subset", "partition", "fold", "phase", "usage", "stage", "mode", "group"}
+_AROUND_A_SWITCH = {
+    *("is", "in", "for", "use", "used", "only", "or", "flag", "mask", "indicator"),
+    *("image", "img", "photo", "picture", "row", "post", "sample", "example"),
+}
 _SWITCHES = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "false", "no", "n", ""), False),
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", ""), False),
 }
 _ADD_A_COLUMN = "add a `split` column that says train, validation or test"
 _is_inference_off = ContextVar("is_inference_off", default=False)
@@ -114,10 +123,14 @@ def splits_of_tables(paths: Sequence[str], unsplit: Sequence[str]) -> dict[str, 
     absolute = {path: Path(path).absolute() for path in paths}
     shared = os.path.commonpath(list(absolute.values()))
     names = {path: str(whole.relative_to(shared).parent / whole.stem) for path, whole in absolute.items()}
-    if not (held_out := [path for path in paths if _splits_mentioned(names[path]) & _HELD_OUT]):
-        return {}
     splits = {path: split_mentioned(names[path]) for path in paths}
     training = {_other_words(names[path]) for path in paths if splits[path] == "train"}
+    if not (held_out := [path for path in paths if _splits_mentioned(names[path]) & _HELD_OUT]):
+        # What stands in the place of `train`, as in posts_unseen.csv beside posts_train.csv, may be a split too.
+        others = {path: set(_other_words(names[path])) for path in unsplit if not splits[path]}
+        held_out = [path for path, words in others.items() if any(map(words.issuperset, training - {()}))]
+    if not held_out:
+        return {}
     topics = {_other_words(names[path]) for path in held_out if path in unsplit} - {()}
     if all(splits[path] for path in unsplit) and (topics <= training or () in training):
         return {path: str(splits[path]) for path in unsplit}
@@ -160,24 +173,25 @@ def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] 
     """The split of each row by this column, or None if the column is about something else."""
     distinct, words = set(values), _name_words(title)
     doubt = f"The column `{title}` of {source} may mark held-out rows"
-    switched = split_named(" ".join(word for word in words if word not in ("is", "in", "for", "use")))
-    if switched and {_SWITCHES.get(value.casefold()) for value in distinct} == {True, False}:
+    subject = " ".join(word for word in words if word not in _AROUND_A_SWITCH)
+    is_on = {value: _SWITCHES.get(value.casefold(), value.casefold() == title.casefold() or None) for value in distinct}
+    if (switched := split_named(subject)) and set(is_on.values()) == {True, False}:
         if "valid" in words:
             raise UserError(f"{doubt}, or sound ones. If it marks a split, {_ADD_A_COLUMN}. If not, rename it.")
-        return [
-            switched if _SWITCHES[value.casefold()] else "test" if switched == "train" else "train" for value in values
-        ]
+        return [switched if is_on[value] else "test" if switched == "train" else "train" for value in values]
     says_split = "split" in title.casefold() or "partition" in words
     is_titled = says_split or _SPLIT_TITLES.issuperset(words)
-    named = {value: (split_mentioned if is_titled else split_named)(value) for value in distinct}
+    share_a_stem = len(distinct) <= 3 and len(set(map(_other_words, distinct))) == 1
+    named = {value: (split_mentioned if is_titled or share_a_stem else split_named)(value) for value in distinct}
     if _HELD_OUT.intersection(named.values()) and (is_titled or "train" in named.values()):
         if all(named.values()):
             return [str(named[value]) for value in values]
         if is_titled or 2 * sum(bool(named[value]) for value in values) > len(values):
             odd = min(value for value in distinct if not named[value])
             raise UserError(f"{doubt}, but it also holds {odd!r}. Correct that, or {_ADD_A_COLUMN}.")
-    is_coded = says_split and words in ([], ["partition"], ["id"]) and 2 <= len(distinct) <= 3
-    if is_coded or (is_titled and "train" in named.values() and 2 <= len(distinct) <= 3):
+    lists_splits = len(_splits_mentioned(subject)) > 1 and not _other_words(subject)
+    is_coded = lists_splits or (says_split and words in ([], ["partition"], ["id"], ["name"]))
+    if (is_coded or (is_titled and "train" in named.values())) and 2 <= len(distinct) <= 3:
         raise UserError(
             f"{doubt}, but its values ({', '.join(map(repr, sorted(distinct)))}) do not say which. If it marks a "
             f"split, {_ADD_A_COLUMN}. If not, rename it."
