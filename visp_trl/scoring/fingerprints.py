@@ -85,7 +85,7 @@ def _data_files(modules: Iterable[Path], root: Path, options: Options) -> dict[s
     # `Path` would raise on a text that is too long for a name.
     inner = [root / text for text in sorted(texts) if text and os.path.isdir(root / text)]  # noqa: PTH112
     folders = [root, *inner, Path.cwd()]
-    found = {}
+    found: dict[str, Path] = {}
     for text in sorted(texts):
         # A key may be replaced without any score changing.
         if Path(text).suffix not in ("", ".py", ".env") and not is_private(Path(text).stem, text):

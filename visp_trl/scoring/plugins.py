@@ -167,7 +167,7 @@ def _keys_looked_up(
         return [None]
     keys: dict[ast.AST, str] = {}
     names = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
-    kwargs = kwargs or (definition.args.kwarg and definition.args.kwarg.arg)
+    kwargs = kwargs or (definition.args.kwarg.arg if definition.args.kwarg else None)
     further: list[str | None] = []
     for node in ast.walk(definition):
         match node:
