@@ -24,8 +24,8 @@ def run(library: str, seed: int, folder: Path, flags: list[str]) -> np.ndarray:
         output.mkdir(parents=True, exist_ok=True)
         script = output / SCRIPT.name
         script.write_text(SCRIPT.read_text().replace("from visp_trl import", f"from {library} import"))
-        command = [sys.executable, script, "--seed", str(seed), "--output_dir", output, "--save_strategy", "no", *flags]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        settings = ["--seed", str(seed), "--output_dir", str(output), "--save_strategy", "no", *flags]
+        subprocess.run([sys.executable, script, *settings], check=True, stdout=sys.stderr)
     steps = [
         line for line in json.loads((output / "trainer_state.json").read_text())["log_history"] if "reward" in line
     ]

@@ -123,7 +123,12 @@ def run_drop_in(way: str, precision: str) -> Passed:
     if launcher and "," not in gpus:
         raise CannotBuild("it needs two GPUs")
     with TemporaryDirectory(dir=cache_dir("check")) as folder:
-        script = [Path(__file__).with_name("drop_in_update.py"), folder, *flags, *["--bf16"] * (precision == "bf16")]
+        script = [
+            str(Path(__file__).with_name("drop_in_update.py")),
+            folder,
+            *flags,
+            *["--bf16"] * (precision == "bf16"),
+        ]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpus}
         done = subprocess.run([sys.executable, *launcher, *script], env=environment, stdout=subprocess.PIPE, check=True)
     return Passed(done.stdout.decode().splitlines()[-1])

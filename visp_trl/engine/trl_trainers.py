@@ -45,7 +45,7 @@ class _Sharing:
     args: Any
     processing_class: Any
     _image_processor: SharedImageProcessor | None = None
-    _is_sharing = False
+    _is_sharing = _is_reference_given = False
 
     def _share(self) -> None:
         if self._is_sharing:
@@ -57,11 +57,7 @@ class _Sharing:
         for model in filter(None, (self.model, self.ref_model)):
             share_prompts(model, quiet=model is not self.model)
             score_labels_only(model)
-        if (
-            self.ref_model is not None
-            and not self.args.sync_ref_model
-            and not _shares_weights(self.model, self.ref_model)
-        ):
+        if self.ref_model is not None and not (self.args.sync_ref_model or self._is_reference_given):
             self.ref_model.requires_grad_(False)  # so that its images are remembered
         layouts = [IMAGE_LAYOUTS[kind] for kind in map(family, self.model.modules()) if kind in IMAGE_LAYOUTS]
         if layouts and hasattr(self.processing_class, "image_processor"):
@@ -165,6 +161,7 @@ class DPOTrainer(_Sharing, trl.DPOTrainer):
 
     @functools.wraps(trl.DPOTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
+        self._is_reference_given = (args[1] if len(args) > 1 else options.get("ref_model")) is not None
         super().__init__(*args, **options)
         self._share()
 
@@ -226,7 +223,3 @@ def _trimmed(batch: dict[str, Any], args: Any) -> dict[str, Any]:
         else value
         for name, value in batch.items()
     }
-
-
-def _shares_weights(first: nn.Module, second: nn.Module) -> bool:
-    return not {*map(id, first.parameters())}.isdisjoint(map(id, second.parameters()))
