@@ -25,6 +25,7 @@ def check(config, table=Table(), **flags):  # noqa: B008
         ("photos", {"algorithm": "dpo"}, {}, {"ppo_max_steps": 5}),
         ("photos", {"aux_loss": "mine.py"}, {}, {"ppo_num_train_epochs": 1}),
         ("paper", {"sft_learning_rate": 0.1}, {}, {"sft_max_steps": 5}),
+        ("smoke", {"temperature": 0.5}, {"decoding": "greedy"}, {"decoding": "sample"}),
         ("smoke", {"lora_r": 16}, {}, {"use_peft": True}),
         ("smoke", {"ppo_clip_range": 0.1}, {"algorithm": "dpo"}, {"algorithm": "grpo"}),
         ("smoke", {"ppo_kl_coef": 0.1}, {"algorithm": "best_of_n"}, {"algorithm": "dpo"}),

@@ -72,6 +72,8 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
         if metric in settings.skip_metrics and not (metric == "toxicity" and settings.withhold_toxic):
             why = f"the report skips {metric}. Give --skip_metrics without it"
             yield Idle([name], why, ["skip_metrics", "withhold_toxic"])
+    if settings.decoding != "sample":
+        yield Idle(["temperature", "top_k"], "the model does not sample. Pass --decoding sample", ["decoding"])
     yield from _idle_in_upload(settings)
 
 
