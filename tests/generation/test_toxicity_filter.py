@@ -67,7 +67,7 @@ def export(folder, **settings):
     """What a finished run's command does to `model/`."""
     settings = load_settings("smoke", output_dir=folder, **settings)
     ranker = parse_specs([entry.name for entry in saved_rewards(folder / "model")])
-    inputs = SimpleNamespace(ranker=ranker, splits=SimpleNamespace(train=[]))
+    inputs = SimpleNamespace(settings=settings, ranker=ranker, splits=SimpleNamespace(train=[]))
     return export_model(SimpleNamespace(folder=folder, settings=settings, inputs=inputs, recipe_rewards=None))
 
 

@@ -130,11 +130,12 @@ def test_a_picture_reward_learns_what_only_the_pixels_answer(picture_reward, tmp
 def test_a_score_does_not_depend_on_its_batch_and_a_post_is_read_once(picture_reward, shown):
     mix, texts = load_rewards([str(picture_reward)]), [*COMMENTS, "great rain again today", ""]
     read = []
-    decoder = mix.rewards[0].function.scorer.policy.decoder
-    decoder.register_forward_pre_hook(lambda _, __, inputs: read.append(inputs["layout"].sizes), with_kwargs=True)
+    policy = mix.rewards[0].function.scorer.policy
+    policy.model.vision_model.register_forward_hook(lambda _, __, output: read.append(len(output.last_hidden_state)))
     together = scores(mix, shown, texts * 3)
-    assert [len(sizes) for sizes in read] == [3]
+    assert sum(read) == 3
     assert together == approx([scores(mix, [row], [text])[0] for row in shown for text in texts], abs=1e-4)
+    assert sum(read) == 3  # nor in later calls
     assert together[0] > together[1] and together[4] < together[5]
     assert scores(mix, shown[:1], ["Great rain! #not"]) == approx(together[:1], abs=1e-4)
     assert scores(mix, [shown[0] | {"ocr": "closed today"}], texts[:1]) != approx(together[:1], abs=1e-4)
