@@ -40,7 +40,7 @@ def plot(curves: dict[str, np.ndarray], path: Path) -> None:
         for axes, along in ((by_clock, seconds), (by_step, np.arange(1, len(seconds) + 1))):
             axes.plot(along, rewards.mean(0), style, label=f"from {library} import GRPOTrainer")
             axes.fill_between(along, rewards.min(0), rewards.max(0), alpha=0.15)
-    by_clock.set(xlabel="seconds", ylabel="reward (mean and range of the seeds)")
+    by_clock.set(xlabel="seconds", ylabel="reward (seeds' mean and range)")
     by_step.set(xlabel="step")
     by_clock.legend(loc="lower right", fontsize=8)
     figure.savefig(path, dpi=90)
