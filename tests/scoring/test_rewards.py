@@ -181,3 +181,16 @@ def test_rows_with_equal_image_files_share_an_image_that_is_read_once(tmp_path, 
 def test_two_rows_with_one_image_and_prompt_and_no_id_are_still_two_examples(posts, name, expected):
     rows = [{"image": posts[0]["image"]}] * 2
     assert load_rewards([name]).score(rows, ["same", "same"], ["a", "b", "a", "b"], None).total == expected
+
+
+def test_one_file_holds_several_rewards_under_their_own_names(tmp_path):
+    file = tmp_path / "checks.py"
+    file.write_text(
+        "def letters(completions, **_): return [len(text) for text in completions]\n"
+        "def right(completions, answer, **_): return [text == key for text, key in zip(completions, answer)]\n"
+    )
+    total = load_rewards([f"{file}:letters=0.5", f"{file}:right=10"])
+    assert [reward.name for reward in total.rewards] == ["letters", "right"]
+    assert total(prompts=["a", "b"], completions=["red", "blue"], answer=["red", "red"]) == [11.5, 2]
+    with pytest.raises(UserError, match=r"must define `wrong\("):
+        load_rewards([f"{file}:wrong"])

@@ -89,7 +89,7 @@ def load_judge(name: str, options: RewardOptions, device: torch.device, precisio
 
 def _load_spec(spec: Spec, trained: Trained, device: torch.device, precision: str) -> Reward:
     if spec.plugin:
-        return FunctionReward.load(str(spec.plugin), spec.options, device, precision)
+        return FunctionReward.load(spec.location, spec.options, device, precision)
     if named := spec.reward_class:
         model = trained.get(spec.trained_as) if spec.trained_as else spec.location or named.default_model
         if model is None:

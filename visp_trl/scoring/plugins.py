@@ -42,9 +42,10 @@ class FunctionReward(Reward):
 
     @classmethod
     def load(cls, model: str, options: Options, device: torch.device, precision: str) -> Self:
-        """Load the plug-in whose file is `model`. `options` are its function's further keywords."""
-        function = load_function(Path(model), "reward", "prompts, completions, **kwargs")
-        reward = cls(_with_options(function, options, Path(model)) if options else function)
+        """Load the plug-in that `model` names as `FILE:FUNCTION`. `options` are the function's further keywords."""
+        file, _, name = model.rpartition(":")
+        function = load_function(Path(file), name, "prompts, completions, **kwargs")
+        reward = cls(_with_options(function, options, Path(file)) if options else function)
         reward.waits |= bool(options.get("url"))
         return reward
 
@@ -63,7 +64,7 @@ class FunctionReward(Reward):
 def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
     """Load the function `name` from a Python file. The file may import the modules that lie beside it."""
     if not path.is_file():
-        raise UserError(f"The {name} file {path} does not exist.")
+        raise UserError(f"The file {path}, which is to define `{name}`, does not exist.")
     folder = path.resolve().parent
     # As a package, so that `from .helper import x` works too.
     package = f"visp_reward_{digest(path.absolute())}"
@@ -75,7 +76,7 @@ def load_function(path: Path, name: str, parameters: str) -> Callable[..., Any]:
         with _siblings_first(folder), torch.set_grad_enabled(torch.is_grad_enabled()):
             spec.loader.exec_module(module)
     except Exception as error:
-        raise UserError(f"The {name} file {path} failed to load: {type(error).__name__}: {error}") from error
+        raise UserError(f"The file {path} failed to load: {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
         raise UserError(f"{path} must define `{name}({parameters})`.")
     return getattr(module, name)
@@ -122,7 +123,7 @@ def _check_options(function: RewardFunction, options: Options, file: Path) -> No
     source = file.read_text(encoding="utf-8", errors="replace")
     read = [name for name in options if re.search(rf"""["']{re.escape(name)}["']""", source)]
     known = [name for name in dict.fromkeys([CHAT, *_keywords(function), *read]) if name not in STANDARD_ARGUMENTS]
-    refuse_unknown(options, known, file.stem, f" For another, give `reward` in {file} a parameter of that name.")
+    refuse_unknown(options, known, file.stem, f" For another, give the reward in {file} a parameter of that name.")
 
 
 def _messages(texts: list[Any], role: str) -> list[list[Mapping[str, Any]]]:

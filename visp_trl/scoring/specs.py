@@ -1,4 +1,4 @@
-"""Parse a reward's SPEC: `NAME[:MODEL]`, a .py file, or a model's folder or Hub id, each with an optional `=WEIGHT`."""
+"""Parse a reward's SPEC: `NAME[:MODEL]`, `FILE.py[:FUNCTION]`, or a model's folder or Hub id, then `[=WEIGHT]`."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Spec:
     name: str
     """What the reward is logged as, unless the name is repeated."""
     location: str
-    """The MODEL of `NAME[:MODEL]`, which may be empty; otherwise the source."""
+    """The MODEL of `NAME[:MODEL]`, which may be empty; a plug-in's `FILE:FUNCTION`; otherwise the source."""
     reward_class: type[Reward] | None = None
     """That of a NAME. The class of a bare model is known only once its config is read."""
     plugin: Path | None = None
@@ -86,11 +86,15 @@ def parse_spec(text: str) -> Spec:
     source, weight = _split_weight(text)
     name, _, model = source.partition(":")
     named = registry.reward_class(name) if name in registry.NAMES else None
+    file, colon, function = source.rpartition(":")
+    if colon and file.endswith(".py"):
+        plugin_file = Path(file).expanduser()
+        return Spec(text, source, weight, function, f"{plugin_file}:{function}", plugin=plugin_file)
     plugin = _plugin_file(source)
     if named and (source == name or named.takes_model) and (named.is_reserved or not (plugin or Path(source).is_dir())):
         return Spec(text, source, weight, name, model, reward_class=named)
     if plugin:
-        return Spec(text, source, weight, plugin.stem, source, plugin=plugin)
+        return Spec(text, source, weight, plugin.stem, f"{plugin}:reward", plugin=plugin)
     folder = source.partition("@")[0] if HubId.parse(source) else source
     return Spec(text, source, weight, Path(folder).absolute().name, source)
 
