@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,17 @@ _BETWEEN_NAMES = re.compile("[,;\u060c\u061b\u3001\uff0c\uff1b]")  # Arabic and 
 def completions_of(row: Row) -> list[str]:
     """The completions that a model would learn from the row. A stock `rejected` would link all rows, so it is none."""
     return [row[name] for name in ("text", "chosen") if row.get(name) and isinstance(row[name], str)]
+
+
+def images_of(row: Mapping[str, Any]) -> list[Any]:
+    """A row's images in order. It keeps one in `image`, and several in `images`. A table's are absolute paths."""
+    return [row["image"]] if row.get("image") else list(row.get("images") or ())
+
+
+def with_images(row: Mapping[str, Any], images: Sequence[Any]) -> Row:
+    """A copy of the row that has these images in place of its own."""
+    cells = {"images": list(images)} if len(images) > 1 else {"image": images[0]} if images else {}
+    return {name: cell for name, cell in row.items() if name in cells or name not in ("image", "images")} | cells
 
 
 def has_own_image(row: Row) -> bool:

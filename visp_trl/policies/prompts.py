@@ -5,6 +5,7 @@ from string import Formatter
 from typing import Any
 
 from visp_trl.data.controls import control_column
+from visp_trl.data.messages import request_of
 from visp_trl.data.prompt_templates import on_one_line
 from visp_trl.data.tables.cells import as_text
 from visp_trl.data.task import Task, load_task
@@ -30,6 +31,7 @@ def build_prompt(
         task: Gives the instruction where there is no template. By default the default task.
     """
     cells = {name: cell for name, cell in row.items() if name in parts or name not in _LABELS}
+    cells["prompt"] = request_of(row)
     asked = {control: row.get(control_column(control)) or "any" for control in sorted(controls)}
     requests = [f"{control.title()}: {value}." for control, value in asked.items() if value != "any"]
     if template is not None:

@@ -16,6 +16,7 @@ from PIL import Image
 from transformers import TrainerState
 
 from visp_trl.data.images import ImageLike, pixel_digest
+from visp_trl.data.messages import parts_of, text_of
 from visp_trl.errors import UserError
 
 
@@ -102,18 +103,6 @@ def as_messages(entry: Any, role: str) -> list[dict[str, str]]:
     return [{"role": message["role"], "content": text_of([message])} for message in messages]
 
 
-def _parts(messages: Any, role: str | None = None) -> list[Mapping[str, Any]]:
-    if isinstance(messages, str):
-        return [{"text": messages}]
-    contents = [message.get("content") or [] for message in messages if role in (None, message.get("role"))]
-    return [part for content in contents for part in ([{"text": content}] if isinstance(content, str) else content)]
-
-
-def text_of(messages: Any, role: str | None = None) -> str:
-    """The text of a string or of chat messages, from one role or from all."""
-    return "\n".join(part["text"] for part in _parts(messages, role) if part.get("text"))
-
-
 def _images_of_completions(arguments: Mapping[str, Any]) -> list[Any]:
     """For each: None, an image, or a tuple of several. Equal ones share an object, though TRL decodes each anew."""
     given = arguments.get("images")
@@ -123,7 +112,8 @@ def _images_of_completions(arguments: Mapping[str, Any]) -> list[Any]:
         given = [[] if image is None else [image] for image in arguments["image"]]
     elif given is None:
         prompts = arguments.get("prompts") or [""] * len(arguments["completions"])
-        given = [[part["image"] for part in _parts(prompt) if part.get("image")] for prompt in prompts]
+        chats = [[] if isinstance(prompt, str) else prompt for prompt in prompts]
+        given = [[part["image"] for turn in chat for part in parts_of(turn) if part.get("image")] for chat in chats]
     rows = [tuple(map(_opened, entry or ())) for entry in given]
     shared: dict[tuple[Any, ...], Any] = {(): None}
     return [shared.setdefault(tuple(map(_content_key, row)), row[0] if len(row) == 1 else row) for row in rows]

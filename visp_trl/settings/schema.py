@@ -179,6 +179,7 @@ class PolicySettings(Section):
     )
     task: str | None = setting(None, "sarcasm, custom or an added task. By default the prompt and the rewards decide.")
     prompt_template: str | None = setting(None, "The prompt, with columns in braces. By default the paper's.")
+    system_prompt: str | None = setting(None, "A system message for every row that has none of its own.")
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")
     vilt_tokenizer: str = setting(BERT, "The tokenizer of a ViLT that starts from a ViT.")

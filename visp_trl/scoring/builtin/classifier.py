@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from visp_trl.data.messages import text_of
 from visp_trl.data.rows import Row
 from visp_trl.data.text import as_read_by, judge_spelling
 from visp_trl.errors import UserError
@@ -17,7 +18,7 @@ from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder, public_name
 from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
-from visp_trl.scoring.calling import as_messages, text_of
+from visp_trl.scoring.calling import as_messages
 from visp_trl.scoring.reward import ModelReward
 from visp_trl.settings.reward_options import ClassOptions
 from visp_trl.settings.schema import TOXICITY_MODEL
