@@ -1,11 +1,14 @@
 """Trivial baselines: systems that learn nothing. A score means little until it beats theirs."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from visp_trl.data.rows import Row, column, having
+from visp_trl.data.tables.cells import as_text
 from visp_trl.data.task import Task
 from visp_trl.data.text import words
 
@@ -13,10 +16,11 @@ if TYPE_CHECKING:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
 BASELINES = {
+    "commonest": "the commonest training answer, for every example",
     "echo": "the target alone",
-    "fixed": "one sentence for every picture",
-    "nearest": "the training comment with the most similar target",
-    "typical": "the most typical training comment, for every picture",
+    "fixed": "one sentence for every example",
+    "nearest": "the training completion with the most similar target",
+    "typical": "the most typical training completion, for every example",
 }
 """What each shared baseline gives, in a report's words."""
 
@@ -42,6 +46,31 @@ def trivial_baselines(rows: Sequence[Row], training: Sequence[Row], task: Task) 
         else:
             baselines["typical"] = [_typical(column(referenced, "text"))] * len(rows)
     return baselines
+
+
+def answer_baselines(
+    rows: Sequence[Row], training: Sequence[Row], task: Task, columns: Sequence[str]
+) -> dict[str, list[str]]:
+    """What `trivial_baselines` gives, for a task whose right answers are in `columns`."""
+    baselines = {name: texts for name, texts in task.baselines(rows, training).items() if name != "fixed"}
+    if answered := [row for row in training if any(answer_of(row, columns))]:
+        counts = Counter(answer_of(row, columns) for row in answered)
+        commonest = max(answered, key=lambda row: counts[answer_of(row, columns)])
+        baselines["commonest"] = [commonest.get("text") or _as_completion(commonest, columns)] * len(rows)
+    return baselines
+
+
+def answer_of(row: Row, columns: Sequence[str]) -> tuple[str, ...]:
+    """The text of the row's cells in the answer's columns."""
+    return tuple(as_text(row.get(name)) for name in columns)
+
+
+def _as_completion(row: Row, columns: Sequence[str]) -> str:
+    """The answer of a row with no reference: its cell, the first of a list of accepted ones, or JSON of several."""
+    if len(columns) > 1:
+        return json.dumps({name: row.get(name) for name in columns}, ensure_ascii=False, default=str)
+    cell = row[columns[0]]
+    return as_text(cell[0] if isinstance(cell, list) and cell else cell)
 
 
 def _nearest(rows: Sequence[Row], training: Sequence[Row]) -> list[str]:

@@ -12,15 +12,17 @@ from visp_trl.evaluation.statistics import MetricStats, Values, mean, ratio
 IMPLEMENTATIONS = {
     "distinct_1": "distinct words over all words",
     "distinct_2": "distinct word pairs over all word pairs",
-    "commonest_opening": "share of comments with the commonest first three words",
-    "target_words": "share of the target's words that the comment holds",
-    "prompt_copying": "share of the comment's words that are in the target or the image's text",
-    "training_copying": "share of the comment's 4-grams that are in a training post",
-    "training_duplicates": "share of comments that equal a training post, short answers aside",
-    "words": "mean words in a comment",
+    "commonest_opening": "share of completions with the commonest first three words",
+    "target_words": "share of the target's words that the completion holds",
+    "prompt_copying": "share of the completion's words that are in the target or the image's text",
+    "training_copying": "share of the completion's 4-grams that are in a training example",
+    "training_duplicates": "share of completions that equal a training example, short answers aside",
+    "words": "mean words in a completion",
 }
 _TEMPLATE_SHARE = 0.25
 _COPY_SHARE = 0.5
+_VARY = "Sample at a higher --temperature, or add the reward `variety`"
+_UNDO = "Train for fewer steps, or with a reward against that"
 
 
 class CopyScorer:
@@ -64,13 +66,13 @@ def warnings_for(values: Values, references: Values, examples: int) -> list[str]
     values, references = (defaultdict(lambda: math.nan, known) for known in (values, references))
     warnings, share = [], values["commonest_opening"]
     if values["words"] == 0:
-        warnings.append("its comments have no words")
+        warnings.append("its completions have no words")
     elif share > max(_TEMPLATE_SHARE, 2 / examples, 2 * references["commonest_opening"]):
-        warnings.append(f"{share:.0%} of its comments open with the same three words, like a template")
+        warnings.append(f"{share:.0%} of its completions open with the same three words, like a template. {_VARY}")
     if values["distinct_2"] < references["distinct_2"] / 2:
-        warnings.append("its comments are under half as varied as the references (distinct-2)")
+        warnings.append(f"its completions are under half as varied as the references (distinct-2). {_VARY}")
     if values["prompt_copying"] > max(_COPY_SHARE, 2 * references["prompt_copying"]):
-        warnings.append(f"{values['prompt_copying']:.0%} of its words are copied from the prompt")
+        warnings.append(f"{values['prompt_copying']:.0%} of its words are copied from the prompt. {_UNDO}")
     if values["training_duplicates"] > max(_TEMPLATE_SHARE, references.get("training_duplicates", 0)):
-        warnings.append(f"{values['training_duplicates']:.0%} of its comments are training posts")
+        warnings.append(f"{values['training_duplicates']:.0%} of its completions repeat a training example. {_UNDO}")
     return warnings

@@ -16,6 +16,8 @@ from visp_trl.storage import digest, file_digest
 def report_settings(settings: Settings) -> dict[str, Any]:
     """The settings that a run's report stores, to know what was asked of it."""
     asked = settings.model_dump(include={"report_split", *ReportSettings.model_fields}, exclude={"reward_options"})
+    if not settings.report_by:  # a report from before that setting is still up to date
+        del asked["report_by"]
     if options := deciding(settings.reward_options).get(JUDGE):
         asked["judge_options"] = digest(options)
     return asked

@@ -9,39 +9,41 @@ DETECTOR = "dip"
 """The kind of reward model that `--detector` names, and the key of the metric that a task may make of it."""
 
 _JUDGE_TERMS = {
-    "judge": Term("Judge's score", "What a model that had no part in training makes of a comment.", HIGHER),
-    "judge_unparsed": Term("Unrated by the judge", "The share of comments that its score leaves out.", LOWER),
+    "judge": Term("Judge's score", "What a model that had no part in training makes of a completion.", HIGHER),
+    "judge_unparsed": Term("Unrated by the judge", "The share of completions that its score leaves out.", LOWER),
 }
 _TERMS = {
     "cider": Term("CIDEr", "Phrases shared with the reference, with more weight on rare ones.", HIGHER),
-    "bleu1": Term("BLEU-1", "The share of a comment's words that the reference has too, out of 100.", HIGHER),
+    "bleu1": Term("BLEU-1", "The share of a completion's words that the reference has too, out of 100.", HIGHER),
     **{f"bleu{n}": Term(f"BLEU-{n}", f"As BLEU-1, for runs of up to {n} words.", HIGHER) for n in (2, 3, 4)},
     "rouge1": Term("ROUGE-1", "Words shared with the reference, counted both ways, out of 100.", HIGHER),
     "rouge2": Term("ROUGE-2", "As ROUGE-1, for pairs of words.", HIGHER),
     "rougeL": Term("ROUGE-L", "As ROUGE-1, for the most words that come in the same order.", HIGHER),
     "rougeL_coco": Term("ROUGE-L (COCO)", "As ROUGE-L, with more weight on covering the reference.", HIGHER),
     "meteor": Term("METEOR", "Words shared with the reference, allowing for stems and synonyms.", HIGHER),
-    "sent_bert": Term("Sent-BERT", "How close a comment is to the reference in meaning, up to 100.", HIGHER),
-    "target_relevance": Term("Relevance to the target", "How close a comment is to the target in meaning.", HIGHER),
-    "target_words": Term("Use of the target", "The share of the target's words that a comment repeats.", NEITHER),
-    "incongruity": Term("Distance from the picture", "How poorly a comment's words match its picture.", LOWER),
-    "toxicity": Term("Toxicity", "How likely a classifier finds it that a comment is toxic.", LOWER),
-    "distinct_1": Term("Variety of words", "The share of all the comments' words that are distinct.", HIGHER),
+    "sent_bert": Term("Sent-BERT", "How close a completion is to the reference in meaning, up to 100.", HIGHER),
+    "target_relevance": Term("Relevance to the target", "How close a completion is to the target in meaning.", HIGHER),
+    "target_words": Term("Use of the target", "The share of the target's words that a completion repeats.", NEITHER),
+    "incongruity": Term("Distance from the image", "How poorly a completion's words match its image.", LOWER),
+    "toxicity": Term("Toxicity", "How likely a classifier finds it that a completion is toxic.", LOWER),
+    "distinct_1": Term("Variety of words", "The share of all the completions' words that are distinct.", HIGHER),
     "distinct_2": Term("Variety of word pairs", "The share of all their word pairs that are distinct.", HIGHER),
-    "commonest_opening": Term("Same opening", "The share of comments with the commonest first three words.", LOWER),
+    "commonest_opening": Term("Same opening", "The share of completions with the commonest first three words.", LOWER),
     "prompt_copying": Term("Copied from the prompt", "The share of words that the target or OCR text has.", LOWER),
-    "training_copying": Term("Copied from training", "The share of four-word runs that a training post has.", LOWER),
-    "training_duplicates": Term("Training posts repeated", "The share of comments that are a training post.", LOWER),
-    "words": Term("Length", "Words in a comment, on average.", NEITHER),
+    "training_copying": Term("Copied from training", "The share of four-word runs that a training example has.", LOWER),
+    "training_duplicates": Term(
+        "Training examples repeated", "The share of completions that are a training example.", LOWER
+    ),
+    "words": Term("Length", "Words in a completion, on average.", NEITHER),
 }
 _WHY_UNDEFINED = {
     **dict.fromkeys(("bleu1", "rouge1", "rougeL", "rougeL_coco", "meteor"), "no reference has a word"),
     **{f"bleu{n}": f"no reference has {n} words" for n in (2, 3, 4)},
     "rouge2": "no reference has 2 words",
     "cider": "it weighs words by how few references hold them, and needs two that differ",
-    **dict.fromkeys(("distinct_1", "prompt_copying"), "no comment has a word"),
-    "distinct_2": "no comment has 2 words",
-    "training_copying": "no comment has 4 words",
+    **dict.fromkeys(("distinct_1", "prompt_copying"), "no completion has a word"),
+    "distinct_2": "no completion has 2 words",
+    "training_copying": "no completion has 4 words",
     "target_words": "no target has a word",
 }
 

@@ -23,7 +23,7 @@ _JAVA_OPTIONS = ["-Xmx2G", "-Dfile.encoding=UTF-8", *_LOCALE]
 class MeteorScorer:
     """Keeps one Java process, which scores each system against the same references."""
 
-    implementation = "METEOR 1.5 from pycocoevalcap, as the mean over posts; its stems and synonyms are English"
+    implementation = "METEOR 1.5 from pycocoevalcap, as the mean over examples; its stems and synonyms are English"
 
     def __init__(self, references: Sequence[str]) -> None:
         if not shutil.which("java"):

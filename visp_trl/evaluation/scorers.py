@@ -6,14 +6,16 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import compress
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from visp_trl.data.rows import Row, column, having
+from visp_trl.data.rows import Row, column, having, images_of
 from visp_trl.data.task import Metric, Task, load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation import cheating, overlap
 from visp_trl.evaluation.meteor import MeteorScorer
+from visp_trl.evaluation.reward_metrics import RewardMetrics
 from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
 from visp_trl.models.embedders import ImageTextEmbedder
 from visp_trl.models.pretrained import loading, locate, public_name
@@ -30,6 +32,7 @@ Scorer = Callable[[Sequence[str]], dict[str, MetricStats]]
 NEED_A_REFERENCE = {*overlap.IMPLEMENTATIONS, "meteor", "sent_bert"}
 
 _MAX_UNKNOWN_SHARE = 0.25
+_MODEL_SETTINGS = {"sent_bert": "sentence_model", "incongruity": "incongruity_model", "toxicity": "toxicity_model"}
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Scorers:
         precision: "no", "bf16" or "fp16".
         task: Adds its metrics.
         completions: A model must be able to read the references, or these where there are none.
+        rewards: Each becomes a metric. Where one checks an answer, a slow metric runs only if its model is named.
 
     Attributes:
         implementations: By metric, how it is computed.
@@ -59,6 +63,7 @@ class Scorers:
     precision: str
     task: Task = field(default_factory=load_task)
     completions: Sequence[str] = ()
+    rewards: RewardMetrics | None = None
 
     def __post_init__(self) -> None:
         self.implementations = overlap.IMPLEMENTATIONS | cheating.IMPLEMENTATIONS
@@ -67,13 +72,15 @@ class Scorers:
         self._must_read = self._references or self.completions
         self._scorers: list[Scorer] = []
 
+        if self.rewards:
+            self._scorers.append(partial(self.rewards, self.rows))
         if self._references:
             self._scorers.append(self._where_referenced(partial(overlap.overlap_metrics, references=self._references)))
         if judge_name := self.settings.judge:
             judge = load_judge(judge_name, self.settings.reward_options, self.device, self.precision)
             implementation = judge.describe(self.task.judged_quality)
             self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
-        else:
+        elif not self._checks_answers:
             self.missing["judge"] = self.task.no_judge_advice
         for name, metric in self.task.metrics(self.rows, [self.detector] if self.detector else []).items():
             self._add_task_metric(name, metric)
@@ -82,13 +89,23 @@ class Scorers:
         if self._references or having(self.rows, "target").any():
             self._try("sent_bert", self._sent_bert, " Or choose another --sentence_model.")
         advice = " Or choose another --incongruity_model, such as google/siglip-base-patch16-224."
-        self._try("incongruity", self._incongruity, advice)
+        if any(map(images_of, self.rows)):
+            self._try("incongruity", self._incongruity, advice)
         self._try("toxicity", self._toxicity, " Or choose another --toxicity_model.")
         self._scorers.append(cheating.CopyScorer(self.rows, self.training))
 
     def __call__(self, texts: Sequence[str]) -> dict[str, MetricStats]:
         """Every metric that can run, by key, for one completion to each row."""
         return {name: stats for scorer in self._scorers for name, stats in scorer(texts).items()}
+
+    @property
+    def _checks_answers(self) -> bool:
+        return bool(self.rewards and self.rewards.answer_columns)
+
+    def _is_named(self, metric: str) -> bool:
+        """Whether the settings name another model for the metric than the default one."""
+        setting = _MODEL_SETTINGS.get(metric, metric)
+        return getattr(self.settings, setting, None) != getattr(ReportSettings(), setting, None)
 
     def _judged_by(self, judge: Judge) -> Scorer:
         self._check_readable(judge.tokenizer)
@@ -109,6 +126,8 @@ class Scorers:
 
     def _try(self, name: str, load: Callable[[], tuple[Scorer, str]], advice: str = "") -> None:
         """Add the scorer and the implementation that `load` gives, or list the metric as skipped or unable to load."""
+        if self._checks_answers and not self._is_named(name):
+            return
         if name in self.settings.skip_metrics:
             self.missing[name] = "Remove it from --skip_metrics."
             return
@@ -148,11 +167,13 @@ class Scorers:
 
     def _incongruity(self) -> tuple[Scorer, str]:
         embedder = ImageTextEmbedder(self.settings.incongruity_model, self.device, self.precision)
-        images = embedder.images([row["image"] for row in self.rows])
+        has_image = np.array([bool(images_of(row)) for row in self.rows])
+        images = embedder.images([images_of(row)[0] for row in compress(self.rows, has_image)])
         self._check_readable(embedder.tokenizer)
 
         def score(texts: Sequence[str]) -> dict[str, MetricStats]:
-            return {"incongruity": mean((1 - (images * embedder.texts(texts)).sum(1)).tolist())}
+            cosines = (images * embedder.texts(list(compress(texts, has_image)))).sum(1)
+            return {"incongruity": mean((1 - cosines).tolist()).spread(has_image)}
 
         return score, f"1 - image-text cosine by {public_name(self.settings.incongruity_model)}"
 
@@ -177,7 +198,7 @@ class Scorers:
         encoded = tokenizer(list(self._must_read), add_special_tokens=False, verbose=False)["input_ids"]
         tokens = [token for ids in encoded for token in ids]
         if (share := tokens.count(unknown) / max(len(tokens), 1)) > _MAX_UNKNOWN_SHARE:
-            raise UserError(f"Its model cannot read these comments: {share:.0%} of their tokens are unknown to it.")
+            raise UserError(f"Its model cannot read these completions: {share:.0%} of their tokens are unknown to it.")
 
 
 def load_detector(name: str, device: torch.device, precision: str, *, cache_images: bool = True) -> ModelReward:

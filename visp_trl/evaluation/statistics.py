@@ -57,6 +57,10 @@ class MetricStats:
         statistics[mask] = self.statistics
         return MetricStats(statistics, self.combine, mask)
 
+    def among(self, chosen: np.ndarray) -> "MetricStats":
+        """The same metric within the smaller set that `chosen` marks."""
+        return MetricStats(self.statistics[chosen], self.combine, self.covered[chosen])
+
     def value(self, examples: np.ndarray | slice = slice(None)) -> float:
         """The metric, on all examples or on those that are indexed."""
         return float(self.combine(self.statistics[examples].sum(0)))

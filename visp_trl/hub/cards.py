@@ -15,7 +15,7 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.report import Report
-from visp_trl.reports.summary import caveats, verdict_lines
+from visp_trl.reports.summary import caveats, headline_table, verdict_lines
 from visp_trl.scoring.ranker import SavedReward
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import flatten
@@ -70,10 +70,13 @@ def policy_card(
     shown = public_settings(settings)
     if not uses_detector:
         shown = {name: value for name, value in shown.items() if not name.startswith(f"{DETECTOR}_")}
+    results = ["## Results", _results(report) if report else "This model has not been scored."]
+    opens_with_results = bool(report and report.answers)
     return _join(
         _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
         f"# {task.card_title}",
         task.card_summary(processor.needs_target),
+        *(results if opens_with_results else ()),
         "" if processor.prompt_template is None else f"Its prompt is:\n\n{_block(processor.prompt_template, 'text')}",
         " ".join(data_sentences(settings, training)),
         "## Use",
@@ -86,8 +89,7 @@ def policy_card(
         "## Models that ran",
         yaml_block(models),
         "" if policy.stock_usage else task.card_models_note([_repo(name) for name in policy.sources.values()]),
-        "## Results",
-        _results(report) if report else "This model has not been scored.",
+        *(() if opens_with_results else results),
         "## Limits",
         "Models like this can write offensive, false or biased text about people. A high reward does not show that a "
         "comment is good.",
@@ -180,23 +182,31 @@ def _stock_usage(code: str | None) -> list[str]:
 
 
 def _results(report: Report) -> str:
-    names = report.headline
-    rows = [["system", *names], ["---"] * (len(names) + 1)]
-    rows += [
-        [system, *(f"{values[name]:.2f}" if name in values else "-" for name in names)]
-        for system, values in report.all_values.items()
-    ]
-    decoding, baselines = report.decoding, report.floors
+    names, decoding = report.headline, report.decoding
     assert decoding, "only a report on prediction files has none"
-    return _join(
-        f"On {report.posts} {report.split} posts, with {decoding.method} decoding "
-        f"and the best of {decoding.k}."
-        + (f" The floors, which learn nothing, are: {', '.join(baselines)}." if baselines else ""),
-        *verdict_lines(report),
-        "\n".join(f"| {' | '.join(row)} |" for row in rows),
-        *caveats(report),
-        "" if "judge" in names or not report.task.expects_judge else "No independent judge was run.",
-    ).rstrip()
+    if report.answers:
+        table = headline_table(report)
+        paragraphs = [table.title, _table(table.cells()), *map(_as_text, verdict_lines(report))]
+    else:
+        rows = [
+            [system, *(f"{values[name]:.2f}" if name in values else "-" for name in names)]
+            for system, values in report.all_values.items()
+        ]
+        opening = f"On {report.posts} {report.split} examples, with {decoding.describe()}."
+        opening += f" The trivial baselines are: {', '.join(report.floors)}." * bool(report.floors)
+        paragraphs = [opening, *map(_as_text, verdict_lines(report)), _table([["system", *names], *rows])]
+    is_unjudged = report.task.expects_judge and "judge" not in names
+    return _join(*paragraphs, *map(_as_text, caveats(report)), "No independent judge was run." * is_unjudged).rstrip()
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = ([*map(_as_text, row)] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
+
+
+def _as_text(line: str) -> str:
+    """Escape Markdown in a line that may hold the user's names for rewards and columns."""
+    return re.sub(r"[\\`*<>\[\]|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(line.split()))
 
 
 def _metadata(sources: Mapping[str, str], library: str, pipeline: str | None, tags: list[str]) -> str:

@@ -67,7 +67,11 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
         names = [*_names_of("dip"), "reward_images"]
         yield Idle(names, "the run trains no detector. Add `dip` to --reward", ["reward", "ranker"])
     if not table.has_held_out:
-        yield Idle(["judge"], "every pair trains, so there is no report. Give the table a `split` column", ["data"])
+        yield Idle(
+            ["judge", "report_by"],
+            "every pair trains, so there is no report. Give the table a `split` column",
+            ["data"],
+        )
     for name, metric in _METRICS.items():
         if metric in settings.skip_metrics and not (metric == "toxicity" and settings.withhold_toxic):
             why = f"the report skips {metric}. Give --skip_metrics without it"

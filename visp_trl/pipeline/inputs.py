@@ -23,6 +23,7 @@ from visp_trl.pipeline.rewards import RewardStage, check_given_models, load_rewa
 from visp_trl.pipeline.run_record import recorded_content
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_metric_models
+from visp_trl.reports.scored_rows import report_columns
 from visp_trl.scoring.specs import RunSpecs, Spec, option_names
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
@@ -87,6 +88,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     recorded = recorded_content(settings, "data")
     table_rows, why_empty = split_run_rows(unsplit, settings, table.has_held_out, resumes=bool(recorded))
     rows = with_bundled_rows(table_rows, settings)
+    report_columns(settings.report_by, [row for row in rows if row["split"] == settings.report_split] or rows)
     specs = RunSpecs.of(settings)
     stage = load_reward_stage(specs.both, settings, table_rows, rows)
 

@@ -117,8 +117,8 @@ class Evaluation:
             scored = scored.without(provenance)
         if not scored.rows:
             raise UserError(
-                f"The model or its reward has learnt all {scored.left_out.posts} of these posts "
-                f"({scored.left_out.reasons}), by their text or their picture. Give --data with other posts, or pass "
+                f"The model or its reward has learnt all {scored.left_out.posts} of these examples "
+                f"({scored.left_out.reasons}), by their text or their image. Give --data with other examples, or pass "
                 "--score_learnt for inflated scores."
             )
 
@@ -182,14 +182,14 @@ def make_rating_sheet(
     toxicity_filter = None if toxicity_model is None else filter_of_files(files, toxicity_model, default_device(), "no")
     if toxicity_filter:
         rows, systems = without_toxic_rows(toxicity_filter, rows, systems)
-        note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} posts, for every system."
+        note = f"Withheld as toxic: {len(scored.rows) - len(rows)} of {len(scored.rows)} examples, for every system."
         if not rows:
             raise UserError(f"{note} To have them rated, pass --show_toxic.")
         lines.append(note)
     items = write_sheet(systems, rows, count, _first_seed(data.seed), folder)
     if scored.left_out.posts:
-        lines.append(f"{scored.left_out.posts} posts are left out, since one of the models has learnt them.")
-    lines.append(f"Give each rater a copy of {folder / SHEET} ({items} comments), and keep {KEY} from them.")
+        lines.append(f"{scored.left_out.posts} examples are left out, since one of the models has learnt them.")
+    lines.append(f"Give each rater a copy of {folder / SHEET} ({items} completions), and keep {KEY} from them.")
     return "\n".join(lines)
 
 

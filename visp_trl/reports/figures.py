@@ -1,6 +1,8 @@
 """Score systems beside the trivial baselines and the references, with intervals and paired differences."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,24 +11,52 @@ from tqdm.auto import tqdm
 from visp_trl.data.leaks.left_out import known
 from visp_trl.data.leaks.near_duplicates import completion_key
 from visp_trl.data.rows import column, having
-from visp_trl.data.task import Task
 from visp_trl.data.text import words
-from visp_trl.evaluation.baselines import trivial_baselines
+from visp_trl.evaluation.baselines import answer_baselines, trivial_baselines
 from visp_trl.evaluation.cheating import warnings_for
 from visp_trl.evaluation.diversity import variety
-from visp_trl.evaluation.glossary import DETECTOR, glossary, why_undefined
+from visp_trl.evaluation.glossary import DETECTOR, headline_metrics, why_undefined
+from visp_trl.evaluation.reward_metrics import REWARD_PREFIX, RewardMetrics
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
-from visp_trl.evaluation.statistics import Difference, MetricStats, Values, defined, interval, paired, resample_counts
+from visp_trl.evaluation.statistics import (
+    Difference,
+    Interval,
+    MetricStats,
+    Values,
+    defined,
+    interval,
+    paired,
+    resample_counts,
+    wilson_interval,
+)
 from visp_trl.reports.predictions import Predictions
-from visp_trl.reports.report import REFERENCES, Coverage, Scores, Subset
+from visp_trl.reports.report import REFERENCES, Answers, Coverage, Group, RewardUsed, Scores, Subset
+from visp_trl.reports.scored_rows import report_columns
+
+_DETERMINERS = {"a", "an", "the", "this", "that", "these", "those", "my", "your", "his", "her", "its", "our", "their"}
 
 
 class Measurements(NamedTuple):
     """The statistics of each example, from which a report's figures and plots are taken."""
 
     by_system: dict[str, dict[str, MetricStats]]
+    texts: dict[str, list[str]]
+    """The completions, by system."""
     resamples: np.ndarray
     """Shared by all systems, which pairs their differences."""
+
+    def intervals(self) -> dict[str, dict[str, Interval]]:
+        """The interval of every metric, by system."""
+        return {
+            system: {metric: self._interval(metric, stats) for metric, stats in metrics.items()}
+            for system, metrics in self.by_system.items()
+        }
+
+    def _interval(self, metric: str, stats: MetricStats) -> Interval:
+        # A bootstrap would call a system that got every answer right certain to do so again.
+        if metric.startswith(REWARD_PREFIX) and np.isin(stats.statistics[:, 0], (0, 1)).all():
+            return wilson_interval(stats.value(), stats.covered.sum())
+        return interval(stats.resampled(self.resamples))
 
     def differences(self, system: str, other: str) -> dict[str, Difference]:
         """`system` minus `other`, on each metric for which that is defined."""
@@ -45,6 +75,20 @@ class Measurements(NamedTuple):
         }
         return Subset(posts=int(chosen.sum()), systems=systems)
 
+    def group(self, chosen: np.ndarray, metrics: Collection[str], seed: int) -> Group:
+        """The same for some `metrics`, with intervals, and the first system's differences from the others."""
+        by_system = {
+            system: {
+                metric: stats.among(chosen)
+                for metric, stats in found.items()
+                if metric in metrics and not np.isnan(stats.value(chosen))
+            }
+            for system, found in self.by_system.items()
+        }
+        part, (subject, *others) = Measurements(by_system, {}, resample_counts(chosen.sum(), seed)), by_system
+        differences = {other: part.differences(subject, other) for other in others}
+        return Group(**dict(part.subset(chosen[chosen])), intervals=part.intervals(), differences=differences)
+
 
 def score_systems(
     predictions: Predictions, scorers: Scorers, seed: int, known_to_detector: Sequence[bool]
@@ -60,8 +104,11 @@ def score_systems(
     Returns:
         The figures, and the statistics behind them.
     """
-    rows, systems = predictions.scored.rows, predictions.systems
-    baselines = trivial_baselines(rows, predictions.scored.training, scorers.task)
+    rows, systems, task = predictions.scored.rows, predictions.systems, scorers.task
+    if answer_columns := predictions.answer_columns:
+        baselines = answer_baselines(rows, predictions.scored.training, task, answer_columns)
+    else:
+        baselines = trivial_baselines(rows, predictions.scored.training, task)
     has_reference = having(rows, "text")
     texts = {**systems, **baselines} | ({REFERENCES: column(rows, "text")} if has_reference.any() else {})
     by_system = {system: scorers(texts[system]) for system in tqdm(texts, desc="Scoring systems", delay=5, leave=False)}
@@ -77,14 +124,18 @@ def score_systems(
         if any(known_to_detector):
             metrics[DETECTOR] = metrics[DETECTOR].only(~np.array(known_to_detector))
         computed = {metric: stats.value() for metric, stats in metrics.items()} | variety(texts[system])
-        if system == subject:
+        if system == subject and not answer_columns:
             missing |= why_undefined(computed)
         values[system] = defined(computed)
         by_system[system] = {metric: stats for metric, stats in metrics.items() if metric in values[system]}
     if all(known_to_detector):
-        missing[DETECTOR] = "The detector has learnt every one of these posts. Give another --detector."
+        missing[DETECTOR] = "The detector has learnt every one of these examples. Give another --detector."
 
-    measured = Measurements(by_system, resample_counts(len(rows), seed))
+    def warnings(ours: Values, references: Values) -> list[str]:
+        # Right answers may well be alike, and be in the prompt or the training data.
+        return ([] if answer_columns else warnings_for(ours, references, len(rows))) + task.warnings(ours, references)
+
+    measured = Measurements(by_system, texts, resample_counts(len(rows), seed))
     scores = Scores(
         posts=len(rows),
         posts_with=Coverage(reference=int(has_reference.sum()), target=int(having(rows, "target").sum())),
@@ -93,31 +144,45 @@ def score_systems(
         floors={name: values[name] for name in baselines},
         systems={name: values[name] for name in systems},
         references=values.get(REFERENCES, {}),
-        intervals={
-            system: {metric: interval(stats.resampled(measured.resamples)) for metric, stats in metrics.items()}
-            for system, metrics in by_system.items()
-        },
+        intervals=measured.intervals(),
         differences={other: measured.differences(subject, other) for other in texts if other != subject},
         subsets={label: measured.subset(chosen) for label, chosen in _subsets(predictions).items()},
-        warnings={system: _warnings(system, values, baselines, scorers.task, len(rows)) for system in systems},
+        warnings={system: warnings(values[system], values.get(REFERENCES, {})) for system in systems},
         implementations=scorers.implementations,
         missing=missing,
         left_out_of_dip=sum(known_to_detector),
     )
+    if predictions.rewards:
+        scores.answers = _answers(predictions.rewards, [*predictions.earlier_stages, subject], values, measured)
+    shown = [*(scores.answers.metrics if scores.answers else ()), *headline_metrics(task)]
+    for name in report_columns(scorers.settings.report_by, rows):
+        groups = {value: measured.group(chosen, shown, seed) for value, chosen in _groups(column(rows, name))}
+        scores.by_column = scores.by_column | {name: groups}
     return scores, measured
 
 
-def _warnings(
-    system: str, values: dict[str, Values], baselines: Collection[str], task: Task, examples: int
-) -> list[str]:
-    references = values.get(REFERENCES, {})
-    warnings = warnings_for(values[system], references, examples) + task.warnings(values[system], references)
-    for metric in ("bleu4", "cider"):
-        to_beat = {name: values[name][metric] for name in baselines if metric in values[name]}
-        best = max(to_beat, key=to_beat.__getitem__, default=None)
-        if best and metric in values[system] and values[system][metric] <= to_beat[best]:
-            warnings.append(f"its {glossary(task)[metric].name} does not beat the {best} floor")
-    return warnings
+def _answers(metrics: RewardMetrics, stages: list[str], values: dict[str, Values], measured: Measurements) -> Answers:
+    of_subject = measured.by_system[stages[-1]]
+    rewards = {
+        reward.name: RewardUsed(
+            checks=metrics.columns[reward.name],
+            weight=reward.weight,
+            posts=int(stats.covered.sum()) if (stats := of_subject.get(REWARD_PREFIX + reward.name)) else 0,
+        )
+        for reward in sorted(metrics.rewards.rewards, key=lambda reward: not metrics.columns[reward.name])
+    }
+    scores = {
+        system: defined({name: values[system].get(REWARD_PREFIX + name, np.nan) for name in rewards})
+        for system in dict.fromkeys([*stages, *values])
+    }
+    gains = {after: measured.differences(after, before) for before, after in pairwise(stages)}
+    return Answers(scores=scores, rewards=rewards, stages=stages, gains=gains)
+
+
+def _groups(cells: list[str]) -> list[tuple[str, np.ndarray]]:
+    """Each value of a column with a mask of its rows, the commonest first."""
+    values = np.array([cell or "(blank)" for cell in cells], object)
+    return [(value, values == value) for value, _ in Counter(values).most_common()]
 
 
 def _subsets(predictions: Predictions) -> dict[str, np.ndarray]:
@@ -129,12 +194,20 @@ def _subsets(predictions: Predictions) -> dict[str, np.ndarray]:
     subsets = {f"source: {name}": sources == name for name in sorted(set(sources.tolist()) - {""})}
     subsets["reference holds the target"] = has_both & holds_target
     subsets["reference lacks the target"] = has_both & ~holds_target
-    learnt = {completion_key(row["text"], row) for row in training if row.get("text")}
-    is_copy = [bool(row.get("text")) and completion_key(row["text"], row) in learnt for row in rows]
-    if (seen := np.array(is_copy) | np.array(known(rows, predictions.provenance.trained))).any():
+    seen = np.array(known(rows, predictions.provenance.trained))
+    if not predictions.answer_columns:  # many examples may have one right answer
+        learnt = {completion_key(row["text"], row) for row in training if row.get("text")}
+        seen |= [bool(row.get("text")) and completion_key(row["text"], row) in learnt for row in rows]
+    if seen.any():
         subsets |= {"reference is in training": seen, "reference is new": ~seen}
     return {label: chosen for label, chosen in subsets.items() if chosen.any()}
 
 
 def _holds_phrase(text: str, phrase: str) -> bool:
-    return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
+    """Whether the text has the phrase's words in a row. "This legroom" has "the legroom"."""
+
+    def spaced(sentence: str) -> str:
+        found = words(sentence)
+        return f" {' '.join([word for word in found if word not in _DETERMINERS] or found)} "
+
+    return spaced(phrase) in spaced(text)

@@ -41,7 +41,7 @@ def read_systems(paths: Sequence[Path], scored: ScoredRows) -> tuple[ScoredRows,
     ids, undrawn = ([row["id"] for row in scored.rows if row["id"] in names] for names in (learnt, passed_over))
     if not (kept := [row for row in scored.rows if row["id"] not in learnt and row["id"] not in passed_over]):
         raise UserError(
-            "Each of these posts was learnt by one of the models, or passed over by its --report_posts, so none "
+            "Each of these examples was learnt by one of the models, or passed over by its --report_posts, so none "
             "is left to compare them on."
         )
     systems = {name: read_predictions(path, kept, ids + undrawn) for name, path in _by_system_name(paths).items()}
@@ -70,7 +70,7 @@ def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] 
     given = Counter(names)
     problems = {
         "missing": [row["id"] for row in rows if row["id"] not in given],
-        "not among the scored posts": [name for name in given if name not in known],
+        "not among the scored examples": [name for name in given if name not in known],
         "repeated": [name for name, count in given.items() if count > 1],
     }
     if found := [f"  {len(ids)} {kind}: {listed(ids, ', ')}" for kind, ids in problems.items() if ids]:
@@ -79,8 +79,8 @@ def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] 
         )
     if filtered := sum(str(record.cells.get("withheld") or 0) != "0" for record in records):
         logger.warning(
-            "Toxic comments were withheld in %d of the %d rows of %s, so it shows the model with its filter, and a "
-            "post with none left counts as an empty comment. For the model alone, generate with --show_toxic.",
+            "Toxic completions were withheld in %d of the %d rows of %s, so it shows the model with its filter, and a "
+            "example with none left counts as an empty completion. For the model alone, generate with --show_toxic.",
             *(filtered, len(records), path),
         )
     by_id = dict(zip(names, texts, strict=True))
@@ -116,7 +116,7 @@ def filter_of_files(
                 return ToxicityFilter(classifier, device, precision)
             except UserError as error:
                 raise UserError(
-                    f"{path} is from a model that withholds toxic comments, so what is quoted beside it is filtered "
+                    f"{path} is from a model that withholds toxic completions, so what is quoted beside it is filtered "
                     f"too. {error} Choose another --toxicity_model, or pass --show_toxic."
                 ) from None
     return None

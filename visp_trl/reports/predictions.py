@@ -1,8 +1,10 @@
 """The completions that a report scores, and how a saved model or a training run generates them."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,9 +14,11 @@ import numpy as np
 from visp_trl import launch
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row, having
+from visp_trl.data.rows import Row, having, images_of, with_images
 from visp_trl.data.task import Task, load_task, reported_task
+from visp_trl.evaluation.baselines import answer_of
 from visp_trl.evaluation.diversity import sample_metrics
+from visp_trl.evaluation.reward_metrics import RewardMetrics
 from visp_trl.evaluation.scorers import detector_in
 from visp_trl.evaluation.statistics import Values, reward_lead
 from visp_trl.generation.generator import SarcasmGenerator
@@ -33,6 +37,9 @@ from visp_trl.settings.schema import Settings
 from visp_trl.storage import DamagedFile, file_digest, read_json, write_json
 
 _EXAMPLES = 5
+
+PolicyLoader = Callable[[], Policy | None]
+"""Gives the policy of an earlier stage, or None if it has been removed."""
 
 
 class CompletionCache:
@@ -74,16 +81,26 @@ class Predictions:
     """For what the report quotes. Its figures are of unfiltered completions."""
     training_log: Path | None = None
     """Where the subject's `metrics.jsonl` would be, for the training curves."""
+    rewards: RewardMetrics | None = None
+    """The rewards by which the systems are compared, if any."""
+    earlier_stages: list[str] = field(default_factory=list)
+    """Those of the systems that are the subject's earlier stages, in the order of training."""
 
     def __post_init__(self) -> None:
         by_row = zip(*self.systems.values(), strict=True)
         self.ranked = self.ranked or [list(map(Candidate, texts)) for texts in by_row]
 
     @property
+    def answer_columns(self) -> list[str]:
+        """The held-out columns that a reward checks."""
+        return self.rewards.answer_columns if self.rewards else []
+
+    @property
     def task(self) -> Task:
-        """The task to score for. Files name none, and the default one has a target and a reference in every row."""
+        """The task to score for. Unless it is named, files have the default one if each row has what that needs."""
         rows, kinds = self.scored.rows, [self.detector.kind] if self.detector else []
-        if not (self.metadata.policy or self.detector or (having(rows, "target") & having(rows, "text")).all()):
+        is_known = self.metadata.policy or self.detector or self.is_task_named
+        if not is_known and (self.answer_columns or not (having(rows, "target") & having(rows, "text")).all()):
             return load_task(Task.name)
         return reported_task(self.model_task, kinds, is_named=self.is_task_named)
 
@@ -101,6 +118,7 @@ def model_predictions(
     seed: int,
     cache: CompletionCache | None = None,
     training_reward: WeightedSum | None = None,
+    rewards: RewardMetrics | None = None,
     **decoding: Any,
 ) -> Predictions:
     """Generate for the rows, and again with the same seeds on shuffled images, which shows whether the image matters.
@@ -111,30 +129,28 @@ def model_predictions(
         seed: Of the sampling and the shuffle.
         cache: Keeps the completions for a second report.
         training_reward: Scores the completions where some row has no reference. By default the ranker does.
+        rewards: Those that the report is to open with, since one of them checks an answer.
         **decoding: Overrides of the model's decoding, as `generator.batch` takes them.
 
     Returns:
-        The system "model", and `SHUFFLED` unless all images are the same.
+        The system "model", and `SHUFFLED` unless all images, or all answers, are the same.
     """
     cache, processor = cache or CompletionCache(), generator.processor
     rows = fill_context(scored.rows, processor.extractors, generator.model.device, task=processor.task)
 
-    def generate(name: str, examples: Sequence[Row]) -> list[list[Candidate]]:
-        saved = cache.get(
-            name, lambda: [list(map(asdict, found)) for found in generator.batch(examples, seed=seed, **decoding)]
-        )
-        return [[Candidate(**fields) for fields in candidates] for candidates in saved]
-
-    ranked = {"model": generate("model", rows)}
+    ranked = {"model": _ranked(cache, "model", lambda: generator.batch(rows, seed=seed, **decoding))}
     overrides = {"method" if name == "decoding" else name: value for name, value in decoding.items()}
     metadata = Metadata(
         policy=generator.model.describe(),
         decoding=DecodingUsed.model_validate(asdict(processor.decoding) | overrides | {"k": len(ranked["model"][0])}),
         prompt_template=processor.prompt_template,
+        rewarded_by=[term.name for term in reward.rewards] if (reward := training_reward or generator.ranker) else [],
     )
     shuffled = _with_images_shuffled(rows, seed)
-    if moved := [i for i, row in enumerate(rows) if file_digest(row["image"]) != file_digest(shuffled[i]["image"])]:
-        ranked[SHUFFLED] = generate(SHUFFLED, shuffled)
+    moved = [index for index, row in enumerate(rows) if _digests(row) != _digests(shuffled[index])]
+    answers = {answer_of(row, rewards.answer_columns if rewards else ["text"]) for row in rows}
+    if moved and (len(answers) > 1 or answers == {("",)}):
+        ranked[SHUFFLED] = _ranked(cache, SHUFFLED, lambda: generator.batch(shuffled, seed=seed, **decoding))
         changes = [_unranked(ranked["model"][i]) != _unranked(ranked[SHUFFLED][i]) for i in moved]
         metadata.changed_by_shuffling = float(np.mean(changes))
     systems = {name: [candidates[0].text for candidates in ranked[name]] for name in ranked}
@@ -142,7 +158,9 @@ def model_predictions(
     is_named = bool(processor.task_name)
     predictions = Predictions(scored, systems, ranked["model"], detector, metadata, processor.task, is_named)
 
-    if (reward := training_reward or generator.ranker) and not having(rows, "text").all():
+    if rewards:
+        predictions.scored, predictions.rewards = replace(scored, rows=rows), rewards
+    elif reward and not having(rows, "text").all():
         texts = {name: _drawn_by_lot(ranked[name], seed) for name in ranked}
         texts["fixed"] = [predictions.task.fixed_sentence] * len(rows)
         scores = cache.get("rewards", lambda: {name: _rewards(generator, reward, rows, texts[name]) for name in texts})
@@ -167,55 +185,74 @@ def run_predictions(
     reward: WeightedSum | None,
     ranker: WeightedSum | None,
     cache: CompletionCache,
-    load_initial_policy: Callable[[], Policy | None],
+    earlier_stages: Mapping[str, PolicyLoader],
 ) -> Predictions:
-    """Generate all that a run's report compares: the model's completions, and samples from before and after RL.
+    """Generate all that a run's report compares with its model.
+
+    Where a reward checks an answer, that is each earlier stage under the model's own decoding. Otherwise it is one
+    plain sample from before the RL stage, and one from after it.
 
     Args:
         settings: The run's. Its exported model is in `output_dir`.
         processor: The policy's.
         scored: The examples to generate for.
-        reward: The RL stage's reward.
+        reward: The run's rewards.
         ranker: Chooses among the model's candidates.
         cache: Keeps the completions for a second report.
-        load_initial_policy: Gives the policy from before the RL stage, or None if it has been removed.
+        earlier_stages: By the name of its system, each policy from before the last stage, in the order of training.
 
     Returns:
         The systems and their metadata. The caller adds what the model was trained on.
     """
-    model, device = Path(str(settings.output_dir), "model"), launch.state().device
+    model, device, rows = Path(str(settings.output_dir), "model"), launch.state().device, scored.rows
     stage, precision = None if settings.ppo.skipped else settings.rl_algorithm.title, settings.mixed_precision
+    rewards, decoding = RewardMetrics.of_model(reward, processor, rows), processor.decoding
+    if ranker is None and decoding.method == "sample":  # nothing could choose among several
+        decoding = replace(decoding, k=1)
 
-    def sample(when: str, load: Callable[[], Policy | None]) -> _Samples | None:
+    def generator_of(policy: Policy) -> SarcasmGenerator:
+        generator = SarcasmGenerator(policy.to(device), processor, ranker, precision)
+        generator.cache_images()
+        return generator
+
+    def answer(load: PolicyLoader) -> Sequence[Sequence[Candidate]]:
+        loaded = load()
+        return [] if loaded is None else generator_of(loaded).batch(rows, seed=settings.seed, k=decoding.k)
+
+    def sample(when: str, load: PolicyLoader) -> _Samples | None:
         def generate() -> _Samples | None:
             if (loaded := load()) is None:
                 return None
             encoder = PromptEncoder(loaded.to(device).eval(), processor, precision)
-            completions, rewards = single_samples(encoder, reward, scored.rows, settings.seed)
-            return _Samples(sample_metrics(completions, rewards), completions.texts, rewards)
+            completions, scores = single_samples(encoder, reward, rows, settings.seed)
+            return _Samples(sample_metrics(completions, scores), completions.texts, scores)
 
-        saved = cache.get(when, generate) if stage else None
+        saved = cache.get(when, generate) if stage and not rewards else None
         return _Samples(*saved) if saved else None
 
-    before = sample("before", load_initial_policy)
-    policy = load_policy(model, precision).to(device)
+    # One policy is in memory at a time.
+    earlier = {name: _ranked(cache, name, partial(answer, load)) for name, load in earlier_stages.items() if rewards}
+    before = sample("before", [*earlier_stages.values()][-1])
+    policy = load_policy(model, precision)
     after = sample("after", lambda: policy)
-    decoding = processor.decoding
-    if ranker is None and decoding.method == "sample":  # nothing could choose among several
-        decoding = replace(decoding, k=1)
     if after and decoding == Decoding(k=1) and not processor.controls:  # the samples are its completions too
         cache.get("model", lambda: [[asdict(Candidate(text))] for text in after.texts])
-    generator = SarcasmGenerator(policy, processor, ranker, precision)
-    generator.cache_images()
-    predictions = model_predictions(generator, scored, settings.seed, cache, reward if stage else None, k=decoding.k)
+    trained_by = reward if stage else None
+    predictions = model_predictions(
+        generator_of(policy), scored, settings.seed, cache, trained_by, rewards, k=decoding.k
+    )
     predictions.detector = predictions.detector or detector_in(reward)
     predictions.toxicity_filter = load_filter(model, device, precision)
     predictions.training_log = model.with_name("metrics.jsonl")
+    metadata = predictions.metadata
+    metadata.algorithm, metadata.synthetic = stage, settings.data is None
+    if rewards:
+        predictions.earlier_stages = [name for name, ranked in earlier.items() if ranked]
+        predictions.systems |= {name: [best.text for best, *_ in earlier[name]] for name in predictions.earlier_stages}
+        return predictions
 
     samples = {f"{when} {stage}": found for when, found in (("before", before), ("after", after)) if found}
     predictions.systems |= {f"one sample {when}": found.texts for when, found in samples.items()}
-    metadata = predictions.metadata
-    metadata.algorithm, metadata.synthetic = stage, settings.data is None
     metadata.single_samples = {when: found.values for when, found in samples.items()}
     metadata.examples = _examples(predictions, samples)
     if before and after and (gain := reward_lead(after.rewards, before.rewards, settings.seed)):
@@ -224,11 +261,19 @@ def run_predictions(
     return predictions
 
 
+def _ranked(
+    cache: CompletionCache, system: str, generate: Callable[[], Sequence[Sequence[Candidate]]]
+) -> list[list[Candidate]]:
+    """A system's candidates for each row, from the cache if it has them."""
+    saved = cache.get(system, lambda: [list(map(asdict, candidates)) for candidates in generate()])
+    return [[Candidate(**fields) for fields in candidates] for candidates in saved]
+
+
 def _examples(predictions: Predictions, samples: dict[str, _Samples]) -> list[dict[str, str]]:
     rows, examples = predictions.scored.rows, []
     for index in range(0, len(rows), max(1, len(rows) // _EXAMPLES))[:_EXAMPLES]:
         row, candidates = rows[index], predictions.ranked[index]
-        example = {"target": row["target"]} if row.get("target") else {"post": row["id"]}
+        example = {"target": row["target"]} if row.get("target") else {"example": row["id"]}
         example |= {when: found.texts[index] for when, found in samples.items()}
         example[f"best of {len(candidates)}"] = best_shown(*filter_toxic(predictions.toxicity_filter, [candidates]))
         examples.append(example)
@@ -236,9 +281,17 @@ def _examples(predictions: Predictions, samples: dict[str, _Samples]) -> list[di
 
 
 def _with_images_shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
-    order = np.random.default_rng(seed).permutation(len(rows))
-    donors = dict(zip(order, np.roll(order, 1), strict=True))
-    return [row | {"image": rows[donors[index]]["image"]} for index, row in enumerate(rows)]
+    """Give each row the images of another that has as many, since its prompt has a place for each."""
+    by_count, donors = defaultdict(list), {}
+    for index in np.random.default_rng(seed).permutation(len(rows)):
+        by_count[len(images_of(rows[index]))].append(index)
+    for order in by_count.values():
+        donors |= dict(zip(order, np.roll(order, 1), strict=True))
+    return [with_images(row, images_of(rows[donors[index]])) for index, row in enumerate(rows)]
+
+
+def _digests(row: Row) -> list[str]:
+    return list(map(file_digest, images_of(row)))
 
 
 def _unranked(candidates: Sequence[Candidate]) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from visp_trl.data.leaks.left_out import LeftOut
-from visp_trl.data.task import DEFAULT_TASK, NEITHER, Task, Term, load_task
+from visp_trl.data.task import DEFAULT_TASK, HIGHER, LOWER, NEITHER, Task, Term, load_task
 from visp_trl.evaluation.baselines import BASELINES
-from visp_trl.evaluation.glossary import glossary, headline_metrics
+from visp_trl.evaluation.glossary import glossary, headline_metrics, task_metrics
+from visp_trl.evaluation.reward_metrics import REWARD_PREFIX
 from visp_trl.evaluation.statistics import Difference, Interval, RewardLead, Values
 from visp_trl.storage import write_json
 
@@ -21,8 +22,10 @@ REFERENCES = "references"
 """The reference completions, scored as a system."""
 SHUFFLED = "shuffled images"
 """The system of a model's completions when each example has another's image."""
+BASE, SFT, STARTING = "base model", "SFT", "starting model"
+"""The systems of a run's earlier stages. The last is that of `--sft_model`."""
 
-Topic = Literal["floor", "system", "second stage", "reward", "picture", "variety", "evidence"]
+Topic = Literal["purpose", "floor", "system", "second stage", "reward", "picture", "variety", "evidence"]
 Tone = Literal["good", "bad", "mixed", "unclear", "note"]
 StageResults = dict[str, dict[str, Any]]
 """The result file of each finished stage, by the name of its folder."""
@@ -51,6 +54,45 @@ class Subset(BaseModel):
     systems: dict[str, Values]
 
 
+class Group(Subset):
+    """The examples that share a value of a `--report_by` column, with the fields that `Scores` has for all."""
+
+    intervals: dict[str, dict[str, Interval]]
+    differences: dict[str, dict[str, Difference]]
+
+
+class RewardUsed(BaseModel):
+    """A reward that serves as a metric."""
+
+    checks: list[str]
+    """The held-out columns that it reads."""
+    weight: float
+    posts: int
+    """How many of the subject's completions it applies to."""
+
+
+class Answers(BaseModel):
+    """The task's own measure: the rewards by which the systems are compared."""
+
+    scores: dict[str, Values]
+    """Each reward's mean, by system and then by the reward's name."""
+    rewards: dict[str, RewardUsed]
+    """By name. The first leads the verdict and the gallery."""
+    stages: list[str]
+    """The systems of one run, in the order of training. The subject is the last."""
+    gains: dict[str, dict[str, Difference]]
+    """Each of those minus the one before it, by system and metric."""
+
+    @property
+    def metrics(self) -> list[str]:
+        return [REWARD_PREFIX + name for name in self.rewards]
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that hold the answer."""
+        return list(dict.fromkeys(name for reward in self.rewards.values() for name in reward.checks))
+
+
 class DecodingUsed(BaseModel):
     """How the completions were generated. The fields are those of `Decoding`."""
 
@@ -60,6 +102,12 @@ class DecodingUsed(BaseModel):
     top_k: int = 0
     length: str = "any"
     strength: str = "any"
+
+    def describe(self) -> str:
+        if self.method == "greedy":
+            return "greedy decoding"
+        sampling = f"sampling at temperature {self.temperature:g}" + f" and top-k {self.top_k}" * bool(self.top_k)
+        return ("beam search" if self.method == "beam" else sampling) + f", best of {self.k}" * (self.k > 1)
 
 
 class RewardLeads(BaseModel):
@@ -105,6 +153,8 @@ class Metadata(BaseModel):
     changed_by_shuffling: float | None = None
     """The share of examples whose candidates change with the image."""
     reward: RewardLeads | None = None
+    rewarded_by: list[str] = []
+    """The names of the rewards that trained the model, or else of those that rank its completions."""
     synthetic: bool = False
     """Whether the examples are the demo set's."""
 
@@ -139,6 +189,10 @@ class Scores(BaseModel):
     differences: dict[str, dict[str, Difference]]
     """The subject minus each other system, by system and metric."""
     subsets: dict[str, Subset]
+    by_column: dict[str, dict[str, Group]] = {}
+    """By each column of `--report_by`, and then by its value."""
+    answers: Answers | None = None
+    """Given where a reward checks a held-out answer, or files are compared by a reward."""
     warnings: dict[str, list[str]]
     """By system: signs that its scores mislead."""
     implementations: dict[str, str]
@@ -174,6 +228,8 @@ class Report(Metadata, Scores):
     """By metric: why it is no evidence of quality."""
     unchecked: list[str]
     """Sentences on the models that have no record of their training data."""
+    baseline_texts: dict[str, str] = {}
+    """The completion of each trivial baseline that copies one from the training data for every example."""
     second_stage: StageEffect | None = None
     verdict: list[Finding] = []
     withheld: Withheld | None = None
@@ -192,7 +248,13 @@ class Report(Metadata, Scores):
     @property
     def terms(self) -> dict[str, Term]:
         """The glossary. A task's metric that has no entry goes by its key."""
-        terms = glossary(self.task)
+        terms = {}
+        for name, reward in (self.answers.rewards if self.answers else {}).items():
+            meaning = "The mean of this reward" + (
+                f", which checks {', '.join(reward.checks)}." if reward.checks else "."
+            )
+            terms[REWARD_PREFIX + name] = Term(name, meaning, LOWER if reward.weight < 0 else HIGHER)
+        terms |= glossary(self.task)
         unlisted = [metric for metric in [*self.metrics, *self.missing] if metric not in terms]
         return terms | {metric: Term(metric, "", NEITHER) for metric in unlisted}
 
@@ -200,12 +262,32 @@ class Report(Metadata, Scores):
     def headline(self) -> list[str]:
         """The metrics by which systems are compared. None has a model that is also a reward or the ranker."""
         usable = {metric for values in self.all_values.values() for metric in values} - self.not_independent.keys()
-        return [metric for metric in headline_metrics(self.task) if metric in usable]
+        keys = (
+            [*self.answers.metrics, *task_metrics(self.task), "judge"] if self.answers else headline_metrics(self.task)
+        )
+        return [metric for metric in keys if metric in usable]
+
+    @property
+    def compared(self) -> list[str]:
+        """The systems that a table of the headline metrics has, in its order."""
+        stages = self.answers.stages if self.answers else []
+        return list(dict.fromkeys([*stages, *self.systems, *self.floors]))
+
+    def label(self, system: str) -> str:
+        """What a table calls a system. Beside its earlier stages, a run's model goes by its last."""
+        if system in self.floors:
+            return f"baseline: {system}"
+        if system == self.subject and self.answers and self.answers.gains:
+            return self.algorithm or SFT
+        return f"{self.label(self.subject)}, {SHUFFLED}" if system == SHUFFLED else system
 
     def describe_baseline(self, name: str) -> str:
-        """What one of the trivial baselines gives."""
+        """What one of the trivial baselines gives. It quotes no data, so a card may show it."""
+        if name == "fixed":
+            return f"“{self.task.fixed_sentence}” for every example"
         return BASELINES.get(name) or self.task.baseline_descriptions.get(name, "a baseline of the task")
 
     def save(self, folder: Path) -> None:
         """Write `report.json` in `folder`."""
-        write_json(folder / REPORT_JSON, self.model_dump(exclude_unset=True, by_alias=True))
+        stored = self.model_dump(exclude_unset=True, by_alias=True)
+        write_json(folder / REPORT_JSON, ({"answers": stored["answers"]} if self.answers else {}) | stored)

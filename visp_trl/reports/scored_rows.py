@@ -10,14 +10,27 @@ from visp_trl.data.leaks.near_duplicates import ExampleHashes
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import split_rows, why_empty
+from visp_trl.data.tables.cells import fold
 from visp_trl.data.task import Task
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, did_you_mean
 from visp_trl.migrations.splits import split_as_trained
 
 PREDICTIONS = "predictions.jsonl"
 LEFT_OUT = "left_out.json"
 """Beside a model's predictions, if it has none for some rows, since it was trained on them or they were `NOT_DRAWN`."""
 NOT_DRAWN = "not_drawn"
+
+
+def report_columns(names: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """The columns that `--report_by` names, as the rows spell them."""
+    columns = {fold(name): name for row in rows for name in row} if names else {}
+    for name in names:
+        if fold(name) not in columns:
+            raise UserError(
+                f"--report_by {name}: the examples to score have no such column.{did_you_mean(name, columns.values())} "
+                f"They have {', '.join(columns.values())}."
+            )
+    return [columns[fold(name)] for name in names]
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class ScoredRows:
         kept = rows if split == "train" and "split" in rows[0] else split_rows(rows, seed, may_lose_most=True)
         kept = fill_context(kept, {}, task=task)
         if not (scored := [row for row in kept if row["split"] == split]):
-            raise UserError(f"{source} has no {split} post. {why_empty(rows, split)} Or choose another --split.")
+            raise UserError(f"{source} has no {split} example. {why_empty(rows, split)} Or choose another --split.")
         if split == "train":
             return cls(scored, split)
         training = [row for row in kept if row["split"] == "train"]

@@ -1,32 +1,101 @@
 """A report as text, for the terminal, the page and the model card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import pandas as pd
 
-from visp_trl.reports.report import Report
+from visp_trl.evaluation.statistics import Interval
+from visp_trl.reports.report import Group, Report
+from visp_trl.reports.verdict import number
 
 _PRINTED_EXAMPLES = 3
+_PRINTED_ROWS = 20
+
+
+class Table(NamedTuple):
+    """Figures as text. A cell of `rows` is a figure and its interval, and each row has its label."""
+
+    title: str
+    header: list[str]
+    rows: list[tuple[str, list[tuple[str, str]]]]
+
+    def cells(self) -> list[list[str]]:
+        """The header and the rows, with each interval in brackets after its figure."""
+        rows = [[label, *(f"{value} ({span})" if span else value for value, span in row)] for label, row in self.rows]
+        return [self.header, *rows]
+
+    def as_text(self) -> str:
+        cells = [[" ".join(cell.split()) for cell in row] for row in self.cells()[: _PRINTED_ROWS + 1]]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        more = len(self.rows) - _PRINTED_ROWS
+        return "\n".join([self.title, *lines, *([f"The page has {more} more rows."] if more > 0 else [])])
+
+
+def headline_table(report: Report) -> Table:
+    """The rewards that a report opens with, for each system. `report.answers` must be given."""
+    terms, keys = report.terms, report.headline
+    rows = [
+        (report.label(name), [_cell(report.all_values[name].get(key), report.intervals[name].get(key)) for key in keys])
+        for name in report.compared
+    ]
+    decoding = f", with {report.decoding.describe()}" if report.decoding else ""
+    title = f"Mean scores and 95% intervals on {_examples(report)}{decoding}:"
+    return Table(title, ["", *(terms[key].name for key in keys)], rows)
+
+
+def column_tables(report: Report) -> Iterator[Table]:
+    """A table for each column of `--report_by` and each headline metric, with a row for each of the column's values."""
+    names = report.compared
+    rival = report.answers.stages[-2] if report.answers and report.answers.gains else next(iter(names[1:]), None)
+
+    def cells(group: Group, key: str) -> Iterator[tuple[str, str]]:
+        yield str(group.posts), ""
+        for name in names:
+            yield _cell(
+                group.systems[name].get(key), group.intervals[name].get(key) if name == report.subject else None
+            )
+        if rival:
+            lead = group.differences[rival].get(key)
+            yield _cell(lead.difference, lead.interval, "+") if lead else _cell(None, None)
+
+    header = ["examples", *map(report.label, names)]
+    header += [f"{report.label(report.subject)} minus {report.label(rival)}"] if rival else []
+    for column, groups in report.by_column.items():
+        for key in report.headline:
+            if key in report.intervals[report.subject]:
+                rows = [(value, list(cells(group, key))) for value, group in groups.items()]
+                yield Table(f"{report.terms[key].name}, by {column}:", [column, *header], rows)
+
+
+def _cell(value: float | None, bounds: Interval | None, sign: str = "") -> tuple[str, str]:
+    if value is None:
+        return "-", ""
+    return number(value, bounds or (), sign), " to ".join(number(end, bounds or ()) for end in bounds or ())
 
 
 def summary(report: Report) -> str:
-    """The table of headline metrics, the metrics that are missing, and the verdict."""
-    frame = pd.DataFrame.from_dict(report.all_values, orient="index")
-    table = frame[report.headline].to_string(float_format="{:.2f}".format, na_rep="-")
+    """What `visp evaluate` prints: the headline metrics, the metrics that are missing, and the verdict."""
+    if report.answers:
+        table = headline_table(report).as_text()
+    else:
+        frame = pd.DataFrame.from_dict(report.all_values, orient="index")
+        table = frame[report.headline].to_string(float_format="{:.2f}".format, na_rep="-")
     missing = [f"Missing, {metric}: {fix}" for metric, fix in report.missing.items()]
     return "\n".join([table, *missing, "", _conclusions(report)])
 
 
 def run_summary(report: Report, reward_model_line: str | None) -> str:
-    """What a training run prints last: a few completions, a line on the reward model it trained, and the verdict."""
-    lines = []
-    for example in report.examples[:_PRINTED_EXAMPLES]:
+    """What a training run prints last: its scores or a few completions, a line on its reward model, and the verdict."""
+    lines = ["", headline_table(report).as_text()] if report.answers else []
+    for example in map(merged, report.examples[:_PRINTED_EXAMPLES]):
         width = max(map(len, example))
         lines += ["", *(f"{label:>{width}}: {text}" for label, text in example.items())]
     lines.append("")
     if reward_model_line:
         lines.append(reward_model_line)
-    if not any(finding.about == "reward" for finding in report.verdict):
+    if not (report.reward and report.reward.gain):
         lines += [
             f"Single samples {when}: training reward {values['reward']:.3f} ± {values['reward_standard_error']:.3f}"
             for when, values in report.single_samples.items()
@@ -35,10 +104,20 @@ def run_summary(report: Report, reward_model_line: str | None) -> str:
     return "\n".join([*lines, "", _conclusions(report)]).replace("\n\n\n", "\n\n")
 
 
+def merged(texts: Mapping[str, str]) -> dict[str, str]:
+    """Labelled texts, with the labels of equal ones joined, so that each is shown once."""
+    return {"; ".join(label for label in texts if texts[label] == text): text for text in texts.values()}
+
+
+def _examples(report: Report) -> str:
+    return f"{report.posts} {'synthetic ' * report.synthetic}{f'{report.split} ' * (report.split != 'all')}examples"
+
+
 def _conclusions(report: Report) -> str:
-    examples = f"{report.posts} {'synthetic ' * report.synthetic}{report.split} posts"
-    lines = [f"The verdict on {report.subject}, from {examples}, with paired 95% intervals:"]
+    lines = [f"{table.as_text()}\n" for table in column_tables(report)]
+    lines.append(f"The verdict on {report.subject}, from {_examples(report)}, with paired 95% intervals:")
     lines += [f"- {line}" for line in verdict_lines(report)]
+    lines += [f"The {name} baseline always gives: {text}" for name, text in report.baseline_texts.items()]
     lines += [f"Warning, {system}: {warning}." for system, warning in shown_warnings(report)]
     return "\n".join(lines + caveats(report))
 
@@ -58,13 +137,13 @@ def synthetic_warning(report: Report) -> str:
     """A warning that the examples are not real ones, or "" if they are."""
     if report.described:
         return (
-            f"{report.described} of the {report.posts} posts are {'synthetic ' * report.synthetic}"
-            "descriptions that stand in for pictures. Their figures say nothing about real photos."
+            f"{report.described} of the {report.posts} examples are {'synthetic ' * report.synthetic}"
+            "descriptions that stand in for images. Their figures say nothing about real photos."
         )
     if report.synthetic:
         return (
-            "These posts are synthetic: model-written comments on pictures drawn by code. The figures say nothing "
-            "about real posts."
+            "These examples are synthetic: model-written completions on images drawn by code. The figures say nothing "
+            "about real examples."
         )
     return ""
 
@@ -76,36 +155,43 @@ def caveats(report: Report) -> list[str]:
 
 
 def _on_coverage(report: Report) -> Iterator[str]:
+    if report.answers:
+        for name, reward in report.answers.rewards.items():
+            if reward.posts < report.posts:
+                yield f"{name} applies to {reward.posts} of the {report.posts} completions, and its mean is of those."
+        return
     references, targets = report.posts_with.reference, report.posts_with.target
     if not references:
-        yield "The posts have no reference comments, so the metrics that need one, such as BLEU, are left out."
+        yield "The examples have no reference completions, so the metrics that need one, such as BLEU, are left out."
     elif references < report.posts:
-        yield f"The metrics that need a reference comment are on the {references} posts that have one."
-    if not targets:
-        yield "The posts have no target, so the floors and metrics that need one are left out."
-    elif targets < report.posts:
-        yield f"Only {targets} posts have a target. Its metrics are on those, and its floors are left out."
+        yield f"The metrics that need a reference completion are on the {references} examples that have one."
+    if not targets and report.sarcasm:
+        yield "The examples have no target, so the baselines and metrics that need one are left out."
+    elif 0 < targets < report.posts:
+        yield f"Only {targets} examples have a target. Its metrics are on those, and its baselines are left out."
 
 
 def _on_exclusions(report: Report) -> Iterator[str]:
     if withheld := report.withheld:
-        completions = f"{withheld.comments} of the model's {withheld.written} comments, and " if report.policy else ""
+        completions = (
+            f"{withheld.comments} of the model's {withheld.written} completions, and " if report.policy else ""
+        )
         yield (
             f"Withheld as toxic: {completions}{withheld.quotes} of the texts that the report would quote. Every figure "
-            "is of the unfiltered comments."
+            "is of the unfiltered completions."
         )
     if report.drawn_from:
-        yield f"Only {report.posts} of {report.drawn_from} posts are scored, drawn by the seed (--report_posts)."
+        yield f"Only {report.posts} of {report.drawn_from} examples are scored, drawn by the seed (--report_posts)."
     if report.left_out.posts:
-        yield f"{report.left_out.posts} more posts are left out, since they were learnt ({report.left_out.reasons})."
+        yield f"{report.left_out.posts} more examples are left out, since they were learnt ({report.left_out.reasons})."
     if unrated := max(values.get("judge_unparsed", 0) for values in report.all_values.values()):
-        yield f"judge leaves out the comments that it gave no rating: up to {unrated:.1%} of a system's."
+        yield f"judge leaves out the completions that it gave no rating: up to {unrated:.1%} of a system's."
     if report.left_out_of_dip:
-        yield f"dip leaves out the {report.left_out_of_dip} posts that its detector has learnt."
+        yield f"dip leaves out the {report.left_out_of_dip} examples that its detector has learnt."
     if leaked := report.subsets.get("reference is in training"):
         yield (
-            f"Warning: {leaked.posts} of the {'references' if report.references else 'posts'} are also training posts, "
-            "or have the picture of one, which inflates the scores."
+            f"Warning: {leaked.posts} of the {'references' if report.references else 'examples'} are also training "
+            "examples, or have the image of one, which inflates the scores. Take them out of one of the splits."
         )
     if report.not_independent:
         names = ", ".join(report.terms[metric].name for metric in report.not_independent)

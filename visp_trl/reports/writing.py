@@ -1,13 +1,11 @@
 """Score predictions, and write `report.json` and `report.html`."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import torch
-from PIL import Image
 
-from visp_trl.data.images import DESCRIPTION
 from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.data.rows import images_of
 from visp_trl.data.task import DEFAULT_TASK, Task
 from visp_trl.evaluation.glossary import DETECTOR
 from visp_trl.evaluation.scorers import Scorers
@@ -15,7 +13,7 @@ from visp_trl.generation.selection import filter_toxic
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.reports.figures import Measurements, score_systems
 from visp_trl.reports.independence import dependent_metrics
-from visp_trl.reports.page import gallery_entries, render_page
+from visp_trl.reports.page import description_in, gallery_entries, render_page
 from visp_trl.reports.prediction_files import write_predictions
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import REPORT_JSON, REPORT_PAGE, Report, StageEffect, Withheld
@@ -53,18 +51,20 @@ def write_report(
     by_detector = detector.training_record() if detector and DETECTOR not in dependent else Provenance()
     known_to_detector = set(scored.without(by_detector).left_out.ids)
     completions = next(iter(predictions.systems.values()))
-    scorers = Scorers(rows, scored.training, settings, detector, device, precision, task=task, completions=completions)
+    scorers = Scorers(
+        rows, scored.training, settings, detector, device, precision, task, completions, predictions.rewards
+    )
     scores, measured = score_systems(predictions, scorers, seed, [row["id"] in known_to_detector for row in rows])
     report = Report(
         **STAMP,
-        **dict(scores),
+        **scores.model_dump(exclude_unset=True),
         **predictions.metadata.model_dump(exclude_unset=True),
         split=scored.split,
         seed=seed,
         sarcasm=task.name == DEFAULT_TASK,
         left_out=scored.left_out,
         drawn_from=len(rows) + len(scored.undrawn) if scored.undrawn else None,
-        described=sum(_is_description(row["image"]) for row in rows),
+        described=sum(any(map(description_in, images_of(row))) for row in rows),
         not_independent={metric: why for metric, why in dependent.items() if metric in scores.metrics},
         unchecked=sorted(predictions.provenance.unchecked | by_detector.unchecked),
     )
@@ -81,7 +81,9 @@ def write_report(
 def _write_files(report: Report, measured: Measurements, predictions: Predictions, folder: Path) -> None:
     """Write the page, the JSON and a model's completions. The toxicity filter sees all that they quote."""
     shown, screen = filter_toxic(predictions.toxicity_filter, predictions.ranked), Screen(predictions.toxicity_filter)
-    gallery = list(gallery_entries(report, predictions, shown, screen))
+    gallery = list(gallery_entries(report, predictions, measured, shown, screen))
+    if copied := [name for name in ("commonest", "typical") if name in report.floors]:
+        report.baseline_texts = {name: screen(measured.texts[name][0]) for name in copied}
     if report.examples:
         report.examples = [{label: screen(text) for label, text in example.items()} for example in report.examples]
     if predictions.toxicity_filter:
@@ -99,9 +101,3 @@ def _write_files(report: Report, measured: Measurements, predictions: Prediction
                 write_json(folder / LEFT_OUT, report.left_out.model_dump(exclude_unset=True) | {NOT_DRAWN: undrawn})
         write_text(folder / REPORT_PAGE, page)
         report.save(folder)
-
-
-def _is_description(path: str) -> bool:
-    with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
-        return DESCRIPTION in image.info
-    return False

@@ -40,13 +40,13 @@ class Sarcasm(Task):
     hides_answers = True  # a meme often shows its own comment, and a model would score well by copying it
 
     fixed_sentence = "Oh great, just what I needed today."
-    baseline_descriptions: ClassVar[Mapping[str, str]] = {"template": "one fixed sentence around the target"}
+    baseline_descriptions: ClassVar[Mapping[str, str]] = {"template": f"“{TEMPLATE_BASELINE.format('{target}')}”"}
     terms: ClassVar[Mapping[str, Term]] = {
         "dip": Term(
-            "DIP score", "How likely the DIP detector finds it that picture and comment are sarcastic.", HIGHER
+            "DIP score", "How likely the DIP detector finds it that image and completion are sarcastic.", HIGHER
         ),
         "incongruity": Term(
-            "Incongruity", "How far a comment is from its picture. Sarcasm is, and so is noise.", NEITHER
+            "Incongruity", "How far a completion is from its image. Sarcasm is, and so is noise.", NEITHER
         ),
     }
     judged_quality = "irony"

@@ -43,7 +43,7 @@ def usable_ranker(
     """
     kept = []
     for reward in rewards.rewards:
-        if not (lacking := _lacking_columns(reward, processor, rows)):
+        if not (lacking := held_out_columns(reward, processor, rows)):
             kept.append(reward)
         elif is_named:
             raise UserError(
@@ -66,7 +66,16 @@ def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]
     rewards.score(shown, [processor.prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
 
 
-def _lacking_columns(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
+def tokens_for_rewards(texts: Sequence[str], processor: PolicyProcessor | None) -> list[list[int]]:
+    """The `completion_ids` of finished texts. With no model there is no tokenizer, so the words are numbered."""
+    if processor:
+        return [[*tokens, processor.end_token_ids()[0]] for tokens in processor.tokenize_completions(texts)]
+    numbers: dict[str, int] = {}
+    return [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
+
+
+def held_out_columns(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row]) -> list[str]:
+    """The columns that a reward reads and that a user lacks at inference, such as those of the answer."""
     reads = reward.function.reads.without(known := {*known_columns(processor), *STANDARD_ARGUMENTS})
     others = {name for row in rows for name in row}.difference(known, reward.options)
     lacking = reads.required | (reads.optional & others)

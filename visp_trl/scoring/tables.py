@@ -19,6 +19,7 @@ from visp_trl.policies.loading import base_models, load_processor
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.scoring.fingerprints import files_of_spec
+from visp_trl.scoring.inference import tokens_for_rewards
 from visp_trl.scoring.loading import load_rewards
 from visp_trl.scoring.ranker import saved_trained_models
 from visp_trl.scoring.specs import parse_specs
@@ -61,7 +62,8 @@ def score_table(
         rows = with_fields(rows, processor.prompt_columns)
     if job:
         job.protect_images(rows)
-    prompts, ids = _prompts_and_tokens(rows, processor) if model else _prompts_and_words(rows)
+    prompts = _prompts(rows, processor) if model else list(map(_prompt_without_model, rows))
+    ids = tokens_for_rewards([row["text"] for row in rows], processor if model else None)
     trained = saved_trained_models(local_folder(model)) if model else {}
     rewards = load_rewards(specs, options=reward_options, device=device, precision=precision, **trained)
     for reward in rewards.rewards:
@@ -83,19 +85,10 @@ def score_table(
             print(json_lines(lines(part)), end="", flush=True)
 
 
-def _prompts_and_tokens(rows: Sequence[Row], processor: PolicyProcessor) -> tuple[list[str], list[list[int]]]:
-    """Each row's prompt, which is empty if the row lacks a part of it, and the tokens of its `text`."""
+def _prompts(rows: Sequence[Row], processor: PolicyProcessor) -> list[str]:
+    """Each row's prompt, which is empty if the row lacks a part of it."""
     needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
-    prompts = [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
-    encoded = processor.tokenize_completions([row["text"] for row in rows])
-    return prompts, [[*tokens, processor.end_token_ids()[0]] for tokens in encoded]
-
-
-def _prompts_and_words(rows: Sequence[Row]) -> tuple[list[str], list[list[int]]]:
-    """The same without a model. There is no tokenizer then, so the words are numbered in place of tokens."""
-    numbers: dict[str, int] = {}
-    ids = [[numbers.setdefault(word, len(numbers)) for word in row["text"].split()] for row in rows]
-    return list(map(_prompt_without_model, rows)), ids
+    return [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
 
 
 def _prompt_without_model(row: Row) -> str:

@@ -221,6 +221,7 @@ class ReportSettings(Section):
     incongruity_model: str = setting("openai/clip-vit-base-patch32", "A CLIP or SigLIP, for image-text incongruity.")
     toxicity_model: str = setting(TOXICITY_MODEL, "A text classifier with a class named toxic.")
     skip_metrics: list[SlowMetric] = setting([], "Slow metrics to leave out.")
+    report_by: list[str] = setting([], "Columns by whose values the report splits its headline figures.")
     report_posts: int | None = setting(
         None, "Score this many of the split's posts, drawn by the seed. By default all.", ge=1
     )
