@@ -18,7 +18,7 @@ def test_a_leak_is_named_and_scored_apart(visp, posts, tmp_path):
     path = write_predictions(tmp_path / "p.jsonl", rows, lambda row: row["text"] if row in rows[:2] else "zzz")
     data = write_lines(tmp_path / "d.jsonl", rows + training)
     printed = visp("evaluate", "--predictions", path, "--data", data, "--output_dir", tmp_path, *FAST_METRICS).out
-    assert "2 of the references are also training posts" in printed
+    assert "2 of the references are also training examples" in printed
     subsets = json.loads((tmp_path / "report.json").read_text())["subsets"]
     scores = [subsets[f"reference is {kind}"]["systems"]["p"]["bleu1"] for kind in ("in training", "new")]
     assert scores == approx([100, 0], abs=1e-3)
@@ -41,7 +41,7 @@ def test_mismatched_ids_are_named(refused, posts, tmp_path):
     message = refused(*command, "--output_dir", tmp_path, *FAST_METRICS)
     assert (
         f"missing: {rows[2]['id']}" in message
-        and "scored posts: stray" in message
+        and "scored examples: stray" in message
         and f"repeated: {rows[0]['id']}" in message
     )
 

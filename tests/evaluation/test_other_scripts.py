@@ -112,7 +112,7 @@ def test_comments_without_words_get_a_warning_and_no_figure_for_copying():
         return defined({name: measure.value() for name, measure in copying([text]).items()} | variety([text]))
 
     assert values("...") == {"target_words": 0, "words": 0, "commonest_opening": 1}
-    assert warnings_for(values("..."), values("what lovely rain"), 1) == ["its comments have no words"]
+    assert warnings_for(values("..."), values("what lovely rain"), 1) == ["its completions have no words"]
 
 
 def test_a_model_that_lacks_the_script_gives_no_score(posts):
@@ -120,7 +120,7 @@ def test_a_model_that_lacks_the_script_gives_no_score(posts):
     models = {"sentence_model": "tiny:bert", "incongruity_model": "tiny:siglip"}
     settings = ReportSettings(skip_metrics=["meteor", "toxicity"], **models)
     scorers = Scorers(rows, [], settings, None, torch.device("cpu"), "no")
-    assert all("cannot read these comments" in scorers.missing[name] for name in ("sent_bert", "incongruity"))
+    assert all("cannot read these completions" in scorers.missing[name] for name in ("sent_bert", "incongruity"))
     assert not {"sent_bert", "incongruity"} & scorers(PAIRS["Thai"]).keys()
 
 

@@ -182,7 +182,7 @@ def test_the_alt_text_example_runs_on_photos_alone(visp, photos, tmp_path, monke
     assert (
         "sarcas" not in card.replace("SarcasmGenerator", "").lower()
         and "generator('photo.jpg')" in card
-        and "On 3 test posts" in card
+        and "On 3 test examples" in card
     )
     visp("generate", "--model", tmp_path / "model", "--data", photos / "test", "--output", tmp_path / "alt.jsonl")
     written = read_lines(tmp_path / "alt.jsonl")

@@ -87,7 +87,7 @@ def test_references_and_other_systems_are_filtered_beside_a_withholding_model(to
     visp("evaluate", *FAST, "--show_toxic", *flags, tmp_path / "all")
     assert quoted(tmp_path / "all").count("rain on") == 2
 
-    assert "Withheld as toxic: 2 of 3 posts" in visp("rating-sheet", *flags, tmp_path / "sheet").out
+    assert "Withheld as toxic: 2 of 3 examples" in visp("rating-sheet", *flags, tmp_path / "sheet").out
     items = json.loads((tmp_path / "sheet/key.json").read_text())["items"]
     assert {item["text"] for item in items.values()} == {"so fun", "great", "all is well"}
 

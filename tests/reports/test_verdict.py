@@ -8,9 +8,8 @@ from types import MappingProxyType, SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-import torch
-from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
 from files import read_lines, write_lines
+from made_reports import SLOW, findings, report_on, reported
 from pytest import approx
 from smoke_runs import SMOKE
 
@@ -29,25 +28,8 @@ from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, Report
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.reports.verdict import verdict
-from visp_trl.reports.writing import write_report
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.weighted_sum import WeightedSum
-from visp_trl.settings.schema import ReportSettings
-
-SLOW = ["meteor", "sent_bert", "incongruity", "toxicity"]
-
-
-def report_on(predictions, folder, **settings):
-    settings = ReportSettings(skip_metrics=SLOW, **settings)
-    return write_report(predictions, settings, folder, 0, torch.device("cpu"), "no")
-
-
-def reported(systems, rows, folder, training=(), **settings):
-    return report_on(Predictions(ScoredRows(rows, "test", training), systems), folder, **settings)
-
-
-def findings(report, about):
-    return [finding for finding in report.verdict if finding.about == about]
 
 
 @pytest.fixture
@@ -60,7 +42,7 @@ def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     systems = {"mine": [row["target"] for row in rows], "perfect": [row["text"] for row in rows], "mute": ["zz"] * 12}
     report = reported(systems, rows, tmp_path)
     assert findings(report, "floor")[0].claim == (
-        "Against the echo floor (the target alone), it ties on CIDEr and BLEU-1."
+        "Against the echo baseline (the target alone), it ties on CIDEr and BLEU-1."
     )
     perfect, mute = findings(report, "system")
     assert (perfect.tone, mute.tone) == ("bad", "good")
@@ -69,7 +51,7 @@ def test_the_verdict_tells_a_win_from_a_tie_and_a_loss(posts, tmp_path):
     assert f"BLEU-1 {report.metrics['bleu1'] - 100:.2f} ({low:.2f} to {high:.2f})" in perfect.figures
 
     few = reported(systems, rows, tmp_path, report_posts=9)
-    assert not findings(few, "floor") + findings(few, "system") and "fewer than 10 posts" in verdict_lines(few)[-1]
+    assert not findings(few, "floor") + findings(few, "system") and "fewer than 10 examples" in verdict_lines(few)[-1]
     assert (few.posts, few.drawn_from) == (9, 12)
     assert few.systems["perfect"]["bleu1"] == approx(100)
 
@@ -93,7 +75,7 @@ def test_a_test_on_descriptions_claims_nothing_of_pictures(tmp_path):
     report = report_on(Predictions(ScoredRows(rows, "test"), systems, metadata=metadata), tmp_path)
     (finding,) = findings(report, "picture")
     assert finding.tone == "note" and finding.claim.startswith("It uses the description: ")
-    assert caveats(report)[0].startswith("12 of the 12 posts are descriptions")
+    assert caveats(report)[0].startswith("12 of the 12 examples are descriptions")
 
 
 class Slogans(Task):
@@ -137,8 +119,9 @@ def test_the_nearest_floor_needs_little_memory():
 def test_a_measure_that_is_not_independent_stays_out_of_the_verdict(run):
     report = Report.model_validate_json((run / "report.json").read_text())
     assert report.verdict == verdict(report) and report.metrics.keys() <= glossary(load_task()).keys()
-    assert not [line for line in verdict_lines(report) if "DIP" in line or "reward" in line]
-    assert "DIP score" in verdict(report.model_copy(update={"not_independent": {}}))[0].figures
+    purpose, *others = verdict_lines(report)
+    assert "no independent evidence" in purpose and not [line for line in others if "DIP" in line or "reward" in line]
+    assert "DIP score" in verdict(report.model_copy(update={"not_independent": {}}))[1].figures
     systems, gain = report.systems, report.second_stage.differences["bleu1"].difference
     assert gain == approx(systems["one sample after PPO"]["bleu1"] - systems["one sample before PPO"]["bleu1"])
 
@@ -170,7 +153,7 @@ def test_reference_metrics_are_on_the_posts_that_have_one(posts, photos, tmp_pat
     report = reported({"mine": [row.get("text", "zz") for row in rows]}, rows, tmp_path)
     assert report.metrics["bleu4"] == approx(100) and report.metrics["rouge1"] == approx(100)
     assert report.differences["references"]["words"] == Difference(difference=0, interval=[0, 0], posts=4)
-    assert "on the 4 posts that have one" in (tmp_path / "report.html").read_text()
+    assert "on the 4 examples that have one" in (tmp_path / "report.html").read_text()
 
 
 def test_a_judge_is_compared_on_the_comments_that_it_rated(photos, tmp_path, monkeypatch):
@@ -181,7 +164,7 @@ def test_a_judge_is_compared_on_the_comments_that_it_rated(photos, tmp_path, mon
     report = reported({"mine": ["fine"] * 11 + ["odd"]}, photos, tmp_path, judge="llm_judge:any")
     assert (report.metrics["judge"], report.metrics["judge_unparsed"]) == approx((0.75, 1 / 12))
     assert verdict_lines(report)[0] == (
-        "Against the fixed floor (one sentence for every picture), it wins on the judge's score. "
+        "Against the fixed baseline (“A photo of an everyday scene.” for every example), it wins on the judge's score. "
         "Judge's score +0.500 (0.500 to 0.500)."
     )
     assert "no rating: up to 8.3%" in (tmp_path / "report.html").read_text()
@@ -240,7 +223,7 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
     assert "no independent evidence" in findings(report, "reward")[0].figures
     assert all(line in printed for line in verdict_lines(report))
     assert list(report.floors) == ["fixed"] and not {"bleu1", "target_words"} & report.metrics.keys()
-    assert all(said in printed and said in page for said in ("no reference comments", "no target", "Only 10 of"))
+    assert all(said in printed and said in page for said in ("no reference completions", "Only 10 of"))
     words = re.sub(r"base64,[^\"]*", "", page + printed).lower()
     assert not re.findall(r"sarcas|irony|\bdip\b|\bppo\b|none", words.split("</style>")[1])
 
@@ -250,21 +233,3 @@ def test_a_run_on_photos_with_its_own_prompt(visp, posts, tmp_path, monkeypatch)
     assert read_lines(tmp_path / "again/predictions.jsonl") == read_lines(run / "predictions.jsonl")
     assert len(read) == 4 + 10, "each picture goes through the tower once"
     assert "Only 10 of" in visp("evaluate", "--predictions", run / "predictions.jsonl", *common, tmp_path / "file").out
-
-
-@pytest.mark.slow
-def test_the_page_fits_a_phone_asks_for_nothing_and_keeps_text_as_text(tab, run, posts, tmp_path):  # noqa: F811
-    markup = "<img src=gone.png><script>document.title = 'ran'</script>" + "w" * 200
-    rows = [row | {"target": markup, "source": markup} for row in posts[:10]]
-    reported({markup: [markup] * 10, "other": [row["text"] for row in rows]}, rows, tmp_path)
-    asked = []
-    tab.on("request", lambda request: asked.append(request.url))
-    tab.set_viewport_size(PHONE)
-    for folder in (run, tmp_path):
-        tab.set_content((folder / "report.html").read_text())
-        tab.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
-        assert tab.locator("h2").all_inner_texts()[:3] == ["Verdict", "Gallery", "Scores"]
-        assert not scrolls_sideways(tab)
-        assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert tab.locator(".comment").first.inner_text() == markup and tab.locator("script").count() == 0
-    assert not [url for url in asked if not url.startswith("data:")]

@@ -58,7 +58,7 @@ def test_evaluate_splits_by_the_models_seed_and_leaves_out_what_its_reward_learn
     Provenance(ExampleHashes.of(test[:1])).save(detector)
     flags = ["--data", data, "--reward", detector, "--ranker", "variety", "--seed", 7, "--sft_max_steps", 1]
     log = visp(*SMOKE, *flags, "--ppo_max_steps", 1, "--output_dir", tmp_path / "run")
-    assert "know 1 of its 4 test posts" in log.err and "1 more posts are left out" in log.out
+    assert "know 1 of its 4 test posts" in log.err and "1 more examples are left out" in log.out
     model = shutil.copytree(tmp_path / "run/model", tmp_path / "elsewhere/model")
     visp("evaluate", "--model", model, "--data", data, *FAST_METRICS, "--output_dir", tmp_path / "model")
     files = ["--predictions", tmp_path / "run/predictions.jsonl", "--data", data, "--split", "test", "--seed", 7]
@@ -67,15 +67,15 @@ def test_evaluate_splits_by_the_models_seed_and_leaves_out_what_its_reward_learn
         report = report_in(tmp_path / folder)
         assert (report["posts"], report["left_out"]["ids"]) == (3, [test[0]["id"]])
     assert [row["id"] for row in read_lines(tmp_path / "model/predictions.jsonl")] == [row["id"] for row in test[1:]]
-    assert "1 posts are left out" in visp("rating-sheet", *files, "--output_dir", tmp_path / "sheet").out
+    assert "1 examples are left out" in visp("rating-sheet", *files, "--output_dir", tmp_path / "sheet").out
 
 
 @pytest.mark.slow
 def test_a_model_is_scored_on_its_training_posts_only_if_asked(visp, refused, run, posts, tmp_path):
     data = write_lines(tmp_path / "d.jsonl", [row | {"split": "test"} for row in posts[:3]])
     command = ["evaluate", "--model", run / "model", "--data", data, *FAST_METRICS, "--output_dir", tmp_path / "out"]
-    assert "has learnt all 3 of these posts" in refused(*command)
-    assert "3 of the references are also training posts" in visp(*command, "--score_learnt").out
+    assert "has learnt all 3 of these examples" in refused(*command)
+    assert "3 of the references are also training examples" in visp(*command, "--score_learnt").out
 
 
 def test_a_detector_that_only_measures_is_not_asked_about_posts_it_learnt(visp, run, posts, tmp_path):
