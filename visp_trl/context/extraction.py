@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from visp_trl.context.specs import check_usable, shareable
 from visp_trl.data.images import ImageLike, load_image, pixel_digest
 from visp_trl.data.leaks.answers import without_answer_leakage
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.task import Task
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import cache_dir, digest, file_digest, write_json
@@ -41,7 +41,7 @@ def fill_context(
     """Fill in the image context that the rows lack. A part that is None is extracted, and an empty one stays empty.
 
     Args:
-        rows: Each has an `image`.
+        rows: The examples. What is read from a row's images is joined, and a row with none gets an empty part.
         extractors: The `TOOL[:WEIGHTS]` for each part to fill: "ocr", "caption" or "objects".
         device: Where the extractors run. By default the GPU, if there is one.
         task: The task whose prompts the rows will make. If it hides answers, a part that holds its row's reference
@@ -54,8 +54,11 @@ def fill_context(
     filled = [dict(row) for row in rows]
     for part, spec in extractors.items():
         if missing := [row for row in filled if row.get(part) is None]:
-            values = extract(part, spec, [row["image"] for row in missing], device, keep=keep)
-            for row, value in zip(missing, values, strict=True):
+            images = [image for row in missing for image in images_of(row)]
+            values = iter(extract(part, spec, images, device, keep=keep))
+            for row in missing:
+                found = [next(values) for _ in images_of(row)]
+                value = list(chain.from_iterable(found)) if part == "objects" else "\n".join(filter(None, found))
                 row.update({part: value, f"{part}_extractor": shareable(spec)})
     return without_answer_leakage(filled) if task and task.hides_answers else filled
 

@@ -1,21 +1,27 @@
-"""Read a policy's examples: an image and, where the task has them, a target, a reference and other columns."""
+"""Read a policy's examples: its images or its prompt and, where the task has them, a reference and other columns."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from visp_trl.data.prompt_templates import template_fields
-from visp_trl.data.rows import Row, clean_rows
-from visp_trl.data.tables.cells import fold, is_blank
+from visp_trl.data.images import is_image_file
+from visp_trl.data.messages import has_prompts
+from visp_trl.data.prompt_templates import completion_fields, filled_completion, template_fields
+from visp_trl.data.rows import ASKED, BY_QUESTION, LINKED_BY, PAIR, Row, clean_rows, images_of
+from visp_trl.data.tables.cells import as_text, fold, is_blank
+from visp_trl.data.tables.chats import CHAT_COLUMNS, STAND_INS, convert_chats
 from visp_trl.data.tables.photos import is_photo_folder, read_photos
 from visp_trl.data.tables.reading import Record, read_table
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.schema import PARTS, Section, Settings
+from visp_trl.storage import cache_dir
+
+logger = logging.getLogger(__name__)
 
 REQUIRED = ("image", "target", "text")
 """What every row of the paper's task has."""
 COLUMNS = ("id", "split", *REQUIRED, "ocr", "caption", "objects")
-PAIR = ("chosen", "rejected")
 
 _OTHER_NAMES = {"target": ("target", "sarcasm_target", "target_of_sarcasm"), "text": ("text", "comment", "tweet")}
 
@@ -28,6 +34,9 @@ def read_examples(
     optional_target: bool = False,
     columns: Mapping[str, str] | None = None,
     skip_bad_rows: bool = False,
+    fetch_images: bool = False,
+    any_images: bool = False,
+    completion_template: str | None = None,
 ) -> list[Row]:
     """Read and check the examples in a table, a folder of photos or a Hub data set.
 
@@ -38,14 +47,67 @@ def read_examples(
         optional_target: Whether some rows may lack a target.
         columns: The table's name for each of our columns, where it differs.
         skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
+        fetch_images: Whether an image may be fetched from its URL.
+        any_images: Whether a row may have several images, or a null for none. Where rows have prompts, it always may.
+        completion_template: Makes each row's `text` from its columns.
 
     Returns:
         The rows, in the table's order.
     """
-    records = read_records(source, required or ("image",), fields, columns)
+    titles = [name for name in required or ("image",) if not (name == "text" and completion_template)]
+    records = read_records(source, titles, fields, columns)
+    has_image_column = any(name in record.cells for record in records for name in ("image", "images"))
+    asks_by_pairs = "image" in titles and not has_image_column and set(fields) <= {"prompt"}
+    convert_chats(records, fetch_images=fetch_images, splits_text_pairs=asks_by_pairs)
+    if completion_template is not None:
+        _fill_completions(source, records, completion_template)
     filled = columns_to_fill(source, records, fields, optional_target) if required is None else required
     needed = [*filled, *(name for name in fields if name != "target")]
-    return clean_rows(records, needed, skip_bad_rows=skip_bad_rows, offers_optional_target=required is None)
+    if "image" in needed and not needs_one_image(source, records, any_images or bool(fields and not has_image_column)):
+        needed.remove("image")
+    rows = clean_rows(records, needed, skip_bad_rows=skip_bad_rows, offers_optional_target=required is None)
+    imageless, shown = [row for row in rows if not images_of(row)], [name for name in fields if name != "prompt"]
+    if "image" in titles and 0 < len(imageless) < len(rows):
+        logger.warning("%d of %d rows have no image, such as %s.", len(imageless), len(rows), imageless[0]["id"])
+    for row in imageless if shown else ():
+        row[ASKED] = "\n".join(as_text(row.get(name)) for name in shown)
+    return rows
+
+
+def needs_one_image(source: str | Path, records: Sequence[Record], any_images: bool) -> bool:
+    """Whether every row must have just one image. Refuses a table that seems to have them under another name."""
+    rows = [record.cells for record in records]
+    if not any("image" in row or images_of(row) for row in rows):
+        _refuse_unmapped_images(source, rows)
+    if has_prompts(rows):
+        return False
+    # Beside no prompt, a blank cell is likelier a slip than a row that is meant to have no image.
+    return not any_images or any(row.get("image") is not None and is_blank(row["image"]) for row in rows)
+
+
+def _refuse_unmapped_images(source: str | Path, rows: Sequence[Row]) -> None:
+    embedded = ("data:image/", str(cache_dir("images")))
+    for title in (title for title in rows[0] if title not in (*COLUMNS, *PAIR, *CHAT_COLUMNS)):
+        cell = next(filter(None, (row.get(title) for row in rows)), None)
+        cell = cell[0] if isinstance(cell, list) else cell
+        if isinstance(cell, str) and (cell.startswith(embedded) or is_image_file(Path(cell.partition("?")[0]))):
+            raise UserError(
+                f"{source} has no `image` column, but {title!r} seems to hold images. Map it with --columns "
+                f"image={title}. If the model is not to see them, add an empty column `image`."
+            )
+
+
+def _fill_completions(source: str | Path, records: Sequence[Record], template: str) -> None:
+    titles = {fold(title) for record in records for title in record.cells}
+    if lacking := [name for name in completion_fields(template) if fold(name) not in titles]:
+        suggestion = did_you_mean(lacking[0], sorted(titles))
+        raise UserError(f"{source} has no `{lacking[0]}` column, which --completion_template names.{suggestion}")
+    for record in records:
+        try:
+            record.cells["text"] = filled_completion(template, record.cells)
+        except UserError as error:
+            record.problem = record.problem or str(error)
+        record.cells.setdefault(LINKED_BY, BY_QUESTION)  # equal fields make equal texts, however long
 
 
 def prompt_fields(settings: Section) -> list[str]:
@@ -59,7 +121,9 @@ def read_records(
 ) -> list[Record]:
     """The unchecked records of a table or a folder of photos."""
     if not is_photo_folder(source):
-        return read_table(source, required, (*COLUMNS, *PAIR), columns, expected=REQUIRED, fields=fields)
+        known = (*COLUMNS, *PAIR, *CHAT_COLUMNS)
+        stand_ins = STAND_INS | {"image": (*STAND_INS["image"], *fields)}
+        return read_table(source, required, known, columns, expected=REQUIRED, fields=fields, stand_ins=stand_ins)
     if lacking := [name for name in (*required, *fields, *(columns or ())) if name not in ("image", "id")]:
         raise UserError(
             f"{source} holds photos and no table, so it has no `{lacking[0]}`, which "
@@ -75,12 +139,14 @@ def columns_to_fill(
     """The columns that may have no blank cell. Takes a `target` or `text` that is all blank out of the records."""
     filled = {name for record in records for name, cell in record.cells.items() if not is_blank(cell)}
     for name in (name for name in _OTHER_NAMES if name not in filled and name not in fields):
-        _refuse_misnamed(source, name, sorted(filled - {*COLUMNS, *fields}))
+        if "prompt" not in filled:
+            _refuse_misnamed(source, name, sorted(filled - {*COLUMNS, *fields}))
         for record in records:
             record.cells.pop(name, None)
     # The page's feedback has a target only where one was typed.
-    is_optional = optional_target or (filled.issuperset(PAIR) and "text" not in filled)
-    return [name for name in REQUIRED if name in {"image", *filled, *fields} and not (name == "target" and is_optional)]
+    is_optional = optional_target or "prompt" in filled or (filled.issuperset(PAIR) and "text" not in filled)
+    names = [name for name in (*REQUIRED, "prompt") if name in {"image", *filled, *fields}]
+    return [name for name in names if not (name == "target" and is_optional)]
 
 
 def _refuse_misnamed(source: str | Path, name: str, titles: Sequence[str]) -> None:

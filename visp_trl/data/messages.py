@@ -3,10 +3,11 @@
 A row's `prompt` is a text, or TRL's messages up to the assistant's turn, with one image part for each of its images.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from visp_trl.data.rows import images_of
+from visp_trl.data.tables.cells import is_blank
 
 Message = dict[str, Any]
 
@@ -17,6 +18,11 @@ OWN_PROMPT = "{prompt}"
 def is_chat(row: Mapping[str, Any]) -> bool:
     """Whether the row's prompt is messages."""
     return isinstance(row.get("prompt"), list)
+
+
+def has_prompts(rows: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether a table brings its own prompts."""
+    return any(not is_blank(row.get("prompt")) for row in rows)
 
 
 def parts_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -55,6 +61,14 @@ def messages_of(row: Mapping[str, Any], text: str, system_prompt: str | None = N
     messages = [{"role": turn["role"], "content": parts_of(turn)} for turn in turns]
     messages[-1]["content"] = _reworded(messages[-1]["content"], text)
     return messages
+
+
+def reward_messages(row: Mapping[str, Any], text: str, system_prompt: str | None = None) -> list[Message]:
+    """`messages_of` as TRL gives them to a reward: without images, a content that was a text stays one."""
+    messages = messages_of(row, text, system_prompt)
+    if images_of(row) or (is_chat(row) and not isinstance(row["prompt"][-1]["content"], str)):
+        return messages
+    return [message | {"content": text_of([message])} for message in messages]
 
 
 def _reworded(parts: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:

@@ -1,16 +1,19 @@
-"""Check a prompt template, and find the columns that it asks of a table."""
+"""Check the templates of a prompt and of a completion, and find the columns that they ask of a table."""
 
+import json
 from collections.abc import Collection, Sequence
 from string import Formatter
 
-from visp_trl.data.rows import Row
-from visp_trl.data.tables.cells import as_text, fold
+from visp_trl.data.messages import has_prompts
+from visp_trl.data.rows import PAIR, Row
+from visp_trl.data.tables.cells import as_text, fold, is_blank
 from visp_trl.errors import UserError
 
-_OURS = ("id", "target", "ocr", "caption", "objects")
+_OURS = ("id", "prompt", "target", "ocr", "caption", "objects")
 _NO_FIELDS = {
-    "image": "The model is shown the picture anyway.",
-    **dict.fromkeys(("text", "chosen", "rejected"), "That is the answer, which a prompt must not give away."),
+    **dict.fromkeys(("image", "images"), "The model is shown the picture anyway."),
+    **dict.fromkeys(("text", "completion", *PAIR), "That is the answer, which a prompt must not give away."),
+    **dict.fromkeys(("messages", "conversations"), "{prompt} stands for the text of the user's last turn."),
 }
 
 
@@ -43,6 +46,38 @@ def checked_template(template: str) -> str:
         text.replace("{", "{{").replace("}", "}}") + (f"{{{spellings[fold(field)]}}}" if field else "")
         for text, field, _, _ in Formatter().parse(template)
     )
+
+
+def refuse_unread_prompts(rows: Sequence[Row], template: str | None) -> None:
+    """Refuse to train on a table with prompts under a template that has no place for them."""
+    if has_prompts(rows) and "prompt" not in template_fields(template or ""):
+        raise UserError(
+            "The table has prompts, and the model's prompt template has no {prompt} for them. Put that field in "
+            "--prompt_template, or give no template. If the model is not to see that column, rename it."
+        )
+
+
+def completion_fields(template: str) -> list[str]:
+    """The columns that a completion template names."""
+    advice = "Write a column's name in braces, as in {answer} or {answer:json}, and double a brace that is only text."
+    try:
+        fields = [field for _, *field in Formatter().parse(template) if field[0] is not None]
+    except ValueError as error:
+        raise UserError(f"--completion_template cannot be read: {error}. {advice}") from None
+    if not fields or any(not name or spec not in ("", "json") or conversion for name, spec, conversion in fields):
+        raise UserError(f"--completion_template has no field, or one that is not understood. {advice}")
+    return [str(name) for name, *_ in fields]
+
+
+def filled_completion(template: str, row: Row) -> str:
+    """The reference completion that a template makes of a row. `{name:json}` writes a cell as JSON."""
+    cells, pieces = {fold(name): cell for name, cell in row.items()}, []
+    for text, field, spec, _ in Formatter().parse(template):
+        cell = cells.get(fold(field)) if field else None
+        if field and not spec and is_blank(cell):
+            raise UserError(f"`{field}` is empty, and --completion_template names it")
+        pieces += [text, json.dumps(cell, ensure_ascii=False, default=str) if spec else as_text(cell)]
+    return "".join(pieces)
 
 
 def on_one_line(cell: object) -> str:

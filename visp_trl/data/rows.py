@@ -26,8 +26,11 @@ Row = dict[str, Any]
 OTHER_TEXTS = "other_texts"
 """A column of further reference completions for the same prompt, which SFT learns beside `text`."""
 LINKED_BY = "linked_by"
-"""The column in which `visp prepare` notes that the user asked for a laxer split, with one of the next two values."""
-BY_TEXT, BY_NOTHING = "text", "nothing"
+"""The column in which `visp prepare` notes that the user asked for a laxer split, with one of the next values."""
+BY_TEXT, BY_QUESTION, BY_NOTHING = "text", "question", "nothing"
+ASKED = "_asked"
+"""In a row with no image, the cells that a prompt template shows, by which the leak checks know its question."""
+PAIR = ("chosen", "rejected")
 
 _ALWAYS_TEXT = ("id", "image", "target", "split")
 _USUALLY_TEXT = ("text", "ocr", "caption")
@@ -41,7 +44,9 @@ def completions_of(row: Row) -> list[str]:
 
 def images_of(row: Mapping[str, Any]) -> list[Any]:
     """A row's images in order. It keeps one in `image`, and several in `images`. A table's are absolute paths."""
-    return [row["image"]] if row.get("image") else list(row.get("images") or ())
+    if row.get("image"):
+        return [row["image"]]
+    return list(row["images"]) if isinstance(row.get("images"), list | tuple) else []
 
 
 def with_images(row: Mapping[str, Any], images: Sequence[Any]) -> Row:
@@ -50,9 +55,13 @@ def with_images(row: Mapping[str, Any], images: Sequence[Any]) -> Row:
     return {name: cell for name, cell in row.items() if name in cells or name not in ("image", "images")} | cells
 
 
+def own_images(row: Row) -> list[str]:
+    """The row's images, unless they are borrowed. A borrowed one says nothing about its row."""
+    return [] if row.get("borrowed") is True else images_of(row)
+
+
 def has_own_image(row: Row) -> bool:
-    """Whether the row has an image that is not borrowed. A borrowed one says nothing about its row."""
-    return bool(row.get("image")) and row.get("borrowed") is not True
+    return bool(own_images(row))
 
 
 def clean_rows(
@@ -83,13 +92,17 @@ def clean_rows(
     for number, record in enumerate(tqdm(records, desc="Checking rows", delay=2, leave=False), 1):
         row = dict(record.cells)
         try:
+            if record.problem:
+                raise UserError(record.problem)
             _clean_cells(row, required)
             if row.get("image"):
                 row["image"] = image_path(record.folder, str(record.cells["image"]))
+            elif several := images_of(row):
+                row["images"] = [image_path(record.folder, str(typed)) for typed in several]
             row["id"] = row.get("id") or f"row-{number}"
             if finish:
                 finish(row)
-            if row.get("image") and (problem := check_image(row["image"])):
+            if problem := next(filter(None, map(check_image, images_of(row))), None):
                 raise UserError(problem)
             if places.setdefault(row["id"], record.place) != record.place:
                 raise UserError(f"id {row['id']} is also that of {places[row['id']]}")
@@ -130,7 +143,10 @@ def _clean_cells(row: Row, required: Collection[str]) -> None:
             text = trimmed(cell_text(name, cell))
             row[name] = text if name in ("id", "image") else plain_spaces(text)
     if blank := [name for name in required if is_blank(row.get(name))]:
-        raise UserError(f"`{blank[0]}` is empty")
+        if blank[0] == "image" and images_of(row):
+            raise UserError(f"it has {len(images_of(row))} images, and only a --policy_model takes several")
+        hint = ": the row has a prompt, and no answer of the assistant's" * (blank[0] == "text" and "prompt" in row)
+        raise UserError(f"`{blank[0]}` is empty{hint}")
     if isinstance(row.get("objects"), str):
         row["objects"] = object_names(row["objects"])
     split = row.pop("split", None)

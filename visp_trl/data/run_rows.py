@@ -30,6 +30,11 @@ def read_run_rows(
         optional_target=settings.optional_target,
         columns=column_map(settings.columns),
         skip_bad_rows=settings.skip_bad_rows,
+        fetch_images=settings.fetch_images,
+        any_images=isinstance(settings, Settings)
+        and not required
+        and bool(settings.policy_model or settings.sft_model),
+        completion_template=settings.completion_template if isinstance(settings, Settings) else None,
     )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from visp_trl.data.leaks.between_splits import LAXER_SPLIT, linked_rows, own_image_groups, separate_training_leaks
-from visp_trl.data.leaks.near_duplicates import question
+from visp_trl.data.leaks.between_splits import LAXER_SPLIT, image_numbers, linked_rows, separate_training_leaks
+from visp_trl.data.leaks.near_duplicates import imageless_question, question
 from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.sources import SPLITS
@@ -69,7 +69,9 @@ def split_rows(
 
 def with_splits(rows: Sequence[Row], seed: int) -> list[Row]:
     """Draw a split for each row, which it shares with its near-duplicates."""
-    copies = list(zip(map(example_key, rows), own_image_groups(rows), strict=True))
+    numbers = image_numbers(rows)
+    shown = [numbers[place] or imageless_question(row) or place for place, row in enumerate(rows)]
+    copies = list(zip(map(example_key, rows), shown, strict=True))
     return split_by_groups(rows, linked_rows(rows), seed, copies)
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import ClassVar, NamedTuple
 
+from visp_trl.data.messages import OWN_PROMPT
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
 from visp_trl.errors import UserError, did_you_mean
@@ -17,6 +18,7 @@ from visp_trl.settings.schema import PolicySettings, Settings
 TASKS = {
     "sarcasm": "visp_trl.sarcasm.task:Sarcasm",
     "custom": "visp_trl.data.task:Task",
+    "chat": "visp_trl.data.task:Chat",
 }
 """Each name that `--task` takes, with its class as `module:Class`. A class is imported when it is first needed."""
 DEFAULT_TASK = next(iter(TASKS))
@@ -83,6 +85,9 @@ class Task:
     """By the values of `--written_set`, the data that comes with the task's own prompt."""
     hides_answers: ClassVar[bool] = False
     """Whether OCR text or a caption that holds the reference completion is kept out of the prompt."""
+
+    rewards_get_messages: ClassVar[bool] = False
+    """Whether a reward's `prompts` and `completions` are chat messages, as TRL gives them for conversations."""
 
     fixed_sentence: ClassVar[str] = "A photo of an everyday scene."
     """The trivial baseline that gives one completion for every image."""
@@ -168,6 +173,14 @@ class Task:
     def card_models_note(self, repos: Collection[str | None]) -> str:
         """What a model card remarks on the Hub repositories that a ViSP policy was built from, if anything."""
         return ""
+
+
+class Chat(Task):
+    """Continue a table's conversations. It is the task of a run whose rows are messages, and that has no template."""
+
+    name = "chat"
+    default_template = OWN_PROMPT
+    rewards_get_messages = True
 
 
 @cache

@@ -15,9 +15,18 @@ def fingerprint_splits(splits: Mapping[str, _Rows] | None) -> str | None:
 
 def with_image_hashes(rows: _Rows) -> list[dict[str, Any]]:
     """Return the rows with a hash of each image in place of its path."""
-    return [row | {"image": row.get("image") and file_digest(row["image"])} for row in rows]
+    return [
+        row | {"image": row.get("image") and file_digest(row["image"])} | ({"images": hashes} if hashes else {})
+        for row in rows
+        for hashes in [list(map(file_digest, _several_images(row)))]
+    ]
 
 
 def images_of(splits: Mapping[str, _Rows] | None) -> list[str]:
     """List the paths of the images in every split."""
-    return [row["image"] for rows in (splits or {}).values() for row in rows]
+    rows = (row for split in (splits or {}).values() for row in split)
+    return [path for row in rows for path in (row.get("image"), *_several_images(row)) if path]
+
+
+def _several_images(row: dict[str, Any]) -> list[str]:
+    return [] if row.get("image") else row.get("images") or []

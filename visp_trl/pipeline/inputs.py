@@ -78,6 +78,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     settings, run_task = task.with_task(asked)
     settings = with_kept_filter(settings)
     unsplit = starting_rows(settings)
+    settings, run_task = task.with_table_prompts(unsplit, settings, run_task)
     settings = task.fitted_to(unsplit, settings, run_task)
     table = idle_settings.Table(
         task.has_references(unsplit, settings),

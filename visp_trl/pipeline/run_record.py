@@ -39,7 +39,7 @@ _FREE = {
     *ReportSettings.model_fields.keys() - {"reward_options"},
     *("output_dir", "overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "keep_optimizer_state"),
     *("report_to", "report_split", "default_ocr_extractor", "dataloader_num_workers", "withhold_toxic"),
-    *("ppo_tie_patience", "from_recipe"),
+    *("ppo_tie_patience", "from_recipe", "fetch_images"),
     *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "eval_steps", "save_total_limit")),
 }
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from visp_trl.data.examples import PAIR
-from visp_trl.data.prompt_templates import checked_template
+from visp_trl.data.messages import OWN_PROMPT, has_prompts, is_chat
+from visp_trl.data.prompt_templates import checked_template, refuse_unread_prompts
 from visp_trl.data.rows import Row
-from visp_trl.data.task import DEFAULT_TASK, Task, brings_rows, choose_task, load_task
+from visp_trl.data.task import DEFAULT_TASK, Chat, Task, brings_rows, choose_task, load_task
 from visp_trl.errors import UserError
-from visp_trl.pipeline.run_record import unheeded_so_far
+from visp_trl.pipeline.run_record import settings_so_far, unheeded_so_far
 from visp_trl.policies.loading import LIMITS, load_processor
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.schema import Settings
@@ -38,6 +39,25 @@ def with_task(settings: Settings) -> tuple[Settings, Task]:
         if any(spec.learns_from_bundled_data for spec in parse_specs(settings.ranker)):
             changes["ranker"] = []
     return settings.model_copy(update=changes), task
+
+
+def with_table_prompts(rows: Sequence[Row], settings: Settings, task: Task) -> tuple[Settings, Task]:
+    """Give a run with no template its table's own prompts, if there are any. Takes what `with_task` returns."""
+    is_added_task = task.name not in (DEFAULT_TASK, Task.name, Chat.name)
+    so_far = settings_so_far(settings)
+    predates_prompts = bool(so_far) and "system_prompt" not in so_far  # such a run goes on as it began
+    if not has_prompts(rows) or is_added_task or predates_prompts:
+        return settings, task
+    if settings.prompt_template is None and not settings.sft_model:
+        name = settings.task or (Chat.name if is_chat(rows[0]) else None)
+        settings, task = with_task(settings.model_copy(update={"task": name, "prompt_template": OWN_PROMPT}))
+    refuse_unread_prompts(rows, settings.prompt_template)
+    has_system = [is_chat(row) and row["prompt"][0]["role"] == "system" for row in rows]
+    if settings.system_prompt and not settings.sft_model and all(has_system):
+        raise UserError(
+            "--system_prompt would have no effect: every row has a system message, and keeps it. Drop one or the other."
+        )
+    return settings, task
 
 
 def _as_in_sft_model(settings: Settings, sft_model: str) -> tuple[Settings, Task]:
@@ -119,8 +139,11 @@ def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Set
     if task.name == DEFAULT_TASK and not on_pairs:
         return settings
     if not (on_pairs or settings.ppo.skipped):
+        asker = (
+            "table" if settings.prompt_template == OWN_PROMPT else "--task" if settings.task else "--prompt_template"
+        )
         raise UserError(
-            f"Your {'--task' if settings.task else '--prompt_template'} does not ask for {DEFAULT_TASK}, and no reward "
+            f"Your {asker} does not ask for {DEFAULT_TASK}, and no reward "
             f"is named: the default, `{presets[0].name}`, pays for {DEFAULT_TASK}. {NAME_A_REWARD} For SFT alone, pass "
             "--ppo_max_steps 0. For a recipe that brings its own reward, pass --reward with nothing after it."
         )

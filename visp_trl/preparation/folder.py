@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from visp_trl.data.examples import COLUMNS
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of, with_images
 from visp_trl.data.tables.sources import PREPARED_TABLE
 from visp_trl.errors import UserError
 from visp_trl.jobs.folder import JobFolder
@@ -40,13 +40,8 @@ def write_prepared(
     """Write the table, with image paths relative to it, the report and the list of dropped rows."""
     table = []
     for row in rows:
-        image = Path(row["image"])
-        if image.parent == cache_dir("images"):  # it came from an image column, and a cache may be emptied
-            with atomic(folder / "images" / image.name) as scratch:
-                shutil.copy(image, scratch)
-            image = folder / "images" / image.name
         standard = {name: row[name] for name in COLUMNS if name in row}
-        table.append(standard | row | {"image": Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()})
+        table.append(with_images(standard | row, [_relative(Path(image), folder) for image in images_of(row)]))
     path, text = folder / PREPARED_TABLE, json_lines(table)
     with _job_folder(folder).locked():
         if path.exists() and not overwrite and path.read_bytes() != text.encode():  # it may have been edited since
@@ -54,6 +49,14 @@ def write_prepared(
         write_json(folder / _REPORT, report)  # first, so that a killed command knows the other files as its own
         write_text(folder / _DROPPED, json_lines(dropped))
         write_text(path, text)
+
+
+def _relative(image: Path, folder: Path) -> str:
+    if image.parent == cache_dir("images"):  # it was in the table or on the web, and a cache may be emptied
+        with atomic(folder / "images" / image.name) as scratch:
+            shutil.copy(image, scratch)
+        image = folder / "images" / image.name
+    return Path(os.path.relpath(image.resolve(), folder.resolve())).as_posix()
 
 
 def _job_folder(folder: Path) -> JobFolder:

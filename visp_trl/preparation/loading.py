@@ -10,6 +10,7 @@ from datasets import Dataset, DatasetDict, DatasetInfo, Features, Json
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.examples import read_examples
+from visp_trl.data.messages import has_prompts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.task import choose_task
@@ -26,6 +27,7 @@ def load_posts(
     skip_bad_rows: bool = False,
     optional_target: bool = False,
     prompt_template: str | None = None,
+    fetch_images: bool = False,
 ) -> DatasetDict:
     """Load examples for the trainers, split with no leak from a held-out row into training.
 
@@ -36,12 +38,15 @@ def load_posts(
         skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
         optional_target: Whether some rows may lack a target.
         prompt_template: The prompt, which decides the task. Without one, rows with targets are the default task's.
+        fetch_images: Whether an image may be fetched from its URL.
 
     Returns:
         A `DatasetDict` of `train`, `validation` and `test`.
     """
-    rows = read_examples(source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target)
-    has_task = prompt_template is not None or any(row.get("target") for row in rows)
+    rows = read_examples(
+        source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target, fetch_images=fetch_images
+    )
+    has_task = prompt_template is not None or (any(row.get("target") for row in rows) and not has_prompts(rows))
     task = choose_task(None, prompt_template) if has_task else None
     splits = Splits.of(fill_context(split_rows(rows, seed), {}, task=task))
     return DatasetDict({name: to_dataset(split, list(splits.rows[0])) for name, split in splits.items()})

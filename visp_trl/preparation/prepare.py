@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
-from visp_trl.data.examples import REQUIRED, columns_to_fill, read_records
+from visp_trl.data.examples import REQUIRED, columns_to_fill, needs_one_image, read_records
 from visp_trl.data.leaks.answers import leaking_parts
-from visp_trl.data.leaks.between_splits import linked_rows, overlap, separate_training_leaks
-from visp_trl.data.leaks.image_copies import image_groups
+from visp_trl.data.leaks.between_splits import image_numbers, linked_rows, overlap, separate_training_leaks
 from visp_trl.data.listing import listed
-from visp_trl.data.rows import BY_NOTHING, BY_TEXT, LINKED_BY, Row, clean_rows
+from visp_trl.data.rows import BY_NOTHING, BY_QUESTION, BY_TEXT, LINKED_BY, Row, clean_rows, images_of
 from visp_trl.data.spelling import natural_spelling, paper_spelling
 from visp_trl.data.splits import example_key, split_by_groups, with_splits
 from visp_trl.data.tables.cells import id_key, is_blank
+from visp_trl.data.tables.chats import convert_chats
 from visp_trl.data.tables.reading import Record, read_text
 from visp_trl.data.tables.sources import PREPARED_TABLE, table_files
 from visp_trl.data.text import text_key
 from visp_trl.errors import UserError
+from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.preparation import funnel as steps
 from visp_trl.preparation.folder import check_folder, write_prepared
 from visp_trl.sarcasm.public_data import read_more_plus, read_msti
-from visp_trl.storage import STAMP, digest, file_digest
+from visp_trl.storage import STAMP, digest
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +45,7 @@ class Preparation:
     images: Sequence[Path] = ()
     columns: dict[str, str] = field(default_factory=dict)
     skip_bad_rows: bool = False
+    fetch_images: bool = False
     optional_target: bool = False
     published_spelling: bool = False
     random_split: bool = False
@@ -75,7 +77,7 @@ def prepare(options: Preparation, device: "torch.device | None" = None) -> str:
     if options.id_lists:
         _split_by_lists(rows, options.id_lists)
     made_from = _made_from(options, rows, extractors)
-    check_folder(options.output_dir, [row["image"] for row in rows], options.overwrite, made_from)
+    check_folder(options.output_dir, [path for row in rows for path in images_of(row)], options.overwrite, made_from)
     _group_by_image(rows, options)
     if not options.random_split:
         rows = _merge_copies(rows, funnel.public)
@@ -120,13 +122,15 @@ def _input_files(options: Preparation) -> list[Path]:
 
 def _made_from(options: Preparation, rows: Sequence[Row], extractors: dict[str, str]) -> str:
     """A hash of all that decides the prepared table."""
-    content = [row | {"image": file_digest(row["image"]), steps.PLACE: None} for row in rows]
+    content = [row | {steps.PLACE: None} for row in with_image_hashes(rows)]
     choices = (options.random_split, options.image_grouping, options.dip, options.dip_threshold, options.seed)
     return digest(content, extractors, choices)
 
 
 def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
     records = read_records(options.data, ("image",), (), options.columns) if options.data is not None else []
+    has_images = any(name in record.cells for record in records for name in ("image", "images"))
+    convert_chats(records, fetch_images=options.fetch_images, splits_text_pairs=not has_images)
     records += read_more_plus(options.more_plus, options.images) if options.more_plus else []
     records += read_msti(options.msti, options.images) if options.msti else []
     for record in records:
@@ -137,6 +141,8 @@ def _read_rows(options: Preparation, funnel: steps.Funnel) -> list[Row]:
     elif options.images:
         records = [replace(record, folder=options.images[0]) for record in records]
     filled = columns_to_fill(options.data, records, (), options.optional_target) if options.data else REQUIRED
+    if options.data and not (options.dip or needs_one_image(options.data, records, any_images=True)):
+        filled = [name for name in filled if name != "image"]
     if options.dip and "text" not in filled:
         raise UserError(f"--dip scores a post's comment, and {options.data} has no `text`. Drop --dip.")
     rows = clean_rows(records, filled, skip_bad_rows=options.skip_bad_rows, offers_optional_target=not funnel.public)
@@ -175,9 +181,11 @@ def _clean_public(records: list[Record], options: Preparation, funnel: steps.Fun
 def _group_by_image(rows: list[Row], options: Preparation) -> None:
     """Note each row's group of near-duplicate images, and what may link it to others in a split."""
     was_prepared = any(file.name == PREPARED_TABLE for file in _input_files(options))
-    for row, group in zip(rows, image_groups([row["image"] for row in rows]), strict=True):
+    for row, group in zip(rows, image_numbers(rows), strict=True):
         row["_image_group"] = group
-        if was_prepared:  # an earlier preparation's choice lapses, and the user's own stays
+        if (
+            was_prepared and row.get(LINKED_BY) != BY_QUESTION
+        ):  # an earlier preparation's choice lapses, and the user's own stays
             row.pop(LINKED_BY, None)
         if options.random_split or not options.image_grouping:
             row[LINKED_BY] = BY_NOTHING if options.random_split else BY_TEXT

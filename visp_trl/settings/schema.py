@@ -160,6 +160,7 @@ class RunSettings(Section):
     reward_data: str | None = setting(None, "DIP's data: a table of image, text and label, or MMSD2.0's folder.")
     reward_images: str | None = setting(None, "The folder of that data's images.")
     data: str | None = setting(None, "Posts: a table, a folder of them or a Hub data set. By default the demo set.")
+    fetch_images: bool = setting(False, "Download the images that the table gives as URLs, and cache them.")
     optional_target: bool = setting(False, "A row whose target is blank asks for a comment on the picture itself.")
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
     dip: DIPSettings = DIPSettings()
@@ -177,8 +178,11 @@ class PolicySettings(Section):
     max_image_tokens: int = setting(
         256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
     )
-    task: str | None = setting(None, "sarcasm, custom or an added task. By default the prompt and the rewards decide.")
-    prompt_template: str | None = setting(None, "The prompt, with columns in braces. By default the paper's.")
+    task: str | None = setting(None, "sarcasm, custom, chat or an added task. By default the prompt decides.")
+    prompt_template: str | None = setting(
+        None, "The prompt, with columns in braces. By default the table's own, else the paper's."
+    )
+    completion_template: str | None = setting(None, "Makes the reference from columns: {answer}, or {total:json}.")
     system_prompt: str | None = setting(None, "A system message for every row that has none of its own.")
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")

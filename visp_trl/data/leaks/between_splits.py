@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from visp_trl.data.leaks.image_copies import image_groups
-from visp_trl.data.leaks.near_duplicates import ExampleHashes, completion_key, linked_groups
-from visp_trl.data.rows import BY_NOTHING, BY_TEXT, LINKED_BY, Row, completions_of, has_own_image
+from visp_trl.data.leaks.near_duplicates import ExampleHashes, completion_key, imageless_question, linked_groups
+from visp_trl.data.rows import BY_NOTHING, BY_QUESTION, BY_TEXT, LINKED_BY, Row, completions_of, own_images
 from visp_trl.errors import UserError
+
+ImageGrouping = Callable[[Sequence[str]], list[int]]
 
 LAXER_SPLIT = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
 
@@ -13,13 +17,24 @@ LAXER_SPLIT = "If one picture serves many posts, `visp prepare --no_image_groupi
 def linked_rows(rows: Sequence[Row]) -> list[int]:
     """A number for each row, shared by those that must share a split."""
     texts = [_first_completion_key(row) if completions_of(row) else place for place, row in enumerate(rows)]
-    return linked_groups(texts) if rows[0].get(LINKED_BY) == BY_TEXT else linked_groups(texts, own_image_groups(rows))
+    questions = [imageless_question(row) or place for place, row in enumerate(rows)]
+    return linked_groups(texts, questions, *([] if rows[0].get(LINKED_BY) == BY_TEXT else [own_image_groups(rows)]))
 
 
-def own_image_groups(rows: Sequence[Row], group: Callable[[Sequence[str]], list[int]] = image_groups) -> list[Hashable]:
-    """A value for each row, shared by those whose own images `group` gives one number."""
-    groups = iter(group([row["image"] for row in rows if has_own_image(row)]))
-    return [next(groups) if has_own_image(row) else f"none {index}" for index, row in enumerate(rows)]
+def image_numbers(rows: Sequence[Row], group: ImageGrouping = image_groups) -> list[tuple[int, ...]]:
+    """For each row, the number that `group` gives each of its own images."""
+    numbers = iter(group([path for row in rows for path in own_images(row)]))
+    return [tuple(next(numbers) for _ in own_images(row)) for row in rows]
+
+
+def own_image_groups(rows: Sequence[Row], group: ImageGrouping = image_groups) -> list[Hashable]:
+    """A value for each row, shared by those that are joined, directly or not, by an image of their own."""
+    numbers = image_numbers(rows, group)
+    joined = DisjointSet(number for of_row in numbers for number in of_row)
+    for of_row in numbers:
+        for number in of_row[1:]:
+            joined.merge(of_row[0], number)
+    return [joined[of_row[0]] if of_row else f"none {index}" for index, of_row in enumerate(numbers)]
 
 
 def separate_training_leaks(rows: Sequence[Row], *, may_lose_most: bool = False) -> tuple[list[Row], list[Row]]:
@@ -47,7 +62,8 @@ def _most_leak(lost: Sequence[Row], training: int, held_out: ExampleHashes) -> U
     by_text = sum(held_out.match(lost, by_text_alone=True))
     if 2 * by_text > len(lost):
         cause = f"{by_text} have a held-out post's text. If equal texts are no copies in this table, add a column "
-        cause += f"`{LINKED_BY}` that says `{BY_NOTHING}`, which turns the checks off."
+        cause += f"`{LINKED_BY}` that says `{BY_QUESTION}`, which compares answers only where the question and the "
+        cause += f"picture are the same, or `{BY_NOTHING}`, which turns the checks off."
     else:
         cause = f"{len(lost) - by_text} have a held-out post's picture or id. {LAXER_SPLIT}"
     return UserError(
@@ -56,16 +72,17 @@ def _most_leak(lost: Sequence[Row], training: int, held_out: ExampleHashes) -> U
     )
 
 
-def overlap(rows: Sequence[Row], groups: Sequence[int]) -> dict[str, dict[str, int]]:
-    """For each held-out split, how many of its rows have a training row's text, or its `image_groups` number."""
-    keyed = [(row["split"], _first_completion_key(row), group) for row, group in zip(rows, groups, strict=True)]
-    texts = {text for split, text, _ in keyed if split == "train" and text}
-    seen = {group for split, _, group in keyed if split == "train"}
+def overlap(rows: Sequence[Row], numbers: Sequence[tuple[int, ...]]) -> dict[str, dict[str, int]]:
+    """For each held-out split, how many of its rows have a training row's text, or one of its `image_numbers`."""
+    texts = [{_first_completion_key(row), imageless_question(row)} - {None} for row in rows]
+    keyed = list(zip((row["split"] for row in rows), texts, numbers, strict=True))
+    seen_texts = {key for split, keys, _ in keyed if split == "train" for key in keys}
+    seen_images = {number for split, _, images in keyed if split == "train" for number in images}
     return {
         name: {
             "posts": sum(split == name for split, _, _ in keyed),
-            "text_in_train": sum(split == name and text in texts for split, text, _ in keyed),
-            "image_in_train": sum(split == name and group in seen for split, _, group in keyed),
+            "text_in_train": sum(split == name and not seen_texts.isdisjoint(keys) for split, keys, _ in keyed),
+            "image_in_train": sum(split == name and not seen_images.isdisjoint(images) for split, _, images in keyed),
         }
         for name in ("validation", "test")
     }

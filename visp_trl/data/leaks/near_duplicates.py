@@ -1,4 +1,4 @@
-"""Find near-duplicate rows, by their text, their image or their id on a social network."""
+"""Find near-duplicate rows, by their text, their images, their question or their id on a social network."""
 
 import hashlib
 import re
@@ -10,15 +10,19 @@ from typing import Self
 from scipy.cluster.hierarchy import DisjointSet
 
 from visp_trl.data.leaks.image_copies import copies_of, image_signatures, recorded_in
-from visp_trl.data.rows import LINKED_BY, Row, completions_of, has_own_image
-from visp_trl.data.tables.cells import fold, is_blank
+from visp_trl.data.messages import is_chat, text_of
+from visp_trl.data.rows import ASKED, BY_QUESTION, LINKED_BY, Row, completions_of, images_of, own_images
+from visp_trl.data.tables.cells import as_text, fold, is_blank
 from visp_trl.data.text import letters_key, spaced_words, text_key
 from visp_trl.storage import file_digest
 
 # Any two tables may both have a `1` or a `post-7`. Only a number as long as a network's ids names one row.
 _NETWORK_ID = re.compile(r"\b[1-9]\d{11,}(?:_\d+)?\b")
 _SHORT_ANSWER_WORDS, _SHORT_FREE_TEXT_WORDS = 5, 3
-_NO_QUESTION = {"id", "source_ids", "split", LINKED_BY, "image", "borrowed", "text", "ocr", "caption", "objects"}
+_NO_QUESTION = {
+    *("id", "source_ids", "split", LINKED_BY),
+    *("image", "images", "borrowed", "text", "ocr", "caption", "objects"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class ExampleHashes:
     def of(cls, examples: Iterable[Row]) -> Self:
         """Hash the completions, images and ids of the examples."""
         rows = list(examples)
-        files = [row["image"] for row in rows if has_own_image(row)]
+        files = [path for row in rows for path in own_images(row)]
         completions = [(text, row) for row in rows for text in completions_of(row)]
-        keys = (key for text, row in completions for key in (text_key(text), completion_key(text, row)))
+        keys = [key for text, row in completions for key in (text_key(text), completion_key(text, row))]
+        keys += filter(None, map(imageless_question, rows))
         ids = (name for row in rows for name in network_ids(row))
         return cls(frozenset(map(_hash, keys)), frozenset(image_signatures(files)), frozenset(ids), frozenset(files))
 
@@ -47,13 +52,11 @@ class ExampleHashes:
     def match(self, rows: Sequence[Row], *, by_text_alone: bool = False) -> list[bool]:
         """Whether each row has the text, the image or the id of one of the hashed rows."""
         if by_text_alone:
-            return [self._has_completion_of(row) for row in rows]
-        paths = [row["image"] for row in rows if has_own_image(row)]
+            return [self._has_text_of(row) for row in rows]
+        paths = [path for row in rows for path in own_images(row)]
         seen = {path for path, is_near in zip(paths, self.shows(paths), strict=True) if is_near}
         return [
-            self._has_completion_of(row)
-            or (has_own_image(row) and row["image"] in seen)
-            or not self.ids.isdisjoint(network_ids(row))
+            self._has_text_of(row) or not seen.isdisjoint(own_images(row)) or not self.ids.isdisjoint(network_ids(row))
             for row in rows
         ]
 
@@ -62,13 +65,16 @@ class ExampleHashes:
         recorded = recorded_in(self.pictures.difference(image_signatures(list(self.files))), paths)
         return [any(found) for found in zip(copies_of(self.files, paths), recorded, strict=True)]
 
-    def _has_completion_of(self, row: Row) -> bool:
+    def _has_text_of(self, row: Row) -> bool:
+        if (asked := imageless_question(row)) and _hash(asked) in self.texts:
+            return True
         for text in completions_of(row):
             if _hash(completion_key(text, row)) in self.texts:
                 return True
             # A record may hold only a text's letters and an image's perceptual hash, with no question.
             if _hash(letters_key(text)) in self.texts and (
-                not _is_answer(text, row) or image_signatures([row["image"]])[0] % 2**64 in self.pictures
+                not _is_answer(text, row)
+                or any(signature % 2**64 in self.pictures for signature in image_signatures(own_images(row)))
             ):
                 return True
         return False
@@ -76,7 +82,19 @@ class ExampleHashes:
 
 def completion_key(text: str, row: Row) -> str:
     """A key that is equal for copies of a completion. A short answer to another image or question is no copy."""
-    return repr((text_key(text), file_digest(row["image"]), question(row))) if _is_answer(text, row) else text_key(text)
+    if not _is_answer(text, row):
+        return text_key(text)
+    return repr((text_key(text), " ".join(map(file_digest, own_images(row))), question(row)))
+
+
+def imageless_question(row: Row) -> str | None:
+    """A key for the whole prompt of a row with no image. Asked again, it is the same example whatever its answer."""
+    if images_of(row) or not (row.get("prompt") or row.get(ASKED)):
+        return None
+    turns = [text_of([turn]) for turn in row["prompt"]] if is_chat(row) else [as_text(row.get("prompt"))]
+    # `text_key` would drop the signs that tell a+b from a-b.
+    texts = (" ".join(text.casefold().split()).rstrip(" .?!") for text in (*turns, as_text(row.get(ASKED))))
+    return repr(("question", *filter(None, texts)))
 
 
 def question(row: Row) -> tuple[tuple[str, str], ...]:
@@ -91,11 +109,12 @@ def question(row: Row) -> tuple[tuple[str, str], ...]:
 
 def is_short(text: str, row: Row) -> bool:
     """Whether many rows may have this text by chance. A row with a target has free text, where fewer words suffice."""
-    return len(spaced_words(text)) <= (_SHORT_FREE_TEXT_WORDS if row.get("target") else _SHORT_ANSWER_WORDS)
+    limit = _SHORT_FREE_TEXT_WORDS if row.get("target") else _SHORT_ANSWER_WORDS
+    return row.get(LINKED_BY) == BY_QUESTION or len(spaced_words(text)) <= limit
 
 
 def _is_answer(text: str, row: Row) -> bool:
-    return has_own_image(row) and is_short(text, row)
+    return bool(own_images(row) or imageless_question(row)) and is_short(text, row)
 
 
 def linked_groups(*keys: Iterable[Hashable]) -> list[int]:
@@ -111,7 +130,7 @@ def linked_groups(*keys: Iterable[Hashable]) -> list[int]:
 
 def network_ids(row: Row) -> set[int]:
     """Hashes of the social network ids in the row's ids and in its image's name."""
-    names = [row.get("id"), row.get("source_ids"), Path(row["image"]).stem if has_own_image(row) else ""]
+    names = [row.get("id"), row.get("source_ids"), *(Path(path).stem for path in own_images(row))]
     return {_hash(number) for number in _NETWORK_ID.findall(" ".join(map(str, names)))}
 
 

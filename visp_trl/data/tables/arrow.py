@@ -1,6 +1,5 @@
 """Read Parquet, `save_to_disk` folders and Hub data sets. A class becomes its name, and an image a file."""
 
-import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -13,9 +12,9 @@ import pyarrow
 from pyarrow.parquet import ParquetFile
 
 from visp_trl.data.tables.cells import Rows
+from visp_trl.data.tables.image_sources import cached_image
 from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.errors import UserError, first_line
-from visp_trl.storage import atomic, cache_dir
 
 _BATCH_SIZE = 64
 _MAX_COLUMNS = 1000
@@ -102,13 +101,13 @@ def _plain(cell: Any, feature: Any) -> Any:
         return None
     if isinstance(cell, dict):
         if cell.keys() - {"path"} == {"bytes"} and isinstance(cell["bytes"], bytes | None):
-            return _cached_image(cell["bytes"]) if cell["bytes"] else cell.get("path")
+            return cached_image(cell["bytes"]) if cell["bytes"] else cell.get("path")
         return _decoded(cell, feature)
     if isinstance(cell, bytes):
         try:
             return cell.decode()  # some writers store text as plain bytes
         except UnicodeDecodeError:
-            return _cached_image(cell)
+            return cached_image(cell)
     return cell
 
 
@@ -121,12 +120,3 @@ def _decoded(cell: Any, feature: Any) -> Any:
     if isinstance(cell, dict) and isinstance(feature, dict):
         return {key: _decoded(item, feature.get(key)) for key, item in cell.items()}
     return cell
-
-
-def _cached_image(image: bytes) -> str:
-    """Store an embedded image in the cache, so that an image is always a path and none is held in memory."""
-    path = cache_dir("images") / hashlib.sha256(image).hexdigest()[:32]
-    if not path.exists() or path.read_bytes() != image:
-        with atomic(path) as scratch:
-            scratch.write_bytes(image)
-    return str(path)

@@ -34,6 +34,11 @@ def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not trimmed(cell))
 
 
+def is_message(value: object) -> bool:
+    """Whether a value is one turn of a chat, in ChatML's keys or in ShareGPT's."""
+    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
+
+
 def trimmed(text: str) -> str:
     return text.strip().strip(_INVISIBLE).strip()
 

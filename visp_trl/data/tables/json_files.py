@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from visp_trl.data.tables.cells import Rows, whole_characters
+from visp_trl.data.tables.cells import Rows, is_message, whole_characters
 from visp_trl.errors import UserError, first_line
 from visp_trl.settings.nesting import TOO_DEEP
 
@@ -39,6 +39,8 @@ def _is_one_value(text: str) -> bool:
 def _refuse_wrapper(path: Path, whole: object) -> None:
     """Explain an object that holds a table, which would otherwise be read as a single row."""
     if not isinstance(whole, dict) or not whole:
+        return
+    if any(isinstance(value, list) and any(map(is_message, value)) for value in whole.values()):
         return
     has_text = any(isinstance(whole.get(name), str) for name in ("text", "target", "image", "prediction"))
     lists = [key for key, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]

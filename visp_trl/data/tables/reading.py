@@ -25,6 +25,8 @@ class Record:
     folder: Path
     """What the row's paths are relative to."""
     cells: dict[str, Any]
+    problem: str | None = None
+    """Why the row cannot be used, if that is known already."""
 
 
 class _Part(NamedTuple):
@@ -45,6 +47,7 @@ def read_table(
     has_columns_flag: bool = True,
     expected: Collection[str] = (),
     fields: Collection[str] = (),
+    stand_ins: Mapping[str, Collection[str]] | None = None,
 ) -> list[Record]:
     """Read every non-empty row of a source, with its known columns under our names.
 
@@ -56,6 +59,7 @@ def read_table(
         has_columns_flag: Whether an error may suggest `--columns`.
         expected: Columns that may be absent, but help to find the header.
         fields: The columns that a prompt template names, which must exist too.
+        stand_ins: For a column that must exist, the known ones with which a table can do without it.
 
     Returns:
         The records, in the source's order.
@@ -68,11 +72,13 @@ def read_table(
     names = {key: name for key, name in known.items() if name not in columns}
     names |= {fold(theirs): ours for ours, theirs in columns.items()}
     needed = [*required, *fields, *columns]
+    unmapped = {name: others for name, others in (stand_ins or {}).items() if name not in columns}
+    wanted = Columns(names, frozenset(needed), frozenset(expected), unmapped)
 
     tables: dict[str, list[Record]] = {}
-    for part in _parts(source, Columns(names, frozenset(needed), frozenset(expected))):
+    for part in _parts(source, wanted):
         renamed = _rename(part, names)
-        if part.rows and (lacking := [name for name in needed if name not in renamed.values()]):
+        if part.rows and (lacking := sorted(wanted.lacking(renamed.values()), key=needed.index)):
             title = columns.get(lacking[0], lacking[0])
             suggestion = did_you_mean(title, [key for key in renamed if fold(key) not in names])
             why = ", which the prompt template names" if lacking[0] in fields else ""

@@ -5,8 +5,8 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,17 +34,25 @@ class Columns:
     expected: frozenset[str] = frozenset()
     """Columns that may be absent, but mark the header where they are not."""
 
+    stand_ins: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For a required column, those with which a table can do without it."""
+
+    def lacking(self, found: Collection[str]) -> set[str]:
+        """The required columns that are not among those `found`, and have no stand-in there."""
+        return {name for name in self.required if {name, *self.stand_ins.get(name, ())}.isdisjoint(found)}
+
     def found_in(self, titles: Iterable[str]) -> set[str]:
         return {self.names[name] for name in map(fold, titles) if name in self.names}
 
     def header_index(self, rows: Iterable[Sequence[str]]) -> int:
         """The index of the header: the first row with most of the wanted columns, or the likeliest, for an error."""
         best, most = 0, (0, 0, False)
+        wanted = self.required.union(self.expected, *(self.stand_ins.get(name, ()) for name in self.required))
         for index, row in enumerate(rows):
             found = self.found_in(row)
             if found and found >= self.required | self.expected:
                 return index
-            fit = len(found & (self.required | self.expected)) if found >= self.required else 0
+            fit = 0 if self.lacking(found) else len(found & wanted)
             if (score := (fit, 0 if fit else len(found), not all(map(is_blank, row)))) > most:
                 best, most = index, score
         return best
@@ -94,7 +102,7 @@ def _holds_a_table(grid: Grid, columns: Columns) -> bool:
     """Whether a sheet has rows under the required titles. Notes may use a title too, or list them in a column."""
     start = columns.header_index(grid)
     found = columns.found_in(grid[start])
-    if not found >= columns.required or len(found) < (1 if columns.required else 2):
+    if columns.lacking(found) or len(found) < (1 if columns.required else 2):
         return False
     first = next(index for index, title in enumerate(grid[start]) if columns.found_in([title]))
     column = [row[first] for row in grid if first < len(row) and not is_blank(row[first])]

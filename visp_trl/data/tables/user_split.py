@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path, PurePath
+from typing import Any
 
 from visp_trl.data.tables.cells import Cells, id_key, is_blank
 from visp_trl.errors import UserError
@@ -31,7 +32,10 @@ _JOINED = re.compile(rf"({'|'.join(_WORDS)})(?:{'|'.join(_FILLERS)})")
 _NEGATIONS = {"no", "not", "non"}
 
 _HELD_OUT = {"validation", "test"}
-_CONTENT = {"id", "image", "split", "target", "text", "ocr", "caption", "objects", "chosen", "rejected"}
+_CONTENT = {
+    *("id", "image", "split", "target", "text", "ocr", "caption", "objects"),
+    *("prompt", "completion", "chosen", "rejected"),
+}
 _SPLIT_TITLES = {"subset", "partition", "fold", "phase", "usage", "stage", "mode", "group"}
 _AROUND_A_SWITCH = {
     *("is", "in", "for", "use", "used", "only", "or", "flag", "mask", "indicator"),
@@ -200,19 +204,21 @@ def _column_splits(source: str, title: str, values: Sequence[str]) -> list[str] 
 
 
 def _mark_by_image_paths(source: str, rows: Sequence[Cells]) -> None:
-    if not all(isinstance(row.get("image"), str) and row["image"] for row in rows):
+    cells = [row.get("image") or row.get("images") for row in rows]
+    files: list[Any] = [cell[0] if cell and isinstance(cell, list) else cell for cell in cells]
+    if not all(isinstance(file, str) and file and not file.startswith("data:") for file in files):
         return
-    paths = [PurePath(row["image"].replace("\\", "/")).parts for row in rows]
+    paths = [PurePath(file.replace("\\", "/")).parts for file in files]
     levels = zip(*(parts[:-1] for parts in paths), strict=False)
     shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
     named = {folder: split_named(folder) for folder in {folder for parts in paths for folder in parts[shared:-1]}}
     splits = [next(filter(None, map(named.get, parts[shared:-1])), None) for parts in paths]
     if _HELD_OUT.intersection(splits):
         if None in splits:
-            held_out = next(row["image"] for row, split in zip(rows, splits, strict=True) if split in _HELD_OUT)
+            held_out = next(file for file, split in zip(files, splits, strict=True) if split in _HELD_OUT)
             raise UserError(
                 f"In {source}, {held_out} is in a folder for held-out pictures, and {splits.count(None)} others, "
-                f"such as {rows[splits.index(None)]['image']}, are in no split's. Move them into a folder named train, "
+                f"such as {files[splits.index(None)]}, are in no split's. Move them into a folder named train, "
                 "or rename that one."
             )
         _mark(rows, splits, "the pictures' folders")
