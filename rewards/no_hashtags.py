@@ -5,5 +5,6 @@ from typing import Any
 import regex
 
 
-def reward(prompts: list[str], completions: list[str], **kwargs: Any) -> list[float | None]:
-    return [-len(regex.findall(r"# ?\w+", text)) / max(len(regex.findall(r"\w+", text)), 1) for text in completions]
+def reward(prompts: list[Any], completions: list[Any], **kwargs: Any) -> list[float | None]:
+    texts = [entry if isinstance(entry, str) else entry[0]["content"] for entry in completions]  # a chat has messages
+    return [-len(regex.findall(r"# ?\w+", text)) / max(len(regex.findall(r"\w+", text)), 1) for text in texts]

@@ -79,7 +79,7 @@ class LazyImage(Image.Image):
 
     def __init__(self, source: ImageLike) -> None:
         super().__init__()
-        self._source, self._mode = source, "RGB"
+        self.source, self._mode = source, "RGB"
         self._loaded: Image.Image | None = None
         self.readonly = 1  # Pillow then copies the pixels before it changes them, and the copy stays
         del self._im, self._size, self.info
@@ -91,7 +91,7 @@ class LazyImage(Image.Image):
         if loaded is None:
             if hasattr(self._last_read, "image") and (previous := self._last_read.image()) is not None:
                 previous._loaded = None
-            loaded = self._loaded = load_image(self._source, full_size=True)
+            loaded = self._loaded = load_image(self.source, full_size=True)
             self._last_read.image = weakref.ref(self)
             vars(self).setdefault("_size", loaded.size)
             vars(self).setdefault("info", loaded.info)

@@ -56,7 +56,7 @@ def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | 
     by_example: dict[Hashable, list[Judgement]] = defaultdict(list)
     for index, (judgement, group) in enumerate(zip(judgements, groups or linked(judgements), strict=True)):
         example, is_pair = judgement.example | {"linked_group": group}, judgement.is_pair
-        shares_a_prompt = judgement.about and (judgement.image or not is_pair)
+        shares_a_prompt = judgement.about and (judgement.images or not is_pair)
         key = judgement.about if shares_a_prompt else index
         source = example["source"] if is_pair else None
         by_example[key, is_pair, example["split"], source].append(replace(judgement, example=example))

@@ -9,8 +9,9 @@ import torch
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import choose_extractors
+from visp_trl.data.messages import OWN_PROMPT, has_prompts
 from visp_trl.data.prompt_templates import template_fields
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.tables.sources import table_files
 from visp_trl.data.text import plain_text
 from visp_trl.errors import UserError
@@ -24,6 +25,10 @@ from visp_trl.storage import digest
 
 logger = logging.getLogger(__name__)
 
+_PROMPTS_UNREAD = (
+    "Without pictures, the reward reads each completion alone, and not its prompt. For one that reads both, train it "
+    "with TRL's RewardTrainer, and give its folder as --reward."
+)
 
 Sides = tuple[list[Comparison], list[Comparison]]
 """The comparisons to train on, and those that are held out."""
@@ -36,7 +41,7 @@ class RewardData:
         settings: The command's.
         extractors: The tool for each part of the prompt that the user named one for.
         device: Where those tools run.
-        **table_options: `columns` and `skip_bad_rows`.
+        **table_options: `columns`, `skip_bad_rows` and `fetch_images`.
     """
 
     def __init__(
@@ -46,9 +51,13 @@ class RewardData:
         tables = [file for source in (*settings.data, settings.posts) if source for file in table_files(source)]
         check_outputs(folders=[settings.output_dir], inputs=[*tables, settings.model])
         judgements = read_judgements(settings, **table_options)
-        check_outputs(folders=[settings.output_dir], inputs=[judgement.image for judgement in judgements])
         examples = [judgement.example for judgement in judgements]
+        check_outputs(folders=[settings.output_dir], inputs=[path for row in examples for path in images_of(row)])
         self.has_images = _has_images(examples, settings.prompt_template)
+        if has_prompts(examples) and not self.has_images:
+            logger.warning(_PROMPTS_UNREAD)
+        elif has_prompts(examples) and settings.prompt_template is None:
+            self.settings = settings = settings.model_copy(update={"prompt_template": OWN_PROMPT})
         self.extractors = _prompt_extractors(examples, settings.prompt_template, extractors) if self.has_images else {}
         self.judgements = self.with_context(judgements)
 
@@ -77,7 +86,7 @@ class RewardData:
 
 def _has_images(examples: Sequence[Row], template: str | None) -> bool:
     """Whether the reward model will read images. Refuses a mixture, and a template that the data cannot fill."""
-    without = [example["id"] for example in examples if not example.get("image")]
+    without = [example["id"] for example in examples if not images_of(example)]
     if 0 < len(without) < len(examples):
         raise UserError(
             f"{len(without)} of {len(examples)} rows have no `image`, such as {without[0]}. Give each one, or pass "

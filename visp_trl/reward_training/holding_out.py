@@ -32,8 +32,8 @@ def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgeme
     if "train" in named and not held_out:
         logger.warning("The data's split has only train posts, so a fifth of them are held out.")
     placed = with_splits(judgements, linked(judgements), seed, keeps_given=bool(held_out))
-    originals = {judgement.image for judgement in placed if judgement.image and judgement.example["split"] != "train"}
-    paths = [judgement.image for judgement in placed if judgement.image]
+    originals = {path for judgement in placed if judgement.example["split"] != "train" for path in judgement.images}
+    paths = [path for judgement in placed for path in judgement.images]
     kept = without_leaks(placed, set(compress(paths, copies_of(originals, paths))), _text_keys)
     before, after = _training_completions(placed), _training_completions(kept)
     why = "left out, for sharing a picture or a text with held-out ones"
@@ -69,13 +69,13 @@ def linked(
     text_keys: TextKeys = _text_keys,
 ) -> list[int]:
     """Number the judgements, so that those which are not independent of one another share a number."""
-    paths = [judgement.image for judgement in judgements if judgement.image]
+    paths = [path for judgement in judgements for path in judgement.images]
     images = dict(zip(paths, group_images(paths), strict=True))
     groups, first = DisjointSet(range(len(judgements))), dict[Hashable, int]()
     for index, judgement in enumerate(judgements):
         keys: list[Hashable] = [judgement.about] if judgement.about else []
-        if judgement.image:
-            keys.append(images[judgement.image])
+        if judgement.images:
+            keys += [images[path] for path in judgement.images]
         elif judgement.is_pair or not judgement.about:  # a stock phrase among a model's samples would link all examples
             keys += text_keys(judgement)
         for key in keys:
@@ -89,9 +89,10 @@ def without_leaks(judgements: Sequence[Judgement], held_out_images: set[str], te
     kept = []
     for judgement in judgements:
         completions, trains = judgement.completions, judgement.example["split"] == "train"
-        if trains and not judgement.image:
+        if trains and not judgement.images:
             completions = list(compress(completions, (key not in texts for key in text_keys(judgement))))
-        if len(completions) > judgement.is_pair and not (trains and judgement.image in held_out_images):
+        is_leak = trains and not held_out_images.isdisjoint(judgement.images)
+        if len(completions) > judgement.is_pair and not is_leak:
             kept.append(replace(judgement, completions=completions))
     return kept
 

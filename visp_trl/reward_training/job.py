@@ -48,7 +48,7 @@ def train_reward_model(
         device: Where it trains.
         precision: "no", "bf16" or "fp16".
         extractors: The tool for each part of the prompt that the user named one for.
-        **table_options: `columns` and `skip_bad_rows`.
+        **table_options: `columns`, `skip_bad_rows` and `fetch_images`.
 
     Returns:
         What `report.json` holds.
@@ -64,7 +64,7 @@ def train_reward_model(
             record = {}  # there is nothing to resume
         sides = resumed_comparisons(record, data)
         training, held_out = sides or data.by_side(compare(split_judgements(data.judgements, seed), seed))
-        settings = _with_defaults(settings, training, data.has_images)
+        settings = _with_defaults(data.settings, training, data.has_images)
         recipe = settings.model_dump(exclude=_MAY_CHANGE_ON_RESUME) | {"mixed_precision": precision}
         job = recipe | {"data": data.fingerprint([*training, *held_out])}
         if record and _is_finished(folder, record, job):

@@ -39,7 +39,7 @@ def _comparisons_0_2(judgements: Sequence[Judgement], seed: int) -> list[Compari
     groups = linked(judgements, image_groups_0_2, _text_keys)
     placed = with_splits(judgements, groups, seed, keeps_given="train" in named and len(named) > 1)
     is_held_out = matcher_0_2(judgement.example for judgement in placed if judgement.example["split"] != "train")
-    images = {judgement.image for judgement in placed if judgement.image}
+    images = {image for judgement in placed for image in judgement.images}
     kept = without_leaks(placed, {image for image in images if is_held_out({"image": image})}, _text_keys)
     apart = [replace(row, about=row.about and (repr(row.about), str(row.example["source"]))) for row in kept]
     return compare(apart, seed, linked(kept, image_groups_0_2, _text_keys))

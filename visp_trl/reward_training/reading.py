@@ -7,10 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from visp_trl.data.examples import COLUMNS, PAIR, read_examples
+from visp_trl.data.examples import COLUMNS, read_examples
 from visp_trl.data.prompt_templates import template_fields
-from visp_trl.data.rows import Row, clean_rows
+from visp_trl.data.rows import PAIR, Row, clean_rows, images_of
 from visp_trl.data.tables.cells import cell_text, fold, id_key, is_blank, plain_spaces, trimmed
+from visp_trl.data.tables.chats import CHAT_COLUMNS, convert_chats
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.tables.user_split import splits_of_tables
@@ -42,20 +43,23 @@ class Judgement:
     """A key that the judgements of one example share: its table and its columns. None if the row names none."""
 
     @property
-    def image(self) -> str | None:
-        return self.example.get("image")
+    def images(self) -> list[str]:
+        return images_of(self.example)
 
 
 def read_judgements(
-    settings: RewardTrainingSettings, columns: Mapping[str, str] | None = None, skip_bad_rows: bool = False
+    settings: RewardTrainingSettings, columns: Mapping[str, str] | None = None, **reading: Any
 ) -> list[Judgement]:
-    """Read all the tables of `--data`. Where there are several, one with no `source` column is its own source."""
+    """Read all the tables of `--data`. Where there are several, one with no `source` column is its own source.
+
+    `reading` holds `skip_bad_rows` and `fetch_images`.
+    """
     sources, posts, columns = settings.data, settings.posts, columns or {}
     of_posts = {ours: theirs for ours, theirs in columns.items() if posts and ours not in _JUDGEMENT_COLUMNS}
     of_data = {ours: theirs for ours, theirs in columns.items() if ours not in of_posts}
-    rows = read_examples(posts, ("image",), columns=of_posts, skip_bad_rows=skip_bad_rows) if posts else []
+    rows = read_examples(posts, ("image",), columns=of_posts, **reading) if posts else []
     examples = {id_key(row["id"]): row for row in rows}
-    tables = [(source, _read(source, examples, settings, of_data, skip_bad_rows)) for source in sources]
+    tables = [(source, _read(source, examples, settings, of_data, **reading)) for source in sources]
     splits = splits_of_tables(sources, [source for source, read in tables if "split" not in read[0].example])
     for source, read in tables:
         default = Path(source).name if len(sources) > 1 else None
@@ -66,15 +70,22 @@ def read_judgements(
 
 
 def _read(
-    source: str, examples: dict[str, Row], settings: RewardTrainingSettings, columns: dict[str, str], skip_bad: bool
+    source: str,
+    examples: dict[str, Row],
+    settings: RewardTrainingSettings,
+    columns: dict[str, str],
+    skip_bad_rows: bool = False,
+    fetch_images: bool = False,
 ) -> list[Judgement]:
     """Read one table. `examples` are those of `--posts`, by id."""
     names = [fold(name) for name in settings.rating]
     if is_sheet := Path(source, KEY).expanduser().is_file():
         records, names = _sheet_records(Path(source).expanduser(), names), ["rating"]
     else:
-        records = read_table(source, (), (*COLUMNS, *_JUDGEMENT_COLUMNS, "prompt", *names), columns)
+        records = read_table(source, (), (*COLUMNS, *_JUDGEMENT_COLUMNS, *CHAT_COLUMNS, *names), columns)
+    convert_chats(records, fetch_images=fetch_images)
     header = {name for record in records for name in record.cells}
+    header |= {"image"} if "images" in header else set()
     is_pairs, is_samples = set(PAIR) <= header, "candidates" in header
     if not (is_pairs or is_samples):
         names = _rating_columns(source, header | ({"text"} if examples else set()), names)
@@ -99,14 +110,16 @@ def _read(
             rating = _mean_rating(row, ratings)
             row["comments"] = [] if rating is None else [(row["text"], rating)]
         shown = [row.get(name) or None for name in ("image", "target", "prompt", *fields)]
+        shown += images_of(row) if "images" in row else []
         shown += [row["post_id"]] if is_samples or is_sheet else []
         row["about"] = (source, repr(shown)) if any(shown) else None
         if settings.no_pictures:
             row["image"] = None
+            row.pop("images", None)
 
     _join(records, examples if is_joined else {}, names)
     required = PAIR if is_pairs else ("candidates",) if is_samples else ("text",)
-    rows = clean_rows(records, required, skip_bad_rows=skip_bad, finish=finish)
+    rows = clean_rows(records, required, skip_bad_rows=skip_bad_rows, finish=finish)
     if unrated := sum(not row["comments"] for row in rows):
         if unrated == len(rows):
             raise UserError(f"No comment in {source} has a rating. Rate some, or name the rating with --rating.")
@@ -121,12 +134,14 @@ def _join(records: list[Record], examples: Mapping[str, Row], rating_names: Sequ
         post_id = None if is_blank(id_cell) else id_key(id_cell)
         example = {name: cell for name, cell in examples.get(post_id or "", {}).items() if name != "id"}
         inherited = example.keys() - rating_names
+        if example:  # a model's samples note the prompt as it was shown, which is no column of the example
+            record.cells.pop("prompt", None)
         given = {name: cell for name, cell in record.cells.items() if cell is not None or name not in inherited}
         record.cells = example | given | {"post_id": post_id}
     # A row whose example is unknown is refused for that, and not for the split that it therefore lacks.
     if examples and any(record.cells.get("split") for record in records):
         for record in records:
-            if "image" not in record.cells:
+            if record.cells["post_id"] not in examples:
                 record.cells["split"] = "train"
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from PIL import Image
 from transformers import TrainerState
 
-from visp_trl.data.images import ImageLike, pixel_digest
+from visp_trl.data.images import ImageLike, LazyImage, pixel_digest
 from visp_trl.data.messages import parts_of, text_of
 from visp_trl.errors import UserError
 
@@ -114,9 +114,14 @@ def _images_of_completions(arguments: Mapping[str, Any]) -> list[Any]:
         prompts = arguments.get("prompts") or [""] * len(arguments["completions"])
         chats = [[] if isinstance(prompt, str) else prompt for prompt in prompts]
         given = [[part["image"] for turn in chat for part in parts_of(turn) if part.get("image")] for chat in chats]
-    rows = [tuple(map(_opened, entry or ())) for entry in given]
+    rows = [tuple(map(_opened, listed_images(entry))) for entry in given]
     shared: dict[tuple[Any, ...], Any] = {(): None}
     return [shared.setdefault(tuple(map(_content_key, row)), row[0] if len(row) == 1 else row) for row in rows]
+
+
+def listed_images(entry: Any) -> list[Any]:
+    """An entry of `images` as a list, whether it is None, one image or several."""
+    return list(entry) if isinstance(entry, list | tuple) else [] if entry is None else [entry]
 
 
 def _opened(image: Any) -> ImageLike:
@@ -126,5 +131,7 @@ def _opened(image: Any) -> ImageLike:
     return image
 
 
-def _content_key(image: ImageLike) -> str:
+def _content_key(image: ImageLike) -> str | int:
+    if isinstance(image, LazyImage):  # these are shared already, and need not be decoded
+        return id(image)
     return pixel_digest(image) if isinstance(image, Image.Image) else str(image)

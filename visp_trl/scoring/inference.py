@@ -27,7 +27,11 @@ def known_columns(processor: PolicyProcessor) -> list[str]:
 def as_at_inference(rows: Sequence[Row], processor: PolicyProcessor) -> list[Row]:
     """The rows with only their `known_columns`."""
     known = known_columns(processor)
-    return [{name: row.get(name) for name in known} for row in rows]
+    return [_with_only(row, known) for row in rows]
+
+
+def _with_only(row: Row, columns: Sequence[str]) -> Row:
+    return {name: row.get(str(name)) for name in columns} | ({"images": row["images"]} if row.get("images") else {})
 
 
 def usable_ranker(
@@ -61,7 +65,7 @@ def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]
     blank = dict.fromkeys(processor.extractors, "") | dict.fromkeys(map(control_column, processor.controls), "any")
     chosen = sorted(rows, key=lambda row: bool(row.get("target")))[:2]  # a reward may need the target that these lack
     trial = [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
-    shown = [{name: row.get(str(name)) for name in columns} for row in trial] if columns else trial
+    shown = [_with_only(row, columns) for row in trial] if columns else trial
     texts = [row.get("text") or _SAMPLE_COMPLETION for row in trial]
     rewards.score(shown, [processor.prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
 

@@ -18,6 +18,7 @@ import torch
 
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.errors import UserError
+from visp_trl.scoring.calling import also_for_trl
 from visp_trl.scoring.reward import STANDARD_ARGUMENTS, Reads, Reward, RewardFunction
 from visp_trl.settings.reward_options import Options, refuse_unknown
 from visp_trl.storage import digest
@@ -103,14 +104,15 @@ def _siblings_first(folder: Path) -> Iterator[None]:
 
 
 def _with_options(function: RewardFunction, options: Options, file: Path) -> RewardFunction:
-    """Give each call the options as keywords, but for `chat`, which turns its texts into messages."""
+    """Give each call the options as keywords, but for `chat`, which turns texts into messages, or if false back."""
     _check_options(function, options, file)
     keywords = {name: value for name, value in options.items() if name != CHAT}
+    called = also_for_trl(function) if options.get(CHAT) is False else function
 
     def call(**arguments: Any) -> Any:
         if options.get(CHAT):
             arguments |= {name: _messages(arguments[name], role) for name, role in _ROLES.items() if name in arguments}
-        return function(**arguments | deepcopy(keywords))
+        return called(**arguments | deepcopy(keywords))
 
     vars(call).update(reads=_reads_of(function).without(keywords), __wrapped__=function)
     return call

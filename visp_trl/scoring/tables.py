@@ -8,10 +8,12 @@ import torch
 
 from visp_trl import __version__
 from visp_trl.data.examples import read_examples
+from visp_trl.data.messages import Message
 from visp_trl.data.prompt_templates import with_fields
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.tables.sources import table_files
 from visp_trl.jobs import partial_output
+from visp_trl.jobs.fingerprints import with_image_hashes
 from visp_trl.jobs.outputs import check_outputs
 from visp_trl.jobs.partial_output import PartialOutput, Work
 from visp_trl.models.pretrained import local_folder
@@ -53,7 +55,7 @@ def score_table(
         model: A saved model, whose prompts, tokenizer and bundled models the rewards get.
         output: A JSON Lines file, which a stopped call goes on with. None prints the lines.
         overwrite: Replace a finished output, or another job's part of one.
-        **table_options: `columns` and `skip_bad_rows`.
+        **table_options: `columns`, `skip_bad_rows` and `fetch_images`.
     """
     job = TableJob(data, output, overwrite, model, specs, reward_options) if output else None
     rows = read_examples(data, ("text",), **table_options)
@@ -91,9 +93,9 @@ def _prompts(rows: Sequence[Row], processor: PolicyProcessor) -> list[str]:
     return [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
 
 
-def _prompt_without_model(row: Row) -> str:
+def _prompt_without_model(row: Row) -> str | list[Message]:
     """A table's `prompt`, as in TRL's data, or else the paper's."""
-    if isinstance(row.get("prompt"), str):
+    if row.get("prompt"):
         return row["prompt"]
     return build_prompt(row, ["ocr"]) if row.get("target") else ""
 
@@ -133,14 +135,13 @@ class TableJob:
         self._contents = {name: [file_digest(file) for file in files] for name, files in self._files.items()}
 
     def protect_images(self, rows: Sequence[Row]) -> None:
-        self._protect([row.get("image") for row in rows])
+        self._protect([path for row in rows for path in images_of(row)])
 
     def write(
         self, rows: Sequence[Row], options: dict[str, Any], work: Work, size: int, seed: int | None = None
     ) -> None:
-        data = [row | {"image": row.get("image") and file_digest(row["image"])} for row in rows]
         flags = {f"--{name}": value for name, value in options.items()}
-        job = {"the data": data} | self._names | self._contents | flags
+        job = {"the data": with_image_hashes(rows)} | self._names | self._contents | flags
         self._output.write([row["id"] for row in rows], job, work, size, seed)
 
     def _protect(self, inputs: Sequence[str | Path | None]) -> None:

@@ -17,7 +17,8 @@ from transformers import TrainerState
 
 from visp_trl.data.images import ImageLike, LazyImage
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.messages import Message, text_of
+from visp_trl.data.rows import Row, images_of
 from visp_trl.errors import UserError
 from visp_trl.scoring.calling import RewardLog, finished, started
 from visp_trl.scoring.plugins import FunctionReward
@@ -161,7 +162,7 @@ class WeightedSum:
     def score(
         self,
         rows: Sequence[Row],
-        prompts: Sequence[str],
+        prompts: Sequence[str | list[Message]],
         completions: Sequence[str],
         completion_ids: Sequence[list[int]] | None,
         *,
@@ -172,7 +173,8 @@ class WeightedSum:
         Args:
             rows: The examples, whose columns the rewards get. Those whose image files are equal share an object in
                 `images`, so that a reward can read it once.
-            prompts: One for each row.
+            prompts: One for each row. Where they are messages, the rewards get what TRL gives for a conversation: the
+                images in their parts, a list of them in `images`, and each completion as the assistant's message.
             completions: The first row's k, then the second's, and so on.
             completion_ids: Their tokens, if there is a tokenizer.
             trainer_state: The trainer's, during training.
@@ -184,10 +186,13 @@ class WeightedSum:
         for start in range(0, len(rows), _ROWS_PER_CALL):
             end = start + _ROWS_PER_CALL
             by_row = {name: [row.get(name) for row in rows[start:end]] for name in names}
-            by_row["prompts"] = list(prompts[start:end])
-            by_row["images"] = [_UnopenedImage(row["image"]) if row.get("image") else None for row in rows[start:end]]
+            shown = list(map(_as_shown, prompts[start:end], rows[start:end]))
+            by_row |= {"prompts": [prompt for prompt, _ in shown], "images": [images for _, images in shown]}
             arguments = {name: [value for value in values for _ in range(k)] for name, values in by_row.items()}
-            arguments["completions"] = list(completions[start * k : end * k])
+            arguments["completions"] = [
+                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+                for prompt, text in zip(arguments["prompts"], completions[start * k : end * k], strict=True)
+            ]
             if completion_ids is not None:
                 arguments["completion_ids"] = list(completion_ids[start * k : end * k])
             hooks = log.hooks(start * k, len(arguments["completions"]), trainer_state)
@@ -223,6 +228,21 @@ class _UnopenedImage:
         return file_digest(str(self.source)) if is_file else self
 
 
+def _as_shown(prompt: str | list[Message], row: Row) -> tuple[Any, Any]:
+    """A row's entries in `prompts` and `images`. Beside a text, the second is None, an image, or a list of several."""
+    images = list(map(_UnopenedImage, images_of(row)))
+    if isinstance(prompt, str):
+        return prompt, images[0] if len(images) == 1 else images or None
+    if not images:
+        return prompt, images
+    remaining = iter(images)
+
+    def filled(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"image": next(remaining)} if part["type"] == "image" else part
+
+    return [message | {"content": list(map(filled, message["content"]))} for message in prompt], images
+
+
 def _copy_of(arguments: Arguments, part: slice, shares_images: bool) -> dict[str, Any]:
     """Copy each cell, so that what a reward does to it reaches no other completion, reward or step.
 
@@ -256,4 +276,4 @@ def _as_number(score: Any) -> float:
 
 def _describe(arguments: Arguments, index: int) -> str:
     row = f" of post {arguments['id'][index]}" if "id" in arguments else ""
-    return f"the completion {arguments['completions'][index]!r}{row}"
+    return f"the completion {text_of(arguments['completions'][index])!r}{row}"

@@ -2,11 +2,14 @@
 
 import base64
 import hashlib
+import os
 import re
 import time
 from pathlib import Path
 
-from visp_trl.data.images import MAX_BYTES, image_problem
+from PIL import Image
+
+from visp_trl.data.images import MAX_BYTES, ImageLike, image_problem
 from visp_trl.errors import UserError, first_line
 from visp_trl.storage import atomic, cache_dir, digest
 
@@ -21,8 +24,10 @@ def is_url(source: object) -> bool:
     return isinstance(source, str) and bool(_DATA_URL.match(source) or _WEB_URL.match(source))
 
 
-def image_file(source: object, may_fetch: bool) -> str:
+def image_file(source: object, may_fetch: bool) -> ImageLike:
     """The path of an image, from a path, bytes, a URL, or an object with one of those as `datasets` and OpenAI have."""
+    if isinstance(source, Image.Image | os.PathLike):  # from Python
+        return source
     if isinstance(source, dict):
         return image_file(source.get("bytes") or source.get("path") or source.get("url"), may_fetch)
     if isinstance(source, bytes):

@@ -10,12 +10,12 @@ from tqdm.auto import tqdm
 from transformers import PretrainedConfig
 
 from visp_trl.context.extraction import fill_context
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of, with_images
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.probe import LinearProbeModel
 from visp_trl.policies.reward_model import VLMRewardModel, is_vlm_reward_model
-from visp_trl.scoring.calling import also_for_trl, one_image_each
+from visp_trl.scoring.calling import also_for_trl, listed_images, one_image_each
 from visp_trl.scoring.reward import ModelReward, Reads
 from visp_trl.storage import digest, file_digest
 
@@ -64,23 +64,27 @@ class VLMReward(ModelReward):
     @also_for_trl
     def __call__(self, completions: list[str], images: Sequence[Any], **columns: Any) -> list[float]:
         processor, name = self.scorer.processor, self.folder.absolute().name
-        if lacking := [column for column in processor.prompt_columns if column not in columns]:
+        columns.setdefault("prompt", columns.get("prompts"))  # TRL passes that column under this name alone
+        if lacking := [column for column in processor.prompt_columns if columns.get(column) is None]:
             raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these posts lack. Add it.")
+        shown = list(
+            map(listed_images, images if "prompt" in processor.prompt_columns else one_image_each(name, images))
+        )
         if self.scorer.prompts.collator.store:
-            images = columns.get("image", [None])
-            if not all(isinstance(path, str) for path in images):
+            shown = [[getattr(image, "source", image) for image in of_row] for of_row in shown]
+            if not all(isinstance(path, str) for of_row in shown for path in of_row):
                 raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
-            {column: columns[column][index] for column in read} | {"image": image, "text": text}
-            for index, (text, image) in enumerate(zip(completions, one_image_each(name, images), strict=True))
+            with_images({column: columns[column][index] for column in read} | {"text": text}, of_row)
+            for index, (text, of_row) in enumerate(zip(completions, shown, strict=True))
         ]
         return score_by_prompt(self.scorer, self._with_context(rows))
 
     def _with_context(self, rows: list[Row]) -> list[Row]:
         """Fill in the OCR text, caption or objects that a row lacks, reading each image once."""
         extractors = self.scorer.processor.extractors
-        keys = [(id(row["image"]), *(repr(row.get(part)) for part in extractors)) for row in rows]
+        keys = [(*map(id, images_of(row)), *(repr(row.get(part)) for part in extractors)) for row in rows]
         distinct: dict[Hashable, Row] = dict(zip(keys, rows, strict=True))
         keep = self.scorer.prompts.collator.store is not None  # a page's images must leave no trace
         read = fill_context(list(distinct.values()), extractors, self.scorer.policy.device, task=None, keep=keep)

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.images import load_image, pixel_digest
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
@@ -111,7 +111,9 @@ class LLMJudge(Reward):
         for start in range(0, len(rows), _ROWS_PER_CALL):
             part = slice(start, start + _ROWS_PER_CALL)
             columns: dict[str, Any] = {name: [row.get(name) for row in rows[part]] for name in set().union(*rows[part])}
-            images = [row.get("image") or None for row in rows[part]]
+            images = [row.get("image") or tuple(images_of(row)) or None for row in rows[part]]
+            if "prompt" in columns:
+                columns["prompts"] = [prompt or "" for prompt in columns["prompt"]]
             columns.update(completions=list(completions[part]), images=images)
             scores += self(**columns)
         return scores
