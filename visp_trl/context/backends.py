@@ -1,6 +1,7 @@
 """The extractors. Each function takes optional weights and a device, and returns an `Extractor`."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,10 @@ from visp_trl.storage import cache_dir
 Extractor = Callable[[Sequence[Image.Image]], Sequence[str | list[str]]]
 """From a batch of images to the text, the caption or the objects' names of each."""
 
-_CAPTION_TOKENS = 40
+_CAPTION_TOKENS, _PROMPTED_TOKENS = 40, 64
+_SHORT_CAPTION = "Describe this image in one short sentence."
+# A full stop after a digit may only number a list's item.
+_WHOLE_SENTENCES = re.compile(r""".*(?:(?<!\d)[.!?]["'”)]*(?=\s|$)|[。！？])""", re.DOTALL)
 _DETR_THRESHOLD = 0.9
 _MAX_ASPECT = 8
 
@@ -54,21 +58,31 @@ def blip(weights: str | None, device: torch.device) -> Extractor:
     from transformers import BlipForConditionalGeneration
 
     model, processor = _load(BlipForConditionalGeneration, weights or "Salesforce/blip-image-captioning-base", device)
-    return lambda images: _generate(model, processor, processor(images=list(images), return_tensors="pt"))
+    return lambda images: _decode(processor, _generate(model, processor(images=list(images), return_tensors="pt")))
 
 
-def smolvlm(weights: str | None, device: torch.device) -> Extractor:
-    """Captions with SmolVLM."""
+def smolvlm(weights: str | None, device: torch.device, prompt: str | None = None) -> Extractor:
+    """Captions with SmolVLM: a short sentence, or its answer to a `prompt`, which ends at a whole sentence."""
     model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct", device)
-    request = [{"type": "image"}, {"type": "text", "text": "Describe this image in one short sentence."}]
-    prompt = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
+    request = [{"type": "image"}, {"type": "text", "text": prompt or _SHORT_CAPTION}]
+    chat = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
     processor.image_processor.do_image_splitting = False  # tiles cost 17 times as much, for detail a caption omits
+    limit = _PROMPTED_TOKENS if prompt else _CAPTION_TOKENS
 
     def caption(images: Sequence[Image.Image]) -> list[str]:
-        inputs = processor(text=[prompt] * len(images), images=[[image] for image in images], return_tensors="pt")
-        return _generate(model, processor, inputs, skip=inputs["input_ids"].shape[1])
+        inputs = processor(text=[chat] * len(images), images=[[image] for image in images], return_tensors="pt")
+        ids = _generate(model, inputs, limit)[:, inputs["input_ids"].shape[1] :]
+        has_ended = torch.isin(ids.cpu(), torch.tensor(model.generation_config.eos_token_id or [])).any(1)
+        captions = zip(_decode(processor, ids), has_ended, strict=True)
+        return [whole_sentences(text) if prompt and not is_whole else text for text, is_whole in captions]
 
     return caption
+
+
+def whole_sentences(text: str) -> str:
+    """Drop the sentence that a token limit has cut short, unless it is the only one."""
+    found = _WHOLE_SENTENCES.match(text)
+    return found[0] if found else text
 
 
 def yolo(weights: str | None, device: torch.device) -> Extractor:
@@ -122,10 +136,13 @@ def _load(model_class: Any, name: str, device: torch.device) -> tuple[Any, Any]:
     return load_weights(model_class, name).to(device).eval(), processor
 
 
-def _generate(model: Any, processor: Any, inputs: Any, skip: int = 0) -> list[str]:
+def _generate(model: Any, inputs: Any, limit: int = _CAPTION_TOKENS) -> torch.Tensor:
     with torch.no_grad(), autocast(model.device, resolve_precision("auto", model.device)):
-        ids = model.generate(**inputs.to(model.device), max_new_tokens=_CAPTION_TOKENS, do_sample=False)
-    return [text.strip() for text in processor.batch_decode(ids[:, skip:], skip_special_tokens=True)]
+        return model.generate(**inputs.to(model.device), max_new_tokens=limit, do_sample=False)
+
+
+def _decode(processor: Any, ids: torch.Tensor) -> list[str]:
+    return [text.strip() for text in processor.batch_decode(ids, skip_special_tokens=True)]
 
 
 def _pad_strip(image: Image.Image) -> Image.Image:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 from tqdm.auto import tqdm
 
-from visp_trl.context.specs import check_usable, shareable
+from visp_trl.context.specs import ExtractorSpec, check_usable, shareable
 from visp_trl.data.images import ImageLike, load_image, pixel_digest
 from visp_trl.data.leaks.answers import without_answer_leakage
 from visp_trl.data.rows import Row, images_of
@@ -116,7 +116,7 @@ def _content_digest(image: ImageLike) -> str:
 
 def _identity(spec: str) -> str:
     """A digest of the extractor, which changes when its local weights do."""
-    weights = Path(spec.partition(":")[2] or "\0")
+    weights = Path(ExtractorSpec.parse(spec).weights or "\0")
     files = sorted(weights.iterdir()) if weights.is_dir() else [weights]
     return digest(spec, [file_digest(file) for file in files if file.is_file()])
 
@@ -128,9 +128,10 @@ def _build(part: str, spec: str, identity: str, device: "torch.device | None") -
     from visp_trl.context import backends
     from visp_trl.runtime import default_device
 
-    name, _, weights = spec.partition(":")
+    name, weights, prompt = ExtractorSpec.parse(spec)
+    options = {"prompt": prompt} if prompt else {}
     try:
-        return getattr(backends, name)(weights or None, device or default_device())
+        return getattr(backends, name)(weights or None, device or default_device(), **options)
     except (OSError, ImportError, RuntimeError) as error:
         raise UserError(
             f"{name} could not start: {first_line(error)}. Check that its weights can be downloaded, or choose "

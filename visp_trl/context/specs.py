@@ -1,9 +1,10 @@
-"""Choose and check extractors, which are named `TOOL` or `TOOL:WEIGHTS`. Nothing here imports the tools."""
+"""Choose and check extractors, which are named `TOOL[:WEIGHTS][?prompt=TEXT]`. Nothing here imports the tools."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
@@ -12,6 +13,7 @@ from visp_trl.settings.schema import DEFAULT_EXTRACTORS, Settings
 
 OWN_WEIGHTS = "<own weights>"
 """Stands for private weights in a saved model or table."""
+_BEFORE_PROMPT = "?prompt="
 
 
 class Tool(NamedTuple):
@@ -22,36 +24,60 @@ class Tool(NamedTuple):
     extra: str = ""
     unpickles: bool = False
     """Whether loading its weights can run code."""
+    takes_prompt: bool = False
 
 
 TOOLS = {
     "easyocr": Tool("ocr", ("easyocr",), "easyocr", unpickles=True),
     "rapidocr": Tool("ocr", ("rapidocr", "onnxruntime"), "rapidocr"),
     "blip": Tool("caption"),
-    "smolvlm": Tool("caption", ("num2words", "torchvision"), "vision"),
+    "smolvlm": Tool("caption", ("num2words", "torchvision"), "vision", takes_prompt=True),
     "yolo": Tool("objects", ("ultralytics",), "yolo", unpickles=True),
     "detr": Tool("objects", ("timm",), "vision"),
 }
 
 
+class ExtractorSpec(NamedTuple):
+    """The parts of `TOOL[:WEIGHTS][?prompt=TEXT]`. It is one text, so that whatever names the tool names them all."""
+
+    name: str
+    weights: str
+    prompt: str | None
+
+    @classmethod
+    def parse(cls, spec: str) -> Self:
+        tool, has_prompt, prompt = spec.partition(_BEFORE_PROMPT)
+        name, _, weights = tool.partition(":")
+        return cls(name, weights, prompt if has_prompt else None)
+
+    def with_weights(self, weights: str) -> str:
+        """The spec's text, with other weights."""
+        return f"{self.name}:{weights}" + (_BEFORE_PROMPT + self.prompt if self.prompt else "")
+
+
 def check_name(part: str, spec: str) -> None:
     """Refuse a spec that names no tool for this part."""
     choices = [name for name, tool in TOOLS.items() if tool.part == part]
-    name, _, weights = spec.partition(":")
+    name, weights, prompt = ExtractorSpec.parse(spec)
     if name not in choices:
         raise UserError(f"--{part}_extractor is {spec!r}. Choose {' or '.join(choices)}.")
     if name == "rapidocr" and weights:
         raise UserError("rapidocr uses the weights in its own package, and takes no others.")
+    if prompt is not None and not TOOLS[name].takes_prompt:
+        raise UserError(f"{name} takes no prompt. Drop `{_BEFORE_PROMPT}` and what follows from --{part}_extractor.")
+    if prompt is not None and not prompt.strip():
+        raise UserError(f"--{part}_extractor has an empty prompt. Write it after `{_BEFORE_PROMPT}`, all in quotes.")
 
 
 def check_usable(part: str, spec: str) -> None:
     """Refuse a spec that cannot run here: an unknown tool, unnamed weights or a missing package."""
     check_name(part, spec)
-    name, _, weights = spec.partition(":")
+    name, weights, _ = parsed = ExtractorSpec.parse(spec)
     if weights == OWN_WEIGHTS:
+        example = shlex.quote(parsed.with_weights("WEIGHTS"))
         raise UserError(
             f"The prompt's `{part}` was read by {name} with its trainer's own weights. "
-            f"Name them with --{part}_extractor {name}:WEIGHTS, or give the `{part}` yourself."
+            f"Name them with --{part}_extractor {example}, or give the `{part}` yourself."
         )
     if not all(find_spec(module) for module in TOOLS[name].modules):
         raise UserError(
@@ -62,9 +88,9 @@ def check_usable(part: str, spec: str) -> None:
 
 def shareable(spec: str) -> str:
     """The spec as a saved model or table may hold it: no local path, and no weights that would be unpickled."""
-    name, _, weights = spec.partition(":")
+    name, weights, _ = parsed = ExtractorSpec.parse(spec)
     is_private = weights and (name not in TOOLS or TOOLS[name].unpickles or Path(weights).exists())
-    return f"{name}:{OWN_WEIGHTS}" if is_private else spec
+    return parsed.with_weights(OWN_WEIGHTS) if is_private else spec
 
 
 def run_extractors(settings: Settings | BaselineSettings, parts: Sequence[str], rows: Sequence[Row]) -> dict[str, str]:

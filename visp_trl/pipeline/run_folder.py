@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from visp_trl.context.specs import ExtractorSpec
 from visp_trl.data.tables.sources import table_files
 from visp_trl.jobs.damage import files_of, is_damaged, model_damage
 from visp_trl.jobs.folder import UNFINISHED, JobFolder
@@ -89,7 +90,7 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
         elif name in ("reward", "ranker", "aux_loss"):
             found += [spec.plugin or spec.location for spec in map(parse_spec, value) if not spec.trains]
         elif name.endswith("_extractor"):
-            found.append(value.partition(":")[2])
+            found.append(ExtractorSpec.parse(value).weights)
         elif name == "judge":
             found.append(value.removeprefix(f"{LLM_JUDGE}:"))
         elif name == "detector" or re.search("(?<!best_)model$|_encoder$|_tokenizer$", name):
