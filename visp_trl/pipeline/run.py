@@ -85,7 +85,8 @@ def open_run(
         ```
     """
     started, is_declared = time.monotonic(), (extra_rewards, aux_losses) != (None, None)
-    rewards, extra_losses = recipe.listed_rewards(extra_rewards or ()), recipe.listed_losses(aux_losses or ())
+    rewards = [*settings.reward_functions, *recipe.listed_rewards(extra_rewards or ())]
+    extra_losses = recipe.listed_losses(aux_losses or ())
     described = recipe.describe([*settings.reward, *rewards] if rewards else [], extra_losses, settings)
     with RunSetup(settings) as setup:
         settings = setup.settings
@@ -111,7 +112,7 @@ def open_run(
 def check_reward(settings: Settings) -> None:
     """Refuse an RL stage that has no reward, unless its algorithm may find pairs in the table."""
     is_skipped = idle_settings.with_given_epochs(settings).ppo.skipped
-    if not (settings.reward or is_skipped or settings.rl_algorithm.takes_pairs):
+    if not (settings.has_reward or is_skipped or settings.rl_algorithm.takes_pairs):
         raise UserError(f"{settings.rl_algorithm.title} needs a reward. {NAME_A_REWARD}")
 
 

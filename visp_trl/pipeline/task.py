@@ -4,10 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from visp_trl.data.examples import PAIR
 from visp_trl.data.messages import OWN_PROMPT, has_prompts, is_chat
 from visp_trl.data.prompt_templates import checked_template, refuse_unread_prompts
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import PAIR, Row
 from visp_trl.data.task import DEFAULT_TASK, Chat, Task, brings_rows, choose_task, load_task
 from visp_trl.errors import UserError
 from visp_trl.pipeline.run_record import settings_so_far, unheeded_so_far
@@ -86,7 +85,7 @@ def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
         settings = _without_references(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
         logger.info("The posts have no `target`, so the model comments on the picture.")
-    if settings.rl_algorithm.takes_pairs and not (on_pairs or settings.reward or settings.ppo.skipped):
+    if settings.rl_algorithm.takes_pairs and not (on_pairs or settings.has_reward or settings.ppo.skipped):
         raise UserError(
             f"{settings.rl_algorithm.title} needs the columns `chosen` and `rejected`, or a reward. {NAME_A_REWARD}"
         )
@@ -102,7 +101,7 @@ def has_references(rows: Sequence[Row], settings: Settings) -> bool:
 
 def has_nothing_to_score(rows: Sequence[Row], settings: Settings) -> bool:
     """Whether the rows are unsplit pairs, of which none need be held out."""
-    return not (settings.reward or {"text", "split"} & rows[0].keys()) and learns_from_pairs(rows, settings)
+    return not (settings.has_reward or {"text", "split"} & rows[0].keys()) and learns_from_pairs(rows, settings)
 
 
 def learns_from_pairs(rows: Sequence[Row], settings: Settings) -> bool:
@@ -153,7 +152,7 @@ def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Set
 def _without_reward(settings: Settings) -> Settings:
     if "strength" in settings.controls and not settings.sft_model:
         raise UserError(f"--controls strength labels each comment by the first reward. {NAME_A_REWARD}")
-    if settings.ppo.metric_for_best_model == "reward" and not settings.ppo.skipped:
+    if settings.ppo.metric_for_best_model == "reward" and not (settings.ppo.skipped or settings.reward_functions):
         raise UserError(f"--ppo_metric_for_best_model reward needs a reward. {NAME_A_REWARD}")
     if settings.ranker or settings.decoding != "sample" or settings.k == 1:
         return settings

@@ -14,13 +14,14 @@ from visp_trl.data.messages import has_prompts
 from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits, split_rows
 from visp_trl.data.task import choose_task
+from visp_trl.settings.from_python import as_source
 from visp_trl.settings.nesting import is_too_deep
 
 _MAX_ARROW_DEPTH = 10  # the library hashes a column's type by recursion
 
 
 def load_posts(
-    source: str | Path,
+    source: str | Path | Dataset | DatasetDict,
     *,
     seed: int = 42,
     columns: Mapping[str, str] | None = None,
@@ -32,7 +33,7 @@ def load_posts(
     """Load examples for the trainers, split with no leak from a held-out row into training.
 
     Args:
-        source: A table, a folder of tables or of photos, or a Hub data set.
+        source: A table, a folder of tables or of photos, a Hub data set, or a data set that is loaded already.
         seed: Seeds the 8:1:1 split of data that has none.
         columns: The table's name for each of our columns, where it differs.
         skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
@@ -44,7 +45,11 @@ def load_posts(
         A `DatasetDict` of `train`, `validation` and `test`.
     """
     rows = read_examples(
-        source, columns=columns, skip_bad_rows=skip_bad_rows, optional_target=optional_target, fetch_images=fetch_images
+        as_source(source),
+        columns=columns,
+        skip_bad_rows=skip_bad_rows,
+        optional_target=optional_target,
+        fetch_images=fetch_images,
     )
     has_task = prompt_template is not None or (any(row.get("target") for row in rows) and not has_prompts(rows))
     task = choose_task(None, prompt_template) if has_task else None

@@ -48,12 +48,13 @@ class Judgement:
 
 
 def read_judgements(
-    settings: RewardTrainingSettings, columns: Mapping[str, str] | None = None, **reading: Any
+    settings: RewardTrainingSettings,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    fetch_images: bool = False,
 ) -> list[Judgement]:
-    """Read all the tables of `--data`. Where there are several, one with no `source` column is its own source.
-
-    `reading` holds `skip_bad_rows` and `fetch_images`.
-    """
+    """Read all the tables of `--data`. Where there are several, one with no `source` column is its own source."""
+    reading: dict[str, Any] = {"skip_bad_rows": skip_bad_rows, "fetch_images": fetch_images}
     sources, posts, columns = settings.data, settings.posts, columns or {}
     of_posts = {ours: theirs for ours, theirs in columns.items() if posts and ours not in _JUDGEMENT_COLUMNS}
     of_data = {ours: theirs for ours, theirs in columns.items() if ours not in of_posts}

@@ -55,7 +55,8 @@ def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) 
 
     Args:
         config: A preset's name, a YAML file, or None for the plain defaults.
-        **overrides: Values that beat the config's, under the flags' names, such as `ppo_k=3`.
+        **overrides: Values that beat the config's, under the flags' names, such as `ppo_k=3`. `data` may also be
+            a `Dataset` or a `DatasetDict`, and `reward` may hold functions in TRL's convention beside its SPECs.
 
     Returns:
         The validated settings.

@@ -1,12 +1,14 @@
 """Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from visp_trl.settings.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, Algorithm, defaults_of
+from visp_trl.settings.from_python import as_source
 
 BERT = "google-bert/bert-base-uncased"
 VIT = "google/vit-base-patch32-224-in21k"
@@ -165,6 +167,11 @@ class RunSettings(Section):
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
     dip: DIPSettings = DIPSettings()
 
+    @field_validator("data", "reward_data", mode="before")
+    @classmethod
+    def _with_dataset_saved(cls, data: Any) -> Any:
+        return as_source(data)
+
     @property
     def folder(self) -> Path:
         """The run's folder, which `output_dir` names."""
@@ -265,6 +272,16 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
     sft: SFTSettings = SFTSettings()
     ppo: PPOSettings = PPOSettings()
     _given: dict[str, Source] = PrivateAttr({})
+    _reward_functions: list[Callable[..., Any]] = PrivateAttr([])
+
+    @property
+    def reward_functions(self) -> list[Callable[..., Any]]:
+        """The functions that `reward` was given in Python. No file can hold them, so it keeps only its SPECs."""
+        return self._reward_functions
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.reward or self.reward_functions)
 
     @property
     def given(self) -> dict[str, Source]:
@@ -286,3 +303,14 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
         if isinstance(given := values.get("ppo", {}), dict):
             return values | {"ppo": defaults_of(values.get("algorithm", DEFAULT_ALGORITHM)) | given}
         return values
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_functions_apart(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        given = values.get("reward") if isinstance(values, dict) else None
+        rewards = list(given) if isinstance(given, list | tuple) else [given]
+        if not any(map(callable, rewards)):
+            return validate(values)
+        settings = validate(values | {"reward": [reward for reward in rewards if not callable(reward)]})
+        settings._reward_functions = list(filter(callable, rewards))
+        return settings

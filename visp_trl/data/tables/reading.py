@@ -12,6 +12,7 @@ from visp_trl.data.tables.json_files import read_json_table
 from visp_trl.data.tables.sheets import Columns, read_delimited, read_workbook
 from visp_trl.data.tables.sources import SUFFIXES, folder_tables, is_saved_dataset, refuse_missing
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.from_python import IMAGE_ROOT
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +125,8 @@ def _parts(source: str | Path, columns: Columns) -> list[_Part]:
 
     if path.is_dir():
         name, folder, splits = str(path), path.absolute(), arrow.read_saved_dataset(path)
+        if (path / IMAGE_ROOT).is_file():
+            name, folder = "the data set", Path(read_text(path / IMAGE_ROOT))
     else:
         name, folder, splits = str(source), Path.cwd(), arrow.read_hub(str(source))
     # A lone `train` split is that library's name for "not split".
