@@ -284,6 +284,39 @@ def test_smolvlm_returns_its_answer_without_the_request(tmp_path):
     captions = extract_from_colours("caption", f"smolvlm:{tmp_path}")
     assert captions == [" ".join(["rain"] * 40)] * 2
 
+    # With a prompt it writes more, and the sentence that the limit cuts is dropped.
+    with (
+        mock.patch.object(backends, "whole_sentences", side_effect=lambda text: f"{len(text.split())} words"),
+        mock.patch.object(backends, "_generate", wraps=backends._generate) as generate,
+    ):
+        assert extract_from_colours("caption", f"smolvlm:{tmp_path}?prompt=snow") == ["64 words"] * 2
+    assert generate.call_args.args[1]["input_ids"][0].tolist().count(tokenizer.convert_tokens_to_ids("snow")) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("A cat naps. It has a 2.5 m tail and", "A cat naps."),
+        ('A sign says "Stop." The', 'A sign says "Stop."'),
+        ("A kitchen.\n\n1. The counter", "A kitchen."),
+        ("A cat naps. It purrs!", "A cat naps. It purrs!"),
+        ("A cat that never", "A cat that never"),
+    ],
+)
+def test_a_caption_ends_at_a_whole_sentence(text, kept):
+    assert backends.whole_sentences(text) == kept
+
+
+def test_a_captioners_prompt_is_saved_without_its_local_weights(tmp_path):
+    assert specs.shareable("smolvlm:owner/name?prompt=Who? Say: why.") == "smolvlm:owner/name?prompt=Who? Say: why."
+    saved = specs.shareable(f"smolvlm:{tmp_path}?prompt=Say: why.")
+    assert saved == "smolvlm:<own weights>?prompt=Say: why."
+    with pytest.raises(UserError, match=r"--caption_extractor 'smolvlm:WEIGHTS\?prompt=Say: why.'"):
+        specs.check_usable("caption", saved)
+    for spec, problem in [("blip?prompt=Why", "blip takes no prompt"), ("smolvlm?prompt=", "empty prompt")]:
+        with pytest.raises(UserError, match=problem):
+            specs.check_name("caption", spec)
+
 
 def test_detr(tmp_path):
     backbone = transformers.ResNetConfig(

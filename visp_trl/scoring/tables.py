@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from visp_trl import __version__
+from visp_trl.context.specs import ExtractorSpec
 from visp_trl.data.examples import read_examples
 from visp_trl.data.messages import Message
 from visp_trl.data.prompt_templates import with_fields
@@ -127,7 +128,7 @@ class TableJob:
         self._files = {
             "the model": _model_files([*folders, *(base for folder in folders for base in base_models(folder))]),
             "the rewards' files": [file for files in rewards for file in files.values()],
-            "the extractors' weights": _model_files([spec.partition(":")[2] for spec in extractors]),
+            "the extractors' weights": _model_files([ExtractorSpec.parse(spec).weights for spec in extractors]),
         }
         self._protect([file for files in self._files.values() for file in files])
         self._output.refuse_finished()
