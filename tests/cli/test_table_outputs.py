@@ -245,7 +245,7 @@ def test_a_full_disk_gives_a_message_whichever_library_writes(refused, tmp_path,
             with_no_room(scratch)
 
     for job, file in ((atomically, tmp_path / "weights"), (lambda _: with_no_room(tmp_path / "plain"), "a file")):
-        monkeypatch.setattr(generate, "_generate_for_image", job)
+        monkeypatch.setattr(generate, "_generate_for_request", job)
         assert f"cannot write {file}: " in refused("generate", "--model", "model", "--image", "photo.jpg")
     assert not list(tmp_path.glob("*weights*"))
 

@@ -173,7 +173,7 @@ def test_an_ordinary_added_token_is_text_and_a_pictures_mark_is_not(base):
     ("flags", "message"),
     [
         ({"max_image_tokens": 64}, "is for a --policy_model"),
-        ({"policy_model": "tiny:gemma3", "max_image_tokens": 512}, "at a resolution of its own"),
+        ({"policy_model": "tiny:llama", "max_image_tokens": 512}, "reads text alone"),
         ({"policy_model": "tiny:gemma3", "mixed_precision": "fp16"}, "overflows in fp16. Use --mixed_precision bf16"),
     ],
 )

@@ -10,6 +10,8 @@ from pydantic.fields import FieldInfo
 from visp_trl.settings.loading import flat_fields, presets
 from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
+PROMPTING = ("prompt_template", "system_prompt", "max_image_tokens", "max_prompt_length", "max_new_tokens")
+
 
 class _Once(Action):
     """Refuses a flag that is given twice, where argparse would drop all but the last mapping."""
@@ -97,6 +99,11 @@ def add_generator(parser: ArgumentParser) -> None:
     add_reward_options(parser)
     add_extractors(parser)
     add_machine(parser)
+
+
+def add_prompting(parser: ArgumentParser) -> None:
+    """Add the flags that replace a saved model's limits and system prompt, and give a stock model its own."""
+    add_settings(parser, {name: flat_fields()[name] for name in PROMPTING}, defaults=False)
 
 
 def add_show_toxic(parser: ArgumentParser) -> None:

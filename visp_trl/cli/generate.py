@@ -4,23 +4,27 @@ import json
 import logging
 from argparse import ArgumentParser, Namespace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from visp_trl.cli.flags import add_inference, add_overwrite, add_show_toxic, seed_number
+from visp_trl.cli.flags import add_inference, add_list, add_overwrite, add_prompting, add_show_toxic, seed_number
 from visp_trl.cli.options import given_flags, refuse_flags, saved_model, table_options
-from visp_trl.errors import UserError
+from visp_trl.errors import UserError, first_line
 from visp_trl.settings.schema import PARTS
 
 logger = logging.getLogger(__name__)
 
 _TABLE_FLAGS = ("output", "overwrite", "split", "columns", "skip_bad_rows")
-_IMAGE_FLAGS = ("target", "field", *PARTS)
+_REQUEST_FLAGS = ("image", "prompt", "messages", "target", "field", *PARTS)
 
 
 def generate_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--image", metavar="FILE", help="One picture.")
-    source.add_argument("--data", metavar="PATH", help="A table, or a folder of photos; give --output too.")
+    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID", help="A run's model, or a stock one.")
+    add_list(parser, "--image", "FILE", help="One picture, or several.")
+    asking = parser.add_mutually_exclusive_group()
+    asking.add_argument("--prompt", metavar="TEXT", help="Fills the model's {prompt}, or else replaces its prompt.")
+    asking.add_argument("--messages", metavar="JSON|FILE", help="The same, as a conversation.")
+    parser.add_argument("--data", metavar="PATH", help="A table, or a folder of photos; give --output too.")
     parser.add_argument("--target", metavar="TEXT", help="What the comment is about, if the model needs one.")
     meaning = "Fills {NAME} in the model's prompt template."
     parser.add_argument("--field", action="append", default=[], metavar="NAME=VALUE", help=meaning)
@@ -33,25 +37,30 @@ def generate_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="Give every candidate with its scores.")
     parser.add_argument("--seed", type=seed_number, help="By default each call writes new comments.")
     add_show_toxic(parser)
+    add_prompting(parser)
     add_inference(parser)
 
 
 def generate(arguments: Namespace) -> None:
-    """Write comments with a trained model."""
-    (_generate_for_image if arguments.image else _generate_for_table)(arguments)
+    """Generate with a trained or a stock model."""
+    (_generate_for_table if arguments.data else _generate_for_request)(arguments)
 
 
-def _generate_for_image(arguments: Namespace) -> None:
-    refuse_flags(arguments, _TABLE_FLAGS, "goes with --data. --image takes one picture, and prints its comment.")
+def _generate_for_request(arguments: Namespace) -> None:
+    if all(getattr(arguments, name) in (None, []) for name in _REQUEST_FLAGS):
+        raise UserError("Give the model something to answer: --image, --prompt, --messages or --data.")
+    refuse_flags(arguments, _TABLE_FLAGS, "goes with --data. Without it, one answer is printed.")
     from visp_trl.data.images import load_image
 
-    load_image(arguments.image)  # a bad file is refused before the wait for torch
+    for image in arguments.image:
+        load_image(image)  # a bad file is refused before the wait for torch
+    prompt = arguments.prompt if arguments.messages is None else _read_messages(arguments.messages)
     model = saved_model(arguments)
-    from visp_trl.generation.saved_model import generate_for_image
+    from visp_trl.generation.saved_model import generate_for_request
     from visp_trl.generation.selection import withheld_note
 
-    row = {name: getattr(arguments, name) for name in ("image", "target", *PARTS)}
-    candidates = generate_for_image(model, row, arguments.field, arguments.seed)
+    columns = given_flags(arguments, ("target", *PARTS))
+    candidates = generate_for_request(model, arguments.image, prompt, columns, arguments.field, arguments.seed)
     if arguments.json:
         print(json.dumps(candidates.as_prediction(with_candidates=True), ensure_ascii=False, indent=2))
     best = candidates.best()  # with none left the command fails, once the JSON has given the count
@@ -61,8 +70,20 @@ def _generate_for_image(arguments: Namespace) -> None:
         print(best.text)
 
 
+def _read_messages(given: str) -> list[Any]:
+    """Read `--messages`: a JSON list, or an object that has it as `messages`, in the flag or in a file."""
+    try:
+        found = json.loads(given if given.lstrip().startswith(("[", "{")) else Path(given).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"--messages takes JSON, or a file of it ({first_line(error)}).") from None
+    messages = found.get("messages") if isinstance(found, dict) else found
+    if not isinstance(messages, list):
+        raise UserError("""--messages takes a list, such as [{"role": "user", "content": "Hello"}].""")
+    return messages
+
+
 def _generate_for_table(arguments: Namespace) -> None:
-    refuse_flags(arguments, _IMAGE_FLAGS, "goes with --image. With --data, give it as a column of the table.")
+    refuse_flags(arguments, _REQUEST_FLAGS, "is for one answer. With --data, give it as a column of the table.")
     if not arguments.output:
         raise UserError("--data goes with --output, the file for the comments.")
     model = saved_model(arguments)

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
+from visp_trl.cli.flags import PROMPTING
 from visp_trl.errors import UserError
 from visp_trl.settings.loading import Model, column_map, flat_fields, load_settings, validated
 from visp_trl.settings.schema import PARTS, InferenceSettings, Settings
@@ -62,12 +63,13 @@ def chosen_machine(arguments: Namespace) -> tuple["torch.device", str]:
 
 
 def saved_model(arguments: Namespace) -> "SavedModel":
-    """The model of --model, with the flags of `add_generator` and any of `add_inference`."""
+    """The model of --model, with the flags of `add_generator` and any of `add_inference` and `add_prompting`."""
     decoding = given_settings(arguments, InferenceSettings).model_dump(exclude_unset=True)
     device, precision = chosen_machine(arguments)
     from visp_trl.generation.saved_model import SavedModel
 
     options = given_flags(arguments, ["reward", "reward_options", "show_toxic"])
+    options["prompting"] = given_flags(arguments, PROMPTING)
     extractors = chosen_extractors(arguments)
     return SavedModel(arguments.model, device, precision, extractors=extractors, decoding=decoding, **options)
 

@@ -8,7 +8,10 @@ from tqdm.auto import tqdm
 
 from visp_trl.context.extraction import fill_context
 from visp_trl.data.controls import control_column
-from visp_trl.data.rows import Row
+from visp_trl.data.images import ImageLike, load_image
+from visp_trl.data.messages import Message, messages_of
+from visp_trl.data.rows import Row, images_of, with_images
+from visp_trl.data.tables.chats import prompt_cells
 from visp_trl.errors import UserError
 from visp_trl.generation.beams import beam_search
 from visp_trl.generation.sampler import sample
@@ -19,6 +22,9 @@ from visp_trl.runtime import autocast, derive_seed
 from visp_trl.scoring.inference import known_columns
 
 _ROWS_PER_BATCH, _SEQUENCES_PER_BATCH = 32, 160
+
+Images = ImageLike | Sequence[ImageLike] | None
+Prompt = str | Sequence[Message]
 
 
 class Completions(NamedTuple):
@@ -42,9 +48,29 @@ def rows_per_batch(policy: Policy, k: int) -> int:
     return min(limit, max(1, _SEQUENCES_PER_BATCH // k))
 
 
-def refuse_unused_columns(given: Mapping[str, Any], processor: PolicyProcessor) -> None:
+def request_row(processor: PolicyProcessor, image: Images, prompt: Prompt | None, columns: Mapping[str, Any]) -> Row:
+    """The row for one request: its images, its own prompt if it has one, and the template's other columns."""
+    images = [] if image is None else list(image) if isinstance(image, list | tuple) else [image]
+    if prompt is not None and not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise UserError("The prompt is empty.")
+    cells = with_images({}, images) if prompt is None else prompt_cells(prompt, images)
+    row = with_own_prompt({**columns, **with_images(cells, images_of(cells))}, processor)
+    for each in images_of(row):
+        load_image(each)
+    _refuse_unused_columns(row, processor)
+    return row
+
+
+def with_own_prompt(row: Row, processor: PolicyProcessor) -> Row:
+    """Make messages of a text `prompt` that the model's template has no place for, so that they replace it."""
+    is_unread = isinstance(text := row.get("prompt"), str) and text.strip() and not processor.has_own_prompt(row)
+    return row | {"prompt": messages_of(row, row["prompt"])} if is_unread else row
+
+
+def _refuse_unused_columns(given: Mapping[str, Any], processor: PolicyProcessor) -> None:
     """Refuse a value that the prompt has no place for, since it would change nothing."""
-    known = known_columns(processor)
+    known = known_columns(processor) if processor.template_of(given) == processor.prompt_template else ["prompt"]
+    given = {name: value for name, value in given.items() if name not in ("image", "images")}
     if unused := [name for name, value in given.items() if value not in (None, "", []) and name not in known]:
         raise UserError(
             f"This model's prompt has no `{unused[0]}`, so that would have no effect. Leave it out. "
@@ -56,13 +82,15 @@ def prepare_rows(rows: Rows, processor: PolicyProcessor, decoding: Decoding, dev
     """Check the rows, and add what their prompts need: the controls asked for, and the image context."""
     decoding.check_controls(processor.controls)
     asked = {control_column(control): getattr(decoding, control) for control in processor.controls}
-    prepared = [{**row, **asked} for row in rows]
-    for column in processor.prompt_columns:
-        if not all(column in row for row in prepared):
-            raise UserError(f"This model's prompt needs `{column}`. It is: {processor.prompt_template}")
-    if processor.needs_target and not all(str(row.get("target") or "").strip() for row in prepared):
-        raise UserError("The target is empty. Say what the comment should be about, such as `the weather`.")
-    processor.check_targets(prepared)
+    prepared = [with_own_prompt({**row, **asked}, processor) for row in rows]
+    for row in prepared:
+        if processor.template_of(row) != processor.prompt_template:  # its own prompt has no place for anything else
+            row.update(dict.fromkeys(processor.extractors, ""))
+        elif lacking := [column for column in processor.prompt_columns if column not in row]:
+            raise UserError(f"This model's prompt needs `{lacking[0]}`. It is: {processor.prompt_template}")
+        elif processor.needs_target and not str(row.get("target") or "").strip():
+            raise UserError("The target is empty. Say what the comment should be about, such as `the weather`.")
+    processor.check_rows(prepared)
     return fill_context(prepared, processor.extractors, device, task=processor.task)
 
 

@@ -1,4 +1,4 @@
-"""Inference: generate k completions for an image, and return the best."""
+"""Inference: generate k completions for a prompt and its images, and return the best."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,14 @@ from typing import Any, Self
 import torch
 
 from visp_trl.context.specs import check_name, shareable
-from visp_trl.data.images import ImageLike, load_image
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.completions import Completions, generate_completions, prepare_rows, refuse_unused_columns
+from visp_trl.generation.completions import Completions, Images, Prompt, generate_completions, prepare_rows, request_row
 from visp_trl.generation.selection import Candidates, filter_toxic, rank
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
-from visp_trl.policies.loading import load_policy, load_processor
+from visp_trl.policies.loading import open_policy
 from visp_trl.policies.processor import Decoding, PolicyProcessor, Rows
 from visp_trl.runtime import default_device, resolve_precision
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
@@ -32,7 +31,7 @@ _NO_RANKER = "There is no reward to rank several comments with. Pass one (--rewa
 
 
 class SarcasmGenerator:
-    """Generates completions for images, ranks them with a reward, and filters out the toxic ones.
+    """Generates completions for images and prompts, ranks them with a reward, and filters out the toxic ones.
 
     It serves a model of any task. Most callers make one with `from_pretrained`.
 
@@ -47,6 +46,9 @@ class SarcasmGenerator:
         generator = SarcasmGenerator.from_pretrained("runs/demo/model")
         best = generator("photo.jpg", target="the weather")
         scored = generator.candidates("photo.jpg", "the weather", k=10, seed=0)
+
+        stock = SarcasmGenerator.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
+        answer = stock(["before.jpg", "after.jpg"], prompt="What has changed?")
         ```
     """
 
@@ -70,8 +72,9 @@ class SarcasmGenerator:
         device: str | torch.device | None = None,
         precision: str = "auto",
         show_toxic: bool = False,
+        **prompting: Any,
     ) -> Self:
-        """Load a saved model, with its ranker and its toxicity filter.
+        """Load a saved model, with its ranker and its toxicity filter; or a stock one, which decodes greedily.
 
         Args:
             name: A folder or a Hub id.
@@ -81,14 +84,17 @@ class SarcasmGenerator:
             device: By default the GPU, if there is one.
             precision: The mixed precision: "auto", "no", "bf16" or "fp16".
             show_toxic: Keep the completions that the model would filter out.
+            **prompting: `system_prompt`, `max_image_tokens`, `max_prompt_length` and `max_new_tokens`, in place of the
+                saved ones. A stock model also takes `prompt_template` and `task`.
 
         Returns:
             The generator.
         """
         folder, device = local_folder(name), torch.device(device or default_device())
-        processor, precision = load_processor(folder), resolve_precision(precision, device)
+        precision = resolve_precision(precision, device)
+        policy, processor = open_policy(name, precision, device, prompting)
         _replace_extractors(processor, extractors or {})
-        generator = cls(load_policy(folder, precision, device=device), processor, precision=precision)
+        generator = cls(policy, processor, precision=precision)
         if not show_toxic:
             generator.toxicity_filter = load_filter(folder, device, precision)
         specs = [reward] if isinstance(reward, str) else reward
@@ -110,13 +116,13 @@ class SarcasmGenerator:
         if self.ranker:
             self.ranker.cache_images(include_large=False)
 
-    def __call__(self, image: ImageLike, target: str | None = None, **options: Any) -> str:
-        """Generate the best completion for an image.
+    def __call__(self, image: Images = None, target: str | None = None, **options: Any) -> str:
+        """Generate the best completion for an image or a prompt.
 
         Args:
-            image: A path or a PIL image.
+            image: A path or a PIL image; or a list of them, or None.
             target: What the completion is about, if the model's prompt has a target.
-            **options: Those of `candidates`.
+            **options: Those of `candidates`, such as `prompt`.
 
         Returns:
             Its text.
@@ -128,20 +134,23 @@ class SarcasmGenerator:
 
     def candidates(
         self,
-        image: ImageLike,
+        image: Images = None,
         target: str | None = None,
         *,
+        prompt: Prompt | None = None,
         ocr: str | None = None,
         caption: str | None = None,
         objects: Sequence[str] | None = None,
         fields: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Candidates:
-        """Generate k completions for an image, with their scores.
+        """Generate k completions for an image or a prompt, with their scores.
 
         Args:
-            image: A path or a PIL image.
+            image: A path or a PIL image; or a list of them, or None.
             target: What the completions are about, if the model's prompt has a target.
+            prompt: A text, or messages up to the assistant's turn. It fills the template's `{prompt}`, or else
+                replaces the template.
             ocr: The text in the image. This and the next two are extracted if the prompt needs them and they are None.
             caption: A caption of the image.
             objects: The names of the objects in it.
@@ -151,11 +160,8 @@ class SarcasmGenerator:
         Returns:
             A list of `Candidate`, best first, without those filtered out as toxic, which its `withheld` counts.
         """
-        load_image(image)
-        row = {"image": image, "target": target, "ocr": ocr, "caption": caption, "objects": objects}
-        row |= fields or {}
-        refuse_unused_columns(row, self.processor)
-        return self.batch([row], **options)[0]
+        columns = {"target": target, "ocr": ocr, "caption": caption, "objects": objects, **(fields or {})}
+        return self.batch([request_row(self.processor, image, prompt, columns)], **options)[0]
 
     def batch(
         self,
@@ -172,7 +178,7 @@ class SarcasmGenerator:
         """Generate and rank completions for many rows. A decoding option that is None is as saved with the model.
 
         Args:
-            rows: Each has an `image`, and the columns that the model's prompt needs.
+            rows: Each has its `image` or `images`, if any, and its `prompt` or the columns that the model's needs.
             k: Completions for each row.
             decoding: "sample", "beam" or "greedy".
             temperature: The temperature of sampling.
@@ -237,7 +243,7 @@ class SarcasmGenerator:
         Returns:
             Each row's candidates, best first.
         """
-        prompts = [self.processor.prompt(row) for row in rows]
+        prompts = [self.processor.reward_prompt(row) for row in rows]
         ranked = rank(self.ranker, as_at_inference(rows, self.processor), prompts, completions)
         return filter_toxic(self.toxicity_filter, ranked)
 

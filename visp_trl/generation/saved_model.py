@@ -1,4 +1,4 @@
-"""What `visp generate` does: generate with a saved model for one image, or for each row of a table."""
+"""What `visp generate` does: generate with a saved or a stock model for one request, or for each row of a table."""
 
 import json
 import logging
@@ -11,17 +11,24 @@ from typing import Any
 import torch
 
 from visp_trl.data.examples import read_examples
-from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import fold
 from visp_trl.errors import UserError
-from visp_trl.generation.completions import Completions, completions_per_row, refuse_unused_columns, rows_per_batch
+from visp_trl.generation.completions import (
+    Completions,
+    Images,
+    Prompt,
+    completions_per_row,
+    request_row,
+    rows_per_batch,
+    with_own_prompt,
+)
 from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.generation.selection import Candidates
 from visp_trl.jobs.partial_output import Work
 from visp_trl.models.pretrained import local_folder
-from visp_trl.policies.loading import load_processor
-from visp_trl.policies.processor import Decoding, PolicyProcessor
+from visp_trl.policies.loading import is_stock, load_processor
+from visp_trl.policies.processor import Decoding, PolicyProcessor, describe_unfit
 from visp_trl.scoring.tables import TableJob, part_size
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import PARTS
@@ -38,6 +45,7 @@ class SavedModel:
     Attributes:
         name: A folder or a Hub id.
         decoding: The options of `SarcasmGenerator.batch` that replace the saved ones, such as `{"k": 3}`.
+        prompting: The further keywords of `SarcasmGenerator.from_pretrained`, such as `{"system_prompt": "Be brief."}`.
 
     The other attributes are the arguments of `SarcasmGenerator.from_pretrained`.
     """
@@ -50,13 +58,21 @@ class SavedModel:
     extractors: Mapping[str, str] = field(default_factory=dict)
     show_toxic: bool = False
     decoding: Mapping[str, Any] = field(default_factory=dict)
+    prompting: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def processor(self) -> PolicyProcessor:
+        """The saved one. A stock model's, or one with other settings, comes with the weights."""
+        if self.prompting or is_stock(self.name):
+            return self.load().processor
         return load_processor(local_folder(self.name))
 
     def load(self) -> SarcasmGenerator:
-        """Load the weights, and refuse a decoding option that would have no effect."""
+        """Load the weights, once, and refuse a decoding option that would have no effect."""
+        return self._generator
+
+    @cached_property
+    def _generator(self) -> SarcasmGenerator:
         generator = SarcasmGenerator.from_pretrained(
             self.name,
             reward=self.reward,
@@ -65,6 +81,7 @@ class SavedModel:
             device=self.device,
             precision=self.precision,
             show_toxic=self.show_toxic,
+            **self.prompting,
         )
         method = self.decoding.get("decoding", generator.processor.decoding.method)
         for name, neutral in _FIXED_BY_DECODING.get(method, {}).items():
@@ -75,25 +92,38 @@ class SavedModel:
         return generator
 
 
-def generate_for_image(model: SavedModel, row: Row, fields: Sequence[str] = (), seed: int | None = None) -> Candidates:
-    """Generate and rank the completions for one image.
+def generate_for_request(
+    model: SavedModel,
+    images: Images,
+    prompt: Prompt | None,
+    columns: Row,
+    fields: Sequence[str] = (),
+    seed: int | None = None,
+) -> Candidates:
+    """Generate and rank the completions for one prompt.
 
     Args:
         model: The model to generate with.
-        row: The `image`, with its `target`, `ocr`, `caption` and `objects` where they are known.
+        images: Those that it is shown.
+        prompt: The user's own, if any.
+        columns: The `target`, `ocr`, `caption` and `objects`, where they are known.
         fields: `NAME=VALUE` for each other column of the model's prompt template.
         seed: Seeds the sampling. None draws one.
 
     Returns:
         The candidates, best first.
     """
-    row = row | _parse_fields(fields, model.processor)
+    processor = model.processor
+    row = request_row(processor, images, prompt, columns | _parse_fields(fields, processor))
     for part in PARTS:
         if part in model.extractors and row.get(part) is not None:
             raise UserError(f"--{part}_extractor has nothing to read, since --{part} is given. Leave one out.")
-    if model.processor.needs_target and not row.get("target"):
-        raise UserError("This model needs a target: --image goes with --target, such as --target 'the weather'.")
-    refuse_unused_columns(row, model.processor)
+    if processor.template_of(row) == processor.prompt_template:
+        if missing := [name for name in processor.prompt_columns if name not in row]:
+            flag = "--prompt TEXT" if missing[0] == "prompt" else f"--field {missing[0]}=VALUE"
+            raise UserError(f"This model's prompt needs {flag}. It is: {processor.prompt_template}")
+        if processor.needs_target and not row.get("target"):
+            raise UserError("This model needs a target: --image goes with --target, such as --target 'the weather'.")
     return model.load().batch([row], seed=seed, **model.decoding)[0]
 
 
@@ -104,8 +134,6 @@ def _parse_fields(pairs: Sequence[str], processor: PolicyProcessor) -> dict[str,
         if not value.strip() or name == "image":
             raise UserError(f"--field takes NAME=VALUE, such as product=kettle, not {pair!r}.")
         fields[columns.get(fold(name), name)] = value
-    if missing := [name for name in columns.values() if name not in (*fields, "target")]:
-        raise UserError(f"This model's prompt needs --field {missing[0]}=VALUE. It is: {processor.prompt_template}")
     return fields
 
 
@@ -116,6 +144,7 @@ def generate_for_table(
     *,
     columns: Mapping[str, str] | None = None,
     skip_bad_rows: bool = False,
+    fetch_images: bool = False,
     select: Callable[[list[Row]], list[Row]] | None = None,
     seed: int | None = None,
     with_candidates: bool = False,
@@ -129,6 +158,7 @@ def generate_for_table(
         output: The JSON Lines file, which gets an `id` and a `prediction` for each row.
         columns: The table's names for our columns.
         skip_bad_rows: Leave out the rows that cannot be used, where they would be an error.
+        fetch_images: Fetch the images that the table gives as URLs.
         select: Picks the rows to generate for, such as those of one split. None takes all.
         seed: Seeds the sampling. None draws one, which a resumed call keeps.
         with_candidates: Also save every candidate with its scores.
@@ -138,16 +168,18 @@ def generate_for_table(
     job = TableJob(data, output, overwrite, model.name, model.reward, model.reward_options, extractors)
     required = ("image", "target") if model.processor.needs_target else ("image",)
     fields = [name for name in model.processor.prompt_columns if name != "target"]
-    rows = read_examples(data, required, fields=fields, columns=columns, skip_bad_rows=skip_bad_rows)
+    options: dict[str, Any] = {"columns": columns, "skip_bad_rows": skip_bad_rows, "fetch_images": fetch_images}
+    rows = read_examples(data, required, fields=fields, any_images=model.processor.reads_descriptions, **options)
+    rows = [with_own_prompt(row, model.processor) for row in rows]
     if "target" in model.processor.prompt_columns:
         rows = [row | {"target": row.get("target")} for row in rows]
     job.protect_images(rows)
     if select:
         rows = select(rows)
     generator = model.load()
-    rows = _with_fitting_targets(rows, generator.processor, skip_bad_rows)
+    rows = _fitting_rows(rows, generator.processor, skip_bad_rows)
     lines, size = _in_parts(rows, generator, generator.decoding(**model.decoding), with_candidates)
-    flags = {**model.decoding, "json": with_candidates, "mixed_precision": generator.precision}
+    flags = {**model.decoding, **model.prompting, "json": with_candidates, "mixed_precision": generator.precision}
     if generator.toxicity_filter is not None:
         flags["show_toxic"] = False  # filtered rows must not join a part that was saved without the filter
     job.write(rows, flags, lines, size, seed)
@@ -155,16 +187,12 @@ def generate_for_table(
         _log_filtered(Path(output).expanduser())
 
 
-def _with_fitting_targets(rows: list[Row], processor: PolicyProcessor, skip_bad_rows: bool) -> list[Row]:
-    overlong = set(processor.overlong(rows))
-    if not overlong:
+def _fitting_rows(rows: list[Row], processor: PolicyProcessor, skip_bad_rows: bool) -> list[Row]:
+    if not (unfit := processor.unfit(rows)):
         return rows
-    problem = f"its target does not fit in a prompt of {processor.max_prompt_length} tokens"
-    problems = [f"  post {rows[index]['id']}: {problem}" for index in sorted(overlong)]
-    listing = f"{len(overlong)} of {len(rows)} rows cannot be used:\n{listed(problems)}"
-    fitting = [row for index, row in enumerate(rows) if index not in overlong]
+    listing, fitting = describe_unfit(rows, unfit), [row for index, row in enumerate(rows) if index not in unfit]
     if not (skip_bad_rows and fitting):
-        raise UserError(f"{listing}\nShorten them{', or pass --skip_bad_rows to leave them out' if fitting else ''}.")
+        raise UserError(listing + "\nOr pass --skip_bad_rows to leave them out." * bool(fitting))
     logger.warning("%s\nThey are left out, as asked.", listing)
     return fitting
 

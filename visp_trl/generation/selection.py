@@ -65,7 +65,7 @@ class Candidates(list[Candidate]):
 
 
 def rank(
-    ranker: WeightedSum | None, rows: Sequence[Row], prompts: Sequence[str], completions: Completions
+    ranker: WeightedSum | None, rows: Sequence[Row], prompts: Sequence[Any], completions: Completions
 ) -> list[list[Candidate]]:
     """Score each row's completions, and sort them best first. Pass `rows` as `as_at_inference` leaves them."""
     candidates, k = [Candidate(text) for text in completions.texts], completions.k
@@ -86,7 +86,7 @@ def single_samples(
 ) -> tuple[Completions, list[float | None]]:
     """Draw one plain sample (temperature 1, no top-k) for each row, with its reward, or None where none applies."""
     samples = generate_completions(encoder, rows, Decoding(k=1), seed, encoder.precision)
-    ranked = rank(reward, rows, [encoder.processor.prompt(row) for row in rows], samples)
+    ranked = rank(reward, rows, [encoder.processor.reward_prompt(row) for row in rows], samples)
     return samples, [candidate.score for (candidate,) in ranked]
 
 

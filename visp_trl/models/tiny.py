@@ -38,7 +38,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 
 def tiny_model(family: str) -> Path:
     """The folder of `tiny:FAMILY`, which is built in the cache on first use."""
-    known = [*_FAMILIES, *tiny_vlm.FAMILIES]
+    known = [*_FAMILIES, *tiny_vlm.FAMILIES, *tiny_vlm.TEXT_FAMILIES]
     if family not in known:
         raise UserError(f"There is no tiny:{family}. The tiny models are {', '.join(known)}.")
     sizes = _FAMILIES[family][1] if family in _FAMILIES else file_digest(tiny_vlm.__file__)

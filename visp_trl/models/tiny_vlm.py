@@ -1,4 +1,4 @@
-"""Tiny random vision-language models of the real classes, each with a processor and a chat template of its kind."""
+"""Tiny random chat models of the real classes, each with a processor and a chat template of its kind."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,11 @@ _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0,
 _VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _VISION |= {"image_size": 64, "patch_size": 16}
 _VOCABULARY = 600
+_THINKING = (
+    "{% if turn.role == 'assistant' %}{% set thought, _, answer = turn.content.rpartition('</think>') %}"
+    "{% if loop.last %}{{ '<think>\\n' + thought.replace('<think>', '').strip() + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ answer.lstrip() }}{% else %}{{ turn.content }}{% endif %}"
+)
 
 Parts = tuple[Any, Any]
 """A config and a processor."""
@@ -72,6 +77,20 @@ def gemma_parts(texts: Sequence[str]) -> Parts:
     return config, transformers.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=4)
 
 
+def text_parts(texts: Sequence[str], kind: str) -> Parts:
+    """A tiny text-only model and its tokenizer. Qwen3 thinks before its last answer, and drops earlier thoughts."""
+    tokenizer, content = _tokenizer(texts, ["<|im_end|>", "<|im_start|>"]), "{{ turn.content }}"
+    if kind == "qwen3":
+        tokenizer.add_tokens(["<think>", "</think>"])
+        content = _THINKING
+    turn = "{{ '<|im_start|>' + turn.role + '\\n' }}" + content + "{{ '<|im_end|>\\n' }}"
+    cue = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    tokenizer.chat_template = "{% for turn in messages %}" + turn + "{% endfor %}" + cue
+    sizes = _TEXT | {"head_dim": 8, "vocab_size": len(tokenizer) + 3}
+    return transformers.AutoConfig.for_model(kind, **sizes), tokenizer
+
+
+TEXT_FAMILIES = ("llama", "qwen3")
 FAMILIES: dict[str, Callable[[Sequence[str]], Parts]] = {
     "smolvlm": smolvlm_parts,
     "smolvlm2": lambda texts: smolvlm_parts(texts, "smolvlm"),
@@ -84,8 +103,12 @@ FAMILIES: dict[str, Callable[[Sequence[str]], Parts]] = {
 
 def build_vlm(family: str, texts: Sequence[str]) -> tuple[Any, Any]:
     """Build a model and its processor. The weights are large enough for so narrow a model to use its inputs."""
-    config, processor = FAMILIES[family](texts)
-    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family in TEXT_FAMILIES:
+        config, processor = text_parts(texts, family)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    else:
+        config, processor = FAMILIES[family](texts)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.data.normal_(std=0.15)

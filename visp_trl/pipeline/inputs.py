@@ -125,7 +125,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
 
 def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Settings, has_pairs: bool) -> None:
     processor.needs_target &= all(row.get("target") for row in rows)
-    processor.check_targets(rows)
+    processor.check_rows(rows)
     # A test row's reference is only compared as text.
     trained_columns = ("text", OTHER_TEXTS, *(PAIR if has_pairs else ()))
     processor.check_completions([row for row in rows if row["split"] != "test"], trained_columns)
@@ -154,7 +154,7 @@ def _load_extra_rows(settings: Settings, run_task: Task, splits: Splits, process
     if not settings.extra_text or settings.sft.skipped or settings.sft_model:
         return []
     rows = run_task.extra_rows(settings, splits, recorded_content(settings, "extra_text"))
-    processor.check_targets(rows)
+    processor.check_rows(rows)
     processor.check_completions(rows)
     logger.info("Extra text: %d posts, each with a phrase of its own as target and a borrowed picture.", len(rows))
     return rows

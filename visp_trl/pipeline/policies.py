@@ -40,6 +40,8 @@ def starting_policy(settings: Settings) -> tuple[Policy, PolicyProcessor]:
         else:
             policy = loading.load_policy(saved, trainable=True)
         loading.change_limits(policy, processor, settings.model_dump(include=settings.given.keys() & loading.LIMITS))
+        processor.system_prompt = settings.system_prompt or processor.system_prompt
+    processor.limits_own_prompts |= settings.given.get("max_prompt_length", 0) > Source.STORED
     if settings.load_in_4bit and "quantization" not in policy.origin:
         raise UserError("--load_in_4bit is for a --policy_model, and not for an adapter that was trained without it.")
     processor.decoding = Decoding.of(settings)

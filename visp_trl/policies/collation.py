@@ -35,7 +35,8 @@ class Collator:
         return {"rows": rows, "images": self.images(rows), "labels": labels}
 
     def images(self, rows: Sequence[Row]) -> list[EncodedImage]:
-        return [self.stored(row) or self.processor.preprocess_image(row) for row in rows]
+        """All the rows' images, in order."""
+        return [self.stored(row) or self.processor.preprocess_image(row) for row in self.processor.by_image(rows)]
 
     def stored(self, row: Row) -> EncodedImage | None:
         return None if self.store is None else self.store.read(self.processor.image_key(row))
@@ -61,6 +62,7 @@ class PromptEncoder:
         """The images, with a frozen vision encoder's states in place of their pixels."""
         if self.encoder is None:
             return list(images)
+        rows = self.processor.by_image(rows)
         # A worker may have run ahead of the step that first met an image.
         read = [
             image if "states" in image else self.collator.stored(row) or image
@@ -83,7 +85,7 @@ class PromptEncoder:
         """Fill the cache now if an image's states depend on its batch, in batches that no run's order changes."""
         store = self.collator.store
         if store is not None and self.encoder and self.encoder.batched:
-            for batch in store.unfinished_batches(rows, self.processor.image_key):
+            for batch in store.unfinished_batches(self.processor.by_image(rows), self.processor.image_key):
                 self._encode(batch, [self.processor.preprocess_image(row) for row in batch])
 
     def _encode(self, rows: Sequence[Row], images: Sequence[EncodedImage]) -> list[EncodedImage]:

@@ -13,7 +13,7 @@ from visp_trl.policies.distribution import Targets
 IGNORED = -100
 
 EncodedImage = dict[str, Tensor]
-"""One row's image as tensors: its `pixel_values`, or the `states` that a frozen vision encoder made of them."""
+"""One image as tensors: its `pixel_values`, or the `states` that a frozen vision encoder made of them."""
 
 
 class Step(NamedTuple):
@@ -81,6 +81,15 @@ class FrozenEncoder(NamedTuple):
     """Whether images share a call, so that an output's last bits depend on its batch."""
 
 
+class ImageView(NamedTuple):
+    """An image as a model gets it: its size in pixels, its tiles, and the decoder's tokens for it."""
+
+    width: int
+    height: int
+    tiles: int = 1
+    tokens: int | None = None
+
+
 class PolicySummary(NamedTuple):
     """What a model card says of a saved policy."""
 
@@ -89,10 +98,11 @@ class PolicySummary(NamedTuple):
     """The pretrained models that it started from."""
     stock_usage: str | None = None
     """Python that generates with it without this package, if that is possible."""
+    pipeline_tag: str = "image-text-to-text"
 
 
 class Policy(nn.Module):
-    """A model that generates and scores completions of prompts with images.
+    """A model that generates and scores completions of prompts, which may have images.
 
     A family implements the methods that raise here. `prompt` is always what its `PolicyProcessor` makes of some rows.
     """

@@ -1,4 +1,4 @@
-"""Build a new policy, or open a saved one, of any family."""
+"""Build a new policy, or open a saved or a stock one, of any family."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.prompt_templates import checked_template, template_fields
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
-from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PolicyProcessor, read_settings
+from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PROCESSOR_FILE, Decoding, PolicyProcessor, read_settings
 from visp_trl.policies.visp.model import VispConfig, VispModel
 from visp_trl.policies.visp.processor import VispProcessor
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
-from visp_trl.policies.vlm.resolution import limit_image_tokens
 from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
-from visp_trl.settings.schema import PARTS, PolicySettings
+from visp_trl.settings.loading import validated
+from visp_trl.settings.schema import DEFAULT_EXTRACTORS, PARTS, PolicySettings
 
 LIMITS = ("max_prompt_length", "max_new_tokens", "max_image_tokens")
 _ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads pictures at one size. Drop it."
@@ -28,7 +28,7 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
     """Build a policy and its processor from pretrained models. A VLM is held in `precision`, and ViSP in fp32."""
     template = settings.prompt_template
     parts = settings.prompt_parts if template is None else [part for part in template_fields(template) if part in PARTS]
-    fields = settings.model_dump(include={*LIMITS, "prompt_template"})
+    fields = settings.model_dump(include={*LIMITS, "prompt_template", "system_prompt"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
     fields["task_name"] = settings.task
     fields["needs_target"] = template is None or "target" in template_fields(template)
@@ -48,6 +48,49 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
         control_vectors=bool(settings.controls),
     )
     return model, VispProcessor.for_model(model, **fields)
+
+
+def is_stock(name: str | Path) -> bool:
+    """Whether a model or an adapter comes from elsewhere, and so has none of our settings saved with it."""
+    folder = local_folder(name)
+    is_model = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+    return is_model and not ((folder / PROCESSOR_FILE).exists() or "sources" in saved_config(folder))
+
+
+def open_policy(
+    name: str | Path, precision: str, device: torch.device, prompting: Mapping[str, Any]
+) -> tuple[Policy, PolicyProcessor]:
+    """Load a saved or a stock model to generate with.
+
+    Args:
+        name: A folder or a Hub id.
+        precision: That of a chat model's weights.
+        device: Where it runs.
+        prompting: Values for `task`, `prompt_template`, `system_prompt` and `LIMITS`. They replace a saved model's,
+            which keeps its task and template.
+    """
+    if unknown := prompting.keys() - {*LIMITS, "task", "prompt_template", "system_prompt"}:
+        raise UserError(f"A model has no setting `{min(unknown)}`.")
+    given = {key: value for key, value in prompting.items() if value is not None}
+    if "prompt_template" in given:
+        given["prompt_template"] = checked_template(given["prompt_template"])
+    settings = validated(PolicySettings, {"policy_model": str(name), "prompt_parts": [], **given})
+    if is_stock(name):
+        policy, processor = new_policy(settings.model_copy(update={"freeze_image_encoder": True}), precision, False)
+        processor.extractors = {part: DEFAULT_EXTRACTORS[part] for part in processor.extractors}
+        processor.decoding, processor.needs_target = Decoding("greedy"), False
+    else:
+        processor = load_processor(name)
+        for key, saved in {"prompt_template": processor.prompt_template, "task": processor.task.name}.items():
+            if given.get(key, saved) != saved:
+                raise UserError(f"{name} keeps the prompt that it was trained with. Drop --{key}, or give a --prompt.")
+        policy = load_policy(name, precision, device=device)
+        change_limits(policy, processor, settings.model_dump(include=given.keys() & LIMITS))
+        processor.system_prompt = given.get("system_prompt", processor.system_prompt)
+    processor.limits_own_prompts |= "max_prompt_length" in given
+    if given.keys() & LIMITS:
+        policy.check_lengths(processor.max_prompt_length, processor.max_new_tokens)
+    return policy.to(device), processor
 
 
 def load_policy(
@@ -74,7 +117,7 @@ def change_limits(policy: Any, processor: PolicyProcessor, limits: Mapping[str, 
     if (tokens := limits.get("max_image_tokens", processor.max_image_tokens)) != processor.max_image_tokens:
         if not isinstance(processor, VLMProcessor):
             raise UserError(_ONE_SIZE)
-        limit_image_tokens(processor.chat.processor, tokens)
+        processor.set_resolution(policy, tokens)
     for name, limit in limits.items():
         setattr(processor, name, limit)
 

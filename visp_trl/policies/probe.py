@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from visp_trl.data.rows import Row
 from visp_trl.models.pretrained import loading, local_folder
-from visp_trl.policies.distribution import Targets, projected_logprobs
+from visp_trl.policies.distribution import Targets
 from visp_trl.policies.reward_model import VLMRewardModel, lengths_of
 from visp_trl.runtime import autocast
 
@@ -52,12 +52,12 @@ class LinearProbeModel(VLMRewardModel):
     def features(self, rows: Sequence[Row]) -> Tensor:
         """The (rows, features) inputs of the head, on the host."""
         targets, order, prompt = self.read(rows, ends=1)
-        head, layer = self.policy.lm_head, round(_DEPTH * len(self.policy.decoder.layers)) - 1
+        layer = round(_DEPTH * len(self.policy.decoder.layers)) - 1
         with autocast(self.policy.device, self.precision):
             (both,) = self.policy.completion_states([targets], also_of_layer=layer, **prompt)
             last, inner = both.chunk(2, dim=1)
             on_device = Targets(targets.ids.to(last.device), targets.mask.to(last.device))
-            logprobs = projected_logprobs(last, head.weight, head.bias, on_device.packed())
+            logprobs = self.policy.logprobs(last, on_device.packed())
         lengths = lengths_of(targets)
         each = zip(logprobs.cpu().split(lengths), inner.float().cpu().split(lengths), strict=True)
         return torch.stack([completion_features(*completion) for completion in each])[torch.tensor(order).argsort()]

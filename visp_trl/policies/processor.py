@@ -12,13 +12,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import PushToHubMixin
 
+from visp_trl.data.listing import listed
+from visp_trl.data.messages import OWN_PROMPT, Message, is_chat, messages_of, reward_messages
 from visp_trl.data.prompt_templates import template_fields
+from visp_trl.data.rows import Row, images_of, with_images
 from visp_trl.data.tables.cells import as_text
-from visp_trl.data.task import Task, choose_task
+from visp_trl.data.task import DEFAULT_TASK, Task, choose_task
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import loading
 from visp_trl.policies.distribution import SamplingRules
-from visp_trl.policies.interface import IGNORED, EncodedImage
+from visp_trl.policies.interface import IGNORED, EncodedImage, ImageView
 from visp_trl.policies.lengths import DEFAULT_POSITIONS, refuse_overlong
 from visp_trl.policies.prompts import build_prompt
 from visp_trl.settings.schema import CONTROLS, DEFAULT_EXTRACTORS, PARTS, InferenceSettings, PolicySettings
@@ -29,6 +32,7 @@ DEFAULT_IMAGE_TOKENS: int = PolicySettings().max_image_tokens
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
     *("controls", "prompt_template", "needs_target", "max_image_tokens", "task_name"),
+    *("system_prompt", "limits_own_prompts"),
 )
 
 Rows = Sequence[Mapping[str, Any]]
@@ -82,11 +86,24 @@ class PolicyProcessor(PushToHubMixin):
     """The setting that gave the images' resolution, which the family saves."""
     task_name: str | None = field(default=None, kw_only=True)
     """What `--task` gave, if anything."""
+    system_prompt: str | None = field(default=None, kw_only=True)
+    """Opens each conversation that has none of its own."""
+    limits_own_prompts: bool = field(default=False, kw_only=True)
+    """Whether the user set `max_prompt_length`, so that it also holds for the rows' own prompts to a chat model."""
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
     """Those of the model's decoder, without any that open every completion."""
 
+    @property
+    def sees_images(self) -> bool:
+        """Whether the model has a vision encoder."""
+        raise NotImplementedError
+
     def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
-        """The vision encoder's inputs for a row. It runs in a data loader's workers, and so has no model."""
+        """The vision encoder's inputs for a row's `image`. It runs in a data loader's workers, and so has no model."""
+        raise NotImplementedError
+
+    def view_image(self, row: Mapping[str, Any]) -> ImageView:
+        """What `preprocess_image` leaves of a row's `image`."""
         raise NotImplementedError
 
     def image_key(self, row: Mapping[str, Any]) -> str:
@@ -102,7 +119,7 @@ class PolicyProcessor(PushToHubMixin):
 
         Args:
             rows: The examples.
-            images: For each, the result of `preprocess_image` or of the policy's `encode_images`.
+            images: All their images in order, each the result of `preprocess_image` or of the policy's `encode_images`.
 
         Returns:
             The keyword arguments that the policy takes as `prompt`.
@@ -112,6 +129,19 @@ class PolicyProcessor(PushToHubMixin):
     def count_tokens(self, prompt: str) -> int:
         """The length of a prompt's text, as `max_prompt_length` counts it."""
         raise NotImplementedError
+
+    def obstacle(self, row: Mapping[str, Any]) -> str | None:
+        """Why the model cannot take a row's turns or images, and what to do. None if it can."""
+        raise NotImplementedError
+
+    def excess(self, row: Mapping[str, Any], text: str) -> str | None:
+        """Why a row's prompt is too long with `text` as its last turn, and what to do. None if it fits."""
+        if (tokens := self.count_tokens(text)) <= self.max_prompt_length:
+            return None
+        return (
+            f"its text, of {tokens} tokens, does not fit in a prompt of {self.max_prompt_length} tokens. "
+            "Shorten it, or raise --max_prompt_length"
+        )
 
     def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's token ids, without an end token. Text that spells a control token stays text."""
@@ -130,8 +160,12 @@ class PolicyProcessor(PushToHubMixin):
         return self.positions
 
     def __call__(self, rows: Rows) -> dict[str, Any]:
-        """The policy's `prompt`, for rows with `image` and the prompt's other parts."""
-        return self.assemble(rows, [self.preprocess_image(row) for row in rows])
+        """The policy's `prompt`, for rows with their images and the prompt's other parts."""
+        return self.assemble(rows, [self.preprocess_image(row) for row in self.by_image(rows)])
+
+    def by_image(self, rows: Rows) -> list[Row]:
+        """For each image that the model is shown, in order, its row with that alone as `image`."""
+        return [with_images(row, [image]) for row in rows for image in images_of(row)] if self.sees_images else []
 
     @cached_property
     def task(self) -> Task:
@@ -143,43 +177,59 @@ class PolicyProcessor(PushToHubMixin):
         """The template's fields that a row must bring, since no tool reads them from its image."""
         return [name for name in template_fields(self.prompt_template or "") if name not in PARTS]
 
+    def template_of(self, row: Mapping[str, Any]) -> str | None:
+        """The template of a row's prompt. Its own messages replace one that has no place for them."""
+        is_left_to_task = self.prompt_template is None and self.task.name != DEFAULT_TASK
+        is_replaced = is_chat(row) and not (is_left_to_task or "prompt" in self.prompt_columns)
+        return OWN_PROMPT if is_replaced else self.prompt_template
+
+    def has_own_prompt(self, row: Mapping[str, Any]) -> bool:
+        """Whether the model reads the row's `prompt`."""
+        return "prompt" in template_fields(self.template_of(row) or "")
+
     def prompt(self, row: Mapping[str, Any]) -> str:
-        """The text of a row's prompt, before any cut."""
-        return build_prompt(row, self.extractors, self.controls, self.prompt_template, self.task)
+        """The text of a row's prompt, which is a conversation's last turn, before any cut."""
+        return build_prompt(row, self.extractors, self.controls, self.template_of(row), self.task)
+
+    def messages(self, row: Mapping[str, Any]) -> list[Message]:
+        """The conversation that the model continues."""
+        return messages_of(row, self.fitted_prompt(row), self.system_prompt)
+
+    def reward_prompt(self, row: Mapping[str, Any]) -> str | list[Message]:
+        """The prompt as a reward gets it: messages in the task `chat`, and else a text."""
+        text = self.prompt(row)
+        return reward_messages(row, text, self.system_prompt) if self.task.rewards_get_messages else text
 
     def fitted_prompt(self, row: Mapping[str, Any]) -> str:
         """The prompt within its length limit: the longest of what was read from the image loses its end."""
-
-        def cut_to(characters: int) -> str:
-            parts = {part: row.get(part) or "" for part in self.extractors}
-            return self.prompt({**row, **{part: as_text(cell)[:characters] for part, cell in parts.items()}})
-
-        def is_long(prompt: str) -> bool:
-            return self.count_tokens(prompt) > self.max_prompt_length
-
         whole = self.prompt(row)
-        if not is_long(whole):
+        if not (self.extractors and self.excess(row, whole)):
             return whole
-        return cut_to(bisect_left(range(1, len(whole)), True, key=lambda characters: is_long(cut_to(characters))))
 
-    def overlong(self, rows: Rows) -> list[int]:
-        """The indices of the rows whose prompts pass the length limit even with nothing read from the image."""
-        bare = (build_prompt(row, (), self.controls, self.prompt_template, self.task) for row in rows)
-        return [index for index, prompt in enumerate(bare) if self.count_tokens(prompt) > self.max_prompt_length]
+        def is_long(characters: int) -> bool:
+            return bool(self.excess(row, self._with_context_cut(row, characters)))
 
-    def check_targets(self, rows: Rows) -> None:
-        """Refuse a target, or another field, that the prompt's length limit would cut."""
-        if long := [str(rows[index].get("id", index + 1)) for index in self.overlong(rows)]:
-            raise UserError(
-                f"The {'target' if self.prompt_template is None else 'filled template'} of post {', '.join(long)} "
-                f"does not fit in a prompt of {self.max_prompt_length} tokens. "
-                "Shorten it, or train with a larger --max_prompt_length."
-            )
+        return self._with_context_cut(row, bisect_left(range(1, len(whole)), True, key=is_long))
+
+    def _with_context_cut(self, row: Mapping[str, Any], characters: int) -> str:
+        return self.prompt({**row, **{part: as_text(row.get(part) or "")[:characters] for part in self.extractors}})
+
+    def unfit(self, rows: Rows) -> dict[int, str]:
+        """By index, why the model cannot take a row. Only what was read from an image is ever cut to fit."""
+        reasons = (self.obstacle(row) or self.excess(row, self._with_context_cut(row, 0)) for row in rows)
+        return {index: reason for index, reason in enumerate(reasons) if reason}
+
+    def check_rows(self, rows: Rows) -> None:
+        """Refuse the `unfit` rows."""
+        if reasons := self.unfit(rows):
+            raise UserError(describe_unfit(rows, reasons))
 
     def check_completions(self, rows: Rows, columns: Sequence[str] = ("text",)) -> None:
         """Refuse, by row, the completions that the model cannot read whole. A cell has one, a list of them, or none."""
-        reasons, surely_fits = {}, max(self.max_new_tokens, self.completion_room())
+        reasons, usual_room = {}, self.completion_room()
         for number, row in enumerate(rows, 1):
+            is_usual = not self.has_own_prompt(row) and len(images_of(row)) <= 1
+            surely_fits = max(self.max_new_tokens, usual_room if is_usual else 0)
             for column in filter(row.get, columns):
                 texts = row[column] if isinstance(row[column], list | tuple) else [row[column]]
                 tokens = 1 + max(map(len, self.tokenize_completions([str(text) for text in texts])))
@@ -220,6 +270,14 @@ class PolicyProcessor(PushToHubMixin):
         """Save the fields that all families share, and those of this one."""
         shared = {name: getattr(self, name) for name in _PLAIN_FIELDS} | {"decoding": asdict(self.decoding)}
         write_json(Path(folder, PROCESSOR_FILE), {**STAMP, **family_fields, **shared})
+
+
+def describe_unfit(rows: Rows, reasons: Mapping[int, str]) -> str:
+    """The message for what `PolicyProcessor.unfit` found."""
+    if len(rows) == 1 and "id" not in rows[0]:
+        return f"The model cannot take this prompt: {reasons[0]}."
+    lines = [f"  row {rows[index].get('id', index + 1)}: {reason}." for index, reason in reasons.items()]
+    return f"The model cannot take {len(reasons)} of {len(rows)} rows:\n{listed(lines)}"
 
 
 def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -10,7 +10,8 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from visp_trl.data.rows import Row
+from visp_trl.data.messages import messages_of
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.text import as_read_by
 from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.collation import PromptEncoder
@@ -31,7 +32,7 @@ def is_vlm_reward_model(config: Any) -> bool:
 
 
 class VLMRewardModel:
-    """Scores rows that have `text`, `image` and the prompt's parts. Rows with one prompt share one reading of it."""
+    """Scores rows that have `text`, their images and the prompt's parts. Rows with one prompt share one reading."""
 
     def __init__(self, model: Any, processor: PolicyProcessor, precision: str, use_cache: bool) -> None:
         self.model, self.processor, self.precision = model, processor, precision
@@ -83,8 +84,8 @@ class VLMRewardModel:
         """The rows' indices, grouped by image and prompt."""
         indices: dict[Hashable, list[int]] = {}
         for index, row in enumerate(rows):
-            image = row["image"] if isinstance(row["image"], str) else id(row["image"])
-            indices.setdefault((image, self.processor.prompt(row)), []).append(index)
+            images = [image if isinstance(image, str) else id(image) for image in images_of(row)]
+            indices.setdefault((*images, repr(messages_of(row, self.processor.prompt(row)))), []).append(index)
         return list(indices.values())
 
     def read(self, rows: Sequence[Row], ends: int) -> tuple[Targets, list[int], dict[str, Any]]:

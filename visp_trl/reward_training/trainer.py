@@ -86,7 +86,7 @@ def check_lengths(reward_model: RewardModel, rows: Sequence[Row], max_length: in
     """Refuse a completion that is too long: cut short, the two sides of a pair could be one text."""
     if isinstance(reward_model, VLMRewardModel):
         texts = as_read_by(reward_model.policy.config, [row["text"] for row in rows])
-        reward_model.processor.check_targets(rows)
+        reward_model.processor.check_rows(rows)
         reward_model.processor.check_completions([row | {"text": text} for row, text in zip(rows, texts, strict=True)])
         encoded, limit = reward_model.processor.tokenize_completions(texts), max_length or math.inf
     else:

@@ -32,7 +32,7 @@ class PolicyConfig(BaseConfig):
 
 
 class PolicyTrainer(BaseTrainer):
-    """Trains a `Policy`. Rows have `image` (a path), the prompt's parts, and as `text` any reference completion."""
+    """Trains a `Policy`. Rows have their images' paths, the prompt or its parts, and as `text` any reference."""
 
     caches_images = True
 
@@ -55,7 +55,7 @@ class PolicyTrainer(BaseTrainer):
         self.prompts = PromptEncoder(self.policy, processing_class, args.precision, self.caches_images)
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
-        processing_class.check_targets(rows)
+        processing_class.check_rows(rows)
         processing_class.check_completions(rows, completion_columns)
         processing_class.check_completions(list(self.eval_dataset or ()))
         self.prompts.prepare(rows)

@@ -144,7 +144,7 @@ def test_long_ocr_and_a_thin_picture_leave_the_target_whole(posts):
     assert "is rain" in processor.encoder_tokenizer.decode(inputs["encoder_input_ids"][0])
     assert logprobs(model, processor, [row]).isfinite().all()
     with pytest.raises(UserError, match="does not fit"):
-        processor.check_targets([row | {"target": "love " * 300}])
+        processor.check_rows([row | {"target": "love " * 300}])
 
 
 def test_text_that_spells_the_end_token_stays_text():

@@ -123,7 +123,7 @@ def test_a_long_prompt_loses_ocr_text_and_nothing_else(rows):
     assert 78 <= processor.count_tokens(processor.fitted_prompt(row)) <= 80
     processor.prompt_template = "Text: {ocr}\nMock {target}."
     assert processor.fitted_prompt(row).endswith("\nMock the rain.") and len(processor.fitted_prompt(row)) < 400
-    assert processor.overlong([row, row | {"target": "love " * 100}]) == [1]
+    assert list(processor.unfit([row, row | {"target": "love " * 100}])) == [1]
 
 
 def test_a_picture_is_one_tile_or_a_bounded_number_of_tokens(rows):
@@ -157,7 +157,7 @@ def test_the_resolution_is_saved_and_holds_in_plain_transformers(name, asked, to
     ours = policy.start(**type(processor).from_pretrained(tmp_path)([row]))[1].logits
     assert_close(ours, policy.stock(**inputs).logits[:, -1], atol=1e-4, rtol=0)
     words = [
-        each_processor.chat.encode_description("a dog")["opening"].tolist()
+        each_processor.image_tokens.of_description("a dog")["opening"].tolist()
         for each_processor in (processor, tiny_vlm(name)[1])
     ]
     assert words[0] == words[1]
@@ -166,7 +166,7 @@ def test_the_resolution_is_saved_and_holds_in_plain_transformers(name, asked, to
 def test_a_batch_of_descriptions_gives_a_trained_tower_gradients(rows):
     """Another process, whose batch has pictures, waits for them."""
     policy, processor = tiny_vlm(frozen=False)
-    prompt = processor.assemble(rows[:1], [processor.chat.encode_description("a dog")])
+    prompt = processor.assemble(rows[:1], [processor.image_tokens.of_description("a dog")])
     policy.train()(labels=processor.completion_labels(["Oh great."]), **prompt).loss.backward()
     assert all(weight.grad is not None for weight in policy.parameters())
     assert not any(weight.grad.any() for weight in policy.encoder.parameters())

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from visp_trl.data.controls import asked_labels
+from visp_trl.data.messages import is_chat
+from visp_trl.data.rows import images_of
 from visp_trl.models.pixels import PixelSpec
 from visp_trl.models.pretrained import config_from_dict, load_config, load_tokenizer, local_folder, saved_config
-from visp_trl.policies.interface import EncodedImage
+from visp_trl.policies.interface import EncodedImage, ImageView
 from visp_trl.policies.lengths import positions_of
 from visp_trl.policies.processor import PolicyProcessor, Rows, read_settings
 from visp_trl.policies.visp.encoders import encoder_tokenizer, reads_prompt
@@ -77,8 +79,16 @@ class VispProcessor(PolicyProcessor):
             encoder_max_length=self.encoder_max_length,
         )
 
+    @property
+    def sees_images(self) -> bool:
+        return self.pixels is not None
+
     def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         return {"pixel_values": self.pixels(row["image"]), **self._for_encoder(row)} if self.pixels else {}
+
+    def view_image(self, row: Mapping[str, Any]) -> ImageView:
+        height, width = self.preprocess_image(row)["pixel_values"].shape[-2:]
+        return ImageView(width, height)
 
     def image_key(self, row: Mapping[str, Any]) -> str:
         return digest(file_digest(row["image"]), [ids.tolist() for ids in self._for_encoder(row).values()])
@@ -88,7 +98,7 @@ class VispProcessor(PolicyProcessor):
 
     def assemble(self, rows: Rows, images: Sequence[EncodedImage]) -> dict[str, Any]:
         inputs = self.encode_prompts(rows)
-        if "states" in images[0]:
+        if images and "states" in images[0]:
             inputs["image_states"] = pad_sequence([image["states"].float() for image in images], batch_first=True)
         elif self.pixels:
             inputs["pixel_values"] = [image["pixel_values"] for image in images]
@@ -106,6 +116,18 @@ class VispProcessor(PolicyProcessor):
 
     def count_tokens(self, prompt: str) -> int:
         return len(self.tokenizer(_defused(self.tokenizer, prompt), verbose=False)["input_ids"])
+
+    def obstacle(self, row: Mapping[str, Any]) -> str | None:
+        roles, pictures = [turn["role"] for turn in row["prompt"]] if is_chat(row) else [], len(images_of(row))
+        if self.system_prompt or "system" in roles:
+            lacking = "a system prompt, and ViSP reads none"
+        elif len(roles) > 1:
+            lacking = "earlier turns, and ViSP reads one"
+        elif self.sees_images and pictures != 1:
+            lacking = f"{pictures or 'no'} pictures, and ViSP needs exactly one"
+        else:
+            return None
+        return f"it has {lacking}. Train a chat model, with --policy_model"
 
     def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         plain = [_defused(self.tokenizer, text) for text in texts]

@@ -1,7 +1,8 @@
-"""A vision-language model as a policy."""
+"""A chat model as a policy: a vision-language model, or a text-only one."""
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,21 +13,28 @@ from transformers import DynamicCache
 
 from visp_trl.engine.batch import gather
 from visp_trl.engine.decoding import share_cache
-from visp_trl.engine.images import ImageFeatures
+from visp_trl.engine.images import Features, ImageFeatures
 from visp_trl.engine.sharing import encode_images, share_prompts
 from visp_trl.errors import UserError
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.kernels import tune_encoder, without_cudnn_plans
 from visp_trl.models.pretrained import load_config, local_folder, locate, pinned, public_name, saved_config
-from visp_trl.policies.distribution import Targets, projected_logprobs
+from visp_trl.policies.distribution import PackedTargets, Targets, projected_logprobs, token_logprobs
 from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
-from visp_trl.policies.vlm.chat import ChatPrompt
-from visp_trl.policies.vlm.weights import encoder_names, is_quantised, load_stock, saved_value_head
+from visp_trl.policies.vlm.weights import encoder_names, is_quantised, load_stock, saved_value_head, sees_images
 
 _REMEMBERED_BYTES = 2**27  # of image features, beside those that a run keeps on disk
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+@dataclass
+class ChatPrompt:
+    """One row's whole prompt. It stays on the host, where the model lays out its tokens."""
+
+    ids: Tensor
+    images: list[EncodedImage]
 
 
 class VLMPolicy(Policy):
@@ -42,7 +50,8 @@ class VLMPolicy(Policy):
         vars(self)["stock"] = stock  # not as a submodule, which would name every weight twice
         self.model, self.lm_head, self.value_head = stock.model, stock.lm_head, None
         share_prompts(stock, image_cache_bytes=_REMEMBERED_BYTES, share_dropout=True, quiet=True)
-        tune_encoder(stock.config.vision_config)
+        if sees_images(stock.config):
+            tune_encoder(stock.config.vision_config)
         self.token_types = [name for name in _TOKEN_TYPES if name in inspect.signature(self.model.forward).parameters]
         self.config.value_head, self.origin = False, {}
         self.eval()
@@ -71,7 +80,8 @@ class VLMPolicy(Policy):
         config = stock.config
         config.sources = {"policy_model": public_name(name)}
         saved = getattr(config, "freeze_image_encoder", True)
-        config.freeze_image_encoder = saved if freeze_image_encoder is None else freeze_image_encoder
+        is_open = freeze_image_encoder is not None and sees_images(config)
+        config.freeze_image_encoder = freeze_image_encoder if is_open else saved
         policy = cls(stock)
         policy.origin = {"policy_model": pinned(name)} | ({"quantization": "4bit"} if load_in_4bit else {})
         return policy
@@ -98,14 +108,16 @@ class VLMPolicy(Policy):
     @classmethod
     def under_adapter(cls, folder: Path, precision: str, device: torch.device | None = None) -> Self:
         """The policy that a saved adapter was trained on."""
-        base, frozen = adapter_base(folder), load_config(str(folder)).freeze_image_encoder
-        return cls.from_base(
+        base, config = adapter_base(folder), load_config(str(folder))
+        policy = cls.from_base(
             base["policy_model"],
-            freeze_image_encoder=frozen,
+            freeze_image_encoder=config.freeze_image_encoder,
             precision=precision,
             load_in_4bit="quantization" in base,
             device=device,
         )
+        policy.config.update({name: value for name, value in vars(config).items() if name.endswith("grid_pinpoints")})
+        return policy
 
     def save_pretrained(self, save_directory: str | Path) -> None:
         self.config.use_cache = self.config.get_text_config().use_cache = True  # `Trainer` turns it off
@@ -145,7 +157,7 @@ class VLMPolicy(Policy):
             raise UserError(f"The model has {positions} positions. Lower --max_prompt_length or --max_new_tokens.")
 
     def check_precision(self, precision: str) -> None:
-        if precision == "fp16" and self.config.model_type == "gemma3":
+        if precision == "fp16" and self.config.model_type.startswith("gemma3"):
             raise UserError(
                 f"A {self.config.model_type} model overflows in fp16. Use --mixed_precision bf16, or `no` on a GPU "
                 "that lacks bf16."
@@ -161,11 +173,8 @@ class VLMPolicy(Policy):
         return fields | {"base_model_name_or_path": locate(name)}
 
     def frozen_encoder(self) -> FrozenEncoder | None:
-        return (
-            FrozenEncoder(self.encoder, self.config.model_type, batched=False)
-            if self.config.freeze_image_encoder
-            else None
-        )
+        is_frozen = self.config.freeze_image_encoder and sees_images(self.config)
+        return FrozenEncoder(self.encoder, self.config.model_type, batched=False) if is_frozen else None
 
     def encode_images(self, images: Sequence[EncodedImage]) -> list[EncodedImage]:
         """`states` are (layers, tokens, width): for the decoder's input, and for each later layer that is fed."""
@@ -173,17 +182,32 @@ class VLMPolicy(Policy):
         for image in images:
             inputs = {name: tensor.to(self.device) for name, tensor in image.items() if name in taken}
             with without_cudnn_plans():
-                (features,) = encode_images(self.model, inputs)
+                crops = encode_images(self.model, inputs)
             kept = {name: tensor for name, tensor in image.items() if "pixel" not in name}
-            encoded.append(kept | {"states": torch.stack(features)})
+            encoded.append(kept | {"states": torch.cat([torch.stack(layers) for layers in crops], dim=1)})
         return encoded
 
     def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
         scored = []
         for group, states in zip(groups, self.completion_states(groups, **prompt), strict=True):
-            logprobs = projected_logprobs(states, self.lm_head.weight, self.lm_head.bias, group.packed())
+            logprobs = self.logprobs(states, group.packed())
             scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask)))
         return scored
+
+    def logits(self, states: Tensor) -> Tensor:
+        """The logits for the decoder's last states. Granite and Cohere scale them, and Gemma 2 caps them."""
+        logits, cap = self.lm_head(self._scaled(states)), getattr(self.config, "final_logit_softcapping", None)
+        return cap * torch.tanh(logits / cap) if cap else logits
+
+    def logprobs(self, states: Tensor, targets: PackedTargets) -> Tensor:
+        """The (tokens,) log-probabilities of the targets, from the (tokens, width) states that predict them."""
+        if getattr(self.config, "final_logit_softcapping", None):
+            return token_logprobs(self.logits(states), targets)
+        return projected_logprobs(self._scaled(states), self.lm_head.weight, self.lm_head.bias, targets)
+
+    def _scaled(self, states: Tensor) -> Tensor:
+        scale = getattr(self.config, "logit_scale", 1) / getattr(self.config, "logits_scaling", 1)
+        return states if scale == 1 else states * scale
 
     def completion_states(
         self, groups: Sequence[Targets], also_of_layer: int | None = None, **prompt: Any
@@ -232,7 +256,7 @@ class VLMPolicy(Policy):
         states = self.model(**inputs, position_ids=positions, cache=cache, use_cache=True).last_hidden_state[:, -1]
         share_cache(cache)
         next_positions = is_real.sum(1, keepdim=True) + (self.model.rope_deltas if has_grid else 0)
-        return _CacheStepper(self, cache, is_real, next_positions), Step(self.lm_head(states), states)
+        return _CacheStepper(self, cache, is_real, next_positions), Step(self.logits(states), states)
 
     def _inputs(
         self, rows: list[Tensor], padding_side: str, chats: Sequence[ChatPrompt], owners: Sequence[int]
@@ -240,18 +264,21 @@ class VLMPolicy(Policy):
         """The stock model's inputs for rows of token ids, each of which starts with the prompt `chats[owner]`."""
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=padding_side).to(self.device)
         inputs: dict[str, Any] = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
-        inputs |= dict.fromkeys(self.token_types, (ids == self.config.image_token_id).long())
-        images = [chat.image if "states" in chat.image else self.encode_images([chat.image])[0] for chat in chats]
-        features = [tuple(image["states"].to(self.device)) for image in images]
-        if seeing := [owner for owner in owners if features[owner]]:  # a description has no features
-            inputs["mm_encoder_outputs"] = {
-                "image": ImageFeatures.of(self.model, [features[owner] for owner in seeing])
-            }
-            if "image_grid_thw" in images[seeing[0]]:
-                inputs["image_grid_thw"] = torch.cat([images[owner]["image_grid_thw"] for owner in seeing]).to(
-                    self.device
-                )
+        inputs |= {name: (ids == self.config.image_token_id).long() for name in self.token_types}
+        features = [[crop for image in chat.images for crop in self._features(image)] for chat in chats]
+        if shown := [crop for owner in owners for crop in features[owner]]:
+            inputs["mm_encoder_outputs"] = {"image": ImageFeatures.of(self.model, shown)}
+        images = [image for owner in owners for image in chats[owner].images]
+        if grids := [image["image_grid_thw"] for image in images if "image_grid_thw" in image]:
+            inputs["image_grid_thw"] = torch.cat(grids).to(self.device)
         return inputs
+
+    def _features(self, image: EncodedImage) -> list[Features]:
+        """An image's features: none for a description, and apart for each of Gemma's crops."""
+        states = (image if "states" in image else self.encode_images([image])[0])["states"].to(self.device)
+        if not len(states):
+            return []
+        return [tuple(crop) for crop in states.split(getattr(self.config, "mm_tokens_per_image", states.shape[1]), 1)]
 
 
 class _CacheStepper:
@@ -269,9 +296,10 @@ class _CacheStepper:
         inputs = {"input_ids": tokens[:, None], "attention_mask": self.is_real, "position_ids": self.positions}
         states = self.policy.decoder(**inputs, cache=self.cache, use_cache=True).last_hidden_state[:, 0]
         self.positions = self.positions + 1
-        return Step(self.policy.lm_head(states), states)
+        return Step(self.policy.logits(states), states)
 
 
 def describe(config: Any) -> str:
     state = "frozen" if config.freeze_image_encoder else "trained"
-    return f"{config.sources['policy_model']} ({config.model_type}), with its image tower {state}"
+    sight = f"with its image tower {state}" if sees_images(config) else "which reads text alone"
+    return f"{config.sources['policy_model']} ({config.model_type}), {sight}"

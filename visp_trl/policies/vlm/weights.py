@@ -1,4 +1,4 @@
-"""Load a vision-language model as its own stock class."""
+"""Load a vision-language or text-only model as its own stock class."""
 
 import copy
 from importlib.util import find_spec
@@ -8,24 +8,28 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from safetensors import safe_open
-from transformers import AutoModel, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from visp_trl.engine.families import IMAGE_LAYOUTS
+from visp_trl.engine.families import DECODERS, IMAGE_LAYOUTS
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import adapted_model, load_config, load_weights, local_folder
 from visp_trl.policies.lora import adapter_base, is_adapter
 from visp_trl.policies.vlm.adapters import merged_into
 from visp_trl.runtime import DTYPES
 
+TEXT_ONLY = sorted(kind for kind in DECODERS if "_vl" not in kind)
+"""The model types that have no vision encoder."""
+
 
 def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.device | None) -> Any:
     """Load a model, or an adapter merged into its base, in `precision` or in 4 bits."""
     config = load_config(name)
-    if config.model_type not in IMAGE_LAYOUTS:
+    if config.model_type not in (*IMAGE_LAYOUTS, *TEXT_ONLY):
         raise UserError(
-            f"`{name}` is a {config.model_type} model, which cannot be the --policy_model. "
-            f"Choose a SmolVLM, a Qwen-VL, a Gemma 3 or a LLaVA: {', '.join(IMAGE_LAYOUTS)}."
+            f"`{name}` is a {config.model_type} model, which cannot be the --policy_model. Choose a vision-language "
+            f"model ({', '.join(IMAGE_LAYOUTS)}) or a text-only one ({', '.join(TEXT_ONLY)})."
         )
+    model_class = stock_class(config)
     if base := adapted_model(name):
         if load_in_4bit:
             raise UserError(f"`{name}` is an adapter, which --load_in_4bit would round away. Drop that flag.")
@@ -37,7 +41,7 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
         and not is_quantised(config)
         and getattr(config, "holds_merged_adapter", False)
     ):
-        return _in_bf16(load_weights(AutoModelForImageTextToText, name))
+        return _in_bf16(load_weights(model_class, name))
     options: dict[str, Any] = {"dtype": DTYPES[precision]}
     if is_quantised(config):
         _check_published_quantisation(config.quantization_config, name, load_in_4bit)
@@ -52,7 +56,7 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
         options["quantization_config"] = BitsAndBytesConfig(
             **four_bits(config), bnb_4bit_compute_dtype=DTYPES[precision]
         )
-    model = load_weights(AutoModelForImageTextToText, name, **options)
+    model = load_weights(model_class, name, **options)
     if not model.lm_head.weight.is_floating_point():
         raise UserError(f"`{name}` has a quantised `lm_head`. Give its unquantised version, with --load_in_4bit.")
     for layer in model.modules():
@@ -62,6 +66,15 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
     return model
 
 
+def sees_images(config: Any) -> bool:
+    return config.model_type in IMAGE_LAYOUTS
+
+
+def stock_class(config: Any) -> Any:
+    """The class of Transformers' that loads such a model."""
+    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+
+
 def is_quantised(config: Any) -> bool:
     """Whether the model was published in fewer bits, or has been loaded so."""
     return bool(getattr(config, "quantization_config", None))
@@ -69,7 +82,8 @@ def is_quantised(config: Any) -> bool:
 
 def encoder_names(model: Any) -> list[str]:
     """The parts of a stock model, below its head, that turn an image into the decoder's inputs."""
-    return [name for name, part in model.named_children() if part is not model.get_decoder()]
+    parts = model.named_children() if sees_images(model.config) else ()
+    return [name for name, part in parts if part is not model.get_decoder()]
 
 
 def four_bits(config: Any) -> dict[str, Any]:
