@@ -32,7 +32,7 @@ def as_source(data: Any) -> Any:
             raise UserError(f"The data set cannot be read: {first_line(error)}") from None
         (saved / IMAGE_ROOT).write_text(str(Path.cwd()), encoding="utf-8")
         # By content: the library's own fingerprint misses a change in what a mapped function reads.
-        files = [file for file in sorted(saved.rglob("*")) if file.suffix in (".arrow", ".txt")]
+        files = [file for file in sorted(saved.rglob("*")) if file.is_file() and file.name != "state.json"]
         folder = cache_dir("datasets") / digest([(file.relative_to(saved), file_digest(file)) for file in files])
         try:
             saved.rename(folder)
