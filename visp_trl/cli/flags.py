@@ -61,6 +61,7 @@ def add_table(parser: ArgumentParser) -> None:
     add_list(parser, "--columns", "OURS=YOURS", help="Map column names.")
     meaning = "Leave out, and list, the rows that cannot be used."
     parser.add_argument("--skip_bad_rows", action="store_true", help=meaning)
+    parser.add_argument("--fetch_images", action="store_true", help="Download the images that the table gives as URLs.")
 
 
 def add_overwrite(parser: ArgumentParser) -> None:

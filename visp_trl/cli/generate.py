@@ -14,7 +14,7 @@ from visp_trl.settings.schema import PARTS
 
 logger = logging.getLogger(__name__)
 
-_TABLE_FLAGS = ("output", "overwrite", "split", "columns", "skip_bad_rows")
+_TABLE_FLAGS = ("output", "overwrite", "split", "columns", "skip_bad_rows", "fetch_images")
 _REQUEST_FLAGS = ("image", "prompt", "messages", "target", "field", *PARTS)
 
 

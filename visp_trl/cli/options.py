@@ -36,7 +36,7 @@ def refuse_flags(arguments: Namespace, names: Iterable[str], why: str) -> None:
 
 
 def table_options(arguments: Namespace) -> dict[str, Any]:
-    return {"columns": column_map(arguments.columns), "skip_bad_rows": arguments.skip_bad_rows}
+    return {"columns": column_map(arguments.columns), **given_flags(arguments, ["skip_bad_rows", "fetch_images"])}
 
 
 def chosen_extractors(arguments: Namespace) -> dict[str, str]:

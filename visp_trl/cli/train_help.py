@@ -32,12 +32,13 @@ _COMMON = {
         "--seed N": "Seeds splits, weights, batches and samples.",
     },
     "data and prompt": {
-        "--data PATH": "A table of image and, if you have them, target and text; a folder of tables or of photos; "
+        "--data PATH": "A table of chats, or of image and any other columns; a folder of tables or of photos; "
         "or a Hub data set. By default the demo set.",
         "--columns OURS=YOURS": "Your table's names for our columns.",
         "--skip_bad_rows": "Leave out, and list, the rows that cannot be used.",
-        "--task NAME": "sarcasm, custom or an added task. By default the prompt decides.",
-        "--prompt_template TEXT": "The prompt, with columns in braces. By default it asks for sarcasm about {target}.",
+        "--task NAME": "sarcasm, custom, chat or an added task. By default the prompt decides.",
+        "--prompt_template TEXT": "The prompt, with columns in braces. By default the table's own, else sarcasm's.",
+        "--system_prompt TEXT": "A system message for every row that has none of its own.",
     },
     "model": {
         "--policy_model NAME": "A vision-language model, in place of ViLT and BART.",

@@ -34,7 +34,7 @@ class RewardMetrics:
         if not rewards:
             return None
         columns = {reward.name: _answers(held_out_columns(reward, processor, rows), rows) for reward in rewards.rewards}
-        return cls(rewards, columns, processor.prompt, processor) if any(columns.values()) else None
+        return cls(rewards, columns, processor.reward_prompt, processor) if any(columns.values()) else None
 
     @classmethod
     def of_files(

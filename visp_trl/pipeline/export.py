@@ -10,7 +10,8 @@ import torch
 
 from visp_trl import launch
 from visp_trl.context.specs import check_usable, shareable
-from visp_trl.data.rows import Row
+from visp_trl.data.messages import request_of
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.tables.cells import as_text
 from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
@@ -149,11 +150,13 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
     row = next(split[0] for name in ("test", "validation", "train") if len(split := inputs.splits[name]))
     if settings.data is None and brings_rows(settings):  # it has only descriptions
         row = row | {"image": str(files("sklearn.datasets.images") / "china.jpg"), "target": None}
-    words = ["visp", "generate", "--model", str(model), "--image", row["image"]]
+    words = ["visp", "generate", "--model", str(model), *(["--image", *images_of(row)] if images_of(row) else [])]
     if row.get("target") and "target" in known_columns(processor):
         words += _flag("--target", row["target"])
     for name in processor.prompt_columns:
-        if name != "target" and name in row:
+        if name == "prompt":
+            words += _flag("--prompt", as_text(request_of(row)))
+        elif name != "target" and name in row:
             cell = ", ".join(map(str, row[name])) if isinstance(row[name], list) else row[name]
             words += _flag("--field", f"{name}={cell}")
     for part, spec in processor.extractors.items():

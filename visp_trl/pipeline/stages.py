@@ -160,7 +160,7 @@ def _with_controls(rows: list[Row], run: Run) -> list[Row]:
     if "strength" in processor.controls and settings.reward:
         texts = [row["text"] for row in rows]
         ids = processor.tokenize_completions(texts)
-        prompts = [processor.prompt(row) for row in rows]
+        prompts = [processor.reward_prompt(row) for row in rows]
         first = rewards_of_run(run.inputs.specs.reward[:1], settings)
         rows = with_strengths(rows, first.score(rows, prompts, texts, ids).total)
     return with_lengths(rows, settings.seed) if "length" in processor.controls else rows

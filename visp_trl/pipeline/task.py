@@ -44,8 +44,9 @@ def with_table_prompts(rows: Sequence[Row], settings: Settings, task: Task) -> t
     """Give a run with no template its table's own prompts, if there are any. Takes what `with_task` returns."""
     is_added_task = task.name not in (DEFAULT_TASK, Task.name, Chat.name)
     so_far = settings_so_far(settings)
-    predates_prompts = bool(so_far) and "system_prompt" not in so_far  # such a run goes on as it began
-    if not has_prompts(rows) or is_added_task or predates_prompts:
+    # Earlier releases ignored a `prompt` column, and a run of theirs goes on as it began.
+    began_without = bool(so_far) and OWN_PROMPT not in (so_far.get("prompt_template") or "")
+    if not has_prompts(rows) or is_added_task or began_without:
         return settings, task
     if settings.prompt_template is None and not settings.sft_model:
         name = settings.task or (Chat.name if is_chat(rows[0]) else None)

@@ -8,12 +8,13 @@ import torch
 
 from visp_trl.data.examples import read_examples
 from visp_trl.data.leaks.provenance import Provenance
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import Row, images_of
 from visp_trl.data.tables.sources import table_files
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.evaluation.scorers import load_detector
+from visp_trl.generation.completions import with_own_prompt
 from visp_trl.generation.saved_model import SavedModel
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.jobs.outputs import check_outputs
@@ -41,6 +42,7 @@ class EvaluationData:
         columns: The table's names for our columns.
         skip_bad_rows: Leave out the rows that cannot be used, where they would be an error.
         optional_target: Keep the rows whose target is blank.
+        fetch_images: Fetch the images that the table gives as URLs.
     """
 
     source: str
@@ -49,6 +51,7 @@ class EvaluationData:
     columns: Mapping[str, str] = field(default_factory=dict)
     skip_bad_rows: bool = False
     optional_target: bool = False
+    fetch_images: bool = False
 
     def read(self, outputs: Sequence[Path], files: Sequence[Path] = (), model: SavedModel | None = None) -> list[Row]:
         """Read the rows, and refuse `outputs` that would replace the table, its images or the prediction `files`."""
@@ -60,9 +63,11 @@ class EvaluationData:
             optional_target=self.optional_target or bool(model and not model.processor.needs_target),
             columns=self.columns,
             skip_bad_rows=self.skip_bad_rows,
+            fetch_images=self.fetch_images,
+            any_images=not model or model.processor.reads_descriptions,
         )
-        check_outputs(outputs, inputs=[row["image"] for row in rows])
-        return rows
+        check_outputs(outputs, inputs=[path for row in rows for path in images_of(row)])
+        return [with_own_prompt(row, model.processor) for row in rows] if model else rows
 
     def with_predictions(self, rows: list[Row], files: Sequence[Path]) -> tuple[ScoredRows, dict[str, list[str]]]:
         """Select the rows to score, and read each file's completions for them."""

@@ -308,5 +308,8 @@ def _rewards(
     generator: SarcasmGenerator, reward: WeightedSum, rows: Sequence[Row], texts: list[str]
 ) -> list[float | None]:
     """Each text's reward beside its row's true image."""
-    prompts, ids = [generator.processor.prompt(row) for row in rows], generator.processor.tokenize_completions(texts)
+    prompts, ids = (
+        [generator.processor.reward_prompt(row) for row in rows],
+        generator.processor.tokenize_completions(texts),
+    )
     return [or_none(score) for score in reward.score(rows, prompts, texts, ids).total]

@@ -67,7 +67,7 @@ def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]
     trial = [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
     shown = [_with_only(row, columns) for row in trial] if columns else trial
     texts = [row.get("text") or _SAMPLE_COMPLETION for row in trial]
-    rewards.score(shown, [processor.prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
+    rewards.score(shown, [processor.reward_prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
 
 
 def tokens_for_rewards(texts: Sequence[str], processor: PolicyProcessor | None) -> list[list[int]]:

@@ -88,10 +88,10 @@ def score_table(
             print(json_lines(lines(part)), end="", flush=True)
 
 
-def _prompts(rows: Sequence[Row], processor: PolicyProcessor) -> list[str]:
+def _prompts(rows: Sequence[Row], processor: PolicyProcessor) -> list[str | list[Message]]:
     """Each row's prompt, which is empty if the row lacks a part of it."""
     needed = [*processor.prompt_columns, *(["target"] if processor.needs_target else [])]
-    return [processor.prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
+    return [processor.reward_prompt(row) if all(row.get(name) is not None for name in needed) else "" for row in rows]
 
 
 def _prompt_without_model(row: Row) -> str | list[Message]:

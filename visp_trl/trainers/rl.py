@@ -162,7 +162,9 @@ class PPOTrainer(PolicyTrainer):
         ids, k = sampled.token_lists(), reference.shape[1]
         texts = processor.decode(ids)
         if samples and self.reward:
-            scores = self.reward.score(rows, list(map(processor.prompt, rows)), texts, ids, trainer_state=self.state)
+            scores = self.reward.score(
+                rows, list(map(processor.reward_prompt, rows)), texts, ids, trainer_state=self.state
+            )
         else:
             scores = Scores([1.0, 0.0] * len(rows), {})
         rewards = sampled.logprobs.new_tensor(scores.total).view(len(rows), k)

@@ -1,0 +1,82 @@
+"""A run on a table with its own prompts: its task, its template, and a whole run from Python."""
+
+import json
+
+import pytest
+from datasets import Dataset
+from files import picture, read_lines
+from PIL import Image
+from smoke_runs import FAST_METRICS
+
+from visp_trl import UserError, load_settings, train
+from visp_trl.pipeline.task import with_table_prompts, with_task
+
+TURNS = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+
+
+def fitted(prompt, tmp_path, **flags):
+    settings = load_settings("vlm", output_dir=tmp_path / "run", **flags)
+    return with_table_prompts([{"prompt": prompt}], *with_task(settings))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "flags", "template", "task"),
+    [
+        ("Why?", {}, "{prompt}", "custom"),
+        (TURNS, {}, "{prompt}", "chat"),
+        (TURNS, {"task": "sarcasm"}, "{prompt}", "sarcasm"),
+        (TURNS, {"prompt_template": "{Prompt} In a word."}, "{prompt} In a word.", "custom"),
+        (TURNS, {"prompt_template": "{prompt} In a word.", "task": "chat"}, "{prompt} In a word.", "chat"),
+    ],
+)
+def test_a_table_with_prompts_never_gets_the_papers(tmp_path, prompt, flags, template, task):
+    settings, chosen = fitted(prompt, tmp_path, **flags)
+    assert (settings.prompt_template, chosen.name, settings.written_set) == (template, task, "none")
+
+
+def test_a_template_or_a_system_prompt_that_the_rows_leave_no_place_for_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"has no \{prompt\}"):
+        fitted("Why?", tmp_path, prompt_template="Answer in a word.")
+    with pytest.raises(UserError, match="--system_prompt would have no effect"):
+        fitted(TURNS, tmp_path, system_prompt="Be kind.")
+
+
+@pytest.mark.slow
+def test_a_data_set_of_chats_trains_on_a_function_and_every_command_reads_it(tmp_path, visp, capsys):
+    seen = []
+
+    def is_right(prompts, completions, answer, **_):
+        seen.append((prompts[0][0]["role"], completions[0][0]["role"]))
+        return [
+            len(turns[0]["content"]) % 7 + (turns[0]["content"] == right)
+            for turns, right in zip(completions, answer, strict=True)
+        ]
+
+    def row(at):
+        images = [
+            Image.open(tmp_path / picture(tmp_path / f"{at}-{n}.png", 10 * at + n, size=32)) for n in range(at % 3)
+        ]
+        turns = [{"role": "user", "content": f"What is {at}?"}, {"role": "assistant", "content": "this"}]
+        return {"messages": turns, "images": images, "answer": "this", "split": "train" if at < 6 else "test"}
+
+    def settings(config, **flags):
+        return load_settings(config, output_dir=tmp_path / "run", **flags)
+
+    flags = {"policy_model": "tiny:smolvlm", "algorithm": "grpo", "system_prompt": "Be brief.", "use_cpu": True}
+    flags |= {"sft_max_steps": 1, "ppo_max_steps": 1, "threads": 1, "skip_metrics": FAST_METRICS[1:]}
+    model = train(settings("smoke", data=Dataset.from_list(list(map(row, range(9)))), reward=[is_right], **flags))
+    assert set(seen) == {("system", "assistant")}
+
+    stored = settings(tmp_path / "run" / "config.yaml")
+    assert (stored.task, stored.reward, stored.from_recipe) == ("chat", [], ["is_right"])
+    with pytest.raises(UserError, match="is_right"):
+        train(stored)
+    assert train(settings(tmp_path / "run" / "config.yaml", reward=is_right)) == model
+
+    visp("generate", "--model", model, "--data", stored.data, "--output", tmp_path / "out.jsonl")
+    assert len(read_lines(tmp_path / "out.jsonl")) == 9
+    (tmp_path / "turns.py").write_text("def reward(prompts, **_):\n    return list(map(len, prompts))\n")
+    for more, turns in ([], 1), (["--model", model], 2):
+        printed = visp("score", "--data", stored.data, "--reward", tmp_path / "turns.py", *more).out
+        assert [json.loads(line)["score"] for line in printed.splitlines()] == [turns] * 9
+    visp("evaluate", "--model", model, "--data", stored.data, "--output_dir", tmp_path / "report", *FAST_METRICS)
