@@ -21,6 +21,7 @@ from visp_trl.pipeline import idle_settings, task
 from visp_trl.pipeline.policies import check_policy, starting_policy, with_kept_filter
 from visp_trl.pipeline.rewards import RewardStage, check_given_models, load_reward_stage
 from visp_trl.pipeline.run_record import recorded_content
+from visp_trl.policies.image_views import log_shrinking
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_metric_models
 from visp_trl.reports.scored_rows import report_columns
@@ -131,6 +132,7 @@ def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Setti
     processor.check_completions([row for row in rows if row["split"] != "test"], trained_columns)
     if brings_rows(settings) and not processor.reads_descriptions:
         raise UserError(task.NEEDS_A_VLM)
+    log_shrinking(processor, rows)
 
 
 def _choose_extractors(settings: Settings, processor: PolicyProcessor, rows: Sequence[Row]) -> dict[str, str]:

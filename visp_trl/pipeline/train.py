@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from visp_trl import launch
-from visp_trl.data.rows import Row
+from visp_trl.data.messages import text_of
+from visp_trl.data.rows import Row, images_of
 from visp_trl.jobs.disk_space import rows_per_step, steps_in
 from visp_trl.migrations.formats import omits_recipe
 from visp_trl.pipeline import run_folder
@@ -16,6 +17,7 @@ from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
 from visp_trl.pipeline.run_record import with_recorded_recipe
 from visp_trl.pipeline.stages import ROW_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
 from visp_trl.pipeline.task import learns_from_pairs
+from visp_trl.policies.image_views import describe_view
 from visp_trl.scoring.reward import TrainingTime
 from visp_trl.settings.schema import Settings, Stage
 
@@ -117,7 +119,11 @@ def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
 
 
 def _first_prompt(inputs: Inputs, row: Row) -> list[str]:
-    lines = [f"The prompt of post {row['id']}, with the picture {row['image']}:", inputs.processor.fitted_prompt(row)]
-    if controls := " and ".join(inputs.processor.controls):
+    processor, messages = inputs.processor, inputs.processor.messages(row)
+    images = images_of(row)
+    lines = [f"The prompt of post {row['id']}{', with the picture ' * bool(images)}{' and '.join(images)}:"]
+    lines += [f"{turn['role']}: " * (len(messages) > 1) + text_of([turn]) for turn in messages]
+    lines += [f"Its picture is {describe_view(processor, shown)[1]}." for shown in processor.by_image([row])]
+    if controls := " and ".join(processor.controls):
         lines.append(f"(In training, a label for {controls} may join it.)")
     return lines
