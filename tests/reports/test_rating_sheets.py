@@ -27,7 +27,7 @@ def command(posts, tmp_path):
 def filled(folder, path, low, high):
     book = load_workbook(folder / "sheet.xlsx")
     for row in book.active.iter_rows(min_row=3):
-        for cell in row[4:]:
+        for cell in row[4:9]:
             cell.value = low if row[3].value == FORMULA else high
     book.save(path)
     return path
@@ -53,6 +53,7 @@ def test_the_sheet_is_blind_shuffled_and_text(visp, refused, command, tmp_path):
     assert {row[3].data_type for row in rows} == {"s"}
     order = [row[3].value == FORMULA for row in rows]
     assert sum(order) == 6 and order not in ([True, False] * 6, sorted(order), sorted(order, reverse=True))
+    assert [row[1].value for row in rows] == sorted([*range(1, 7)] * 2)  # a picture's comments stand together
     assert not {"formula", "copy", "references"} & {cell.value for row in sheet for cell in row}
     assert "may hold" in refused(*command)
 
@@ -80,7 +81,7 @@ def test_systems_are_shown_in_one_spelling_and_a_post_needs_no_target(posts, tmp
     systems = {"natural": ["It\u2019s great, isn't it."], "tokenised": ["it 's great , is n't it"]}
     assert write_sheet(systems, [{"id": "1", "image": posts[0]["image"]}], 1, 0, tmp_path) == 1
     header, row = load_workbook(tmp_path / "sheet.xlsx").active.iter_rows(min_row=2, values_only=True)
-    assert (header[-1], *row[2:4]) == ("fits_picture", "(none)", "it's great, isn't it")
+    assert (*header[-3:], *row[2:4]) == ("fits_picture", "own_joke", "rank", "(none)", "it's great, isn't it")
 
 
 def test_good_is_all_four_for_one_rater_and_agreement_allows_for_chance(tmp_path):
@@ -99,3 +100,27 @@ def test_good_is_all_four_for_one_rater_and_agreement_allows_for_chance(tmp_path
     assert agreement["on"]["good"] == {"items": 8, "share": 0.75, "kappa": 0.5}
     assert agreement["on"]["fluent"] == {"items": 8, "share": 1, "kappa": None}
     assert "+75 (+50 to +100) points  a - b" in ratings_summary(report)
+    assert report["sharp"] is report["preferred"] is None  # a sheet of four marks
+
+
+def test_sharp_needs_all_five_and_a_ranking_gives_preferences(tmp_path):
+    items = {f"{name}{n}": {"id": str(n), "systems": [name]} for n in range(3) for name in "ab"}
+    items["both"] = {"id": "3", "systems": ["a", "b"]}
+    (tmp_path / "key.json").write_text(json.dumps({"format_version": 1, "systems": ["a", "b"], "items": items}))
+
+    def sheet(name, fits, jokes, ranks):
+        lines = [f"{item},5,4,4,{','.join(cells)}" for item, *cells in zip(items, fits, jokes, ranks, strict=True)]
+        (tmp_path / name).write_text("\n".join(["item,fluent,on_target,sarcastic,fits_picture,Own joke,Rank", *lines]))
+        return tmp_path / name
+
+    first = sheet("first.csv", "5555355", "5342551", "1212111")
+    second = sheet("second.csv", "5555355", "5332551", "21 1   ")  # its one whole ranking is of the first picture
+    report = import_ratings(tmp_path, [first, second])
+    assert [report["good"]["systems"][name]["mean"] for name in "ab"] == [0.75, 1]
+    assert [report["sharp"]["systems"][name]["mean"] for name in "ab"] == [(1 + 0.5) / 4, 1 / 4]
+    shares = report["preferred"]["shares"]
+    assert (shares["a"]["b"]["mean"], shares["b"]["a"]["mean"]) == ((0.5 + 1 + 0.5 + 0.5) / 4, 0.375)
+    assert shares["a"]["b"]["interval"] == pytest.approx([0.2194, 0.9081], abs=1e-4)
+    assert "62% (22% to 91%)  a to b" in ratings_summary(report)
+    with pytest.raises(UserError, match="`rank` is '5', not a whole number from 1 to 2"):
+        import_ratings(tmp_path, [sheet("marked.csv", "5" * 7, "5" * 7, "5111111")])

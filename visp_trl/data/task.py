@@ -33,6 +33,19 @@ class Term(NamedTuple):
     name: str
     meaning: str
     better: int
+    is_goal: bool = True
+    """Whether a task's own metric counts in the verdict and heads the summary. Otherwise it is only listed."""
+
+
+class RatingMarks(NamedTuple):
+    """What the raters of a sheet mark from 1 to 5, by the titles of its columns."""
+
+    good: tuple[str, ...]
+    """A completion is good if it passes on all of these."""
+    sharp: tuple[str, ...] = ()
+    """It is sharp if it is good, and passes on these too."""
+    explanation: str = ""
+    """What the sheet says of those that do not explain themselves."""
 
 
 class Metric(NamedTuple):
@@ -98,6 +111,7 @@ class Task:
 
     A metric with no entry is left out of the verdict and the summary.
     """
+    rating_marks: ClassVar[RatingMarks] = RatingMarks(("fluent", "helpful", "fits_picture"))
     judged_quality: ClassVar[str] = "its class"
     """What a report says that a classifier given as `--judge` measures."""
     no_judge_advice: ClassVar[str] = "Pass --judge llm_judge:MODEL, or a text classifier, that had no part in training."
@@ -141,6 +155,14 @@ class Task:
         """
         return {}
 
+    def copying_metrics(self, training: Sequence[Row]) -> dict[str, Metric]:
+        """The metrics that compare completions with those of the training rows, by their keys in the report.
+
+        Args:
+            training: The training rows. There may be none.
+        """
+        return {}
+
     def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
         """The trivial baselines that a report has beside the shared ones. An override drops `fixed` unless it adds it.
 
@@ -152,6 +174,15 @@ class Task:
             By each baseline's name, one completion for each of `rows`.
         """
         return {"fixed": [self.fixed_sentence] * len(rows)}
+
+    def sheet_baselines(self, systems: Mapping[str, Sequence[str]], seed: int) -> dict[str, list[str]]:
+        """The baselines that raters see among the systems, by name, each with one completion for each row.
+
+        Args:
+            systems: Each system's completions, which a baseline may be made from.
+            seed: Of any draw.
+        """
+        return {}
 
     def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
         """Signs that a system has gamed the task's metrics, each as a clause for the report.

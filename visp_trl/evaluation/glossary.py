@@ -54,8 +54,8 @@ def glossary(task: Task) -> dict[str, Term]:
 
 
 def task_metrics(task: Task) -> list[str]:
-    """The keys of the metrics that a task adds to the shared ones."""
-    return [metric for metric in task.terms if metric not in _JUDGE_TERMS | _TERMS]
+    """The keys of the metrics that a task adds to the shared ones, and that it is judged by."""
+    return [metric for metric, term in task.terms.items() if term.is_goal and metric not in _JUDGE_TERMS | _TERMS]
 
 
 def headline_metrics(task: Task) -> list[str]:

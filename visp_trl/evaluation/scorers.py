@@ -82,7 +82,8 @@ class Scorers:
             self._try("judge", lambda: (self._judged_by(judge), implementation), " Choose another --judge.")
         elif not self._checks_answers:
             self.missing["judge"] = self.task.no_judge_advice
-        for name, metric in self.task.metrics(self.rows, [self.detector] if self.detector else []).items():
+        of_task = self.task.metrics(self.rows, [self.detector] if self.detector else [])
+        for name, metric in {**of_task, **self.task.copying_metrics(self.training)}.items():
             self._add_task_metric(name, metric)
         if self._references:
             self._try("meteor", self._meteor)

@@ -1,8 +1,8 @@
 """Read filled-in rating sheets, and compare the systems by them."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import combinations
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, permutations
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
@@ -11,10 +11,11 @@ from visp_trl.data.listing import listed
 from visp_trl.data.tables.cells import is_blank
 from visp_trl.data.tables.numbers import NumberColumn
 from visp_trl.data.tables.reading import read_table
+from visp_trl.data.task import DEFAULT_TASK, RatingMarks, load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.statistics import Interval, interval, mean, resample_counts, wilson_interval
 from visp_trl.jobs.outputs import check_outputs
-from visp_trl.reports.rating_sheets import CRITERIA, KEY, SCALE
+from visp_trl.reports.rating_sheets import KEY, RANK, SCALE
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 
@@ -33,6 +34,14 @@ class Comparison(TypedDict):
     differences: dict[str, Estimate]
     """The first system minus each other one."""
     unrated_items: list[str]
+
+
+class Preferences(TypedDict):
+    """The rankings, on the `posts` examples whose completions a rater has all ranked."""
+
+    posts: int
+    shares: dict[str, dict[str, Estimate]]
+    """For each system, the share of examples on which it is above each other one. A tie counts half."""
 
 
 class Agreement(TypedDict):
@@ -56,16 +65,20 @@ class Ratings(TypedDict):
     raters: int
     criteria: dict[str, Comparison]
     good: Comparison | None
-    """The share of completions that pass on every criterion."""
+    """The share of completions that pass on each of the task's criteria for that."""
+    sharp: Comparison | None
+    """The share that are good, and pass on the task's further criteria too."""
+    preferred: Preferences | None
     agreement: list[RaterPair]
     items: dict[str, dict[str, float]]
-    """By item and criterion, the mean over the raters."""
+    """By item and criterion, the mean over the raters. `rank` is among the criteria."""
 
 
 Rater = dict[str, dict[str, int]]
 """One sheet's ratings, by criterion and item."""
 
-_ON_EVERY_SHEET = CRITERIA[:3]
+_ON_EVERY_SHEET = 3
+"""So many criteria must have a column. The first sheets had no more."""
 _PASS_MARK = 4
 
 
@@ -88,24 +101,26 @@ def import_ratings(folder: Path, sheets: Sequence[Path]) -> Ratings:
     check_format(key["format_version"], folder / KEY)
     if len({path.resolve() for path in sheets}) < len(sheets):
         raise UserError("A sheet is given twice, so its rater would count twice.")
-    raters = _read_sheets(sheets, key["items"])
-    means = {name: _item_means([rater[name] for rater in raters]) for name in CRITERIA}
-    criteria = {name: comparison for name in CRITERIA if (comparison := _compare(means[name], key))}
-    if not criteria:
+    marks = load_task(key.get("task", DEFAULT_TASK)).rating_marks
+    names = [*marks.good, *marks.sharp]
+    raters = _read_sheets(sheets, key["items"], names)
+    means = {name: _item_means([rater[name] for rater in raters]) for name in [*names, RANK]}
+    criteria = {name: comparison for name in names if (comparison := _compare(means[name], key))}
+    preferred = _preferences([rater[RANK] for rater in raters], key)
+    if not (criteria or preferred):
         raise UserError("No post has a rating for each of its comments yet. Fill in the sheet first.")
-    passes = [_passes(rater) for rater in raters]
-    if good := _compare(_item_means([rater["good"] for rater in passes]), key):
-        for share in good["systems"].values():
-            share["interval"] = wilson_interval(share["mean"], good["posts"])
+    passes = [_passes(rater, marks) for rater in raters]
     ratings = Ratings(
         raters=len(sheets),
         criteria=criteria,
-        good=good,
+        good=_share([rater["good"] for rater in passes], key),
+        sharp=_share([rater["sharp"] for rater in passes], key),
+        preferred=preferred,
         agreement=[
             RaterPair(raters=[first + 1, second + 1], on=_agreement(passes[first], passes[second]))
             for first, second in combinations(range(len(sheets)), 2)
         ],
-        items={item: {name: means[name][item] for name in CRITERIA if item in means[name]} for item in key["items"]},
+        items={item: {name: means[name][item] for name in means if item in means[name]} for item in key["items"]},
     )
     write_json(folder / "ratings.json", {**STAMP, **ratings})
     return ratings
@@ -123,12 +138,17 @@ def ratings_summary(ratings: Ratings) -> str:
     for criterion, rated in ratings["criteria"].items():
         lines.append(f"{criterion}, on {rated['posts']} posts ({len(rated['unrated_items'])} comments are not rated):")
         lines += shown(rated["systems"], ".2f")
-    if good := ratings["good"]:
-        lines.append(f"good (all four at {_PASS_MARK} or more), on {good['posts']} posts:")
-        lines += shown(good["systems"], ".0%")
-        lines += shown(good["differences"], "+.0f", f" points  {next(iter(good['systems']))} - ", scale=100)
-    else:
-        lines.append(f"There is no share of good comments: it needs a post with ratings of {', '.join(CRITERIA)}.")
+    for name, share in (("good", ratings["good"]), ("sharp", ratings["sharp"])):
+        if share:
+            lines.append(f"{name}, on {share['posts']} posts:")
+            lines += shown(share["systems"], ".0%")
+            lines += shown(share["differences"], "+.0f", f" points  {next(iter(share['systems']))} - ", scale=100)
+        else:
+            lines.append(f"There is no share of {name} comments: no post has all the marks that it needs.")
+    if preferred := ratings["preferred"]:
+        lines.append(f"preferred, on {preferred['posts']} posts (a tie counts half):")
+        for first, second in combinations(preferred["shares"], 2):
+            lines += shown({second: preferred["shares"][first][second]}, ".0%", f"  {first} to ")
     for pair in ratings["agreement"]:
         finding = f"agree on {_PASS_MARK} or more:" if pair["on"] else "rated no comment in common."
         lines.append(f"Raters {pair['raters'][0]} and {pair['raters'][1]} {finding}")
@@ -138,13 +158,14 @@ def ratings_summary(ratings: Ratings) -> str:
     return "\n".join(lines)
 
 
-def _read_sheets(sheets: Sequence[Path], items: Collection[str]) -> list[Rater]:
-    raters, problems = [], []
+def _read_sheets(sheets: Sequence[Path], items: Mapping[str, Any], criteria: Sequence[str]) -> list[Rater]:
+    raters, problems, names = [], [], [*criteria, RANK]
+    items_of_example = Counter(entry["id"] for entry in items.values())
     for path in sheets:
-        given: Rater = {criterion: {} for criterion in CRITERIA}
+        given: Rater = {criterion: {} for criterion in names}
         seen = set()
-        records = read_table(path, ("item", *_ON_EVERY_SHEET), CRITERIA, has_columns_flag=False)
-        columns = {name: NumberColumn(name, [record.cells.get(name) for record in records]) for name in CRITERIA}
+        records = read_table(path, ("item", *criteria[:_ON_EVERY_SHEET]), names, has_columns_flag=False)
+        columns = {name: NumberColumn(name, [record.cells.get(name) for record in records]) for name in names}
         for record in records:
             item = str(record.cells["item"]).strip().lower()
             if item not in items or item in seen:
@@ -152,32 +173,65 @@ def _read_sheets(sheets: Sequence[Path], items: Collection[str]) -> list[Rater]:
                 problems.append(f"  {record.place}: item {item!r} is {problem}")
                 continue
             seen.add(item)
-            for criterion in (name for name in CRITERIA if not is_blank(record.cells.get(name))):
-                if rating := _rating(record.cells[criterion], columns[criterion]):
+            for criterion in (name for name in names if not is_blank(record.cells.get(name))):
+                scale = range(1, items_of_example[items[item]["id"]] + 1) if criterion == RANK else SCALE
+                if rating := _rating(record.cells[criterion], columns[criterion], scale):
                     given[criterion][item] = rating
                 else:
                     typed = str(getattr(record.cells[criterion], "value", record.cells[criterion])).strip()
-                    problems.append(f"  {record.place}: `{criterion}` is {typed!r}, not a whole number from 1 to 5")
+                    wanted = f"a whole number from 1 to {scale[-1]}"
+                    problems.append(f"  {record.place}: `{criterion}` is {typed!r}, not {wanted}")
         raters.append(given)
     if problems:
         raise UserError("Some ratings cannot be used:\n" + listed(problems))
     return raters
 
 
-def _rating(cell: object, column: NumberColumn) -> int | None:
+def _rating(cell: object, column: NumberColumn, scale: range) -> int | None:
     """Read a step of the scale, in any script's digits and with a decimal point or comma. A tick or a share is none."""
     try:
         number = column.read(cell)
     except UserError:
         return None
-    return int(number) if number in SCALE and str(cell).strip()[-1].isdigit() else None
+    return int(number) if number in scale and str(cell).strip()[-1].isdigit() else None
 
 
-def _passes(rater: Rater) -> Rater:
-    """1 where a rating is high enough, and under `good` where all four are."""
-    passed = {name: {item: int(rating >= _PASS_MARK) for item, rating in rater[name].items()} for name in CRITERIA}
-    complete = [item for item in rater[CRITERIA[0]] if all(item in rater[name] for name in CRITERIA)]
-    return passed | {"good": {item: min(passed[name][item] for name in CRITERIA) for item in complete}}
+def _passes(rater: Rater, marks: RatingMarks) -> Rater:
+    """1 where a rating is high enough, and under `good` and `sharp` where all of theirs are."""
+    criteria = (*marks.good, *marks.sharp)
+    passed = {name: {item: int(rating >= _PASS_MARK) for item, rating in rater[name].items()} for name in criteria}
+
+    def on_all(names: Sequence[str]) -> dict[str, int]:
+        complete = [item for item in passed[names[0]] if all(item in passed[name] for name in names)]
+        return {item: min(passed[name][item] for name in names) for item in complete}
+
+    return passed | {"good": on_all(marks.good), "sharp": on_all(criteria) if marks.sharp else {}}
+
+
+def _share(passes: Sequence[Mapping[str, int]], key: Mapping[str, Any]) -> Comparison | None:
+    """Compare the systems by the share of their items that pass, averaged over the raters."""
+    if comparison := _compare(_item_means(passes), key):
+        for share in comparison["systems"].values():
+            share["interval"] = wilson_interval(share["mean"], comparison["posts"])
+    return comparison
+
+
+def _preferences(rankings: Sequence[Mapping[str, int]], key: Mapping[str, Any]) -> Preferences | None:
+    """Compare each two systems by the raters' ranks. An example counts once, however many ranked it."""
+    by_example: dict[str, list[dict[str, float]]] = defaultdict(list)
+    for ranking in rankings:
+        for example, ranks in _complete_examples(ranking, key).items():
+            by_example[example].append(ranks)
+    if not by_example:
+        return None
+    shares: dict[str, dict[str, Estimate]] = {name: {} for name in key["systems"]}
+    for ours, theirs in permutations(key["systems"], 2):
+        share = fmean(
+            fmean((ranks[ours] < ranks[theirs]) + (ranks[ours] == ranks[theirs]) / 2 for ranks in by_rater)
+            for by_rater in by_example.values()
+        )
+        shares[ours][theirs] = Estimate(mean=share, interval=wilson_interval(share, len(by_example)))
+    return Preferences(posts=len(by_example), shares=shares)
 
 
 def _agreement(first: Rater, second: Rater) -> dict[str, Agreement]:
@@ -196,13 +250,18 @@ def _item_means(sheets: Sequence[Mapping[str, int]]) -> dict[str, float]:
     return {item: fmean(sheet[item] for sheet in sheets if item in sheet) for item in sorted(set().union(*sheets))}
 
 
+def _complete_examples(by_item: Mapping[str, float], key: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """By the id of each example for which all systems have a value, those values."""
+    by_example: dict[str, dict[str, float]] = defaultdict(dict)
+    for item, value in by_item.items():
+        by_example[key["items"][item]["id"]].update(dict.fromkeys(key["items"][item]["systems"], value))
+    return {example: values for example, values in by_example.items() if len(values) == len(key["systems"])}
+
+
 def _compare(by_item: Mapping[str, float], key: Mapping[str, Any]) -> Comparison | None:
     """Compare the systems on the examples for which all have a value, if there are any."""
     items, systems = key["items"], key["systems"]
-    by_example: dict[str, dict[str, float]] = defaultdict(dict)
-    for item, value in by_item.items():
-        by_example[items[item]["id"]].update(dict.fromkeys(items[item]["systems"], value))
-    if not (complete := [example for example in by_example.values() if len(example) == len(systems)]):
+    if not (complete := list(_complete_examples(by_item, key).values())):
         return None
     counts = resample_counts(len(complete), seed=0)
 

@@ -17,7 +17,7 @@ from visp_trl.data.tables.reading import Record, read_table
 from visp_trl.data.tables.user_split import splits_of_tables
 from visp_trl.errors import UserError
 from visp_trl.migrations.tables import fill_rated_texts
-from visp_trl.reports.rating_sheets import KEY, SHEET
+from visp_trl.reports.rating_sheets import KEY, RANK, SHEET
 from visp_trl.settings.reward_training import RewardTrainingSettings
 from visp_trl.storage import check_format, read_json
 
@@ -170,15 +170,16 @@ def _sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
     if "items" not in results:
         raise UserError(f"{folder} holds no ratings of single comments. Run `visp import-ratings {folder} SHEET...`.")
     check_format(results["format_version"], folder / _RATINGS)
-    if unknown := [name for name in criteria if name not in results["criteria"]]:
-        raise UserError(f"--rating names `{unknown[0]}`, but {folder} has ratings of {', '.join(results['criteria'])}.")
-    criteria, items = criteria or list(results["criteria"]), read_json(folder / KEY)["items"]
+    rated = [*results["criteria"], *([RANK] if results.get("preferred") else [])]
+    if unknown := [name for name in criteria if name not in rated]:
+        raise UserError(f"--rating names `{unknown[0]}`, but {folder} has ratings of {', '.join(rated)}.")
+    criteria, items = criteria or list(results["criteria"]) or rated, read_json(folder / KEY)["items"]
     if results["items"].keys() != items.keys():
         raise UserError(f"{folder / _RATINGS} is of another sheet. Run `visp import-ratings` again.")
     fill_rated_texts(items, folder / SHEET)
     records = []
     for item, entry in items.items():
-        given = results["items"][item]
+        given = {name: -value if name == RANK else value for name, value in results["items"][item].items()}
         rating = fmean(given[name] for name in criteria) if given.keys() >= set(criteria) else None
         cells = entry.get("post", {}) | {"id": entry["id"], "text": entry.get("text"), "rating": rating}
         if cells["text"]:

@@ -7,10 +7,11 @@ from string import Formatter
 from typing import ClassVar
 
 from visp_trl.data.prompt_templates import on_one_line
-from visp_trl.data.rows import Row
+from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits
-from visp_trl.data.task import HIGHER, NEITHER, BundledData, Metric, Task, Term
+from visp_trl.data.task import HIGHER, LOWER, NEITHER, BundledData, Metric, RatingMarks, Task, Term
 from visp_trl.sarcasm import synthetic
+from visp_trl.sarcasm.stock_remarks import stock_endings, with_random_remarks
 from visp_trl.settings.schema import Settings
 
 TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
@@ -40,7 +41,10 @@ class Sarcasm(Task):
     hides_answers = True  # a meme often shows its own comment, and a model would score well by copying it
 
     fixed_sentence = "Oh great, just what I needed today."
-    baseline_descriptions: ClassVar[Mapping[str, str]] = {"template": f"“{TEMPLATE_BASELINE.format('{target}')}”"}
+    baseline_descriptions: ClassVar[Mapping[str, str]] = {
+        "template": f"“{TEMPLATE_BASELINE.format('{target}')}”",
+        "random_remark": "a system's subject, with a stock remark drawn at random",
+    }
     terms: ClassVar[Mapping[str, Term]] = {
         "dip": Term(
             "DIP score", "How likely the DIP detector finds it that image and completion are sarcastic.", HIGHER
@@ -48,7 +52,19 @@ class Sarcasm(Task):
         "incongruity": Term(
             "Incongruity", "How far a completion is from its image. Sarcasm is, and so is noise.", NEITHER
         ),
+        "stock_endings": Term(
+            "Stock endings",
+            "The share of completions whose last four words end three or more training comments.",
+            LOWER,
+            is_goal=False,
+        ),
     }
+    rating_marks = RatingMarks(
+        good=("fluent", "on_target", "sarcastic", "fits_picture"),
+        sharp=("own_joke",),
+        explanation="Where there is no target, on_target means that the comment has a clear butt. own_joke means a "
+        "joke of its own: it depends on this picture or target, and would not work as well after many other subjects.",
+    )
     judged_quality = "irony"
     no_judge_advice = "Train one with `visp train-judge`, and pass it, or any text classifier, as --judge."
     expects_judge = True
@@ -88,10 +104,18 @@ class Sarcasm(Task):
         description = "mean probability by DIP; no evidence of quality where DIP was the reward"
         return {"dip": Metric(lambda comments: detector.score(comments, images), description)}
 
+    def copying_metrics(self, training: Sequence[Row]) -> dict[str, Metric]:
+        comments = [text for row in training for text in (row.get("text"), *(row.get(OTHER_TEXTS) or ())) if text]
+        return {"stock_endings": stock_endings(comments)} if comments else {}
+
     def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:
         if all(row.get("target") for row in rows):
             return {"template": [TEMPLATE_BASELINE.format(row["target"]) for row in rows]}
         return super().baselines(rows, training)
+
+    def sheet_baselines(self, systems: Mapping[str, Sequence[str]], seed: int) -> dict[str, list[str]]:
+        comments = with_random_remarks(systems, seed)
+        return {"random_remark": comments} if comments else {}
 
     def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
         warnings = []

@@ -60,6 +60,11 @@ def rated_prompts(name: str, rows: Sequence[Row]) -> list[Row]:
     ]
 
 
+def comments(name: str) -> list[str]:
+    """All the comments of a set."""
+    return [comment for record in _records(name) for comment in record["comments"]]
+
+
 def rated_comments() -> Iterator[list[list[str]]]:
     """For each set, the comments that a policy wrote on each picture."""
     for name in ("scenes", "posts"):
