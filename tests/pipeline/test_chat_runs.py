@@ -42,11 +42,9 @@ def test_a_template_or_a_system_prompt_that_the_rows_leave_no_place_for_is_refus
 
 
 @pytest.mark.slow
-def test_a_data_set_of_chats_trains_on_a_function_and_every_command_reads_it(tmp_path, visp, capsys):
-    seen = []
-
+def test_a_data_set_of_chats_trains_on_a_function_and_every_command_reads_it(tmp_path, visp):
     def is_right(prompts, completions, answer, **_):
-        seen.append((prompts[0][0]["role"], completions[0][0]["role"]))
+        assert (prompts[0][0]["role"], completions[0][0]["role"]) == ("system", "assistant")
         return [
             len(turns[0]["content"]) % 7 + (turns[0]["content"] == right)
             for turns, right in zip(completions, answer, strict=True)
@@ -65,7 +63,6 @@ def test_a_data_set_of_chats_trains_on_a_function_and_every_command_reads_it(tmp
     flags = {"policy_model": "tiny:smolvlm", "algorithm": "grpo", "system_prompt": "Be brief.", "use_cpu": True}
     flags |= {"sft_max_steps": 1, "ppo_max_steps": 1, "threads": 1, "skip_metrics": FAST_METRICS[1:]}
     model = train(settings("smoke", data=Dataset.from_list(list(map(row, range(9)))), reward=[is_right], **flags))
-    assert set(seen) == {("system", "assistant")}
 
     stored = settings(tmp_path / "run" / "config.yaml")
     assert (stored.task, stored.reward, stored.from_recipe) == ("chat", [], ["is_right"])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from visp_trl.data.rows import images_of
-from visp_trl.data.tables.cells import is_blank
+from visp_trl.data.tables.cells import as_text, is_blank
 
 Message = dict[str, Any]
 
@@ -74,9 +74,10 @@ def reward_messages(row: Mapping[str, Any], text: str, system_prompt: str | None
 def _reworded(parts: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
     """The parts of a turn that says `text`. Images stay between its words if `text` only adds to them."""
     worded = [part for part in parts if part.get("text")]
-    before, found, after = text.partition(text_of([{"content": worded}])) if worded else (text, "", "")
-    if not found:
+    said = as_text(text_of([{"content": worded}]))  # as a template shows it
+    if not (said and said in text):
         return [*(part for part in parts if part["type"] == "image"), {"type": "text", "text": text}]
+    before, _, after = text.partition(said)
     worded[0]["text"] = before + worded[0]["text"]
     worded[-1]["text"] += after
     return parts

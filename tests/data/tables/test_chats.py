@@ -12,6 +12,7 @@ from files import picture, read_lines, write_lines
 from visp_trl.data.examples import read_examples
 from visp_trl.data.messages import messages_of, request_of
 from visp_trl.data.rows import images_of
+from visp_trl.data.tables.cells import as_text
 from visp_trl.errors import UserError
 
 IMAGE = {"type": "image"}
@@ -106,6 +107,11 @@ def test_a_template_adds_to_the_last_turn_and_leaves_its_images_in_place():
     system = {"role": "system", "content": [text("Be brief.")]}
     assert messages_of(row, "Q: Is\nred? A:", "Be brief.") == [system, user(text("Q: Is"), IMAGE, text("red? A:"))]
     assert row["prompt"] == [user(text("Is"), IMAGE, text("red?"))]
+
+
+def test_spaces_that_a_template_drops_move_no_image():
+    row = {"prompt": [user(text(" Is\u00a0"), IMAGE, text("red?\n"))], "image": "a.png"}
+    assert messages_of(row, as_text(request_of(row))) == row["prompt"]
 
 
 def test_a_text_prompt_stays_a_text_unless_other_rows_have_messages(read):

@@ -19,7 +19,15 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.messages import Message, is_chat, parts_of, text_of
 from visp_trl.data.rows import PAIR, with_images
-from visp_trl.data.tables.cells import MAX_CELL_LENGTH, Cells, cell_text, is_blank, is_message, trimmed
+from visp_trl.data.tables.cells import (
+    MAX_CELL_LENGTH,
+    Cells,
+    cell_text,
+    is_blank,
+    is_message,
+    trimmed,
+    whole_characters,
+)
 from visp_trl.data.tables.image_sources import image_file, is_url
 from visp_trl.data.tables.reading import Record
 from visp_trl.errors import UserError
@@ -70,7 +78,7 @@ def convert_chats(records: Sequence[Record], *, fetch_images: bool = False, spli
     if any(map(is_chat, rows)):
         _make_all_chats(rows)
         if longer := sum(any(turn["role"] == "assistant" for turn in row["prompt"]) for row in filter(is_chat, rows)):
-            logger.info("%d conversations have earlier answers. Those are part of the prompt.", longer)
+            logger.info("%d conversations have earlier answers, which are shown in the prompt and not learnt.", longer)
     if is_llava:
         _number_repeated_ids(rows)
 
@@ -222,7 +230,7 @@ def _message(name: str, turn: Message) -> Message:
         raise UserError(f"a turn of `{name}` has no `content` that is a text or a list of parts")
     message = {
         "role": role,
-        "content": content if isinstance(content, str) else [_part(name, part) for part in content],
+        "content": whole_characters(content) if isinstance(content, str) else [_part(name, part) for part in content],
     }
     if len(text_of([message])) > MAX_CELL_LENGTH:
         raise UserError(f"a turn of `{name}` is over the limit of {MAX_CELL_LENGTH:,} characters")
@@ -235,7 +243,7 @@ def _part(name: str, part: Any) -> dict[str, Any]:
     """A text part, or an image part whose `image`, if it has one, is its source."""
     part = part if isinstance(part, dict) else {"type": "text", "text": part}
     if part.get("type") in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
+        return {"type": "text", "text": whole_characters(part["text"])}
     if part.get("type") in ("image", "image_url", "input_image"):
         source = next(filter(None, map(part.get, _IMAGE_KEYS)), None)
         return {"type": "image", "image": source} if source else {"type": "image"}
