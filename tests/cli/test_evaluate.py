@@ -53,3 +53,30 @@ def test_predictions_are_texts_and_match_whole_numbers_however_they_are_written(
     lists = [{"id": 101, "prediction": ["Great day."]}, {"id": 102, "prediction": {"generated_text": "Nice."}}]
     with pytest.raises(UserError, match=r"line 1: `prediction` must be text.*\n.*line 2: `prediction` must be text"):
         read_predictions(write_lines(tmp_path / "p.jsonl", lists), rows)
+
+
+def test_files_of_a_chat_table_are_compared_by_a_reward_that_gets_messages(visp, refused, tmp_path):
+    rows = [
+        {"id": str(n), "prompt": [{"role": "user", "content": f"{n} + {n}?"}], "solution": str(2 * n)}
+        for n in range(12)
+    ]
+    (tmp_path / "exact.py").write_text(
+        "def reward(prompts, completions, solution, **_):\n"
+        "    assert prompts[0][0]['role'] == 'user'\n"
+        "    return [float(turns[0]['content'] == wanted) for turns, wanted in zip(completions, solution)]\n"
+    )
+    sums = write_predictions(tmp_path / "sums.jsonl", rows, lambda row: row["solution"])
+    squares = write_predictions(tmp_path / "squares.jsonl", rows, lambda row: str(int(row["id"]) ** 2))
+    command = ["evaluate", "--predictions", sums, squares, "--data", write_lines(tmp_path / "d.jsonl", rows)]
+    command += ["--reward", tmp_path / "exact.py", "--output_dir", tmp_path / "out"]
+    assert "--top_k has no effect" in refused(*command, "--top_k", 3)
+    assert "Against squares, it wins on exact." in visp(*command).out
+    scores = json.loads((tmp_path / "out/report.json").read_text())["answers"]["scores"]
+    assert scores == {"sums": {"exact": 1}, "squares": {"exact": approx(2 / 12)}}
+
+
+def test_files_can_name_their_task(visp, posts, tmp_path):
+    path, data = write_predictions(tmp_path / "p.jsonl", posts[:3], lambda row: "x"), tmp_path / "d.jsonl"
+    command = ["evaluate", "--predictions", path, "--data", write_lines(data, posts[:3]), "--split", "all"]
+    visp(*command, "--task", "custom", "--output_dir", tmp_path, *FAST_METRICS)
+    assert list(json.loads((tmp_path / "report.json").read_text())["floors"]) == ["echo", "fixed"]

@@ -16,15 +16,15 @@ from visp_trl.scoring.ranker import SavedReward
 @pytest.mark.parametrize(
     ("flags", "row", "said", "unsaid"),
     [
-        ({"data": "t.csv"}, {"text": "mine"}, "3 posts of its maker's table, which", "model-written"),
+        ({"data": "t.csv"}, {"text": "mine"}, "3 examples of its maker's table, which", "model-written"),
         (
             {"data": "t.csv"},
             {"text": "theirs", OTHER_TEXTS: []},
             "comments of visp-trl's written set `posts`",
-            "own comm",
+            "own comp",
         ),
-        ({}, {"text": "demo"}, "3 posts of the synthetic demo set", "written set"),
-        ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference comment", "own comm"),
+        ({}, {"text": "demo"}, "3 examples of the synthetic demo set", "written set"),
+        ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference completion", "own comp"),
     ],
 )
 def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):

@@ -80,7 +80,7 @@ def test_the_figures_are_split_by_a_column(quiz_report, posts, tmp_path):
     assert [group.systems["SFT"]["reward/right"] for group in (easy, hard)] == approx([10 / 12, 0])
     assert hard.differences["SFT"]["reward/right"].difference == approx(6 / 8)
     assert "right, by Level:" in run_summary(report, None)
-    with pytest.raises(UserError, match="--report_by levl: .* Did you mean Level"):
+    with pytest.raises(UserError, match=r"--report_by levl: .* Did you mean Level"):
         report_on(quiz(posts), tmp_path, report_by=["levl"])
 
 
@@ -145,3 +145,14 @@ def test_a_run_generates_once_for_each_stage_and_evaluate_agrees(visp, refused, 
     assert scores["model"]["short"] == approx(sum(1 / (1 + len(text)) for text in texts) / 4)
     card = (run / "model/README.md").read_text()
     assert card.split("\n## ")[1].startswith("Results") and "| base model |" in card and "red cup" not in card
+    assert "reward=" not in card
+
+    scoring = ["--data", data, *rewards, "--mixed_precision", "no", "--output_dir"]
+    visp("evaluate", "--model", run / "model", *scoring, tmp_path / "saved")
+    visp("evaluate", "--model", "tiny:smolvlm", *prompt, "--max_new_tokens", 12, *scoring, tmp_path / "stock")
+    files = [tmp_path / name / "predictions.jsonl" for name in ("saved", "stock")]
+    visp("evaluate", "--predictions", *files, *scoring, tmp_path / "files")
+    found = {name: report_in(tmp_path / name)["answers"]["scores"] for name in ("saved", "stock", "files")}
+    assert found["saved"]["model"] == found["files"]["saved/predictions"] == scores["model"]
+    assert found["stock"]["model"] == found["files"]["stock/predictions"] == scores["base model"] != scores["model"]
+    assert "--prompt_template" in refused("evaluate", "--model", "tiny:smolvlm", *scoring, tmp_path / "unasked")

@@ -37,7 +37,7 @@ def show(tab):
 
 @pytest.fixture(scope="module")
 def good_run(tmp_path_factory):
-    """The report of a run that raised its reward, and whose words are further from the references than the template's."""
+    """A run that raised its reward, and is further from the references than the template is."""
     folder = tmp_path_factory.mktemp("good")
     rows = [
         {"id": str(n), "image": description_card(f"Seat {n} on a plane"), "target": "the legroom"}

@@ -189,10 +189,10 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
 
     ranker = WeightedSum.of(names_its_picture)
     processor = SimpleNamespace(
-        extractors={}, decoding=Decoding(), prompt_template="Name it.", prompt=str, task_name=None
+        extractors={}, decoding=Decoding(), prompt_template="Name it.", reward_prompt=str, task_name=None
     )
     processor.tokenize_completions = lambda texts: None
-    processor.task = Task()
+    processor.task, processor.sees_images = Task(), True
     model = SimpleNamespace(device="cpu", describe=lambda: "A stand-in")
     generator = SimpleNamespace(model=model, processor=processor, ranker=ranker, batch=batch)
     report = report_on(model_predictions(generator, ScoredRows(photos, "test"), seed=0), tmp_path)

@@ -5,31 +5,54 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from visp_trl.cli import options
-from visp_trl.cli.flags import add_inference, add_settings, add_show_toxic, add_table, seed_number, whole_number
-from visp_trl.settings.schema import TOXICITY_MODEL, ReportSettings
+from visp_trl.cli.flags import (
+    PROMPTING,
+    add_inference,
+    add_prompting,
+    add_settings,
+    add_show_toxic,
+    add_table,
+    seed_number,
+    whole_number,
+)
+from visp_trl.settings.loading import flat_fields
+from visp_trl.settings.schema import PARTS, TOXICITY_MODEL, InferenceSettings, ReportSettings
 
 if TYPE_CHECKING:
     from visp_trl.reports.evaluate import EvaluationData
 
+_QUESTION = ("task", "prompt_template")
+_FOR_GENERATING = [
+    *InferenceSettings.model_fields,
+    *(name for name in PROMPTING if name not in _QUESTION),
+    *(f"{part}_extractor" for part in PARTS),
+]
+
 
 def evaluate_flags(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", metavar="DIR|HUB_ID")
+    source.add_argument("--model", metavar="DIR|HUB_ID", help="A model that was trained here, or a stock one.")
     source.add_argument("--predictions", type=Path, nargs="+", metavar="FILE", help="Each has id and prediction.")
     _add_evaluation_data(parser)
     parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
     parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
-    parser.add_argument("--score_learnt", action="store_true", help="Also score the posts that the model has learnt.")
+    parser.add_argument("--score_learnt", action="store_true", help="Also score the examples that a model has learnt.")
     fields = ReportSettings.model_fields
     add_settings(parser, {name: fields[name] for name in fields if name != "reward_options"})  # add_inference adds it
-    add_inference(parser)
+    add_settings(parser, {name: flat_fields()[name] for name in ("task", "completion_template")})
+    add_prompting(parser)
+    add_inference(parser, "The rewards to compare by, if one checks an answer; the others rank a model's completions.")
     add_show_toxic(parser)
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Score a model or predictions beside floors and a judge."""
+    """Score a model or predictions by a reward or a judge, beside trivial baselines."""
     settings, folder = options.given_settings(arguments, ReportSettings), arguments.output_dir
+    if arguments.predictions:
+        given = [name for name in _FOR_GENERATING if hasattr(arguments, name)]
+        options.refuse_flags(arguments, given, "has no effect on --predictions, which are generated already. Drop it.")
     data = _evaluation_data(arguments)
+    from visp_trl.evaluation.question import Question
     from visp_trl.reports.evaluate import Evaluation
     from visp_trl.reports.summary import summary
 
@@ -37,7 +60,11 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.model:
         report = evaluation.of_model(options.saved_model(arguments), arguments.score_learnt)
     else:
-        report = evaluation.of_files(arguments.predictions, *options.chosen_machine(arguments), arguments.show_toxic)
+        question = Question(**options.given_flags(arguments, _QUESTION))
+        choices = options.given_flags(arguments, ["reward", "show_toxic", "score_learnt"])
+        report = evaluation.of_files(
+            arguments.predictions, *options.chosen_machine(arguments), question=question, **choices
+        )
     print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
 
 
@@ -79,13 +106,15 @@ def _evaluation_data(arguments: Namespace) -> "EvaluationData":
     options.quiet_libraries()
     from visp_trl.reports.evaluate import EvaluationData
 
-    reading = options.table_options(arguments) | options.given_flags(arguments, ["split", "seed", "optional_target"])
+    reading = options.table_options(arguments) | options.given_flags(
+        arguments, ["split", "seed", "optional_target", "completion_template"]
+    )
     return EvaluationData(arguments.data, **reading)
 
 
 def _add_evaluation_data(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", required=True, metavar="PATH", help="A table of posts, or a folder of photos.")
+    add("--data", required=True, metavar="PATH", help="A table of examples, or a folder of photos.")
     add("--optional_target", action="store_true", help="Keep the rows whose target is blank.")
     meaning = "By default test; or all, for predictions on a table that has no split column."
     add("--split", choices=("train", "validation", "test", "all"), help=meaning)

@@ -11,6 +11,7 @@ from visp_trl.settings.loading import flat_fields, presets
 from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
 PROMPTING = ("prompt_template", "system_prompt", "max_image_tokens", "max_prompt_length", "max_new_tokens")
+_RANKING = "The model's plug-ins, or another ranker."
 
 
 class _Once(Action):
@@ -87,16 +88,16 @@ def add_extractors(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{part}_extractor", metavar="TOOL[:WEIGHTS]", help=f"{tools}.")
 
 
-def add_inference(parser: ArgumentParser) -> None:
+def add_inference(parser: ArgumentParser, reward_help: str = _RANKING) -> None:
     """Add the flags for generating on a table: decoding, and those of `add_table` and `add_generator`."""
     add_settings(parser, InferenceSettings.model_fields, defaults=False)
     add_table(parser)
-    add_generator(parser)
+    add_generator(parser, reward_help)
 
 
-def add_generator(parser: ArgumentParser) -> None:
+def add_generator(parser: ArgumentParser, reward_help: str = _RANKING) -> None:
     """Add the flags for loading a saved model: its ranker, its extractors and its device."""
-    add_list(parser, "--reward", "SPEC", help="The model's plug-ins, or another ranker.")
+    add_list(parser, "--reward", "SPEC", help=reward_help)
     add_reward_options(parser)
     add_extractors(parser)
     add_machine(parser)

@@ -69,7 +69,7 @@ def saved_model(arguments: Namespace) -> "SavedModel":
     from visp_trl.generation.saved_model import SavedModel
 
     options = given_flags(arguments, ["reward", "reward_options", "show_toxic"])
-    options["prompting"] = given_flags(arguments, PROMPTING)
+    options["prompting"] = given_flags(arguments, [*PROMPTING, "task"])
     extractors = chosen_extractors(arguments)
     return SavedModel(arguments.model, device, precision, extractors=extractors, decoding=decoding, **options)
 

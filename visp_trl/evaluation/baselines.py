@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
 BASELINES = {
-    "commonest": "the commonest training answer, for every example",
+    "commonest": "the most frequent training answer, for every example",
     "echo": "the target alone",
     "fixed": "one sentence for every example",
     "nearest": "the training completion with the most similar target",

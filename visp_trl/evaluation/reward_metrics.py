@@ -29,12 +29,14 @@ class RewardMetrics:
     """The model's. Prediction files have none."""
 
     @classmethod
-    def of_model(cls, rewards: WeightedSum | None, processor: PolicyProcessor, rows: Sequence[Row]) -> Self | None:
-        """The rewards as metrics, if one of them reads a column of the `rows` that the model is not shown."""
+    def of_model(
+        cls, rewards: WeightedSum | None, processor: PolicyProcessor, rows: Sequence[Row], *, always: bool = False
+    ) -> Self | None:
+        """The rewards as metrics, if one reads a column of the `rows` that the model is not shown, or `always`."""
         if not rewards:
             return None
         columns = {reward.name: _answers(held_out_columns(reward, processor, rows), rows) for reward in rewards.rewards}
-        return cls(rewards, columns, processor.reward_prompt, processor) if any(columns.values()) else None
+        return cls(rewards, columns, processor.reward_prompt, processor) if always or any(columns.values()) else None
 
     @classmethod
     def of_files(

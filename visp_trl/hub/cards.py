@@ -24,12 +24,13 @@ from visp_trl.settings.schema import HubSettings, Settings
 
 MODEL_PLACEHOLDER = "path/to/model"
 """Stands for the model in a card's examples, until an upload puts in its Hub id."""
-DEMO_SET = "the synthetic demo set: model-written comments on pictures drawn by code"
+DEMO_SET = "the synthetic demo set: model-written completions on images drawn by code"
 
 _PRIVATE = {"output_dir", "overwrite_output_dir", "report_to", *HubSettings.model_fields}
 _WITHHOLDS = (
-    "Through visp-trl, this model withholds the comments that its toxicity classifier flags, which will not be every "
-    "offensive one. Use through plain Transformers withholds nothing, and any results above are of unfiltered comments."
+    "Through visp-trl, this model withholds the completions that its toxicity classifier flags, which will not be "
+    "every offensive one. Use through plain Transformers withholds nothing, and any results above are of unfiltered "
+    "completions."
 )
 
 
@@ -53,6 +54,7 @@ def policy_card(
         withholds: Whether it has a toxicity filter.
         training: The rows that it was trained on.
     """
+    ranker = [] if processor.decoding.method == "greedy" else ranker  # one completion leaves nothing to rank
     plugins = [f"rewards/{entry.name}.py" for entry in ranker if entry.is_plugin]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
     usage = (
@@ -73,7 +75,7 @@ def policy_card(
     results = ["## Results", _results(report) if report else "This model has not been scored."]
     opens_with_results = bool(report and report.answers)
     return _join(
-        _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", "image-text-to-text", tags),
+        _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", policy.pipeline_tag, tags),
         f"# {task.card_title}",
         task.card_summary(processor.needs_target),
         *(results if opens_with_results else ()),
@@ -92,8 +94,8 @@ def policy_card(
         *(() if opens_with_results else results),
         "## Limits",
         "Models like this can write offensive, false or biased text about people. A high reward does not show that a "
-        "comment is good.",
-        _WITHHOLDS if withholds else "Nothing filters the output: this model does not withhold toxic comments.",
+        "completion is good.",
+        _WITHHOLDS if withholds else "Nothing filters the output: this model does not withhold toxic completions.",
         "## Settings",
         yaml_block(shown),
     )
@@ -103,9 +105,11 @@ def reward_card(sources: Mapping[str, str], sees_images: bool, settings: Mapping
     """The `README.md` of a reward model that was trained on preferences. `results` is its printed summary."""
     introduction = [
         "# Learnt reward",
-        f"It scores a comment {'beside its picture' if sees_images else 'by its text alone'}, and was learnt from "
+        f"It scores a completion {'beside its image' if sees_images else 'by its text alone'}, and was learnt from "
         "preferences with visp-trl. Only differences between scores have a meaning.",
-        "" if settings["keep_spelling"] else "visp-trl gives it each comment without case, punctuation and hashtags.",
+        ""
+        if settings["keep_spelling"]
+        else "visp-trl gives it each completion without case, punctuation and hashtags.",
     ]
     limits = "It shares the tastes and biases of those who rated its data. A policy can learn to fool it."
     paragraphs = ["## Results", _block(results, "text")]
@@ -151,24 +155,30 @@ def data_sentences(settings: Settings, training: Sequence[Row]) -> Iterator[str]
         yield "It started from a policy that was trained earlier, whose data this card does not describe."
     from_table = [row for row in training if row.get(OTHER_TEXTS) is None]
     if bundled := len(training) - len(from_table):
-        yield f"It was trained on {bundled} posts of {task.bundled_data[settings.written_set].description}."
+        yield f"It was trained on {bundled} examples of {task.bundled_data[settings.written_set].description}."
     if from_table and settings.data is None:
-        yield f"It was trained on {len(from_table)} posts of {DEMO_SET}."
+        yield f"It was trained on {len(from_table)} examples of {DEMO_SET}."
     elif from_table:
-        yield f"It was trained on {len(from_table)} posts of its maker's table, which is not part of this model."
+        yield f"It was trained on {len(from_table)} examples of its maker's table, which is not part of this model."
     if not has_sft and (settings.ppo.skipped or not settings.ppo.ce_weight):
-        yield "This run taught it no reference comment."
+        yield "This run taught it no reference completion."
     elif settings.data and any(row.get("text") for row in from_table):
-        yield "It learnt that table's own comments."
+        yield "It learnt that table's own completions."
     if settings.rl_algorithm.takes_pairs and not settings.ppo.skipped and any(row.get(PAIR[0]) for row in from_table):
-        yield "It learnt that table's pairs of a chosen and a rejected comment."
+        yield "It learnt that table's pairs of a chosen and a rejected completion."
     yield from task.card_data_notes(settings)
 
 
 def _example_arguments(processor: PolicyProcessor) -> str:
-    has_target = processor.needs_target or "target" in processor.prompt_columns
-    fields = {name: "..." for name in processor.prompt_columns if name != "target"}
-    return "'photo.jpg'" + (", target='the weather'" if has_target else "") + (f", fields={fields!r}" if fields else "")
+    columns = processor.prompt_columns
+    fields = {name: "..." for name in columns if name not in ("target", "prompt")}
+    arguments = {
+        "'photo.jpg'": processor.sees_images or processor.extractors,
+        "target='the weather'": processor.needs_target or "target" in columns,
+        "prompt='...'": "prompt" in columns,
+        f"fields={fields!r}": fields,
+    }
+    return ", ".join(argument for argument, is_needed in arguments.items() if is_needed)
 
 
 def _stock_usage(code: str | None) -> list[str]:
@@ -177,7 +187,7 @@ def _stock_usage(code: str | None) -> list[str]:
     return [
         "Without visp-trl, and with the prompt that it was trained on:",
         _block(code.strip(), "python"),
-        "With visp-trl, which builds the prompt from the picture, writes several comments and returns the best:",
+        "With visp-trl, which builds the prompt, decodes as the model was saved to, and applies any ranker:",
     ]
 
 

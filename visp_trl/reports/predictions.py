@@ -104,10 +104,9 @@ class Predictions:
             return load_task(Task.name)
         return reported_task(self.model_task, kinds, is_named=self.is_task_named)
 
-    def drawn(self, count: int | None, seed: int) -> Self:
-        """Keep the completions of a random `count` of the rows, or of all."""
-        kept = self.scored.drawn(count, seed)
-        is_kept = np.isin([row["id"] for row in self.scored.rows], kept.undrawn, invert=True)
+    def within(self, kept: ScoredRows) -> Self:
+        """Keep the completions of those of the rows that `kept` has."""
+        is_kept = np.isin([row["id"] for row in self.scored.rows], [row["id"] for row in kept.rows])
         systems = {name: list(compress(texts, is_kept)) for name, texts in self.systems.items()}
         return replace(self, scored=kept, systems=systems, ranked=list(compress(self.ranked, is_kept)))
 
@@ -149,7 +148,7 @@ def model_predictions(
     shuffled = _with_images_shuffled(rows, seed)
     moved = [index for index, row in enumerate(rows) if _digests(row) != _digests(shuffled[index])]
     answers = {answer_of(row, rewards.answer_columns if rewards else ["text"]) for row in rows}
-    if moved and (len(answers) > 1 or answers == {("",)}):
+    if moved and processor.sees_images and (len(answers) > 1 or answers == {("",)}):
         ranked[SHUFFLED] = _ranked(cache, SHUFFLED, lambda: generator.batch(shuffled, seed=seed, **decoding))
         changes = [_unranked(ranked["model"][i]) != _unranked(ranked[SHUFFLED][i]) for i in moved]
         metadata.changed_by_shuffling = float(np.mean(changes))
@@ -308,8 +307,5 @@ def _rewards(
     generator: SarcasmGenerator, reward: WeightedSum, rows: Sequence[Row], texts: list[str]
 ) -> list[float | None]:
     """Each text's reward beside its row's true image."""
-    prompts, ids = (
-        [generator.processor.reward_prompt(row) for row in rows],
-        generator.processor.tokenize_completions(texts),
-    )
+    prompts, ids = list(map(generator.processor.reward_prompt, rows)), generator.processor.tokenize_completions(texts)
     return [or_none(score) for score in reward.score(rows, prompts, texts, ids).total]

@@ -84,6 +84,10 @@ class ScoredRows:
     def without(self, provenance: Provenance) -> Self:
         """Leave out the rows that a model or its rewards have seen, which may be all."""
         kept, left_out = without_learnt(self.rows, provenance, self.split)
+        if earlier := self.left_out.ids:
+            ids = [*earlier, *left_out.ids]
+            counts = {"posts": len(ids), "ids": ids, "learnt_by_a_system": self.left_out.learnt_by_a_system}
+            left_out = left_out.model_copy(update=counts)
         return replace(self, rows=kept, left_out=left_out)
 
     def drawn(self, count: int | None, seed: int) -> Self:

@@ -48,7 +48,9 @@ def headline_table(report: Report) -> Table:
 def column_tables(report: Report) -> Iterator[Table]:
     """A table for each column of `--report_by` and each headline metric, with a row for each of the column's values."""
     names = report.compared
-    rival = report.answers.stages[-2] if report.answers and report.answers.gains else next(iter(names[1:]), None)
+    # The stage before the last, or else another file or a baseline.
+    earlier = report.answers.stages[-2:-1] if report.answers else []
+    rival = next(iter([*earlier, *(report.floors if report.policy else names[1:])]), None)
 
     def cells(group: Group, key: str) -> Iterator[tuple[str, str]]:
         yield str(group.posts), ""
@@ -72,7 +74,8 @@ def column_tables(report: Report) -> Iterator[Table]:
 def _cell(value: float | None, bounds: Interval | None, sign: str = "") -> tuple[str, str]:
     if value is None:
         return "-", ""
-    return number(value, bounds or (), sign), " to ".join(number(end, bounds or ()) for end in bounds or ())
+    bounds = bounds or []
+    return number(value, bounds, sign), " to ".join(number(end, bounds) for end in bounds)
 
 
 def summary(report: Report) -> str:

@@ -43,7 +43,7 @@ def write_report(
     Returns:
         What `report.json` now holds.
     """
-    predictions = predictions.drawn(settings.report_posts, seed)
+    predictions = predictions.within(predictions.scored.drawn(settings.report_posts, seed))
     scored, rows, task = predictions.scored, predictions.scored.rows, predictions.task
     detector = predictions.detector if DETECTOR in task.terms else None
     dependent = dependent_metrics(settings, predictions.provenance.reward_models, detector)
