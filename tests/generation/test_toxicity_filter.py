@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +24,7 @@ from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
 from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.page import Page, Session
+from visp_trl.serving.page import Page, Picture, Writing
 from visp_trl.settings.reward_training import RewardTrainingSettings
 
 CPU = torch.device("cpu")
@@ -168,23 +167,22 @@ def test_a_resumed_table_counts_every_row_and_stays_filtered(model, posts, visp,
     assert "6 in all" in visp(*command).err
 
 
-def test_the_page_says_how_many(toxic, posts, writes, tmp_path):
-    generator = SarcasmGenerator(*tiny_policy(extractors={}))  # with no ranker, each sample is a row of its own
+def test_the_page_says_how_many(toxic, writes, tmp_path):
+    generator = SarcasmGenerator(*tiny_policy(extractors={}))
     generator.toxicity_filter = ToxicityFilter(str(toxic), CPU)
-    page, visit = Page(generator, FeedbackFile(tmp_path / "liked.jsonl"), tmp_path), Session(Path(posts[0]["image"]))
+    page = Page(generator, FeedbackFile(tmp_path / "liked.jsonl"))
+    writing = Writing(picture=Picture(example=0), fields={"target": "it"}, k=3)
 
     def press():
-        page.take_request(visit, "it", 3)
-        page.generate(visit)
-        return page.show(visit)
+        return page.write(writing, SimpleNamespace(check_is_waiting=lambda: None))
 
     writes(*MIXED)
-    shown = Markup(press()).striptags()
-    assert "so fun" in shown and "2 of 3 comments" in shown and "rain" not in shown
+    shown = Markup((reply := press())["html"]).striptags()
+    assert "so fun" in shown and "2 of 3 comments" in shown and "rain" not in str(reply)
     writes(*TOXIC)
-    shown = press()
-    assert "3 of 3 comments. None is left" in shown and "rain" not in shown and "<form" not in shown
-    assert "toxic are withheld" in str(page.build().get_config_file())
+    reply = press()
+    assert "3 of 3 comments. None is left" in reply["html"] and "rain" not in str(reply) and not reply["can_improve"]
+    assert "toxic are withheld" in page.html()
 
 
 @pytest.mark.slow

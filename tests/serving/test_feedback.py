@@ -131,3 +131,19 @@ def test_a_typed_comment_must_be_new(post, file):
         with pytest.raises(UserError, match=message):
             written.improve(text, feedback)
     assert pairs(file) == [("my own", "top")]
+
+
+def test_undo_takes_back_its_own_line_and_no_other(post, file, tmp_path):
+    (kept := tmp_path / "kept.jsonl").write_bytes(before := f"\ufeff{LINE}\r\n".encode())
+    kept.chmod(0o600)
+    file.symlink_to(kept)
+    written, feedback = Round(post, [Candidate("top"), Candidate("next\u2028line")]), FeedbackFile(file)
+    written.pick(1, feedback)
+    written.improve("mine", feedback)
+    FeedbackFile(file).add(post, "another", "server's")
+    written.undo_pick(feedback)
+    written.undo_typed(0, feedback)
+    assert json.loads(kept.read_bytes().removeprefix(before))["chosen"] == "another"
+    assert file.is_symlink() and kept.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(UserError, match="no longer has that pair"):
+        feedback.remove(post, "mine", "top")

@@ -2,12 +2,10 @@
 
 import base64
 import io
-import os
-import signal
-import socket
-import time
-from pathlib import Path
-from queue import Queue
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 from browser import PHONE, chromium, scrolls_sideways, tab  # noqa: F401
@@ -15,15 +13,17 @@ from files import read_lines
 from markupsafe import Markup
 from PIL import Image
 from playwright.sync_api import expect
+from servers import Gate, data_url, served, wait_until
 from tiny_models import tiny_policy, tiny_vlm
 
-from visp_trl import SarcasmGenerator, UserError
+from visp_trl import SarcasmGenerator, UserError, load_rewards
+from visp_trl.context import extraction
 from visp_trl.generation.selection import Candidate
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.serving import page as page_module
-from visp_trl.serving import server
 from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.rounds import Request, Round, generate_round, typed_fields
-from visp_trl.serving.server import running, serve
+from visp_trl.serving.prompts import typed_fields
+from visp_trl.serving.rounds import Round, generate_round
 from visp_trl.serving.views import EXAMPLES
 from visp_trl.storage import cache_dir
 
@@ -39,11 +39,6 @@ SEND = """([kind, name, content]) => {
 }"""
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
-
-
 def send(tab, kind, path):
     tab.evaluate(SEND, [kind, path.name, base64.b64encode(path.read_bytes()).decode()])
 
@@ -53,7 +48,7 @@ def press(tab, name):
 
 
 def shown_size(tab):
-    address = tab.get_by_alt_text("Your picture").get_attribute("src")
+    address = tab.locator(".picture-box img:visible").get_attribute("src")
     return Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).size
 
 
@@ -69,12 +64,217 @@ def excited(policy, prompts_seen):
     return SarcasmGenerator(model, processor, excitement, "no")
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """One server for most tests: a model that reads text, ranks by two weighted rewards, and collects preferences."""
+    folder = tmp_path_factory.mktemp("page")
+    model, processor = tiny_policy(extractors={"ocr": "rapidocr"})
+    processor.decode = lambda ids: [f"What a {word} day it is" for word in ("great", "fine", "wet", "long", "grey")]
+    ranker = load_rewards(["freshness=0.8", "coverage", "length_fit=2"], options={"length_fit": {"max_words": 4}})
+    gate = Gate(generator := SarcasmGenerator(model, processor, ranker, "no"))
+    Image.new("RGB", (80, 40), "red").save(photo := folder / "plane.png")
+    with served(generator, FeedbackFile(file := folder / "liked.jsonl")) as address:
+        yield SimpleNamespace(address=address, generator=generator, gate=gate, file=file, photo=photo)
+
+
+@pytest.fixture
+def site(shared, tab, monkeypatch):
+    monkeypatch.setattr(extraction, "_build", lambda *_: lambda images: ["GATE CLOSED"])
+    shared.file.write_text("")
+    shared.gate.rows.clear()
+    shared.gate.is_open.set()
+    tab.goto(shared.address)
+    return shared
+
+
+def target_box(tab):
+    return tab.get_by_label("Target", exact=True)
+
+
+def write(tab, site, target="a wet day"):
+    send(tab, "drop", site.photo)
+    target_box(tab).fill(target)
+    press(tab, "Write")
+    expect(tab.locator(".comment")).to_have_count(5)
+
+
+def pairs(file):
+    return [(line["chosen"], line["rejected"]) for line in read_lines(file)]
+
+
+@pytest.mark.slow
+def test_saved_stands_beside_what_is_saved_and_nowhere_else(tab, site):
+    write(tab, site)
+    top, second, *_ = tab.locator(".comment").all_inner_texts()
+    better, saved = tab.get_by_label("Or type a better one"), tab.locator(".item:has(.saved) > .text")
+    tab.get_by_role("button", name="Pick as best").nth(1).click()
+    expect(saved).to_have_text([second])
+    better.fill("Mine")
+    press(tab, "Save")
+    expect(saved).to_have_text([second, "Mine"])
+    expect(tab.get_by_text("Your comment is saved to liked.jsonl.")).to_be_in_viewport()
+    expect(better).to_have_value("")
+    better.fill("Not yet")
+    expect(tab.locator("#improve")).not_to_contain_text("saved", ignore_case=True)
+    assert pairs(site.file) == [(second, top), ("Mine", second)]
+    tab.locator(".typed").get_by_role("button", name="Undo").click()
+    expect(saved).to_have_text([second])
+    expect(better).to_have_value("Not yet")
+    assert pairs(site.file) == [(second, top)]
+
+
+@pytest.mark.slow
+def test_a_pick_stays_in_view_and_can_be_copied_and_undone(tab, site):
+    tab.set_viewport_size(PHONE)
+    write(tab, site)
+    texts, item = tab.locator(".comment").all_inner_texts(), tab.locator(".item").nth(1)
+    item.evaluate("item => item.scrollIntoView({block: 'center'})")
+    before = item.bounding_box()["y"]
+    item.get_by_role("button", name="Pick as best").click()
+    expect(item.get_by_role("status")).to_be_in_viewport(ratio=1)
+    assert item.bounding_box()["y"] == before
+    item.get_by_role("button", name="Copy").click()
+    expect(item.locator(".copy")).to_have_text("Copied")
+    assert tab.evaluate("navigator.clipboard.readText()") == texts[1]
+    press(tab, "Undo")
+    expect(tab.get_by_role("status")).to_have_count(0)
+    assert pairs(site.file) == []
+    tab.get_by_role("button", name="Pick as best").nth(3).click()
+    expect(tab.get_by_role("status")).to_have_count(1)
+    assert pairs(site.file) == [(texts[3], texts[0])]
+
+
+@pytest.mark.slow
+def test_a_cut_connection_and_a_restart_lose_nothing(tab, site):
+    with served(site.generator, FeedbackFile(site.file)) as address:
+        tab.goto(address)
+        write(tab, site)
+    better = tab.get_by_label("Or type a better one")
+    better.fill("My draft")
+    for button in ("Save", "Write"):
+        press(tab, button)
+        expect(tab.locator(f":is(button, div):has-text('{button}') + [role=alert]")).to_contain_text(
+            "cannot be reached"
+        )
+    expect(better).to_have_value("My draft")
+    expect(tab.locator(".best")).to_be_visible()
+    assert shown_size(tab) == (80, 40)
+    with served(site.generator, FeedbackFile(site.file), port=urlsplit(address).port):
+        press(tab, "Save")
+        expect(tab.get_by_role("status")).to_be_visible()
+        expect(tab.get_by_role("alert")).to_have_count(0)
+    (line,) = read_lines(site.file)
+    assert (line["chosen"], line["target"], line["ocr"]) == ("My draft", "a wet day", "GATE CLOSED")
+    assert (site.file.parent / line["image"]).read_bytes() == site.photo.read_bytes()
+
+
+@pytest.mark.slow
+def test_an_examples_target_goes_with_it_and_a_typed_one_stays(tab, site):
+    press(tab, "A cup of coffee")
+    press(tab, "A cat")
+    expect(target_box(tab)).to_have_value("the cat's enthusiasm")
+    send(tab, "drop", site.photo)
+    expect(target_box(tab)).to_have_value("")
+    target_box(tab).fill("the legroom")
+    press(tab, "A rocket")
+    send(tab, "drop", site.photo)
+    expect(target_box(tab)).to_have_value("the legroom")
+
+
+@pytest.mark.slow
+def test_a_phone_shows_the_work_and_then_the_answer_with_what_it_was_written_for(tab, site):
+    tab.set_viewport_size(PHONE | {"height": 560})
+    site.gate.is_open.clear()
+    press(tab, "A cat")
+    press(tab, "Write")
+    expect(tab.locator("#progress")).to_have_text("Writing…")
+    expect(tab.locator("#progress")).to_be_in_viewport(ratio=1)
+    site.gate.is_open.set()
+    for shown in (tab.locator(".best"), tab.get_by_text("GATE CLOSED"), tab.locator(".asked")):
+        expect(shown).to_be_in_viewport(ratio=1)
+    target_box(tab).fill("never sent")
+    expect(tab.locator(".asked")).to_have_text("Target: the cat's enthusiasm")
+    assert not scrolls_sideways(tab)
+
+
+@pytest.mark.slow
+def test_a_score_is_explained_and_adds_up(tab, site):
+    write(tab, site, "wet weather")
+    (stock,) = (
+        WeightedSum(site.generator.ranker.rewards[:1])
+        .score([{}], [""], ["What a wet day it is"], None)
+        .parts["freshness"]
+    )
+    terms = f"0.8 × freshness ({stock:.3f}) + coverage (0.500) + 2 × length_fit (-0.200)"
+    expected = f"Score {0.8 * stock + 0.5 - 0.4:.3f} = {terms}"
+    expect(tab.locator(".best .scores")).to_have_text(expected.replace("-", "−"))
+    expect(tab.locator(".legend")).to_contain_text("higher is better")
+    expect(tab.locator(".legend")).to_contain_text("freshness, weight 0.8. Penalises stock phrases")
+
+
+@pytest.mark.slow
+def test_a_pdf_is_called_one_and_the_formats_are_listed(tab, site, tmp_path):
+    Image.new("RGB", (8, 8)).save(scan := tmp_path / "scan.pdf")
+    send(tab, "drop", scan)
+    formats = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"
+    expect(tab.get_by_role("alert")).to_have_text(f"The image scan.pdf is a PDF. Save it as {formats}.")
+
+
+@pytest.mark.slow
+def test_the_last_press_of_write_wins_and_a_pair_keeps_what_it_was_written_for(tab, site):
+    def write_on(words):
+        target_box(tab).fill(words)
+        tab.locator("#write").click()
+        wait_until(lambda: words in [row["target"] for row in site.gate.rows], lambda _: tab.wait_for_timeout(10))
+
+    site.gate.is_open.clear()
+    site.gate.ended.clear()
+    press(tab, "A cat")
+    write_on("the weather")
+    write_on("my boss")
+    tab.route("**/preview", lambda route: None)  # Write does not wait for it
+    send(tab, "drop", site.photo)
+    expect(tab.locator("#write")).to_have_text("Write")
+    write_on("the colour")
+    site.gate.is_open.set()
+    expect(tab.locator(".asked .text")).to_have_text("the colour")
+    target_box(tab).fill("never sent")
+    tab.get_by_role("button", name="Pick as best").first.click()
+    expect(tab.get_by_text("Your pick")).to_be_visible()
+    assert [row["target"] for row in site.gate.ended] == ["the colour"]
+    (line,) = read_lines(site.file)
+    assert (line["target"], (site.file.parent / line["image"]).read_bytes()) == ("the colour", site.photo.read_bytes())
+
+
+@pytest.mark.slow
+def test_another_sites_page_cannot_drive_the_server_or_frame_it(tab, site):
+    class OtherSite(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(f"<link rel=icon href=data:,><iframe src='{site.address}'></iframe>".encode())
+
+    image = {"type": "image_url", "image_url": {"url": data_url("red")}}
+    body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "it"}]}]}
+    post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body: JSON.stringify(body)}).catch(String)"
+    tab.evaluate(post, [f"{site.address}/v1/chat/completions", body])
+    assert len(site.gate.rows) == 1  # from our own page
+    with HTTPServer(("127.0.0.1", 0), OtherSite) as other:
+        Thread(target=other.serve_forever, args=(0.01,), daemon=True).start()
+        tab.goto(f"http://127.0.0.1:{other.server_port}")
+        other.shutdown()
+    tab.evaluate(post, [f"{site.address}/v1/chat/completions", body])
+    assert len(site.gate.rows) == 1 and "Write" not in tab.frames[1].content()
+
+
 @pytest.mark.slow
 def test_trying_a_model_and_storing_nothing(tab, posts, tmp_path, monkeypatch):
     prompts = []
     generator = excited(tiny_policy(controls=["length"], extractors={"ocr": "rapidocr"}), prompts)
     monkeypatch.setenv("VISP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(page_module, "MAX_BYTES", 10**6)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(page_module, "MAX_PICTURE_BYTES", 10**6)
     (broken := tmp_path / "broken.jpg").write_text("no picture")
     (large := tmp_path / "large.png").write_bytes(bytes(10**6 + 1))
     Image.new("RGB", (80, 40), "red").save(heic := tmp_path / "phone.HEIC", "HEIF")
@@ -82,7 +282,7 @@ def test_trying_a_model_and_storing_nothing(tab, posts, tmp_path, monkeypatch):
     Image.new("RGB", (90, 30)).save(turned := tmp_path / "turned.jpg", exif=exif)
     alert, comments, read = tab.get_by_role("alert"), tab.locator(".comment"), tab.locator(".read")
 
-    with running(generator, free_port()) as address:
+    with served(generator) as address:
         tab.goto(address)
         expect(tab.get_by_role("heading", name="Sarcastic comments")).to_be_visible()
         press(tab, "Write")
@@ -94,49 +294,47 @@ def test_trying_a_model_and_storing_nothing(tab, posts, tmp_path, monkeypatch):
         press(tab, "Write")
         expect(alert).to_contain_text("The target is empty")
 
-        tab.get_by_label("Target", exact=True).fill("the train")
+        target_box(tab).fill("the train")
         tab.get_by_label("short").check()
         press(tab, "Write")
         expect(comments).to_have_text([MARKUP + "!" * count for count in (4, 3, 2, 1, 0)])
         scores = [f"Score {count}.000 (excitement)" for count in (4, 3, 2, 1)]
-        expect(tab.locator(".scores")).to_have_text([*scores, "No score (excitement)"])
+        expect(tab.locator(".scores")).to_have_text([*scores, "No score, since no reward applies"])
         expect(tab.locator(".best .comment")).to_have_text([MARKUP + "!!!!"])
         expect(read).to_contain_text(posts[0]["ocr"].split()[0], ignore_case=True)
         assert "the train" in prompts[0] and "Length: short." in prompts[0]
-        expect(tab.locator(".results button")).to_have_text(["Copy"])
-        press(tab, "Copy")
-        expect(tab.locator(".copy")).to_have_text("Copied")
+        expect(tab.locator(".results button:visible")).to_have_text(["Copy"] * 5)
+        tab.locator(".best .copy").click()
+        expect(tab.locator(".best .copy")).to_have_text("Copied")
         assert tab.evaluate("navigator.clipboard.readText()") == MARKUP + "!!!!"
 
         send(tab, "drop", broken)
-        expect(alert).to_have_text("The image broken.jpg is damaged, or not in a known image format.")
-        expect(comments.or_(read).or_(tab.get_by_alt_text("Your picture"))).to_have_count(0)
+        expect(alert).to_contain_text(
+            "The image broken.jpg is damaged, or not in a known image format. Save it as JPEG"
+        )
+        expect(comments.or_(read).or_(tab.locator(".picture-box img:visible"))).to_have_count(0)
         press(tab, "Write")
-        expect(tab.get_by_text("Drop in a picture first.")).to_be_visible()
+        expect(alert).to_have_text("Drop in a picture first.")
         send(tab, "paste", heic)
         assert shown_size(tab) == (80, 40)
         send(tab, "drop", large)
-        expect(alert).to_have_text("large.png was not uploaded. The limit is 1 MB.")
+        expect(alert).to_have_text("large.png is too large. The limit is 1 MB.")
         send(tab, "drop", turned)
         assert shown_size(tab) == (30, 90)
 
-        uploads = Path(os.environ["GRADIO_TEMP_DIR"])
-        assert [path.read_bytes() for path in uploads.rglob("phone.*")] == [heic.read_bytes()]
-        assert "the train" not in tab.evaluate("JSON.stringify([localStorage, sessionStorage])")
-        tab.goto("about:blank")
-    assert not uploads.exists()
-    assert [path for path in cache_dir().rglob("*") if path.is_file()] == []
+        assert tab.evaluate("localStorage.length + sessionStorage.length") == 0
+        assert list(tmp_path.glob("visp-serve*")) == [path for path in cache_dir().rglob("*") if path.is_file()] == []
 
 
 @pytest.mark.slow
-def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab, tmp_path):
+def test_feedback_behind_a_key_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab, tmp_path):
     prompts, file = [], tmp_path / "new" / "liked.jsonl"
     policy = tiny_vlm(extractors={}, prompt_template="<i>Praise</i> {target} for {reader}.", needs_target=False)
     comments, better = tab.locator(".comment"), tab.get_by_label("Or type a better one")
 
-    with running(excited(policy, prompts), free_port(), FeedbackFile(file)) as address:
+    with served(excited(policy, prompts), FeedbackFile(file), api_key="sesame") as address:
         tab.set_viewport_size(PHONE)
-        tab.goto(address)
+        tab.goto(address.replace("://", "://me:sesame@"))
         expect(tab.get_by_text("<i>Praise</i> {target} for {reader}.")).to_be_visible()
         assert "sarcas" not in tab.inner_text("body").lower()
         press(tab, "A cat")
@@ -152,15 +350,15 @@ def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab,
 
         better.fill('Purr "é"')
         tab.get_by_role("button", name="Pick as best").nth(2).click()
-        expect(tab.locator(".results [role=status]")).to_have_text("Saved to liked.jsonl.")
-        expect(tab.get_by_role("button", name="Pick as best")).to_have_count(0)
+        expect(tab.get_by_role("status")).to_have_text("Your pick is saved to liked.jsonl.")
+        expect(tab.get_by_role("button", name="Pick as best", disabled=False)).to_have_count(0)
         expect(better).to_have_value('Purr "é"')
         press(tab, "Save")
         expect(better).to_have_value("")
 
         press(tab, "A rocket")
-        expect(comments.or_(better)).to_have_count(0)
-        tab.goto("about:blank")
+        expect(comments).to_have_count(0)
+        expect(better).to_be_hidden()
     lines = read_lines(file)
     assert [(file.parent / line.pop("image")).read_bytes() for line in lines] == [EXAMPLES[1].path.read_bytes()] * 2
     assert lines == [
@@ -170,74 +368,18 @@ def test_feedback_on_a_vision_language_model_with_its_own_prompt_on_a_phone(tab,
 
 
 @pytest.mark.slow
-def test_the_last_press_of_write_wins_and_a_pair_keeps_what_it_was_written_for(tab, tmp_path, monkeypatch):
-    started, allowed, file = Queue(), Queue(), tmp_path / "liked.jsonl"
-
-    def held_up(generator, picture, fields, k, controls):
-        started.put(about := f"{fields['target']} in {picture.name}")
-        allowed.get(timeout=60)
-        return Round({"image": str(picture), **fields}, [Candidate(f"{word} {about}") for word in ("Love", "Hate")])
-
-    def write_on(words):
-        target.fill(words)
-        press(tab, "Write")
-
-    def next_started():
-        deadline = time.monotonic() + 60
-        while started.empty() and time.monotonic() < deadline:
-            tab.wait_for_timeout(50)  # the tab's requests move only while Playwright runs
-        return started.get_nowait()
-
-    def pick():
-        tab.get_by_role("button", name="Pick as best").first.click()
-        expect(tab.get_by_text("Your pick")).to_be_visible()
-
-    monkeypatch.setattr(page_module, "generate_round", held_up)
-    Image.new("RGB", (8, 8), "red").save(red := tmp_path / "red.png")
-    target, best, uploads = tab.get_by_label("Target", exact=True), tab.locator(".best .comment"), []
-    with running(SarcasmGenerator(*tiny_policy(extractors={})), free_port(), FeedbackFile(file)) as address:
+def test_a_chat_model_takes_a_prompt_with_no_picture(tab, tmp_path):
+    policy, file = tiny_vlm(extractors={}, prompt_template="{prompt}", needs_target=False), tmp_path / "liked.jsonl"
+    with served(excited(policy, []), FeedbackFile(file)) as address:
         tab.goto(address)
         press(tab, "A cat")
-        expect(target).to_have_value("the cat's enthusiasm")
-        write_on("the weather")
-        assert next_started() == "the weather in chelsea.png"
-        with tab.expect_response(lambda response: "my boss" in (response.request.post_data or "")):
-            write_on("my boss")
-        allowed.put(True)
-        assert next_started() == "my boss in chelsea.png"
-        expect(tab.locator(".results")).to_have_text("Writing…")
-        allowed.put(True)
-        expect(best).to_have_text("Love my boss in chelsea.png")
-        target.fill("never sent")
-        expect(tab.locator(".asked .text")).to_have_text("my boss")
-        pick()
-
-        write_on("lunch")
-        assert next_started() == "lunch in chelsea.png"
-        tab.route("**/upload*", lambda route: uploads.append(route))
-        with tab.expect_request("**/upload*"):
-            send(tab, "drop", red)
-        write_on("the colour")  # while the picture is still on its way
-        allowed.put(True)
-        uploads[0].continue_()
-        assert next_started() == "the colour in red.png"
-        allowed.put(True)
-        expect(best).to_have_text("Love the colour in red.png")
-        pick()
-
-        write_on("the shade")
-        assert next_started() == "the shade in red.png"
-        press(tab, "A rocket")
+        press(tab, "None")
+        tab.get_by_label("Prompt").fill("Two\nlines")
         press(tab, "Write")
-        allowed.put(True)
-        assert next_started() == "another delayed launch in rocket.jpg"
-        allowed.put(True)
-        expect(best).to_have_text("Love another delayed launch in rocket.jpg")
-        tab.goto("about:blank")
-    assert [(line["target"], line["chosen"], (tmp_path / line["image"]).read_bytes()) for line in read_lines(file)] == [
-        ("my boss", "Love my boss in chelsea.png", EXAMPLES[1].path.read_bytes()),
-        ("the colour", "Love the colour in red.png", red.read_bytes()),
-    ]
+        tab.get_by_role("button", name="Pick as best").first.click()
+        expect(tab.get_by_role("status")).to_be_visible()
+    assert read_lines(file) == [{"prompt": "Two\nlines", "chosen": MARKUP + "!!!!", "rejected": MARKUP + "!!!"}]
+    FeedbackFile(file)
 
 
 @pytest.mark.parametrize(
@@ -254,71 +396,31 @@ def test_the_boxes_are_those_that_the_prompt_needs(settings, expected):
 
 
 def test_a_model_with_no_ranker_gives_several_comments_to_pick_from():
-    generator = SarcasmGenerator(*tiny_policy(extractors={}, controls=["length"]))
-    written = generate_round(generator, EXAMPLES[0].path, {"target": " it "}, 3, {"length": "long"})
+    generator, row = SarcasmGenerator(*tiny_policy(extractors={}, controls=["length"])), {"image": EXAMPLES[0].path}
+    written = generate_round(generator, row | {"target": "it"}, 3, {"length": "long"})
     assert [candidate.score for candidate in written.candidates] == [None] * 3
-    assert written.row == {"image": str(EXAMPLES[0].path), "target": "it", "asked_length": "long"}
-    with pytest.raises(UserError, match="does not fit in a prompt of 256 tokens"):
-        generate_round(generator, EXAMPLES[0].path, {"target": "rain " * 300}, 1, {})
+    assert written.row == row | {"target": "it", "asked_length": "long"}
+    with pytest.raises(UserError, match="256"):
+        generate_round(generator, row | {"target": "rain " * 300}, 1, {})
 
 
-def test_each_of_several_rewards_is_shown():
-    comments = [Candidate("a", 1.5, {"dip": 0.75, "<short>": None})]
-    page = page_module.Page(excited(tiny_policy(extractors={}), []), None, Path())
-    shown = " ".join(
-        Markup(page._results(page_module.Session(request=Request(None, {}, 1, {}, Round({}, comments)))))
-        .striptags()
-        .split()
-    )
-    assert "Score 1.500 · dip 0.750 · <short> does not apply" in shown
+def test_a_reward_that_does_not_apply_is_left_out_of_the_sum():
+    page = page_module.Page(excited(tiny_policy(extractors={}), []), None)
+    shown = page._shown(Round({"target": "it"}, [Candidate("a", 0.75, {"dip": 0.75, "<short>": None})]))
+    assert "Score 0.750 (dip) · <short> does not apply" in Markup(shown["html"]).striptags()
 
 
-def test_only_an_upload_is_opened_and_only_the_comments_on_show_are_judged(tmp_path):
-    generator, file = excited(tiny_policy(extractors={}), []), tmp_path / "liked.jsonl"
-    page, visit = page_module.Page(generator, FeedbackFile(file), tmp_path / "uploads"), page_module.Session()
-    Image.new("RGB", (8, 8)).save(tmp_path / "private.png")
+def test_only_an_upload_is_opened_and_only_this_models_comments_are_judged(tmp_path):
+    page = page_module.Page(excited(tiny_policy(extractors={}), []), FeedbackFile(file := tmp_path / "liked.jsonl"))
+    Image.new("RGB", (8, 8)).save(private := tmp_path / "private.png")
 
-    def event(**data):
-        return page_module.gr.EventData(None, data | {"choice": 1})
+    def pick(**row):
+        shown = Round(row, [Candidate("a"), Candidate("b")])
+        page.prefer(page_module.Preference(action="pick", round=shown), None)
 
-    picture, _ = page.take_upload(visit, event(name="a.png", path=f"{tmp_path}/uploads/../private.png"))
-    assert "was not uploaded" in picture and visit.image is None
-    page.take_example(visit, event(place=0))
-    page.take_request(visit, "it", 2)
-    page.generate(visit)
-    earlier = visit.round.id
-    page.take_request(visit, "it", 2)
-    page.generate(visit)
-    assert "have been replaced" in page.prefer(visit, event(round=earlier, place=1, text=""))
-    assert not file.exists()
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
-def test_a_signal_stops_the_server_and_removes_its_uploads(name, monkeypatch):
-    number, folders = getattr(signal, name), []
-    usual = signal.default_int_handler if name == "SIGINT" else lambda *_: pytest.fail("not caught")
-
-    def on_start(*_, **__):
-        folders.append(Path(os.environ["GRADIO_TEMP_DIR"]))
-        signal.raise_signal(number)
-
-    monkeypatch.setattr(server, "print", on_start, raising=False)
-    before = signal.signal(number, usual)
-    try:
-        serve(SarcasmGenerator(*tiny_policy()), port := free_port())
-        assert signal.getsignal(number) is usual
-    finally:
-        signal.signal(number, before)
-    assert not folders[0].exists()
-    socket.create_server(("127.0.0.1", port)).close()
-
-
-def test_a_port_in_use():
-    with socket.create_server(("127.0.0.1", 0)) as holder, pytest.raises(UserError, match="Choose another --port"):
-        serve(SarcasmGenerator(*tiny_policy()), holder.getsockname()[1])
-
-
-def test_a_wrong_model_port_or_feedback_file(refused, tmp_path):
-    assert "does not hold a saved policy" in refused("serve", "--model", tmp_path)
-    assert "not a port" in refused("serve", "--model", tmp_path, "--port", 70000)
-    assert "Name a .jsonl file" in refused("serve", "--model", tmp_path, "--feedback", tmp_path / "liked.csv")
+    with pytest.raises(UserError, match="opens no path"):
+        page.preview(page_module.Picture(url=str(private)), None)
+    with pytest.raises(UserError, match="Reload the page"):
+        pick(product="a kettle")
+    pick(target="it", image=str(private))
+    assert read_lines(file) == [{"target": "it", "chosen": "a", "rejected": "b"}]

@@ -2,30 +2,38 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from contextlib import closing
 from importlib.util import find_spec
 
-from visp_trl.cli.flags import add_generator, add_show_toxic, port_number
+from visp_trl.cli.flags import add_generator, add_prompting, add_show_toxic, port_number
 from visp_trl.cli.options import saved_model
 from visp_trl.errors import UserError
 
 
 def serve_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID")
-    parser.add_argument("--port", type=port_number, default=7860, metavar="N", help="On 127.0.0.1. (default: 7860)")
+    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID", help="It is also the model's name in the API.")
+    parser.add_argument("--port", type=port_number, default=7860, metavar="N", help="(default: 7860)")
+    meaning = "The address to listen on. Any but this computer's own needs a key. (default: 127.0.0.1)"
+    parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help=meaning)
+    meaning = "What the API and the page then ask for. VISP_API_KEY gives it without showing it to other users."
+    parser.add_argument("--api_key", default=os.environ.get("VISP_API_KEY") or None, metavar="KEY", help=meaning)
     parser.add_argument("--feedback", metavar="FILE", help="Add the comments that you prefer to this .jsonl file.")
     add_show_toxic(parser)
+    add_prompting(parser)
     add_generator(parser)
 
 
 def serve(arguments: Namespace) -> None:
-    """Try a model on a local web page."""
-    if not (find_spec("gradio") and find_spec("skimage")):
-        raise UserError('The page needs Gradio and scikit-image. In the checkout, run: pip install ".[serve]".')
-    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
-    from visp_trl.serving.feedback import FeedbackFile
+    """Serve a model as a web page and as OpenAI's chat API."""
+    if not all(map(find_spec, ("starlette", "uvicorn", "skimage"))):
+        raise UserError('The server needs more packages. In the checkout, run: pip install ".[serve]".')
+    from visp_trl.serving.access import Listener
 
-    feedback = None if arguments.feedback is None else FeedbackFile(arguments.feedback)
-    generator = saved_model(arguments).load()
-    from visp_trl.serving.server import serve
+    with closing(Listener(arguments.host, arguments.port, arguments.api_key)) as listener:
+        from visp_trl.serving.feedback import FeedbackFile
 
-    serve(generator, arguments.port, feedback)
+        feedback = None if arguments.feedback is None else FeedbackFile(arguments.feedback)
+        generator = saved_model(arguments).load()
+        from visp_trl.serving.server import serve
+
+        serve(generator, arguments.model, listener, feedback)

@@ -22,6 +22,7 @@ MAX_PIXELS = 120_000_000
 MAX_SIDE = 1_000_000
 MAX_BYTES = 200_000_000
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif"}
+_FORMATS = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"
 
 DESCRIPTION = "visp_description"
 """The metadata of a card that stands in for an image."""
@@ -197,6 +198,8 @@ def _decode(path: Path, thumbnail: bool = False) -> Image.Image:
             raise UserError(too_large)
         content = path.read_bytes()
         image = _open(content)
+        if image.format == "EPS":  # it is a program, which Pillow would have Ghostscript run
+            raise Image.UnidentifiedImageError
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise UserError(too_large)
         if thumbnail and image.format in ("JPEG", "MPO"):  # it is still read to its end, several times faster
@@ -214,7 +217,8 @@ def _decode(path: Path, thumbnail: bool = False) -> Image.Image:
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
     except Image.UnidentifiedImageError:
-        raise UserError(f"image {path} is damaged, or not in a known image format") from None
+        problem = "is a PDF" if content.startswith(b"%PDF") else "is damaged, or not in a known image format"
+        raise UserError(f"image {path} {problem}. Save it as {_FORMATS}") from None
     except Exception as error:  # each format's decoder has its own types
         raise UserError(f"image {path} cannot be read: {first_line(error)}") from None
     return image

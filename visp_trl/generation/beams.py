@@ -1,5 +1,6 @@
 """Beam search on any policy's stepper, by the rules of Transformers' extensions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ _FEWEST_BEAMS = 4
 
 
 @torch.no_grad()
-def beam_search(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules) -> list[list[int]]:
+def beam_search(
+    policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules, on_step: Callable[[], None] | None = None
+) -> list[list[int]]:
     """Find each prompt's k completions with the highest mean log-probability a token: their ids, best first."""
     width = max(k, _FEWEST_BEAMS)
     stepper, (logits, _) = policy.start(**prompt)
@@ -41,6 +44,8 @@ def beam_search(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingR
             break
         beams = [(beams[row][0], [*beams[row][1], token]) for _, row, token in survivors]
         totals, rows, chosen = (torch.tensor(column, device=logits.device) for column in zip(*survivors, strict=True))
+        if on_step:
+            on_step()
         stepper.select(rows)
         logits = stepper.step(chosen).logits
     return [ids for done in finished for _, ids in done[:k]]

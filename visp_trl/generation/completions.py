@@ -1,6 +1,8 @@
 """Generate completions for any number of rows: by sampling, greedily or with beams."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,22 @@ class Completions(NamedTuple):
     def of_rows(self, rows: slice) -> "Completions":
         entries = slice(rows.start * self.k, rows.stop * self.k)
         return Completions(self.texts[entries], self.ids[entries], self.k)
+
+
+class Progress(NamedTuple):
+    """How far the generation for a batch of rows has come.
+
+    Attributes:
+        prompt_lengths: The tokens of each row's prompt, with those of its images.
+        ids: The (rows × k, tokens) ids so far, in which what follows an end token means nothing. It is None before
+            the first token, and throughout a beam search.
+    """
+
+    prompt_lengths: list[int]
+    ids: torch.Tensor | None = None
+
+
+OnProgress = Callable[[Progress], None]
 
 
 def completions_per_row(decoding: Decoding) -> int:
@@ -103,6 +121,8 @@ def generate_completions(
     precision: str,
     min_new_tokens: int = 1,
     first_row: int = 0,
+    max_new_tokens: int | None = None,
+    on_progress: OnProgress | None = None,
 ) -> Completions:
     """Generate `completions_per_row(decoding)` completions for each row, a batch at a time.
 
@@ -114,21 +134,32 @@ def generate_completions(
         precision: The mixed precision.
         min_new_tokens: No completion ends before it has so many tokens.
         first_row: The index of `rows[0]` in a table that is processed in parts.
+        max_new_tokens: Replaces the saved limit, as far as the model has positions.
+        on_progress: Called before each token. An error that it raises stops the generation.
     """
     policy, processor = encoder.policy, encoder.processor
     greedy = decoding.method == "greedy"
     k = completions_per_row(decoding)
     temperature = decoding.temperature if decoding.method == "sample" else 1.0
     rules = processor.sampling_rules(temperature, 1 if greedy else decoding.top_k, min_new_tokens)
+    if max_new_tokens:
+        rules = replace(rules, max_new_tokens=min([max_new_tokens, *map(processor.completion_room, rows)]))
     size = rows_per_batch(policy, k)
     ids: list[list[int]] = []
     for start in tqdm(range(0, len(rows), size), desc="Writing comments", delay=5, leave=False):
         batch = rows[start : start + size]
         inputs = encoder(batch)
+        on_step = partial(_report, on_progress, processor.prompt_lengths(inputs)) if on_progress else None
+        if on_step:
+            on_step()
         with autocast(policy.device, precision):
             if decoding.method == "beam":
-                ids += beam_search(policy, inputs, k, rules)
+                ids += beam_search(policy, inputs, k, rules, on_step)
             else:
                 seeds = [derive_seed(seed, first_row + start + offset) for offset in range(len(batch))]
-                ids += sample(policy, inputs, k, rules, seeds).token_lists()
+                ids += sample(policy, inputs, k, rules, seeds, on_step).token_lists()
     return Completions(processor.decode(ids) if ids else [], ids, k)
+
+
+def _report(on_progress: OnProgress, prompt_lengths: list[int], ids: torch.Tensor | None = None) -> None:
+    on_progress(Progress(prompt_lengths, ids))

@@ -11,7 +11,15 @@ import torch
 from visp_trl.context.specs import check_name, shareable
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
-from visp_trl.generation.completions import Completions, Images, Prompt, generate_completions, prepare_rows, request_row
+from visp_trl.generation.completions import (
+    Completions,
+    Images,
+    OnProgress,
+    Prompt,
+    generate_completions,
+    prepare_rows,
+    request_row,
+)
 from visp_trl.generation.selection import Candidates, filter_toxic, rank
 from visp_trl.models.pretrained import local_folder
 from visp_trl.policies.collation import PromptEncoder
@@ -217,7 +225,16 @@ class SarcasmGenerator:
             raise UserError(self._missing_ranker or _NO_RANKER)
         return chosen
 
-    def generate(self, rows: Rows, decoding: Decoding, seed: int, first_row: int = 0) -> tuple[list[Row], Completions]:
+    def generate(
+        self,
+        rows: Rows,
+        decoding: Decoding,
+        seed: int,
+        first_row: int = 0,
+        *,
+        max_new_tokens: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> tuple[list[Row], Completions]:
         """Generate completions without ranking them: the first half of `batch`.
 
         Args:
@@ -225,12 +242,23 @@ class SarcasmGenerator:
             decoding: What `decoding` returns.
             seed: Seeds the sampling.
             first_row: The index of `rows[0]` in a table that is given in parts, so that they sample as the whole would.
+            max_new_tokens: Replaces the saved limit, as far as the model has positions.
+            on_progress: Called with a `Progress` before each token. An error that it raises stops the generation.
 
         Returns:
             The rows with their image context and controls filled in, and their completions.
         """
         prepared = prepare_rows(rows, self.processor, decoding, self.model.device)
-        completions = generate_completions(self._encoder, prepared, decoding, seed, self.precision, first_row=first_row)
+        completions = generate_completions(
+            self._encoder,
+            prepared,
+            decoding,
+            seed,
+            self.precision,
+            first_row=first_row,
+            max_new_tokens=max_new_tokens,
+            on_progress=on_progress,
+        )
         return prepared, completions
 
     def select(self, rows: Sequence[Row], completions: Completions) -> list[Candidates]:

@@ -1,6 +1,6 @@
 """Sample k completions for each prompt, exactly from the policy's distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,14 @@ class Samples(NamedTuple):
 
 
 @torch.no_grad()
-def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules, seeds: Sequence[int]) -> Samples:
+def sample(
+    policy: Policy,
+    prompt: dict[str, Any],
+    k: int,
+    rules: SamplingRules,
+    seeds: Sequence[int],
+    on_step: Callable[[Tensor], None] | None = None,
+) -> Samples:
     """Sample k completions for each prompt. One that reaches the length limit is cut, with no end token.
 
     Args:
@@ -55,6 +62,7 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
         k: Completions for each prompt.
         rules: The temperature, top-k, length limits and end tokens.
         seeds: A seed for each prompt, on which alone its completions depend.
+        on_step: Called before each further token with the ids so far, (prompts × k, tokens).
     """
     device, prompts, limit = policy.device, len(seeds), rules.max_new_tokens
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
@@ -89,6 +97,8 @@ def sample(policy: Policy, prompt: dict[str, Any], k: int, rules: SamplingRules,
                 stepper.select(unfinished)
                 active, tokens = active[unfinished], tokens[unfinished]
         if position + 1 < limit:
+            if on_step:
+                on_step(ids[:, : position + 1])
             logits, states = stepper.step(tokens)
 
     refuse_nan(logprobs)

@@ -126,6 +126,10 @@ class PolicyProcessor(PushToHubMixin):
         """
         raise NotImplementedError
 
+    def prompt_lengths(self, prompt: Mapping[str, Any]) -> list[int]:
+        """The tokens that the language model reads for each row, given what `assemble` returned."""
+        raise NotImplementedError
+
     def count_tokens(self, prompt: str) -> int:
         """The length of a prompt's text, as `max_prompt_length` counts it."""
         raise NotImplementedError

@@ -18,7 +18,10 @@ from visp_trl.scoring.reward import RuleReward
 
 
 class LinearProbeReward(VLMReward):
-    """`reader`: a linear head on the policy after SFT, which a run fits to the bundled ratings."""
+    """A guess at how well a reader would rate the comment, learnt from model-labelled ratings.
+
+    It is the reward `reader`: a linear head on the policy after SFT, which a run fits to the bundled ratings.
+    """
 
     trains = "after_sft"
     trained_as = "reader"

@@ -1,1 +1,1 @@
-"""The local web page of `visp serve`, on which a user tries a model and records preferences."""
+"""`visp serve`: a model behind OpenAI's chat API, and a web page on which to try it and record preferences."""

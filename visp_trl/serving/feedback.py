@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,26 @@ class FeedbackFile:
             )
 
     def add(self, row: Mapping[str, Any], chosen: str, rejected: str) -> None:
-        """Append a preference pair, and keep a copy of the row's image."""
+        """Append a preference pair, and keep a copy of the row's image if it has one."""
+        line = self._line(row, chosen, rejected)
+        with self._locked("saved"):
+            if "image" in row:
+                self._copy_image(Path(row["image"]))
+            self._append(line)
+
+    def remove(self, row: Mapping[str, Any], chosen: str, rejected: str) -> None:
+        """Take back the last pair that `add` wrote for these arguments. The image stays, as other lines may name it."""
+        line = self._line(row, chosen, rejected).rstrip()
+        with self._locked("undone"):
+            lines = self.path.read_bytes().splitlines(keepends=True)
+            if not (equal := [index for index, stored in enumerate(lines) if stored.rstrip() == line]):
+                raise UserError(f"Not undone, since {self.path.name} no longer has that pair as it was saved.")
+            del lines[equal[-1]]
+            with atomic(self.path.resolve()) as scratch:
+                scratch.write_bytes(b"".join(lines))
+                shutil.copymode(self.path, scratch)
+
+    def _line(self, row: Mapping[str, Any], chosen: str, rejected: str) -> bytes:
         chosen, rejected = as_stored(chosen), as_stored(rejected)
         if not (chosen and rejected) or chosen == rejected:
             raise UserError("A pair needs two different comments, and neither may be empty.")
@@ -49,31 +69,39 @@ class FeedbackFile:
         cells |= {"chosen": chosen, "rejected": rejected}
         if overlong := [name for name, cell in cells.items() if len(str(cell)) > MAX_CELL_LENGTH]:
             raise UserError(f"`{overlong[0]}` is over the limit of {MAX_CELL_LENGTH:,} characters. Shorten it.")
+        if "image" in row:
+            cells["image"] = f"{self.images.name}/{self._kept(Path(row['image'])).name}"
+        return json_lines([cells]).encode()
+
+    @contextmanager
+    def _locked(self, outcome: str) -> Iterator[None]:
         try:
             self.images.mkdir(parents=True, exist_ok=True)
             with FileLock(self.images / ".lock"):  # two servers may share the file
-                self._append(json_lines([cells | {"image": self._copy_image(Path(row["image"]))}]).encode())
+                yield
         except OSError as error:
-            raise UserError(f"Not saved, since {self.path} cannot be written: {error.strerror}.") from None
+            raise UserError(f"Not {outcome}, since {self.path} cannot be written: {error.strerror}.") from None
 
     def _check_lines(self, text: str) -> None:
         advice = "Name another --feedback."
         for place, row in read_json_table(self.path, text):
-            if missing := [name for name in ("image", *_PAIR) if name not in row]:
+            if missing := [name for name in _PAIR if name not in row]:
                 raise UserError(f"{self.path} {place} has no `{missing[0]}`, so it is not a preference. {advice}")
             if not is_blank(row.get("split")):  # a table must have it in every row or in none
                 raise UserError(f"{self.path} {place} has a `split`, which new lines would lack. {advice}")
         if not _is_object(text.strip().partition("\n")[0]):
             raise UserError(f"{self.path} is JSON, but not one object a line, so no line can be added. {advice}")
 
-    def _copy_image(self, image: Path) -> str:
-        """Store the upload's bytes, once however often it is used. Returns the path from the table's folder."""
-        name, suffix = file_digest(image), image.suffix.lower()
-        kept = self.images / (name + suffix if suffix in SUFFIXES else name)
-        if not kept.exists() or file_digest(kept) != name:
+    def _kept(self, image: Path) -> Path:
+        """Where an upload's bytes are stored, once however often it is used."""
+        suffix = image.suffix.lower()
+        return self.images / (file_digest(image) + (suffix if suffix in SUFFIXES else ""))
+
+    def _copy_image(self, image: Path) -> None:
+        kept = self._kept(image)
+        if not kept.exists() or file_digest(kept) != file_digest(image):
             with atomic(kept) as scratch:
                 shutil.copyfile(image, scratch)
-        return f"{self.images.name}/{kept.name}"
 
     def _append(self, line: bytes) -> None:
         with self.path.open("a+b", buffering=0) as file:

@@ -1,187 +1,164 @@
-"""The page's layout, and what each of its events does."""
+"""The web page, and the requests that its script makes.
 
-import logging
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, get_args
+The browser holds the picture, the boxes and the completions, and sends what each request needs. So the server keeps
+nothing between requests, and neither a cut connection nor a restart loses anything.
+"""
 
-import gradio as gr
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, Literal, get_args
 
-from visp_trl.data.images import MAX_BYTES
+from pydantic import BaseModel, Field
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from visp_trl.data.rows import with_images
 from visp_trl.data.task import Task
-from visp_trl.errors import UserError, first_line
+from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.serving.feedback import FeedbackFile
-from visp_trl.serving.rounds import Request, Round, generate_round, typed_fields
+from visp_trl.scoring.inference import known_columns
+from visp_trl.serving.chat_requests import MAX_COMPLETIONS
+from visp_trl.serving.feedback import FeedbackFile, as_stored
+from visp_trl.serving.prompts import check_fields, needs_image, takes_image, typed_fields
+from visp_trl.serving.rounds import Round, generate_round
+from visp_trl.serving.uploads import Upload, as_files
 from visp_trl.serving.views import EXAMPLES, asset, preview, render
+from visp_trl.serving.work_queue import Client, QueuedEndpoint, WorkQueue
 from visp_trl.settings.schema import Length, Strength
 
-logger = logging.getLogger(__name__)
+MAX_PICTURE_BYTES = 35_000_000
+"""As a data URL it must fit in a request."""
 
-_PREVIEW_SIDE, _EXAMPLE_SIDE = 768, 192
 _LABELS = {"length": get_args(Length), "strength": get_args(Strength)}
-_EVERY_TIME: dict[str, Any] = {"trigger_mode": "multiple", "show_progress": "hidden"}
-# What changes a session or draws it is quick, and runs in order. The model has its own queue, and holds none of it up.
-_IN_TURN = {"concurrency_id": "page", "concurrency_limit": 1, **_EVERY_TIME}
+_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
-@dataclass
-class Session:
-    """What one browser tab is showing."""
+class Picture(BaseModel):
+    """A file of the user's as a data URL, or the index of an example."""
 
-    image: Path | None = None
-    request: Request | None = None
-    """The last one since the image was chosen. An earlier one's completions are never shown."""
+    name: str = ""
+    url: str = ""
+    example: int | None = Field(None, ge=0, lt=len(EXAMPLES))
 
-    @property
-    def round(self) -> Round | None:
-        return self.request.round if self.request else None
+    def upload(self) -> Upload:
+        if self.example is None:
+            return Upload.from_data_url(self.url, self.name)
+        return Upload(EXAMPLES[self.example].file, EXAMPLES[self.example].path.read_bytes())
+
+
+class Writing(BaseModel):
+    """What the page held when Write was pressed."""
+
+    picture: Picture | None = None
+    fields: dict[str, str] = {}
+    controls: dict[Literal["length", "strength"], str] = {}
+    k: int = Field(1, ge=1)
+
+
+class Preference(BaseModel):
+    """A press of Pick as best, Save or Undo. `place` is the index of the completion, or of the typed pair."""
+
+    action: Literal["pick", "undo_pick", "improve", "undo_typed"]
+    round: Round
+    picture: Picture | None = None
+    place: int = 0
+    text: str = ""
 
 
 class Page:
-    """The Gradio page. `build` lays it out, and the other public methods handle its events.
+    """The page for one model. `feedback` is where preferences are saved, and None collects none."""
 
-    Args:
-        generator: The model to try.
-        feedback: Where preferences are saved. None collects none.
-        uploads: The folder of Gradio's uploads. A path outside it is refused.
-    """
-
-    def __init__(self, generator: SarcasmGenerator, feedback: FeedbackFile | None, uploads: Path) -> None:
-        self.generator, self.feedback, self.uploads = generator, feedback, uploads
-        self.processor = generator.processor
+    def __init__(self, generator: SarcasmGenerator, feedback: FeedbackFile | None) -> None:
+        self.generator, self.feedback, self.processor = generator, feedback, generator.processor
         self.fields = typed_fields(self.processor)
+        self.largest_k = max(MAX_COMPLETIONS, self.processor.decoding.k)
         if feedback:
             feedback.check_fields(self.fields)
 
-    def build(self) -> gr.Blocks:
-        with gr.Blocks(title="visp-trl", analytics_enabled=False, fill_width=True) as blocks:
-            session = gr.State(Session())
-            is_filtered = self.generator.toxicity_filter is not None
-            template = self.processor.prompt_template
-            title = self.processor.task.page_title if template is None else Task.page_title
-            _html(render("heading", title=title, template=template, is_filtered=is_filtered))
-            with gr.Row():
-                with gr.Column(scale=2, min_width=280):
-                    image = _html(_image_box(0), "picture.js", max_bytes=MAX_BYTES)
-                    shown = [(example, preview(example.path, _EXAMPLE_SIDE)) for example in EXAMPLES]
-                    examples = _html(render("examples", examples=shown), "examples.js")
-                    boxes = {name: _text_box(name, required) for name, required in self.fields.items()}
-                    button = gr.Button("Write", variant="primary")
-                    options = self._options()
-                with gr.Column(scale=3, min_width=280):
-                    results = _html(self._results(Session()), "results.js")
+    def routes(self, model_queue: WorkQueue, page_queue: WorkQueue) -> list[Route]:
+        def post(path: str, queue: WorkQueue, schema: type[BaseModel], work: Callable[..., Any]) -> Route:
+            endpoint = QueuedEndpoint(queue, lambda body: partial(work, schema.model_validate_json(body)))
+            return Route(path, endpoint, methods=["POST"])
 
-            image.upload(self.take_upload, session, [image, results], **_IN_TURN)
-            target = [boxes["target"]] if "target" in boxes else []
-            examples.select(self.take_example, session, [image, results, *target], **_IN_TURN)
-            presses = [button.click, *(box.submit for box in boxes.values())]
-            pressed = gr.on(presses, None, js="() => window.vispPicture.arrival()", **_EVERY_TIME)
-            requested = pressed.then(self.take_request, [session, *boxes.values(), *options], results, **_IN_TURN)
-            generated = requested.then(self.generate, session, concurrency_limit=1, **_EVERY_TIME)
-            generated.then(self.show, session, results, **_IN_TURN)
-            if self.feedback:
-                results.submit(self.prefer, session, results, **_IN_TURN | {"trigger_mode": "once"})
-        return blocks
+        return [
+            Route("/", HTMLResponse(self.html(), headers={"Content-Security-Policy": _POLICY}), methods=["GET"]),
+            Route("/page.js", Response(asset("page.js"), media_type="text/javascript"), methods=["GET"]),
+            Route("/page.css", Response(asset("page.css"), media_type="text/css"), methods=["GET"]),
+            post("/page/preview", page_queue, Picture, self.preview),
+            post("/page/write", model_queue, Writing, self.write),
+            post("/page/prefer", page_queue, Preference, self.prefer),
+        ]
 
-    def take_upload(self, session: Session, event: gr.EventData) -> list[str]:
-        path = Path(event.path).resolve() if event.path else None
-        if path and path.is_relative_to(self.uploads):  # the browser names it
-            return self._take(session, path, event.choice)
-        problem = f"{event.name} was not uploaded. The limit is {MAX_BYTES // 10**6} MB."
-        return self._refuse(session, problem, event.choice)
-
-    def take_example(self, session: Session, event: gr.EventData) -> list[str]:
-        example = EXAMPLES[event.place]
-        target = [example.target] if "target" in self.fields else []
-        return self._take(session, example.path, event.choice) + target
-
-    def take_request(self, session: Session, *values: Any) -> str:
-        fields, (k, *labels) = dict(zip(self.fields, values, strict=False)), values[len(self.fields) :]
-        controls = dict(zip(self.processor.controls, labels, strict=True))
-        session.request = Request(session.image, fields, int(k), controls)
-        return self.show(session)
-
-    def generate(self, session: Session) -> None:
-        """Generate for the session's last request, so those that it replaced while they waited cost nothing."""
-        request = session.request
-        if not (request and request.is_waiting):
-            return
-        try:
-            if request.image is None:
-                raise UserError("Drop in a picture first.")
-            request.round = generate_round(self.generator, request.image, request.fields, request.k, request.controls)
-        except UserError as error:
-            request.problem = str(error)
-        except Exception as error:  # or the page would wait for ever
-            logger.exception("Writing failed.")
-            request.problem = f"Writing failed: {first_line(error)}"
-
-    def show(self, session: Session) -> str:
-        return self._results(session, problem=session.request.problem if session.request else "")
-
-    def prefer(self, session: Session, event: gr.EventData) -> str:
-        """Save the completion that the user picked or typed."""
-        assert self.feedback
-        try:
-            if session.round is None or session.round.id != event.round:
-                raise UserError("Not saved, since those comments have been replaced.")
-            if event.place is None:
-                session.round.improve(event.text, self.feedback)
-            else:
-                session.round.pick(event.place, self.feedback)
-        except UserError as error:
-            return self._results(session, problem=str(error), draft=event.text)
-        draft = "" if event.place is None else event.text
-        return self._results(session, saved=f"Saved to {self.feedback.path.name}.", draft=draft)
-
-    def _take(self, session: Session, path: Path, choice: int) -> list[str]:
-        try:
-            shown = preview(path, _PREVIEW_SIDE)
-        except UserError as error:
-            return self._refuse(session, f"The {str(error).replace(str(path), path.name).rstrip('.')}.", choice)
-        session.image, session.request = path, None
-        return [_image_box(choice, shown), self._results(session)]
-
-    def _refuse(self, session: Session, problem: str, choice: int) -> list[str]:
-        session.image = session.request = None
-        return [_image_box(choice, problem=problem), self._results(session)]
-
-    def _results(self, session: Session, problem: str = "", saved: str = "", draft: str = "") -> str:
+    def html(self) -> str:
+        saved, template = self.processor.decoding, self.processor.prompt_template
+        has_several = bool(self.generator.ranker is not None or self.feedback) and saved.method != "greedy"
         return render(
-            "results",
-            is_writing=bool(session.request and session.request.is_waiting),
-            round=session.round,
-            fields=list(self.fields),
-            parts=list(self.processor.extractors),
-            is_ranked=self.generator.ranker is not None,
-            collects=self.feedback is not None,
-            problem=problem,
-            saved=saved,
-            draft=draft,
+            "page",
+            title=self.processor.task.page_title if template is None else Task.page_title,
+            template=template,
+            is_filtered=self.generator.toxicity_filter is not None,
+            takes_image=takes_image(self.processor),
+            needs_image=needs_image(self.processor),
+            max_bytes=MAX_PICTURE_BYTES,
+            examples=[(example, preview(example.path)) for example in EXAMPLES],
+            fields=self.fields,
+            has_several=has_several,
+            k=saved.k if has_several or saved.method == "beam" else 1,
+            largest_k=self.largest_k,
+            controls={name: (_LABELS[name], getattr(saved, name)) for name in self.processor.controls},
         )
 
-    def _options(self) -> list[gr.components.Component]:
-        """The inputs for the number of completions and for the model's controls."""
-        saved, controls = self.processor.decoding, self.processor.controls
-        has_several = bool(self.generator.ranker is not None or self.feedback) and saved.method != "greedy"
-        k = saved.k if has_several or saved.method == "beam" else 1
-        with gr.Group(visible=has_several or bool(controls)):
-            return [
-                gr.Slider(1, max(32, k), k, step=1, label="Comments", visible=has_several, buttons=[]),
-                *(gr.Radio(_LABELS[name], value=getattr(saved, name), label=name.title()) for name in controls),
-            ]
+    def preview(self, picture: Picture, _: Client) -> dict[str, Any]:
+        with as_files([picture.upload()]) as (image,):
+            return {"preview": preview(image)}
+
+    def write(self, writing: Writing, client: Client) -> dict[str, Any]:
+        if writing.picture is None and needs_image(self.processor):
+            raise UserError("Drop in a picture first.")
+        if writing.k > self.largest_k:
+            raise UserError(f"Ask for at most {self.largest_k} comments.")
+        row = {name: as_stored(writing.fields.get(name, "")) for name in self.fields}
+        check_fields(row, self.processor)
+        with as_files([writing.picture.upload()] if writing.picture else []) as images:
+            row, on_progress = with_images(row, images), lambda _: client.check_is_waiting()
+            return self._shown(generate_round(self.generator, row, writing.k, writing.controls, on_progress))
+
+    def prefer(self, preference: Preference, _: Client) -> dict[str, Any]:
+        shown, feedback = preference.round, self.feedback
+        columns = {*known_columns(self.processor), *(f"{part}_extractor" for part in self.processor.extractors)}
+        if feedback is None or not {*self.fields} <= shown.row.keys() <= columns:
+            raise UserError("Not saved, since the server was started again in another way. Reload the page.")
+        with as_files([preference.picture.upload()] if preference.picture else []) as images:
+            shown.row = with_images(shown.row, images)
+            match preference.action:
+                case "pick":
+                    shown.pick(preference.place, feedback)
+                case "undo_pick":
+                    shown.undo_pick(feedback)
+                case "improve":
+                    shown.improve(preference.text, feedback)
+                case "undo_typed":
+                    shown.undo_typed(preference.place, feedback)
+        return self._shown(shown)
+
+    def _shown(self, shown: Round) -> dict[str, Any]:
+        """The round for the browser to keep, without the image's path here, and its HTML."""
+        rewards = self.generator.ranker.rewards if self.generator.ranker else []
+        html = render(
+            "results",
+            round=shown,
+            fields=list(self.fields),
+            parts=[part for part in self.processor.extractors if shown.row.get(part) is not None],
+            weights={reward.name: reward.weight for reward in rewards},
+            meanings={reward.name: _summary(reward.function.code) for reward in rewards},
+            feedback_name=self.feedback and self.feedback.path.name,
+        )
+        kept = asdict(replace(shown, row=with_images(shown.row, [])))
+        return {"round": kept, "html": html, "can_improve": bool(self.feedback and shown.usable)}
 
 
-def _image_box(choice: int, shown: str = "", problem: str = "") -> str:
-    """`choice` is the browser's count of the images chosen, by which it knows that the last has arrived."""
-    return render("picture", choice=choice, preview=shown, problem=problem)
-
-
-def _text_box(name: str, required: bool) -> gr.Textbox:
-    label = name.replace("_", " ").capitalize() + ("" if required else " (optional)")
-    return gr.Textbox("", label=label, placeholder="What the comment is about" if name == "target" else "", max_lines=4)
-
-
-def _html(content: str, script: str | None = None, **props: Any) -> gr.HTML:
-    return gr.HTML(content, js_on_load=script and asset(script), apply_default_css=False, **props)
+def _summary(reward: Any) -> str:
+    """What a reward measures: the first paragraph of its docstring."""
+    return (inspect.unwrap(reward).__doc__ or "").strip().partition("\n\n")[0].replace("`", "")

@@ -1,73 +1,69 @@
-"""Run the page on loopback, and leave nothing of it behind."""
+"""Listen on a port, and serve a model's API and its page there."""
 
-import os
 import signal
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from threading import Event
+from contextlib import ExitStack, closing, contextmanager, suppress
+from threading import Event, Thread
 
-import gradio as gr
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
-from visp_trl.data.images import MAX_BYTES
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
+from visp_trl.serving.access import Guard, Listener
+from visp_trl.serving.api import ChatApi
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page
-from visp_trl.serving.views import asset
+from visp_trl.serving.refusals import as_refusal, unknown_route
+from visp_trl.serving.work_queue import WorkQueue
 
-_UPLOADS_VARIABLE = "GRADIO_TEMP_DIR"
 
-
-def serve(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | None = None) -> None:
-    """Serve the page until Ctrl-C, `kill` or the closing of the terminal."""
-    with suppress(KeyboardInterrupt), _stopping_as_on_ctrl_c(), running(generator, port, feedback) as address:
-        print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
+def serve(generator: SarcasmGenerator, name: str, listener: Listener, feedback: FeedbackFile | None = None) -> None:
+    """Serve until Ctrl-C, `kill` or the closing of the terminal. The arguments are those of `running`."""
+    with suppress(KeyboardInterrupt), _stopping_as_on_ctrl_c(), running(generator, name, listener, feedback):
+        print(f"Open {listener.url} in a browser. Ctrl-C stops the server.")
+        print(f'For an OpenAI client: base_url="{listener.url}/v1", model="{name}"', flush=True)
         stop = Event()
         while not stop.wait(0.5):  # a signal that another thread receives does not end a wait
             pass
 
 
 @contextmanager
-def running(generator: SarcasmGenerator, port: int, feedback: FeedbackFile | None = None) -> Iterator[str]:
-    """Serve the page in the background for the length of the block, and yield its address."""
-    with _private_uploads() as uploads:
-        blocks = Page(generator, feedback, uploads).build()
-        try:
-            blocks.launch(
-                server_name="127.0.0.1",
-                server_port=port,
-                share=False,
-                ssr_mode=False,
-                quiet=True,
-                footer_links=[],
-                run_history=False,  # or the browser would store each image and completion
-                max_file_size=MAX_BYTES,
-                theme=gr.themes.Base(font=["sans-serif"], font_mono=["monospace"]),  # the default fetches web fonts
-                css=asset("page.css"),
-                prevent_thread_lock=True,
-            )
-        except OSError:
-            raise UserError(f"Cannot listen on port {port}. Choose another --port.") from None
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            blocks.close(verbose=False)
+def running(
+    generator: SarcasmGenerator, name: str, listener: Listener, feedback: FeedbackFile | None = None
+) -> Iterator[None]:
+    """Serve in the background for the length of the block.
 
-
-@contextmanager
-def _private_uploads() -> Iterator[Path]:
-    """Give Gradio a temporary folder: its usual one is shared between users and programs, and outlives them."""
-    before = os.environ.get(_UPLOADS_VARIABLE)
-    with tempfile.TemporaryDirectory(prefix="visp-serve-") as folder:
-        os.environ[_UPLOADS_VARIABLE] = folder
+    Args:
+        generator: The model.
+        name: What the API calls it.
+        listener: The open port, and its key.
+        feedback: Where the page saves preferences. None collects none.
+    """
+    # The page's previews and saves have a queue of their own, so that they never wait for the model.
+    with closing(WorkQueue()) as model_queue, closing(WorkQueue()) as page_queue:
+        app = Starlette(
+            routes=[
+                Route("/health", JSONResponse({"status": "ok"})),
+                *ChatApi(generator, name).routes(model_queue),
+                *Page(generator, feedback).routes(model_queue, page_queue),
+            ],
+            middleware=[Middleware(Guard, api_key=listener.api_key)],
+            exception_handlers={HTTPException: unknown_route, UserError: lambda _, error: as_refusal(error).response()},
+        )
+        config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, timeout_graceful_shutdown=0)
+        server = uvicorn.Server(config)
+        thread = Thread(target=server.run, args=([listener.socket],), daemon=True)
+        thread.start()
         try:
-            yield Path(folder).resolve()
+            yield
         finally:
-            del os.environ[_UPLOADS_VARIABLE]
-            if before is not None:
-                os.environ[_UPLOADS_VARIABLE] = before
+            server.should_exit = True
+            thread.join()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from visp_trl.data.images import jpeg_thumbnail
 
+_PREVIEW_SIDE = 640
 _TEMPLATES = Environment(
     loader=PackageLoader("visp_trl.serving", "assets"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
@@ -42,6 +43,6 @@ def asset(name: str) -> str:
     return (files("visp_trl.serving") / "assets" / name).read_text(encoding="utf-8")
 
 
-def preview(path: Path, side: int) -> str:
+def preview(path: str | Path) -> str:
     """A thumbnail of the image as the model gets it, as a data URL that any browser shows."""
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg_thumbnail(path, side, quality=85)).decode()}"
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg_thumbnail(path, _PREVIEW_SIDE, quality=85)).decode()}"

@@ -114,6 +114,9 @@ class VispProcessor(PolicyProcessor):
             inputs["asked"] = torch.tensor([asked_labels(row, self.controls) for row in rows], dtype=torch.float32)
         return inputs
 
+    def prompt_lengths(self, prompt: Mapping[str, Any]) -> list[int]:
+        return prompt["attention_mask"].sum(1).tolist()
+
     def count_tokens(self, prompt: str) -> int:
         return len(self.tokenizer(_defused(self.tokenizer, prompt), verbose=False)["input_ids"])
 

@@ -113,6 +113,9 @@ class VLMProcessor(PolicyProcessor):
             chats.append(ChatPrompt(torch.tensor(self._ids(self.messages(row), shown)), shown))
         return {"chats": chats}
 
+    def prompt_lengths(self, prompt: Mapping[str, Any]) -> list[int]:
+        return [len(chat.ids) for chat in prompt["chats"]]
+
     def count_tokens(self, prompt: str) -> int:
         return len(self.chat.text_ids(prompt))
 
