@@ -148,8 +148,8 @@ def test_a_run_goes_on_from_before_the_damage(unbroken, tmp_path, posts):
     assert_same_end(folder, unbroken)
 
     drop_optimizer_state(folder)
-    with pytest.raises(UserError, match="keep_optimizer_state"):
-        ppo_trainer(folder, posts[:7], noisy_reward(), **OPTIONS | {"max_steps": 10}).train(True)
+    with pytest.raises(UserError, match=r"checkpoint-6/optimizer\.pt is missing"):
+        ppo_trainer(folder, posts[:7], noisy_reward(), **OPTIONS).train(str(folder / "checkpoint-6"))
 
 
 def scaled_trainer(folder, posts, overflows, **config):

@@ -37,6 +37,6 @@ def specs_provenance(specs: Sequence[str], run: Path, options: RewardOptions) ->
 
 def training_rewards(settings: Settings, stage: str) -> list[str]:
     """The rewards that shaped a policy by the end of `stage`. The first one labels the strength of each example."""
-    if stage != "sft" and not settings.ppo.skipped:
+    if settings.sft.is_chosen_by_reward or (stage != "sft" and not settings.ppo.skipped):
         return settings.reward
     return settings.reward[:1] if "strength" in settings.controls else []

@@ -26,8 +26,9 @@ _Seen = dict[tuple[int, _Names], tuple[Any, str]]
 
 
 def source_digest(function: Callable[..., Any]) -> str:
-    """Hash the source of a function, or of a callable object's class."""
-    code = function if inspect.isroutine(function) else getattr(function, "func", type(function))
+    """Hash the source of a function, of a class, or of a callable object's class."""
+    is_code = inspect.isroutine(function) or inspect.isclass(function)
+    code = function if is_code else getattr(function, "func", type(function))
     try:
         return digest(inspect.getsource(code))
     except (OSError, TypeError):  # typed at a prompt, or compiled

@@ -1,7 +1,10 @@
 """Export a run's `model/`, with its processor, ranker, toxicity filter and card, and say how to try it."""
 
+import gc
 import logging
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +23,7 @@ from visp_trl.jobs.damage import files_of, model_damage
 from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run import Run
-from visp_trl.pipeline.run_folder import COMPLETIONS, is_finished
+from visp_trl.pipeline.run_folder import COMPLETIONS, OUTDATED, has_current_model, is_finished
 from visp_trl.pipeline.run_record import note, read_record
 from visp_trl.pipeline.stage_runner import record_policy
 from visp_trl.policies.loading import export_policy, load_processor, policy_summary
@@ -38,7 +41,7 @@ logger = logging.getLogger(__name__)
 def export_model(run: Run) -> Path:
     """Write `model/`: the last stage's policy, with its processor, ranker, toxicity filter and card.
 
-    A model that is there already is kept, and mended if it is damaged.
+    A model that is there already is kept, and mended if it is damaged. After training on, it is replaced.
 
     Args:
         run: An open run whose last stage is finished.
@@ -49,14 +52,18 @@ def export_model(run: Run) -> Path:
     model, last = run.folder / "model", run.folder / ("sft" if run.settings.ppo.skipped else "ppo")
     if not launch.state().is_main_process:
         return model
-    if not model.exists():
+    gc.collect()  # the last stage's trainer is full of cycles, and holds gigabytes
+    if not has_current_model(run.folder):
         if not is_finished(last):
             raise UserError(f"{last} is not finished, so there is no model to export. Call `train_{last.name}` first.")
-        with atomic(model) as scratch:
+        with _replacing(model) if model.exists() else atomic(model) as scratch:
             _export(run, last, scratch)
             save_filter(asked_filter(run.settings), scratch)
             write_card(scratch, run.inputs)
             flush(scratch)
+        if (run.folder / OUTDATED).exists():
+            for name in ("report.json", "report.html", OUTDATED):
+                remove(run.folder / name)
     else:
         if problem := _damage(model):
             _mend(run, last, model, problem)
@@ -117,10 +124,16 @@ def _mend(run: Run, stage: Path, model: Path, problem: str) -> None:
             "--overwrite_output_dir to train again."
         )
     logger.warning("%s, so the model is exported again.", problem)
-    # File by file, which keeps whatever else the user has put there.
-    with TemporaryDirectory(".part", ".model.", run.folder) as name:
-        _export(run, stage, Path(name))
-        flush(Path(name))
+    with _replacing(model) as scratch:
+        _export(run, stage, scratch)
+        flush(scratch)
+
+
+@contextmanager
+def _replacing(model: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files then replace the model's. Whatever else the user has put there stays."""
+    with TemporaryDirectory(".part", ".model.", model.parent) as name:
+        yield Path(name)
         for path in list(files_of(Path(name))):
             (model / path.relative_to(name)).parent.mkdir(parents=True, exist_ok=True)
             path.replace(model / path.relative_to(name))

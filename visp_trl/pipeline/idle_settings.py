@@ -160,6 +160,13 @@ def _idle_in_schedule(settings: Settings, name: str) -> Iterator[Idle]:
         yield Idle([f"{name}_warmup_steps"], why, [scheduler])
     if stage.metric_for_best_model and stage.eval_steps != stage.save_steps:
         yield Idle([f"{name}_eval_steps"], f"--{metric} validates each checkpoint. Set --{name}_save_steps", [metric])
+    if patience := getattr(stage, "early_stopping_patience", None):
+        names = [f"{name}_early_stopping_patience"]
+        if not stage.metric_for_best_model:
+            yield Idle(names, f"no figure is watched. Pass --{metric} loss, reward or reward/NAME", [metric])
+        elif 0 < stage.max_steps <= patience * stage.save_steps:
+            why = f"{stage.max_steps} steps have too few checkpoints to validate. Lower --{name}_save_steps"
+            yield Idle(names, why, [f"{name}_max_steps", f"{name}_save_steps"])
 
 
 def _idle_in_algorithm(settings: Settings, table: Table) -> Iterator[Idle]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from tempfile import TemporaryDirectory
@@ -14,10 +15,12 @@ from visp_trl import launch
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.jobs.code_digests import source_digest, used_by
+from visp_trl.jobs.folder import differences
 from visp_trl.pipeline import run_folder, run_record
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.policies import peft_config, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
+from visp_trl.pipeline.task import NAME_A_REWARD
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.runtime import autocast, machine_arguments, separate_randomness
@@ -27,10 +30,14 @@ from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import RLSettings, Settings
+from visp_trl.storage import digest
 from visp_trl.trainers.aux_losses import AuxLoss
 from visp_trl.trainers.rl import PPOTrainer
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout
+from visp_trl.trainers.sft import SFTTrainer
+
+logger = logging.getLogger(__name__)
 
 Rewards = Sequence[str | RewardFunction]
 
@@ -105,6 +112,23 @@ def try_recipe(rewards: Sequence[str | RewardFunction], losses: Sequence[AuxLoss
         check_independence(loaded, settings)
 
 
+def check_best_metric(name: str, rewards: Rewards, inputs: Inputs) -> None:
+    """Refuse a stage that is to keep its best step by a reward which is not among the `rewards`, or not there yet."""
+    settings, stage = inputs.settings, getattr(inputs.settings, name)
+    if not stage.is_chosen_by_reward or (name == "sft" and settings.sft_model):
+        return
+    asked = f"--{name}_metric_for_best_model {stage.metric_for_best_model}"
+    if not rewards:
+        raise UserError(f"{asked} needs a reward. {NAME_A_REWARD}")
+    specs = parse_specs([reward for reward in rewards if isinstance(reward, str)], settings.reward_options)
+    if name == "sft" and (late := [spec.name for spec in (*specs, *inputs.ranker) if spec.trains == "after_sft"]):
+        raise UserError(f"{asked} cannot be measured, since `{late[0]}` is trained after SFT. Choose by `loss`.")
+    existing = rewards_of_run([*(spec for spec in specs if not spec.trains), *filter(callable, rewards)], settings)
+    names = [*(spec.name for spec in specs if spec.trains), *(reward.name for reward in existing.rewards)]
+    if stage.metric_for_best_model not in (known := ["reward", *(f"reward/{name}" for name in names)]):
+        raise UserError(f"{asked} is none of this run's figures: loss, {', '.join(known)}.")
+
+
 def check_independence(rewards: WeightedSum, settings: Settings) -> None:
     """Refuse a judge that is among a recipe's rewards."""
     machine = launch.state().device, settings.mixed_precision
@@ -118,6 +142,26 @@ def record_recipe(recipe: dict[str, Any], settings: Settings) -> None:
         run_record.check_recipe(folder, recipe, run_folder.may_mend_rewards(folder))
     run_record.note(folder, recipe=recipe)
     run_record.write_config(settings)
+
+
+def record_trainer(stage: str, trainer_class: type, callbacks: Sequence[Any], settings: Settings) -> None:
+    """Note a stage's trainer class and callbacks. Once it has saved, another class is refused.
+
+    Other callbacks only earn a warning, since most just watch.
+    """
+    folder, is_ours = settings.folder, trainer_class in (SFTTrainer, PPOTrainer)
+    code = digest([source_digest(trainer_class), used_by(trainer_class)])[:8]
+    now = {
+        "trainer_class": None if is_ours else f"{trainer_class.__name__} (code {code})",
+        "callbacks": [source_digest(callback) for callback in callbacks],
+    }
+    recorded = run_record.read_record(folder).get("trainers", {})
+    if not run_folder.has_work(folder / stage):
+        run_record.note(folder, trainers=recorded | {stage: now})
+    elif changed := differences(recorded.get(stage, now), now, f"{stage}'s "):
+        if changed.pop("callbacks", None):
+            logger.warning("The run goes on, although the callbacks of %s have changed.", stage)
+        run_folder.job_folder(folder).refuse_changes(changed.values())
 
 
 def try_losses(losses: Sequence[AuxLoss], settings: Settings, rows: Sequence[Row], processor: PolicyProcessor) -> None:

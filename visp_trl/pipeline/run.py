@@ -101,6 +101,8 @@ def open_run(
         inputs, losses = setup.checked_inputs(extra_losses)
         settings = inputs.settings
         recipe.try_recipe(rewards, extra_losses, inputs)
+        for stage in ("sft", "ppo") if is_declared else ("sft",):
+            recipe.check_best_metric(stage, [*settings.reward, *rewards], inputs)
         setup.claim(inputs.data, inputs.policy_size, inputs.reward_stage)
         hashes = {name: value for name, value in described.items() if isinstance(value, str)}
         run = Run(settings, setup.folder, inputs, setup.uploader, started, losses, rewards, extra_losses, hashes)
@@ -166,7 +168,7 @@ class RunSetup(ExitStack):
 
     def _check_outputs(self, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None) -> None:
         run_folder.protect_inputs(self.settings, [image for splits in data.values() for image in images_of(splits)])
-        if self.settings.overwrite_output_dir or not (self.folder / "model").exists():
+        if self.settings.overwrite_output_dir or not run_folder.has_current_model(self.folder):
             disk_space.check_space(self.folder, _space_needed(self.settings, data, policy, reward_stage))
 
 

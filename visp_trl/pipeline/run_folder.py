@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 RESULT = "result.json"
 COMPLETIONS = ".comments.json"
+OUTDATED = ".outdated"
+"""Marks a run that trains on. Its model and report stay as they were, until the new ones take their places."""
 STAGE_FOLDERS = ("reward", "sft", "ppo")
 _FOLDERS = (*STAGE_FOLDERS, "model")
 _LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -61,9 +63,22 @@ def starts_again(settings: RunSettings) -> bool:
     return settings.overwrite_output_dir or not is_begun
 
 
+def has_current_model(folder: Path) -> bool:
+    """Whether the run has exported its model, and has not been given more steps since."""
+    return (folder / "model").exists() and not (folder / OUTDATED).exists()
+
+
+def planned_steps(stage_folder: Path) -> int | None:
+    """The steps that a finished stage was given, whether or not it stopped early. None if it is not finished."""
+    if not is_finished(stage_folder) or _damage_to_result(stage_folder / RESULT):
+        return None
+    result = read_json(stage_folder / RESULT)
+    return result.get("planned_steps", result["steps"])
+
+
 def rl_has_begun(folder: Path) -> bool:
     """Whether the RL stage has saved anything, after which its settings may not change."""
-    return has_work(folder / "ppo") or (folder / "model").exists()
+    return has_work(folder / "ppo") or has_current_model(folder)
 
 
 def may_mend_rewards(folder: Path) -> bool:
@@ -118,7 +133,7 @@ def tidy(settings: Settings) -> None:
     if not starts_again(settings):
         _mend(folder)
     elif (folder / RECORD).exists():
-        for name in (*_FOLDERS, *_FILES, COMPLETIONS, UNFINISHED):
+        for name in (*_FOLDERS, *_FILES, COMPLETIONS, OUTDATED, UNFINISHED):
             remove(folder / name)
     for scratch in folder.glob(".*.part"):
         remove(scratch)

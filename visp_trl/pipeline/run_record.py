@@ -19,8 +19,9 @@ from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE
 from visp_trl.settings.loading import flat_fields, flatten, load_settings, to_yaml
 from visp_trl.settings.reward_options import deciding, is_private
-from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, RunSettings, Settings
+from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, DamagedFile, digest, file_digest, write_json, write_text
+from visp_trl.trainers import checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,19 @@ def unheeded_so_far(settings: Settings) -> list[str]:
     return unheeded_settings(settings_so_far(settings), read_record(settings.folder).get("format_version"))
 
 
+def trains_on(settings: Settings) -> bool:
+    """Whether this command gives a finished run more steps of RL than it had, which may have been none."""
+    steps = _finished_rl_steps(settings)
+    return steps is not None and settings.ppo.max_steps > steps
+
+
+def _finished_rl_steps(settings: Settings) -> int | None:
+    if not (so_far := settings_so_far(settings)):
+        return None
+    stage = Stage(max_steps=so_far["ppo_max_steps"], num_train_epochs=so_far["ppo_num_train_epochs"])
+    return 0 if stage.skipped else run_folder.planned_steps(settings.folder / "ppo")
+
+
 def recorded_content(settings: RunSettings, flag: str) -> str | None:
     """Return the fingerprint of a flag's data in the run that this command resumes, if there is one."""
     return _record_so_far(settings).get("facts", {}).get(f"the content of --{flag}")
@@ -99,16 +113,22 @@ def claim(settings: Settings, identity: str, data: Mapping[str, str | None]) -> 
         data: The fingerprint of each data flag's rows.
     """
     earlier, fingerprints = _record_so_far(settings), _fingerprints(settings, data)
+    reopens = trains_on(settings)
     run_folder.tidy(settings)
+    if reopens:  # in this order, a kill at any point leaves a run that the same command goes on with
+        (settings.folder / run_folder.OUTDATED).touch()
     record = {
         "id": identity,
         "facts": fingerprints,
         "recipe": earlier.get("recipe", {}) if earlier else None,
+        "trainers": earlier.get("trainers", {}),
         "versions": with_current_versions(earlier.get("versions", [])),
         "settings": flatten(as_kept(settings)),
     }
     write_json(settings.folder / RECORD, {**earlier, **STAMP, **record})
     write_config(settings)
+    if reopens:
+        (settings.folder / "ppo" / run_folder.RESULT).unlink(missing_ok=True)
 
 
 def as_kept(settings: Settings) -> Settings:
@@ -175,9 +195,29 @@ def check_claim(settings: Settings, data: Mapping[str, str | None], precision_wa
     now = {name: value for name, value in _comparable(flatten(as_kept(settings))).items() if name not in free}
     changes = list(differences({name: before[name] for name in now}, now, "--").values())
     fingerprints = {name: value for name, value in _fingerprints(settings, data).items() if name not in free}
-    may_mend = settings.ppo.skipped or run_folder.may_mend_rewards(folder)  # without an RL stage, a reward only ranks
+    # Until an RL stage has used it, a reward only ranks.
+    may_mend = settings.ppo.skipped or _finished_rl_steps(settings) == 0 or run_folder.may_mend_rewards(folder)
     changes += _differences(recorded_or_current(record.get("facts", {}), fingerprints), fingerprints, may_mend)
+    if any(change.startswith(("--ppo_max_steps:", "--ppo_num_train_epochs:")) for change in changes):
+        changes.append("(A finished run trains on if --ppo_max_steps is raised.)")
     job_folder(folder).refuse_changes(changes)
+    if trains_on(settings):
+        _check_training_on(settings)
+
+
+def _check_training_on(settings: Settings) -> None:
+    """Refuse to train on if what that would start from has been removed or damaged."""
+    if _finished_rl_steps(settings):
+        last = checkpoints.last_checkpoint(settings.folder / "ppo")
+        problem = checkpoints.damage(last) if last else f"{settings.folder / 'ppo'} has no checkpoint"
+    else:
+        is_lost = run_folder.has_current_model(settings.folder) and not run_folder.is_finished(settings.folder / "sft")
+        problem = f"{settings.folder / 'sft'} is gone" if is_lost else None
+    if problem:
+        raise UserError(
+            f"{problem}, so the run cannot train on. Start another from its model: pass --sft_model "
+            f"{settings.folder / 'model'} and a new --output_dir."
+        )
 
 
 def _free_to_change(settings: Settings, precision_was_auto: bool) -> list[str]:
@@ -185,9 +225,12 @@ def _free_to_change(settings: Settings, precision_was_auto: bool) -> list[str]:
     names = [*_FREE, *unheeded_so_far(settings), *(["mixed_precision"] if precision_was_auto else [])]
     # Checkpoints are the candidates for the best model, if one is chosen.
     names += [f"{name}_save_steps" for name in STAGES if not getattr(settings, name).metric_for_best_model]
-    if run_folder.rl_has_begun(settings.folder):
-        return names
+    adds_rl = trains_on(settings) and not _finished_rl_steps(settings)
+    if run_folder.rl_has_begun(settings.folder) and not adds_rl:
+        return [*names, "ppo_max_steps", "ppo_early_stopping_patience"] if trains_on(settings) else names
     names += [*CHANGE_RL_STAGE, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
+    if settings.sft.is_chosen_by_reward and not settings.sft_model:
+        names = [name for name in names if name not in ("reward", "reward_options", *CHANGE_INFERENCE)]
     if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's references
         names = [name for name in names if name not in ("reward", "reward_options")]
     if not run_folder.has_work(settings.folder / "reward"):

@@ -17,7 +17,8 @@ from visp_trl.data.rows import Row
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance, specs_provenance, training_rewards
 from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.run_folder import RESULT, has_work, is_finished
+from visp_trl.pipeline.run_folder import RESULT, has_current_model, has_work, is_finished
+from visp_trl.reports.summary import kept_step
 from visp_trl.runtime import machine_arguments
 from visp_trl.scoring.ranker import own_reward
 from visp_trl.scoring.reward import RewardFunction
@@ -31,13 +32,14 @@ from visp_trl.trainers.callbacks import MetricsLog
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=BaseConfig)
+StageTrainer = TypeVar("StageTrainer", bound=BaseTrainer)
 
 
 def is_done(folder: Path) -> bool:
     """Whether the stage in this folder needs no more training. If so, it says why."""
     if is_finished(folder):
         logger.info("%s is finished already.", folder)
-    elif (folder.parent / "model").exists() and not has_work(folder):
+    elif has_current_model(folder.parent) and not has_work(folder):
         logger.info("%s is not trained again, since the run has its model.", folder)
     else:
         return False
@@ -46,12 +48,12 @@ def is_done(folder: Path) -> bool:
 
 def run_stage(
     folder: Path,
-    build: Callable[[], BaseTrainer],
+    build: Callable[[], StageTrainer],
     record: Callable[[], None],
     settings: RunSettings,
     uploader: Uploader | None,
-) -> None:
-    """Train, resume or skip one stage. It is finished once its `result.json` is written.
+) -> StageTrainer | None:
+    """Train, resume or skip one stage, and return its trainer if it trained. `result.json` marks it as finished.
 
     Args:
         folder: The stage's folder in the run.
@@ -63,7 +65,8 @@ def run_stage(
     if is_done(folder):
         if is_finished(folder) and launch.state().is_main_process:
             record()
-        return
+        return None
+    gc.collect()  # an earlier stage's trainer is full of cycles, and holds gigabytes
     started = time.monotonic()
     set_seed(settings.seed)
     trainer = build()
@@ -87,16 +90,30 @@ def run_stage(
             "seconds": round(time.monotonic() - started),
             "resumed_at_step": trainer.resumed_from and checkpoints.step_of(trainer.resumed_from),
             "validation": figures,
+            **_course_of(trainer),
         }
         write_json(folder / RESULT, {**STAMP, **result})
+        if sentence := kept_step(folder.name, result):
+            logger.info("%s", sentence)
         if figures:
             shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
             logger.info("%s on validation: %s", folder.name, shown)
         if uploader:
             uploader.try_push(folder, folder.name)
     trainer.accelerator.wait_for_everyone()
-    del trainer
-    gc.collect()  # the trainer is full of cycles, and holds gigabytes
+    return trainer
+
+
+def _course_of(trainer: BaseTrainer) -> dict[str, Any]:
+    """Say in a stage's result how long it was to be, which step it kept, and where it trained on."""
+    state, spans = trainer.state, trainer.schedule.spans
+    kept = {"step": state.best_global_step, "metric": trainer.args.metric_for_best_model, "value": state.best_metric}
+    return {
+        "planned_steps": spans[-1][1],
+        "stopped_early": state.global_step < spans[-1][1],
+        "kept": kept if state.best_model_checkpoint else None,
+        "trained_on_from": [start for start, _ in spans[1:]],
+    }
 
 
 def trainer_config(
@@ -112,8 +129,10 @@ def trainer_config(
     if unknown := values.keys() - {field.name for field in dataclasses.fields(config_class)}:
         raise TypeError(f"{config_class.__name__} has no field for the setting {', '.join(sorted(unknown))}.")
     if metric := values["metric_for_best_model"]:
-        values |= {"load_best_model_at_end": True, "greater_is_better": metric != "loss"}
-        values["eval_steps"] = stage.save_steps
+        values |= {"load_best_model_at_end": True, "eval_steps": stage.save_steps}
+        values.setdefault("greater_is_better", metric != "loss")
+    else:
+        values["early_stopping_patience"] = None
     return config_class(
         **values,
         **machine_arguments(launch.state().device, run.mixed_precision),

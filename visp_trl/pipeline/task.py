@@ -153,8 +153,6 @@ def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Set
 def _without_reward(settings: Settings) -> Settings:
     if "strength" in settings.controls and not settings.sft_model:
         raise UserError(f"--controls strength labels each comment by the first reward. {NAME_A_REWARD}")
-    if settings.ppo.metric_for_best_model == "reward" and not (settings.ppo.skipped or settings.reward_functions):
-        raise UserError(f"--ppo_metric_for_best_model reward needs a reward. {NAME_A_REWARD}")
     if settings.ranker or settings.decoding != "sample" or settings.k == 1:
         return settings
     logger.info("With no --reward or --ranker to choose among comments, the model will write one at a time.")

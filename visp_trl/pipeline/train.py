@@ -14,7 +14,7 @@ from visp_trl.pipeline.recipe import refuse_lacking
 from visp_trl.pipeline.results import report_model
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
-from visp_trl.pipeline.run_record import with_recorded_recipe
+from visp_trl.pipeline.run_record import trains_on, with_recorded_recipe
 from visp_trl.pipeline.stages import ROW_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, train_reward, train_sft
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.policies.image_views import describe_view
@@ -113,7 +113,9 @@ def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
     plan = f"{steps_in(stage, rows, count)} steps of {rows_per_step(stage, count)} posts"
     if run_folder.starts_again(settings):
         return plan
-    if run_folder.is_finished(folder / name) or (folder / "model").exists():
+    if name == "ppo" and trains_on(settings):
+        return f"{plan} (the finished run trains on)"
+    if run_folder.is_finished(folder / name) or run_folder.has_current_model(folder):
         return f"{plan} (finished already)"
     return f"{plan} (goes on from its checkpoint)" if run_folder.has_work(folder / name) else plan
 

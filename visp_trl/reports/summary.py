@@ -1,7 +1,7 @@
 """A report as text, for the terminal, the page and the model card."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -154,7 +154,21 @@ def synthetic_warning(report: Report) -> str:
 def caveats(report: Report) -> list[str]:
     """What the figures leave out, and what could not be checked. They quote no data, so a card may show them."""
     sentences = [synthetic_warning(report), *_on_coverage(report), *_on_exclusions(report), *report.unchecked]
+    titles = {"sft": "SFT", "ppo": report.algorithm or "The RL stage", "reward": "The reward model"}
+    sentences += [kept_step(title, report.stages.get(stage, {})) for stage, title in titles.items()]
     return list(filter(None, sentences))
+
+
+def kept_step(title: str, result: Mapping[str, Any]) -> str:
+    """Say how a stage ended, from its result. Empty if it ran once, to its end, and kept its last step."""
+    clauses = [f"trained on from step {step}" for step in result.get("trained_on_from", ())]
+    if result.get("stopped_early"):
+        clauses.append(f"stopped early, at step {result['steps']} of {result['planned_steps']}")
+    elif clauses or result.get("kept"):
+        clauses.append(f"ended at step {result['steps']}")
+    if kept := result.get("kept"):
+        clauses.append(f"kept step {kept['step']}, whose {kept['metric']} on validation was {kept['value']:.4g}")
+    return f"{title} {', and '.join(clauses)}." if clauses else ""
 
 
 def _on_coverage(report: Report) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. A stage's settings are flags under its prefix."""
 
+import re
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
@@ -75,6 +76,7 @@ class Stage(Section):
 
 
 _BEST = "Validate at each checkpoint and keep the best by this. By default the last is kept."
+_POLICY_METRIC = re.compile("loss|reward|reward/.+")
 
 
 class DIPSettings(Stage):
@@ -89,8 +91,24 @@ class DIPSettings(Stage):
     borrow_missing_images: bool = setting(False, "Lend a post whose image is missing a random one from the folder.")
 
 
-class SFTSettings(Stage):
-    metric_for_best_model: Literal["loss"] | None = setting(None, _BEST)
+class PolicyStage(Stage):
+    """A stage that trains the policy. The `--sft_` flags are just these."""
+
+    metric_for_best_model: str | None = setting(None, f"loss, reward or reward/NAME. {_BEST}")
+    early_stopping_patience: int | None = setting(
+        None, "Stop once so many checkpoints in a row have not bettered that figure.", ge=1
+    )
+
+    @property
+    def is_chosen_by_reward(self) -> bool:
+        return self.metric_for_best_model not in (None, "loss") and not self.skipped
+
+    @field_validator("metric_for_best_model")
+    @classmethod
+    def _known_metric(cls, name: str | None) -> str | None:
+        if name is not None and not _POLICY_METRIC.fullmatch(name := name.removeprefix("eval_")):
+            raise ValueError("it must be loss, reward, or reward/NAME for one reward's own value")
+        return name
 
 
 class RLSettings(Section):
@@ -120,12 +138,11 @@ class RLSettings(Section):
     tie_patience: int = setting(20, "Stop if no reward has told two comments apart in this many rollouts.", ge=1)
 
 
-class PPOSettings(RLSettings, Stage):
+class PPOSettings(RLSettings, PolicyStage):
     """The `--ppo_` flags: the RL stage, with any algorithm."""
 
     num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
     learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
-    metric_for_best_model: Literal["reward", "loss"] | None = setting(None, _BEST)
 
 
 class InferenceSettings(Section):
@@ -144,7 +161,7 @@ class RunSettings(Section):
 
     output_dir: str | None = setting(None, "The run's folder. By default runs/ and the config's name.")
     overwrite_output_dir: bool = setting(False, "Delete the run that is in the folder, and start again.")
-    keep_optimizer_state: bool = setting(False, "Keep a finished stage's checkpoints whole, to train on from them.")
+    keep_optimizer_state: bool = setting(False, "Keep a finished stage's optimizer state, which training on uses.")
     seed: int = setting(42, "Seeds splits, weights, batches and samples.", ge=0, lt=2**32)
     mixed_precision: Precision = setting("auto", "auto is bf16 where the hardware has it.")
     use_cpu: bool = setting(False, "Leave the GPU unused.")
@@ -269,7 +286,7 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
     A stage's settings are nested: the flag `--ppo_k` is `settings.ppo.k`.
     """
 
-    sft: SFTSettings = SFTSettings()
+    sft: PolicyStage = PolicyStage()
     ppo: PPOSettings = PPOSettings()
     _given: dict[str, Source] = PrivateAttr({})
     _reward_functions: list[Callable[..., Any]] = PrivateAttr([])

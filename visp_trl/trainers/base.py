@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import broadcast_object_list
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -19,7 +20,7 @@ from visp_trl.errors import Interrupted, UserError
 from visp_trl.launch import refuse_sharded_model, refuse_sharding_arguments
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.batching import WindowSampler
-from visp_trl.trainers.callbacks import OverflowGuard, Progress
+from visp_trl.trainers.callbacks import OverflowGuard, Progress, Schedule
 from visp_trl.trainers.stopping import Outcome, RewardGuard, RewardStop, StopSignals, leave_process_group
 
 logger = logging.getLogger(__name__)
@@ -68,8 +69,11 @@ class BaseConfig(TrainingArguments):
     logging_nan_inf_filter: bool = False  # the filter would log a NaN loss as the previous average
     ddp_find_unused_parameters: bool | None = False
     dataloader_pin_memory: bool = False
+    early_stopping_patience: int | None = None
 
     def __post_init__(self) -> None:
+        if self.early_stopping_patience and not (self.metric_for_best_model and self.load_best_model_at_end):
+            raise UserError("early_stopping_patience needs metric_for_best_model and load_best_model_at_end.")
         if self.push_to_hub:
             raise UserError(
                 "Trainer's own upload includes a pickle that holds the token. "
@@ -108,7 +112,7 @@ class BaseTrainer(Trainer):
         self._tracked: dict[str, list[torch.Tensor]] = defaultdict(list)
         self._signals = StopSignals(self._stop_beside_a_hung_reward)
         self.reward_guard = RewardGuard(self, self._signals)
-        self._overflows = OverflowGuard(self.accelerator)
+        self._overflows, self.schedule = OverflowGuard(self.accelerator), Schedule()
         self._kept_checkpoints: int | None = None
         self._saved_step: int | None = None
         if self.pop_callback(ProgressCallback):
@@ -144,11 +148,11 @@ class BaseTrainer(Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
         """Train. `resume_from_checkpoint=True` takes the last intact checkpoint, or starts afresh if there is none."""
         self.resumed_from, self._saved_step = self._starting_checkpoint(resume_from_checkpoint), None
-        self._overflows = OverflowGuard(self.accelerator)
+        self._overflows, self.schedule = OverflowGuard(self.accelerator), Schedule()
         self.reward_guard.calls.clear()
-        boundary = _BatchBoundary(self)
-        self.add_callback(self._overflows)
-        self.add_callback(boundary)
+        callbacks = self._overflows, self.schedule, (boundary := _BatchBoundary(self))
+        for callback in callbacks:
+            self.add_callback(callback)
         # Trainer would remove an old checkpoint before the new one is sealed, and at the end all but the best.
         self._kept_checkpoints, self.args.save_total_limit = self.args.save_total_limit, None
         try:
@@ -159,8 +163,8 @@ class BaseTrainer(Trainer):
                     raise self._save_after(stop) from (stop.error and stop.error.__cause__)
         finally:
             self.args.save_total_limit, self.is_in_train = self._kept_checkpoints, False
-            self.remove_callback(self._overflows)
-            self.remove_callback(boundary)
+            for callback in callbacks:
+                self.remove_callback(callback)
         if boundary.stopped or self._signals.requested:
             raise self._interrupted()
         self._overflows.check_result(self.model, self.state.global_step)
@@ -204,6 +208,10 @@ class BaseTrainer(Trainer):
             logger.error("%s Run the same command to go on.", self._save_after(stop))
         except UserError as error:
             logger.error("%s", error)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        self.schedule.plan(num_training_steps)
+        return super().create_scheduler(num_training_steps - self.schedule.start, optimizer)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         if self.state.global_step >= self.state.max_steps:  # resumed there, Trainer would take one step too many
@@ -285,6 +293,7 @@ class BaseTrainer(Trainer):
             super()._save_checkpoint(model, trial)
             if self.args.should_save:
                 self._overflows.save(checkpoint)
+                self.schedule.save(checkpoint, self.state)
                 self.save_training_state(checkpoint)
                 for mark in marks:
                     (checkpoint / mark).touch()
@@ -305,6 +314,7 @@ class BaseTrainer(Trainer):
         checkpoint = Path(resume_from_checkpoint)
         checkpoints.restore_weights(self.model, checkpoint)
         self._overflows.load(checkpoint)
+        self.schedule.load(checkpoint)
         self.load_training_state(checkpoint)
 
     def _load_best_model(self) -> None:
@@ -327,7 +337,13 @@ class _BatchBoundary(TrainerCallback):
             return
         trainer._saved_step = state.global_step
         state.compute_steps(args, state.max_steps)  # Trainer would keep the checkpoint's intervals
-        if state.global_step < state.max_steps and (lost := checkpoints.lost_optimizer(checkpoint)):
+        self._end_if_asked(args, state, control)
+        lost = checkpoints.lost_optimizer(checkpoint)
+        if state.global_step == trainer.schedule.start:  # it trains on, and so can do with a new optimizer
+            if not lost and isinstance(scheduler := trainer.lr_scheduler, LambdaLR):
+                scheduler.last_epoch = -1
+                scheduler.step()
+        elif lost and state.global_step < state.max_steps:
             raise UserError(
                 f"Training cannot go on without {lost}. A finished stage keeps it with --keep_optimizer_state."
             )
@@ -343,7 +359,17 @@ class _BatchBoundary(TrainerCallback):
         control.should_save = control.should_evaluate = False
         if state.global_step % self.trainer.steps_per_batch and not control.should_training_stop:
             return
+        self._end_if_asked(args, state, control)
         if self.trainer.total(torch.tensor(float(self.trainer._signals.requested))):
             self.stopped = self.save = control.should_training_stop = True
         control.should_save, control.should_evaluate = self.save, self.evaluate
         self.save = self.evaluate = False
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end_if_asked(args, state, control)
+        control.should_save |= self.save
+
+    def _end_if_asked(self, args: Any, state: Any, control: Any) -> None:
+        """Make the step at which a callback stops training the stage's last, with a checkpoint that says so."""
+        if control.should_training_stop and not self.stopped:
+            state.max_steps, self.save = state.global_step, self.save or args.save_strategy != "no"

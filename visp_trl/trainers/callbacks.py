@@ -1,4 +1,4 @@
-"""Callbacks that watch any training: the progress bar, the files of logged steps, and fp16's overflows."""
+"""Callbacks that watch any training: the progress bar, logged steps, its length, and fp16's overflows."""
 
 import json
 import logging
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
 from visp_trl.errors import UserError
 from visp_trl.storage import STAMP, json_lines, read_json, write_json, write_text
@@ -17,6 +18,7 @@ from visp_trl.storage import STAMP, json_lines, read_json, write_json, write_tex
 logger = logging.getLogger(__name__)
 
 _OVERFLOWS_FILE = "overflows.json"
+_SCHEDULE_FILE = "schedule.json"
 _MOST_IN_A_ROW = 30  # the scale starts at 2^16 and halves each time
 _ADVICE = "Start again with --mixed_precision bf16 or no, or with a lower learning rate."
 
@@ -30,7 +32,8 @@ class Progress(ProgressCallback):
     )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        figures = "  ".join(f"{name} {logs[name]:.3f}" for name in self.shown if name in logs)
+        names = dict.fromkeys([*self.shown, best_metric_key(args)])
+        figures = "  ".join(f"{name} {logs[name]:.3f}" for name in names if name in logs)
         if figures and self.training_bar is not None:
             self.training_bar.write(f"step {state.global_step}/{state.max_steps}  {figures}", sys.stderr)
 
@@ -73,6 +76,61 @@ def mend_log(path: Path) -> list[dict[str, Any]]:
         logger.warning("%s is damaged: removed %d unreadable line(s).", path, len(texts) - len(lines))
         write_text(path, json_lines(lines))
     return lines
+
+
+def best_metric_key(args: Any) -> str:
+    """The name under which a validation logs `metric_for_best_model`."""
+    return f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
+
+
+class Schedule(TrainerCallback):
+    """A stage's length: it ends early if validations stop improving, and trains on if it is given more steps.
+
+    Patience is counted from the logged validations, so a resumed run stops where an unbroken one would.
+
+    Attributes:
+        spans: The first step and the planned last one of the stage, and then of each time that it trained on. Each
+            has a learning-rate schedule of its own.
+    """
+
+    def __init__(self) -> None:
+        self.spans: list[list[int]] = []
+        self._ended_at: int | None = None
+
+    @property
+    def start(self) -> int:
+        return self.spans[-1][0]
+
+    def plan(self, last_step: int) -> None:
+        if not self.spans:
+            self.spans.append([0, last_step])
+        elif self._ended_at is not None and last_step > self.spans[-1][1]:
+            logger.info("Training on from step %d, with a new learning-rate schedule.", self._ended_at)
+            self.spans.append([self._ended_at, last_step])
+        else:
+            self.spans[-1][1] = last_step
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.on_evaluate(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        key, patience = best_metric_key(args), args.early_stopping_patience
+        values = {line["step"]: line[key] for line in state.log_history if key in line} if patience else {}
+        if not values or state.global_step >= state.max_steps:
+            return
+        best = (max if args.greater_is_better else min)(values, key=values.__getitem__)
+        if sum(step > max(best, self.start) for step in values) >= patience:
+            logger.info("Stopping early at step %d: %s has not improved since step %d.", state.global_step, key, best)
+            control.should_training_stop = True
+
+    def save(self, checkpoint: Path, state: TrainerState) -> None:
+        if self.spans not in ([], [[0, state.max_steps]]):
+            write_json(checkpoint / _SCHEDULE_FILE, {**STAMP, "spans": self.spans})
+
+    def load(self, checkpoint: Path) -> None:
+        state, file = read_json(checkpoint / TRAINER_STATE_NAME), checkpoint / _SCHEDULE_FILE
+        self.spans = read_json(file)["spans"] if file.exists() else [[0, state["max_steps"]]]
+        self._ended_at = state["global_step"] if state["global_step"] >= state["max_steps"] else None
 
 
 class OverflowGuard(TrainerCallback):

@@ -1,4 +1,4 @@
-"""What the SFT and RL trainers share: LoRA, prompts, length checks and the references' validation loss."""
+"""What the SFT and RL trainers share: LoRA, prompts, length checks and validation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,14 +9,17 @@ import torch
 from peft import LoraConfig, PeftModel
 from tqdm.auto import tqdm
 
-from visp_trl.data.rows import OTHER_TEXTS
+from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.errors import UserError
+from visp_trl.evaluation.validation import reward_metrics
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import add_lora, base_policy, save_policy
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.runtime import autocast
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.trainers.base import BaseConfig, BaseTrainer
+from visp_trl.trainers.stopping import GuardedSum
 
 
 @dataclass
@@ -44,6 +47,8 @@ class PolicyTrainer(BaseTrainer):
         processing_class: PolicyProcessor,
         completion_columns: Sequence[str] = ("text", OTHER_TEXTS),
         peft_config: LoraConfig | None = None,
+        reward: Any = None,
+        ranker: Any = None,
         **options: Any,
     ) -> None:
         model.train()
@@ -52,6 +57,10 @@ class PolicyTrainer(BaseTrainer):
             model = add_lora(model, peft_config)
         super().__init__(model, args, processing_class=processing_class, **options)
         self.policy = base_policy(model)
+        self.reward, self.ranker = (
+            None if given is None else GuardedSum(WeightedSum.of(given).rewards, self.reward_guard)
+            for given in (reward, ranker)
+        )
         self.prompts = PromptEncoder(self.policy, processing_class, args.precision, self.caches_images)
         self.data_collator = self.prompts.collator
         rows = list(self.train_dataset or ())
@@ -66,8 +75,20 @@ class PolicyTrainer(BaseTrainer):
         return self.total(local).clamp(min=1) / (len(masks) * self.args.world_size)
 
     def validation_metrics(self, dataset: Any) -> dict[str, float]:
-        """The references' cross-entropy per token, as `loss`."""
-        rows = [row for row in dataset if row.get("text")]
+        """The references' `loss`, and with a reward the figures of what the model would return for each row."""
+        metrics = self._reference_loss([row for row in dataset if row.get("text")])
+        if self.reward is None:
+            return metrics
+        metrics |= reward_metrics(self.prompts, self.reward, self.ranker, list(dataset), self.state, self.args.seed)
+        chosen_by = str(self.args.metric_for_best_model).removeprefix("eval_")
+        if chosen_by.startswith("reward") and chosen_by not in metrics:
+            raise UserError(
+                f"No reward scored any validation completion as `{chosen_by}`, so the best checkpoint cannot be chosen "
+                "by it. Try the reward with `visp score`, and mend it."
+            )
+        return metrics
+
+    def _reference_loss(self, rows: Sequence[Row]) -> dict[str, float]:
         size, device = self.args.per_device_eval_batch_size, self.args.device
         self.prompts.prepare(rows)
         loss = tokens = 0.0

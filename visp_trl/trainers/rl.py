@@ -12,14 +12,12 @@ from torch import Tensor
 
 from visp_trl.data.examples import PAIR
 from visp_trl.errors import UserError
-from visp_trl.evaluation.diversity import sample_metrics
 from visp_trl.generation.sampler import Samples, sample
-from visp_trl.generation.selection import single_samples
 from visp_trl.losses.ppo import ppo_weight
 from visp_trl.policies.interface import IGNORED, PolicyOutput
 from visp_trl.policies.lora import base_policy
 from visp_trl.runtime import autocast, derive_seed
-from visp_trl.scoring.weighted_sum import Scores, WeightedSum
+from visp_trl.scoring.weighted_sum import Scores
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.algorithms import load_algorithm
 from visp_trl.trainers.aux_losses import AuxLoss, LossWeights, configured_losses
@@ -28,7 +26,6 @@ from visp_trl.trainers.reference import MovingAverageReference
 from visp_trl.trainers.rl_config import PPOConfig
 from visp_trl.trainers.rollout import Rollout, table_pairs, uses_table_pairs
 from visp_trl.trainers.rollout_log import RolloutLog
-from visp_trl.trainers.stopping import GuardedSum
 from visp_trl.trainers.ties import TieWatch, UninformativeReward
 
 _SEQUENCES_DRAWN_TOGETHER = 64
@@ -46,7 +43,8 @@ class PPOTrainer(PolicyTrainer):
             none for rows that have `chosen` and `rejected`.
         aux_losses: Further losses, beside those that the config gives a weight.
         samples_file: Where sampled completions are logged. By default samples.jsonl in `args.output_dir`.
-        **options: `processing_class`, which is the policy's processor; `peft_config`, to train LoRA adapters; and
+        **options: `processing_class`, which is the policy's processor; `peft_config`, to train LoRA adapters;
+            `ranker`, to pick among a validation's k completions; and
             `Trainer`'s own, such as `train_dataset`, `eval_dataset` and `callbacks`.
     """
 
@@ -68,10 +66,9 @@ class PPOTrainer(PolicyTrainer):
         has_references = any(row.get("text") for row in rows)
         self.scores_references = has_references and bool(args.ce_weight or aux_losses)
         columns = [*(["text"] if self.scores_references else []), *(PAIR if self.uses_table_pairs else ())]
-        super().__init__(model, args, completion_columns=columns, **options)
+        super().__init__(model, args, completion_columns=columns, reward=reward, **options)
         self.policy.disable_dropout()
         self.steps_per_batch, self.algorithm = args.num_passes, load_algorithm(args.algorithm)
-        self.reward = None if reward is None else GuardedSum(WeightedSum.of(reward).rewards, self.reward_guard)
         self.aux_losses = [*configured_losses(args, has_references), *aux_losses]
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
         if len(set(names)) < len(names):
@@ -187,7 +184,8 @@ class PPOTrainer(PolicyTrainer):
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Tensor:
         rollout: Rollout = inputs["rollout"]
         outputs = model(**rollout.model_inputs)
-        weight = ppo_weight(self.state.global_step, self.args.ramp * (self.state.max_steps - 1), self.args.weight)
+        length = self.schedule.spans[0][1] if self.schedule.spans else self.state.max_steps  # as first planned
+        weight = ppo_weight(self.state.global_step, self.args.ramp * (length - 1), self.args.weight)
         main, metrics = self.algorithm.update(rollout, outputs, self.args)
         terms = {loss.name: self._aux_term(loss, rollout, outputs) for loss in self.aux_losses}
         self.track({"ppo_weight": weight} | {f"loss/{name}": value for name, value in terms.items()} | metrics)
@@ -210,19 +208,6 @@ class PPOTrainer(PolicyTrainer):
         # Before any update, all that separates the trainer from the sampler is rounding.
         gap = rollout.token_mean(log_ratio.abs()) if is_first_pass else torch.nan
         self.track({"ratio": 1 + rollout.token_mean(change), "clip_fraction": clipped, "logprob_gap": gap})
-
-    def validation_metrics(self, dataset: Any) -> dict[str, float]:
-        """The references' `loss`, and the mean `reward` and the diversity of one sample for each row."""
-        losses = super().validation_metrics(dataset)
-        if self.reward is None:
-            return losses
-        metrics = sample_metrics(*single_samples(self.prompts, self.reward, list(dataset), self.args.seed))
-        if "reward" not in metrics and self.args.metric_for_best_model in ("reward", "eval_reward"):
-            raise UserError(
-                "No reward scored any validation comment, so the best checkpoint cannot be chosen by it. "
-                "Try the reward with `visp score`, and mend it."
-            )
-        return losses | metrics
 
     def save_training_state(self, checkpoint: Path) -> None:
         for part in (self.reference, self.ties, self.loss_weights):

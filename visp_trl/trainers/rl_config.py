@@ -22,6 +22,7 @@ class PPOConfig(PolicyConfig):
     Args:
         learning_rate: AdamW's peak rate.
         ce_reduction: The references' cross-entropy is the `mean` over tokens, or the paper's `sum`.
+        early_stopping_patience: Stop once so many validations in a row have not bettered `metric_for_best_model`.
         algorithm: The name of a file in `trainers/algorithms/`.
         k: Candidates for each prompt. Default: 5.
         temperature: Temperature of the rollouts. Default: 1.0.

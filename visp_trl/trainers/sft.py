@@ -18,6 +18,7 @@ class SFTConfig(PolicyConfig):
     Args:
         learning_rate: AdamW's peak rate.
         ce_reduction: The cross-entropy is the `mean` over tokens, or the paper's `sum`.
+        early_stopping_patience: Stop once so many validations in a row have not bettered `metric_for_best_model`.
     """
 
     learning_rate: float = 1e-4
@@ -32,7 +33,8 @@ class SFTTrainer(PolicyTrainer):
     Args:
         model: The policy.
         args: An `SFTConfig`.
-        **options: `processing_class`, which is the policy's processor; `peft_config`, to train LoRA adapters; and
+        **options: `processing_class`, which is the policy's processor; `peft_config`, to train LoRA adapters;
+            `reward`, with which a validation scores completions, and a `ranker` to pick among k of them; and
             `Trainer`'s own, such as `train_dataset`, `eval_dataset` and `callbacks`.
     """
 
