@@ -26,7 +26,6 @@ from visp_trl.data.tables.cells import (
     is_blank,
     is_message,
     trimmed,
-    whole_characters,
 )
 from visp_trl.data.tables.image_sources import image_file, is_url
 from visp_trl.data.tables.reading import Record
@@ -230,7 +229,7 @@ def _message(name: str, turn: Message) -> Message:
         raise UserError(f"a turn of `{name}` has no `content` that is a text or a list of parts")
     message = {
         "role": role,
-        "content": whole_characters(content) if isinstance(content, str) else [_part(name, part) for part in content],
+        "content": _clean(content) if isinstance(content, str) else [_part(name, part) for part in content],
     }
     if len(text_of([message])) > MAX_CELL_LENGTH:
         raise UserError(f"a turn of `{name}` is over the limit of {MAX_CELL_LENGTH:,} characters")
@@ -243,7 +242,7 @@ def _part(name: str, part: Any) -> dict[str, Any]:
     """A text part, or an image part whose `image`, if it has one, is its source."""
     part = part if isinstance(part, dict) else {"type": "text", "text": part}
     if part.get("type") in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-        return {"type": "text", "text": whole_characters(part["text"])}
+        return {"type": "text", "text": _clean(part["text"])}
     if part.get("type") in ("image", "image_url", "input_image"):
         source = next(filter(None, map(part.get, _IMAGE_KEYS)), None)
         return {"type": "image", "image": source} if source else {"type": "image"}
