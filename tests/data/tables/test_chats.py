@@ -153,6 +153,7 @@ def test_only_text_pairs_with_nothing_else_to_answer_have_an_implicit_prompt(rea
         ({"messages": [user({"type": "video"}), assistant("So.")]}, "'video'"),
         ({"messages": [user("Draw."), assistant([IMAGE])]}, "image in the assistant's turn"),
         ({"messages": '[{"role": "user", "content": "Wh'}, "not valid JSON"),
+        ({"messages": [{"speaker": "user", "text": "Why?"}], "image": "a.png"}, "needs `role` and `content`"),
         ({"prompt": ["Why?"], "completion": "So."}, "must be a text, or a list of messages"),
         ({"prompt": "Why?", "completion": "So.", "images": ["a.png", "z.png"]}, "z.png does not exist"),
         ({"prompt": "Why?", "completion": "So.", "image": "data:image/png;base64,A"}, "not base64"),

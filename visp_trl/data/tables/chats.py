@@ -25,7 +25,9 @@ from visp_trl.data.tables.cells import (
     cell_text,
     is_blank,
     is_message,
+    plain_spaces,
     trimmed,
+    whole_characters,
 )
 from visp_trl.data.tables.image_sources import image_file, is_url
 from visp_trl.data.tables.reading import Record
@@ -49,7 +51,7 @@ _ROLES = {
 }
 _IMAGE_MARK = "<image>"
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
-_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
 _PARALLEL_FETCHES = 8
 
 
@@ -202,6 +204,8 @@ def _messages(name: str, cell: Any) -> list[Message] | None:
             else [cell]
         )
     if not (isinstance(cell, list) and any(map(is_message, cell))):
+        if name in _CONVERSATIONS and isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell):
+            raise UserError(f"each turn of `{name}` needs `role` and `content`, or `from` and `value`")
         return None
     from trl.data_utils import maybe_convert_to_chatml
 
@@ -247,6 +251,10 @@ def _part(name: str, part: Any) -> dict[str, Any]:
         source = next(filter(None, map(part.get, _IMAGE_KEYS)), None)
         return {"type": "image", "image": source} if source else {"type": "image"}
     raise UserError(f"`{name}` has a part of the type {part.get('type')!r:.40} that is neither a text nor an image")
+
+
+def _clean(text: str) -> str:
+    return plain_spaces(whole_characters(text))
 
 
 def _image_parts(turns: Iterable[Message]) -> list[dict[str, Any]]:
