@@ -132,6 +132,8 @@ def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Setti
     processor.check_completions([row for row in rows if row["split"] != "test"], trained_columns)
     if brings_rows(settings) and not processor.reads_descriptions:
         raise UserError(task.NEEDS_A_VLM)
+    if brings_rows(settings) and not (processor.sees_images or "caption" in processor.extractors):
+        raise UserError("A text-only model reads a described scene as its caption. Add `caption` to --prompt_parts.")
     log_shrinking(processor, rows)
 
 

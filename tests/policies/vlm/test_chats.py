@@ -8,6 +8,7 @@ import transformers
 from architectures import image, language_model, vision_language_model
 from tiny_models import tiny_policy, tiny_vlm
 from torch.testing import assert_close
+from trl.chat_template_utils import add_response_schema
 
 from visp_trl import SarcasmGenerator, UserError
 from visp_trl.data.messages import OWN_PROMPT, text_of
@@ -15,6 +16,7 @@ from visp_trl.data.rows import images_of, with_images
 from visp_trl.generation.sampler import sample
 from visp_trl.models import tiny_vlm as tiny
 from visp_trl.policies.collation import PromptEncoder
+from visp_trl.policies.image_views import log_shrinking
 from visp_trl.policies.loading import export_policy, load_policy, load_processor, policy_summary
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.chat import Chat
@@ -193,6 +195,22 @@ def test_earlier_thoughts_are_dropped_as_the_template_drops_them_and_a_reward_se
     row = {"prompt": [turn("user", "why"), turn("assistant", THOUGHT), turn("user", "why")]}
     assert "assistant\nyes<|im_end|>" in processor.tokenizer.decode(processor([row])["chats"][0].ids)
     assert processor.decode(processor.completion_labels([THOUGHT]).tolist()) == [THOUGHT]
+
+
+def test_a_tokenizer_that_parses_its_answers_gives_a_reward_their_content_as_in_trl():
+    _, processor = tiny_vlm("qwen3", task_name="chat", **OWN)
+    processor.tokenizer = add_response_schema(published_chat("qwen3").tokenizer)
+    processor.chat = Chat(processor.tokenizer, "qwen3")
+    assert processor.decode([[*processor.chat.answer_ids(THOUGHT), processor.chat.end_token_id]]) == ["yes"]
+
+
+def test_a_run_says_when_its_pictures_are_shrunk_much(caplog):
+    caplog.set_level("INFO")
+    _, processor = tiny_vlm(max_image_tokens=20)
+    log_shrinking(processor, [{"image": image(0, (100, 200))}, {}])
+    assert not caplog.messages
+    log_shrinking(processor, [{"image": image(0, (160, 384))}, {}])
+    assert "shrunk 3.0 times: a usual one is 160×384 pixels, read at 64×128, in 3 tiles" in caplog.text
 
 
 def test_a_template_that_refuses_the_turns_does_so_by_row():

@@ -99,6 +99,12 @@ class Chat:
         cue, both = self.ids(self._cue), self.ids(self._cue + answer)
         return both[len(cue) :] if both[: len(cue)] == cue else self.ids(answer)
 
+    def content_of(self, answer: Sequence[int]) -> str:
+        """An answer's `content` as TRL parses it, with the tokenizer's `response_template`: without the thought."""
+        from trl.chat_template_utils import parse_response
+
+        return parse_response(self.tokenizer, list(answer), prefix=self.ids(self.render(self.question)))["content"]
+
     def text_ids(self, text: str) -> list[int]:
         """The tokens of a user's text by itself."""
         return self.ids(self._guarded(text))

@@ -166,6 +166,11 @@ class VLMProcessor(PolicyProcessor):
     def tokenize_completions(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.chat.answer_ids(text) for text in texts]
 
+    def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        if not (getattr(self.tokenizer, "response_template", None) and self.task.rewards_get_messages):
+            return super().decode(ids)
+        return [self.chat.content_of(tokens).strip() for tokens in ids]
+
     def end_token_ids(self) -> list[int]:
         return self.ends
 
