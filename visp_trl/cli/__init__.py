@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from visp_trl.cli.options import quiet_libraries, run_settings
+from visp_trl.cli.options import given_flags, quiet_libraries
 from visp_trl.cli.parser import parse
 from visp_trl.errors import Interrupted, UserError, failed_write
-from visp_trl.settings.schema import Settings
+from visp_trl.settings.loading import flat_fields
+from visp_trl.settings.recipe_options import load_with_options, option_fields
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,12 +23,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.run(arguments)
 
 
-def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = None) -> None:
+def run_recipe(job: Callable[..., object], argv: Sequence[str] | None = None, *, options: type | None = None) -> None:
     """Run a recipe as a command, with the flags, the log and the error messages of `visp train`.
 
     Args:
         job: The recipe. It is called with the `Settings` that the flags give, except under --dry_run.
         argv: The flags. By default those on the command line.
+        options: A dataclass whose fields are further flags and YAML keys, and are stored with the run. The job is
+            then called as `job(settings, options)`, with an instance of it.
 
     Example:
         ```python
@@ -41,13 +44,18 @@ def run_recipe(job: Callable[[Settings], object], argv: Sequence[str] | None = N
         ```
     """
     with _clean_errors():
-        arguments = parse(["train", *(sys.argv[1:] if argv is None else argv)])
-        settings = run_settings(arguments)
+        fields = option_fields(options)
+        arguments = parse(["train", *(sys.argv[1:] if argv is None else argv)], fields)
+        given = given_flags(arguments, flat_fields() | fields)
+        settings, values = load_with_options(arguments.config, options, **given)
         _show_log()
         quiet_libraries()
         from visp_trl.pipeline.train import dry_run
 
-        (dry_run if arguments.dry_run else job)(settings)
+        if arguments.dry_run:
+            dry_run(settings, has_recipe=True)
+        else:
+            job(settings, *([values] if options else []))
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Flags that several commands take."""
 
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from collections.abc import Mapping
 from contextlib import suppress
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -25,25 +26,28 @@ class _Once(Action):
 
 _PARSING: dict[Any, dict[str, Any]] = {
     list: {"nargs": "*", "action": "extend"},
+    tuple: {"nargs": "*", "action": "extend"},
     bool: {"nargs": "?", "const": True},
     dict: {"action": _Once},
 }
 
 
-def add_settings(parser: ArgumentParser, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
+def add_settings(parser: _ActionsContainer, fields: Mapping[str, FieldInfo], defaults: bool = True) -> None:
     """Add a flag for each setting. One that is not given stays unset, so a preset or a saved model decides it."""
     for name, field in fields.items():
         meaning = str(field.description)
         if defaults and not field.is_required() and field.default not in (None, [], {}):
             meaning += f" (default: {field.default})"
-        annotation = bool if field.annotation == bool | None else field.annotation
+        kinds = [kind for kind in get_args(field.annotation) if kind is not NoneType]
+        annotation = kinds[0] if len(kinds) == 1 and NoneType in get_args(field.annotation) else field.annotation
         options = _PARSING.get(get_origin(annotation) or annotation, {})
-        parser.add_argument(f"--{name}", default=SUPPRESS, metavar=_metavar(annotation), help=meaning, **options)
+        shown = {"metavar": _metavar(annotation), "help": meaning.replace("%", "%%")}
+        parser.add_argument(f"--{name}", default=SUPPRESS, **shown, **options)
 
 
 def _metavar(annotation: Any) -> str:
     literals = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
-    choices = [choice for literal in literals for choice in get_args(literal)]
+    choices = [str(choice) for literal in literals for choice in get_args(literal)]
     return "|".join(choices) or {bool: "BOOL", int: "N", float: "X"}.get(annotation, "VALUE")
 
 

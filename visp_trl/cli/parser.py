@@ -2,11 +2,18 @@
 
 import argparse
 from argparse import ArgumentParser
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
+
+from pydantic.fields import FieldInfo
 
 from visp_trl import __version__
 from visp_trl.cli import evaluate, experiments, generate, prepare, push, score, serve, train
+from visp_trl.cli.flags import add_settings
+from visp_trl.cli.train_help import common_help
 from visp_trl.errors import UserError, did_you_mean
+from visp_trl.settings.trl_names import our_name_for
 
 # Each command's flags and its function, whose docstring is its summary in `--help`.
 _COMMANDS = {
@@ -42,8 +49,8 @@ class _Parser(ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
-    """Parse a command line. `run` in the result is the function of its command."""
+def parse(argv: list[str], recipe_flags: Mapping[str, FieldInfo] | None = None) -> argparse.Namespace:
+    """Parse a command line. `run` in the result is the function of its command. `train` takes a recipe's flags too."""
     parser = _Parser(prog="visp", description="Train and use a model that writes sarcastic comments on images.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -51,9 +58,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         add_flags(command)
+    if recipe_flags:
+        add_settings(commands.choices["train"], recipe_flags)
+        commands.choices["train"].set_defaults(brief_help=partial(common_help, recipe_flags=recipe_flags))
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
-        name, word = arguments.command, unknown[0].partition("=")[0]
-        hint = did_you_mean(word, commands.choices[name]._option_string_actions) or " See its --help."
-        raise UserError(f"`visp {name}` does not take {word}.{hint}")
+        words = [word.partition("=")[0] for word in (unknown[0], *filter(lambda word: word[:2] == "--", unknown[1:]))]
+        raise UserError("\n".join(_not_taken(word, commands.choices[arguments.command]) for word in words))
     return arguments
+
+
+def _not_taken(word: str, command: ArgumentParser) -> str:
+    flags = command._option_string_actions
+    known = [flag.removeprefix("--") for flag in flags]
+    hint = our_name_for(word[2:], known) if word.startswith("--") and "ppo_k" in known else ""
+    return f"`{command.prog}` does not take {word}.{hint or did_you_mean(word, flags) or ' See its --help.'}"

@@ -1,8 +1,12 @@
 """`visp train --help` shows the common flags, and `--help_all` every one."""
 
 from argparse import SUPPRESS, Action, ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Mapping
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
+from visp_trl.cli.flags import add_settings
 from visp_trl.settings.algorithms import ALGORITHMS
 from visp_trl.settings.loading import DEFAULT_PRESET, presets
 
@@ -73,9 +77,10 @@ _COMMON = {
 }
 
 
-def common_help(prog: str) -> str:
-    """The text of `visp train --help`."""
+def common_help(prog: str, recipe_flags: Mapping[str, FieldInfo] | None = None) -> str:
+    """The text of `visp train --help`, or of a recipe's."""
     parser = ArgumentParser(prog, USAGE, _EXAMPLES, _MORE, formatter_class=RawDescriptionHelpFormatter, add_help=False)
+    add_settings(parser.add_argument_group("this recipe"), recipe_flags or {})
     for title, flags in _COMMON.items():
         group = parser.add_argument_group(title)
         for entry, meaning in flags.items():

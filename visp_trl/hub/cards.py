@@ -19,7 +19,7 @@ from visp_trl.reports.summary import caveats, headline_table, verdict_lines
 from visp_trl.scoring.ranker import SavedReward
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.settings.loading import flatten
-from visp_trl.settings.reward_options import public_options
+from visp_trl.settings.reward_options import is_private, public_options
 from visp_trl.settings.schema import HubSettings, Settings
 
 MODEL_PLACEHOLDER = "path/to/model"
@@ -232,7 +232,8 @@ def _repo(name: str) -> str | None:
 
 def public_settings(settings: Settings) -> dict[str, Any]:
     """The settings by flag, without local paths, secrets and what concerns only this machine."""
-    shown = {name: value for name, value in flatten(settings).items() if name not in _PRIVATE}
+    secrets = {name for name, value in settings.recipe_options.items() if is_private(name, value)}
+    shown = {name: value for name, value in flatten(settings).items() if name not in _PRIVATE | secrets}
     return _without_paths(shown) | {"reward_options": public_options(settings.reward_options)}
 
 

@@ -98,7 +98,7 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
     """List every file and model that flat settings name."""
     found: list[str | Path] = []
     for name, value in values.items():
-        if not value or value is True:
+        if not value or not isinstance(value, str | list):
             continue
         if name in _TABLES:
             found += table_files(value)

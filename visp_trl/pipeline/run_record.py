@@ -17,7 +17,7 @@ from visp_trl.pipeline.run_folder import RECORD, job_folder, starts_again
 from visp_trl.scoring.fingerprints import CODE_OF, MODEL_IN, files_of_rewards, files_of_spec
 from visp_trl.scoring.specs import option_names, parse_spec, parse_specs
 from visp_trl.settings.ablations import CHANGE_INFERENCE, CHANGE_RL_STAGE
-from visp_trl.settings.loading import flat_fields, flatten, load_settings, to_yaml
+from visp_trl.settings.loading import RECIPE_FLAGS, flat_fields, flatten, load_settings, to_yaml
 from visp_trl.settings.reward_options import deciding, is_private
 from visp_trl.settings.schema import STAGES, HubSettings, ReportSettings, RunSettings, Settings, Stage
 from visp_trl.storage import STAMP, DamagedFile, digest, file_digest, write_json, write_text
@@ -40,7 +40,7 @@ _FREE = {
     *ReportSettings.model_fields.keys() - {"reward_options"},
     *("output_dir", "overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "keep_optimizer_state"),
     *("report_to", "report_split", "default_ocr_extractor", "dataloader_num_workers", "withhold_toxic"),
-    *("ppo_tie_patience", "from_recipe", "fetch_images"),
+    *("ppo_tie_patience", RECIPE_FLAGS, "from_recipe", "fetch_images"),
     *(f"{stage}_{name}" for stage in STAGES for name in ("logging_steps", "eval_steps", "save_total_limit")),
 }
 
@@ -193,7 +193,8 @@ def check_claim(settings: Settings, data: Mapping[str, str | None], precision_wa
     # A setting that is newer than the run had the effect of its default.
     before = _comparable(flatten(load_settings(None)) | recorded_settings(folder))
     now = {name: value for name, value in _comparable(flatten(as_kept(settings))).items() if name not in free}
-    changes = list(differences({name: before[name] for name in now}, now, "--").values())
+    compared = {*now, *before.get(RECIPE_FLAGS, ())} - free
+    changes = list(differences({name: before[name] for name in before if name in compared}, now, "--").values())
     fingerprints = {name: value for name, value in _fingerprints(settings, data).items() if name not in free}
     # Until an RL stage has used it, a reward only ranks.
     may_mend = settings.ppo.skipped or _finished_rl_steps(settings) == 0 or run_folder.may_mend_rewards(folder)
@@ -229,6 +230,7 @@ def _free_to_change(settings: Settings, precision_was_auto: bool) -> list[str]:
     if run_folder.rl_has_begun(settings.folder) and not adds_rl:
         return [*names, "ppo_max_steps", "ppo_early_stopping_patience"] if trains_on(settings) else names
     names += [*CHANGE_RL_STAGE, *CHANGE_INFERENCE, "reward_options", _step_size("ppo")]
+    names += [name for name in settings.recipe_options if name.startswith("ppo_")]
     if settings.sft.is_chosen_by_reward and not settings.sft_model:
         names = [name for name in names if name not in ("reward", "reward_options", *CHANGE_INFERENCE)]
     if "strength" in settings.controls and not settings.sft_model:  # the first reward labelled SFT's references

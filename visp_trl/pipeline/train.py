@@ -10,7 +10,7 @@ from visp_trl.migrations.formats import omits_recipe
 from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.export import export_model
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.recipe import refuse_lacking
+from visp_trl.pipeline.recipe import check_best_metric, refuse_lacking
 from visp_trl.pipeline.results import report_model
 from visp_trl.pipeline.rewards import RewardStage
 from visp_trl.pipeline.run import Run, RunSetup, check_reward, open_run
@@ -19,6 +19,7 @@ from visp_trl.pipeline.stages import ROW_REPEATS_BESIDE_EXTRA_TEXT, train_ppo, t
 from visp_trl.pipeline.task import learns_from_pairs
 from visp_trl.policies.image_views import describe_view
 from visp_trl.scoring.reward import TrainingTime
+from visp_trl.settings.recipe_options import options_of
 from visp_trl.settings.schema import Settings, Stage
 
 
@@ -39,9 +40,10 @@ def train(settings: Settings) -> Path:
 
 
 def check_without_recipe(settings: Settings, config: Path) -> Settings:
-    """Refuse settings, read from `config`, that need a recipe's own rewards or losses. Returns those to train with."""
+    """Refuse settings, read from `config`, that need a recipe's own code or flags. Returns those to train with."""
     if omits_recipe(config.name, settings.given):
         settings = with_recorded_recipe(settings, config.parent)
+    options_of(settings, None)
     refuse_lacking({}, settings)
     check_reward(settings)
     return settings
@@ -60,10 +62,12 @@ def _train_stages(run: Run) -> None:
     train_ppo(run)
 
 
-def dry_run(asked: Settings) -> None:
+def dry_run(asked: Settings, has_recipe: bool = False) -> None:
     """Make every check of a run and print its plan, without training or writing anything."""
     with RunSetup(asked, uploads=False) as setup:  # opening an upload would create its repository
         inputs, _ = setup.checked_inputs(extracts_all=False)
+        for stage in () if has_recipe else ("sft", "ppo"):  # a recipe may bring further rewards
+            check_best_metric(stage, inputs.settings.reward, inputs)
         if launch.state().is_main_process:
             setup.check(inputs)
             print(_plan(inputs, asked.hub_model_id if asked.push_to_hub else None))
@@ -90,6 +94,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
         steps = _stage_plan(settings, "ppo", settings.ppo, len(splits.train))
         lines[settings.rl_algorithm.title] = f"{steps}, {source}"
         lines["Further losses"] = " + ".join(settings.aux_loss)
+    lines["Recipe"] = ", ".join(f"{name} {value}" for name, value in settings.recipe_options.items())
     lines["Ranker"] = " + ".join(spec.text for spec in inputs.ranker) or "none"
     lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
     scored = min(len(splits[settings.report_split]), settings.report_posts or len(splits[settings.report_split]))

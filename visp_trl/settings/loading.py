@@ -14,11 +14,14 @@ from visp_trl.settings.algorithms import DEFAULT_ALGORITHM, defaults_of
 from visp_trl.settings.nesting import TOO_DEEP, is_too_deep
 from visp_trl.settings.reward_options import read_options
 from visp_trl.settings.schema import STAGES, Settings, Source, Stage
+from visp_trl.settings.trl_names import our_name_for
 from visp_trl.settings.yaml_text import dump_yaml, parse_yaml
 from visp_trl.storage import FORMAT_VERSION, STAMP, check_format
 
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
 DEFAULT_PRESET = "demo"
+RECIPE_FLAGS = "recipe_flags"
+"""Among flat settings, this key lists those that are a recipe's own."""
 _REPLACED_BY_POLICY_MODEL = ("text_model", "image_encoder", "fusion")
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -30,7 +33,7 @@ def presets() -> list[str]:
 
 def flat_fields(model: type[BaseModel] = Settings) -> dict[str, FieldInfo]:
     """Every setting by its flag's name, in which a stage's have its prefix."""
-    fields = {name: field for name, field in model.model_fields.items() if name not in STAGES}
+    fields = {name: field for name, field in model.model_fields.items() if name not in (*STAGES, "recipe_options")}
     for stage in STAGES:
         if stage in model.model_fields:
             inner = type(model.model_fields[stage].default).model_fields
@@ -43,7 +46,8 @@ def flatten(settings: Settings) -> dict[str, Any]:
     values = settings.model_dump(exclude=set(_REPLACED_BY_POLICY_MODEL if settings.policy_model else ()))
     for stage in STAGES:
         values |= {f"{stage}_{name}": value for name, value in values.pop(stage).items()}
-    return values
+    options = values.pop("recipe_options")
+    return values | options | ({RECIPE_FLAGS: list(options)} if options else {})
 
 
 def to_yaml(settings: Settings) -> str:
@@ -68,12 +72,17 @@ def load_settings(config: str | Path | None = DEFAULT_PRESET, **overrides: Any) 
     values = _layered(preset, _changed(from_file, overrides))
     if values.get("output_dir") is None:
         values["output_dir"] = str(Path("runs", Path(config or "default").stem))
-    fields = flat_fields()
+    fields, of_recipe = flat_fields(), values.pop(RECIPE_FLAGS, [])
+    if not (isinstance(of_recipe, list) and all(isinstance(name, str) for name in of_recipe)):
+        raise UserError(f"`{RECIPE_FLAGS}` must list the names of a recipe's own flags.")
+    known = [*fields, *of_recipe]
+    if unknown := [name for name in values if name not in known]:
+        hints = {name: our_name_for(name, known).replace("--", "") or did_you_mean(name, known) for name in unknown}
+        raise UserError("\n".join(f"There is no setting `{name}`.{hint}" for name, hint in hints.items()))
     nested: dict[str, Any] = {stage: {} for stage in STAGES}
+    nested["recipe_options"] = {name: values.pop(name) for name in of_recipe if name in values}
     for name, value in values.items():
-        if name not in fields:
-            raise UserError(f"There is no setting `{name}`.{did_you_mean(str(name), fields)}")
-        value = _as_meant(value, fields[name])
+        value = as_meant(value, fields[name])
         stage, _, inner = name.partition("_")
         if stage in STAGES and name not in Settings.model_fields:
             nested[stage][inner] = value
@@ -139,7 +148,8 @@ def _sources(values: Mapping[str, Any], source: Source) -> dict[str, Source]:
     return dict.fromkeys(values, Source.STORED if is_stored else source)
 
 
-def _as_meant(value: Any, field: FieldInfo) -> Any:
+def as_meant(value: Any, field: FieldInfo) -> Any:
+    """Fit a value from YAML or Python to its setting: a path becomes text, and a lone text a list."""
     if isinstance(value, Path):
         value = str(value)
     if get_origin(field.annotation) is list:

@@ -150,7 +150,7 @@ class InferenceSettings(Section):
 
     k: int = setting(5, "Comments written at inference, of which the best is returned.", ge=1, le=256)
     decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are written.")
-    temperature: float = setting(1.0, "Temperature of sampling at inference.", gt=0)
+    temperature: float = setting(1.0, "Temperature of sampling at inference, and not of the rollouts.", gt=0)
     top_k: int = setting(0, "Sample at inference from this many likeliest tokens; 0 is all.", ge=0)
     length: Length = setting("any", "Up to 10 words, 11 to 19, or more. Needs a model trained with --controls length.")
     strength: Strength = setting("any", "How sarcastic. Needs a model trained with --controls strength.")
@@ -288,6 +288,8 @@ class Settings(HubSettings, ReportSettings, LoRASettings, InferenceSettings, Pol
 
     sft: PolicyStage = PolicyStage()
     ppo: PPOSettings = PPOSettings()
+    recipe_options: dict[str, Any] = {}
+    """The values of the recipe's own flags, which are stored under their own names."""
     _given: dict[str, Source] = PrivateAttr({})
     _reward_functions: list[Callable[..., Any]] = PrivateAttr([])
 
