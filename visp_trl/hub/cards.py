@@ -80,6 +80,7 @@ def policy_card(
         task.card_summary(processor.needs_target),
         *(results if opens_with_results else ()),
         "" if processor.prompt_template is None else f"Its prompt is:\n\n{_block(processor.prompt_template, 'text')}",
+        f"Its system prompt is:\n\n{_block(processor.system_prompt, 'text')}" if processor.system_prompt else "",
         " ".join(data_sentences(settings, training)),
         "## Use",
         *_stock_usage(policy.stock_usage),
@@ -238,7 +239,10 @@ def public_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value if name.endswith("_template") else _without_path(value) for name, value in settings.items()}
+    return {
+        name: value if name.endswith(("_template", "_prompt")) else _without_path(value)
+        for name, value in settings.items()
+    }
 
 
 def _without_path(value: Any) -> Any:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from visp_trl import launch
 from visp_trl.data.messages import text_of
-from visp_trl.data.rows import Row, images_of
+from visp_trl.data.rows import images_of
 from visp_trl.jobs.disk_space import rows_per_step, steps_in
 from visp_trl.migrations.formats import omits_recipe
 from visp_trl.pipeline import run_folder
@@ -102,7 +102,7 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     lines["Folder"] = f"{folder}{', replacing any run there' if settings.overwrite_output_dir else ''}"
     lines["Upload"] = f"to {repository}; a dry run does not contact the Hub for it" if repository else ""
     plan = [f"  {name + ':':<16}{text}" for name, text in lines.items() if text]
-    return "\n".join(["The plan:", *plan, "", *_first_prompt(inputs, splits.train[0]), "", "Nothing was trained."])
+    return "\n".join(["The plan:", *plan, "", *_first_prompt(inputs), "", "Nothing was trained."])
 
 
 def _reward_plan(stage: RewardStage | None, time: TrainingTime) -> dict[str, str]:
@@ -125,7 +125,8 @@ def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
     return f"{plan} (goes on from its checkpoint)" if run_folder.has_work(folder / name) else plan
 
 
-def _first_prompt(inputs: Inputs, row: Row) -> list[str]:
+def _first_prompt(inputs: Inputs) -> list[str]:
+    row = next(filter(images_of, inputs.splits.train), inputs.splits.train[0])
     processor, messages = inputs.processor, inputs.processor.messages(row)
     images = images_of(row)
     lines = [f"The prompt of post {row['id']}{', with the picture ' * bool(images)}{' and '.join(images)}:"]

@@ -280,7 +280,10 @@ def describe_unfit(rows: Rows, reasons: Mapping[int, str]) -> str:
     """The message for what `PolicyProcessor.unfit` found."""
     if len(rows) == 1 and "id" not in rows[0]:
         return f"The model cannot take this prompt: {reasons[0]}."
-    lines = [f"  row {rows[index].get('id', index + 1)}: {reason}." for index, reason in reasons.items()]
+    names: dict[str, list[str]] = {}
+    for index, reason in reasons.items():
+        names.setdefault(reason, []).append(str(rows[index].get("id", f"row {index + 1}")))
+    lines = [f"  {listed(ids, ', ')}: {reason}." for reason, ids in names.items()]
     return f"The model cannot take {len(reasons)} of {len(rows)} rows:\n{listed(lines)}"
 
 

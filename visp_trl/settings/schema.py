@@ -198,7 +198,7 @@ class RunSettings(Section):
 class PolicySettings(Section):
     """The policy, its prompt, and what it learns from."""
 
-    policy_model: str | None = setting(None, "A vision-language model, in place of ViSP's text model and encoder.")
+    policy_model: str | None = setting(None, "A vision-language or text-only chat model, in place of ViSP.")
     max_image_tokens: int = setting(
         256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
     )
@@ -224,7 +224,9 @@ class PolicySettings(Section):
     default_ocr_extractor: str = setting("easyocr", "The OCR tool where neither that flag nor the table names one.")
     caption_extractor: str | None = setting(None, "blip or smolvlm. By default the prepared table's, else blip.")
     objects_extractor: str | None = setting(None, "yolo or detr. By default the prepared table's, else yolo.")
-    max_prompt_length: int = setting(256, "Tokens of the prompt that the text model reads.", ge=8)
+    max_prompt_length: int = setting(
+        256, "Tokens of a filled template; if you give it, of a row's own prompt too.", ge=8
+    )
     max_new_tokens: int = setting(64, "Tokens in the longest comment written. References are learnt whole.", ge=2)
     ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a comment's tokens; the paper sums.")
     sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")

@@ -133,7 +133,7 @@ def test_an_own_prompt_is_read_whole_or_refused_by_row():
     _, processor = tiny_vlm("llama", max_prompt_length=16, **OWN)
     rows = [{"id": name, "prompt": "a " * words} for name, words in (("short", 5), ("long", 300), ("huge", 600))]
     assert len(processor(rows[1:2])["chats"][0].ids) > 300
-    with pytest.raises(UserError, match=r"1 of 3 rows:\n  row huge: .* the model's 512 positions"):
+    with pytest.raises(UserError, match=r"1 of 3 rows:\n  huge: .* the model's 512 positions"):
         processor.check_rows(rows)
     with pytest.raises(UserError, match="long: `text` has"):
         processor.check_completions([rows[1] | {"text": "a " * 250}])
