@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from visp_trl.data.text import ngrams, words
-from visp_trl.evaluation.statistics import Values, defined
+from visp_trl.evaluation.statistics import MetricStats, Values, defined, mean
 from visp_trl.generation.completions import Completions
 
 
@@ -25,6 +25,22 @@ def commonest_opening(texts: Sequence[str]) -> float:
 def variety(texts: Sequence[str]) -> Values:
     """How varied the completions are. There is no interval, since a resample repeats some of them."""
     return {f"distinct_{n}": distinct_n(texts, n) for n in (1, 2)} | {"commonest_opening": commonest_opening(texts)}
+
+
+def variety_statistics(texts: Sequence[str]) -> dict[str, MetricStats]:
+    """What `variety` gives, as statistics that hold for all the completions but any one. A bootstrap cannot use them."""
+    openings = [" ".join(words(text)[:3]) for text in texts]
+    ((commonest, _),) = Counter(openings).most_common(1)
+    distinct = {f"distinct_{n}": _distinct_statistics([list(ngrams(words(text), n)) for text in texts]) for n in (1, 2)}
+    return distinct | {"commonest_opening": mean([opening == commonest for opening in openings])}
+
+
+def _distinct_statistics(grams: Sequence[Sequence[object]]) -> MetricStats:
+    """Without one completion, the set loses just the n-grams that no other has."""
+    holders = Counter(gram for its_grams in grams for gram in set(its_grams))
+    alone = [sum(holders[gram] == 1 for gram in set(its_grams)) for its_grams in grams]
+    shared, statistics = len(holders) - sum(alone), np.column_stack([alone, list(map(len, grams))]).astype(float)
+    return MetricStats(statistics, lambda sums: (shared + sums[..., 0]) / np.where(sums[..., 1], sums[..., 1], np.nan))
 
 
 def sample_metrics(samples: Completions, rewards: Sequence[float | None]) -> Values:
