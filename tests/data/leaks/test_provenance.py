@@ -83,6 +83,6 @@ def test_a_detector_that_only_measures_is_not_asked_about_posts_it_learnt(visp, 
     rows = [row | {"split": "test", "prediction": row["text"]} for row in (posts[0], new)]
     data = write_lines(tmp_path / "d.jsonl", rows)
     flags = ["--detector", run / "reward", "--mixed_precision", "no", *FAST_METRICS, "--output_dir", tmp_path / "out"]
-    assert "dip leaves out the 1 posts" in visp("evaluate", "--predictions", data, "--data", data, *flags).out
+    assert "dip leaves out the 1 examples" in visp("evaluate", "--predictions", data, "--data", data, *flags).out
     scores = visp("score", "--reward", run / "reward", "--data", data, "--mixed_precision", "no").out.splitlines()
     assert report_in(tmp_path / "out")["metrics"]["dip"] == pytest.approx(json.loads(scores[1])["score"], abs=1e-6)
