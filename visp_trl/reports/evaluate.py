@@ -157,7 +157,7 @@ class Evaluation:
     def _read_for(self, model: SavedModel) -> tuple[SavedModel, list[Row]]:
         """The rows for a model, and the model with the prompt that it is to get for them."""
         outputs = [self.folder / name for name in MODEL_REPORT_FILES]
-        check_outputs(outputs)  # before the model is fetched
+        check_outputs(outputs, inputs=())  # before the model is fetched
         if not is_stock(model.name):
             processor = load_processor(local_folder(model.name))
             data = replace(self.data, optional_target=self.data.optional_target or not processor.needs_target)
