@@ -289,8 +289,8 @@ def test_smolvlm_returns_its_answer_without_the_request(tmp_path):
         mock.patch.object(backends, "whole_sentences", side_effect=lambda text: f"{len(text.split())} words"),
         mock.patch.object(backends, "_generate", wraps=backends._generate) as generate,
     ):
-        assert extract_from_colours("caption", f"smolvlm:{tmp_path}?prompt=snow") == ["64 words"] * 2
-    assert generate.call_args.args[1]["input_ids"][0].tolist().count(tokenizer.convert_tokens_to_ids("snow")) == 1
+        assert extract_from_colours("caption", f"smolvlm:{tmp_path}?prompt=fog") == ["64 words"] * 2
+    assert processor.decode(generate.call_args.args[1]["input_ids"][0], skip_special_tokens=True).endswith("fog")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import json
 
-from files import write_lines
+from files import ROOT, write_lines
 
 from visp_trl.data.rows import OTHER_TEXTS
 from visp_trl.sarcasm import synthetic
@@ -18,7 +18,8 @@ def test_a_stock_ending_is_four_words_that_end_three_training_comments():
     assert Sarcasm().copying_metrics([{"image": "photo.jpg"}]) == {}
 
 
-def test_the_random_remark_joins_a_sheet_with_the_subjects_of_a_system_of_stock_remarks(visp, posts, tmp_path):
+def test_the_random_remark_joins_a_sheet_with_a_systems_subjects(visp, posts, tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "FOLDER", ROOT / "visp_trl/sarcasm/synthetic")
     rows = [{"id": str(number), "image": row["image"]} for number, row in enumerate(posts[:3])]
     systems = {
         "witty": ["This bus has given up."] * 3,

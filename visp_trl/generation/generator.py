@@ -22,6 +22,7 @@ from visp_trl.generation.completions import (
 )
 from visp_trl.generation.selection import Candidates, filter_toxic, rank
 from visp_trl.models.pretrained import local_folder
+from visp_trl.models.sharing_scope import sharing_weights
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import open_policy
@@ -70,6 +71,7 @@ class SarcasmGenerator:
         """What the user must give, if the model has a ranker that it could not save whole."""
 
     @classmethod
+    @sharing_weights()
     def from_pretrained(
         cls,
         name: str | Path,

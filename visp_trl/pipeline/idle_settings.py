@@ -20,7 +20,7 @@ from visp_trl.storage import read_json
 
 _MODELS = ("policy_model", "text_model", "image_encoder", "vilt_tokenizer", "fusion", "freeze_image_encoder")
 # Beside each, its name in PEFT's config.
-_LORA = {"lora_r": "r", "lora_target_modules": "target_modules"} | {
+_LORA = {"lora_r": "r", "lora_target_modules": "target_modules", "lora_top_layers": "layers_to_transform"} | {
     name: name for name in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")
 }
 # These ask for nothing, and so are true of any run. 0 equals False.

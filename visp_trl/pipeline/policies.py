@@ -17,7 +17,7 @@ from visp_trl.pipeline.run_folder import is_finished, run_of
 from visp_trl.pipeline.run_record import recorded_settings, settings_so_far, unheeded_so_far
 from visp_trl.policies import loading
 from visp_trl.policies.interface import Policy
-from visp_trl.policies.lora import base_policy, lora_targets
+from visp_trl.policies.lora import base_policy, lora_targets, top_layers
 from visp_trl.policies.processor import Decoding, PolicyProcessor
 from visp_trl.scoring.toxicity_filter import FILTER_FILE, classifier_place
 from visp_trl.settings.schema import TOXICITY_MODEL, LoRASettings, Settings, Source
@@ -73,7 +73,10 @@ def peft_config(settings: LoRASettings) -> PeftConfig | None:
     from trl import ModelConfig, get_peft_config
 
     flags = settings.model_dump(include=set(LoRASettings.model_fields) - {"lora_export", "load_in_4bit"})
-    return get_peft_config(ModelConfig(**flags | {"lora_target_modules": settings.lora_target_modules or None}))
+    layers = top_layers(flags.pop("lora_top_layers"))
+    config = get_peft_config(ModelConfig(**flags | {"lora_target_modules": settings.lora_target_modules or None}))
+    config.layers_to_transform = layers
+    return config
 
 
 def check_policy(settings: Settings, policy: Policy, processor: PolicyProcessor) -> None:
@@ -84,7 +87,7 @@ def check_policy(settings: Settings, policy: Policy, processor: PolicyProcessor)
     if getattr(policy.config, "quantization_config", None) and not settings.use_peft:
         raise UserError(f"`{settings.policy_model}` is quantised, and such weights cannot train. Add --use_peft.")
     if settings.use_peft and base_policy(policy) is policy:
-        lora_targets(policy, settings.lora_target_modules)
+        lora_targets(policy, settings.lora_target_modules, top_layers(settings.lora_top_layers))
     if settings.lora_export == "adapter" and not settings.use_peft:
         raise UserError("--lora_export adapter needs --use_peft.")
     if settings.lora_export == "adapter" and (base := policy.origin.get("policy_model")) and adapted_model(base):

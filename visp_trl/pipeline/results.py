@@ -8,6 +8,7 @@ from typing import Any
 from visp_trl import launch
 from visp_trl.evaluation.fingerprints import completions_key, made_with, report_settings
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
+from visp_trl.models.sharing_scope import sharing_weights
 from visp_trl.pipeline.export import next_steps, write_card
 from visp_trl.pipeline.policies import policy_before_rl, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
@@ -64,6 +65,7 @@ def _report(run: Run) -> None:
     print(run_summary(report, stage.summary(result) if stage and result else None))
 
 
+@sharing_weights()
 def _score_run(run: Run, stages: StageResults) -> Report | None:
     """Generate, score and write the report. `stages` are the last report's, as their folders may be gone."""
     settings, inputs, folder = run.settings, run.inputs, run.folder

@@ -17,6 +17,7 @@ from visp_trl.errors import UserError
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
 from visp_trl.hub.upload import Uploader
 from visp_trl.jobs.disk_space import Size
+from visp_trl.models.sharing_scope import sharing_weights
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import check_judge
 from visp_trl.scoring.inference import known_columns, try_on, usable_ranker
@@ -121,6 +122,7 @@ def load_reward_stage(
     return replace(stages[0].load(settings, table_rows, all_rows), time=reward.trains)
 
 
+@sharing_weights()
 def check_given_models(
     settings: Settings, processor: PolicyProcessor, rows: Sequence[Row], specs: RunSpecs, stage: RewardStage | None
 ) -> tuple[list[Spec], int]:

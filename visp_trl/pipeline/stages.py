@@ -4,6 +4,7 @@ import gc
 import logging
 import multiprocessing
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, get_args
 
@@ -15,6 +16,7 @@ from visp_trl.data.leaks.left_out import drawn
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.completions import completions_per_row
+from visp_trl.models.sharing_scope import sharing_weights
 from visp_trl.pipeline import recipe
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
 from visp_trl.pipeline.rewards import rewards_of_run
@@ -131,8 +133,9 @@ def train_ppo(
             logger.info("%s against %s.", settings.rl_algorithm.title, " + ".join(recipe.reward_names(all_rewards)))
         recipe.check_best_metric("ppo", all_rewards, inputs)
         examples = _rl_examples(run)
-        policy = policy_after_sft(settings)
-        reward = rewards_of_run(inputs.specs.reward if run.recipe_rewards is None else all_rewards, settings)
+        with sharing_weights() if settings.use_peft else nullcontext():
+            policy = policy_after_sft(settings).to(launch.state().device)
+            reward = rewards_of_run(inputs.specs.reward if run.recipe_rewards is None else all_rewards, settings)
         if run.recipe_rewards:
             recipe.check_independence(reward, settings)
         return trainer_class(

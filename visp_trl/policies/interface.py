@@ -69,6 +69,8 @@ class LoraScope(NamedTuple):
     """The modules whose linear layers get adapters."""
     trained: Sequence[str]
     """The modules that train in full."""
+    layers: Sequence[str] = ()
+    """The decoder's layers from the bottom up, if nothing before them must train."""
 
 
 class FrozenEncoder(NamedTuple):

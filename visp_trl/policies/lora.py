@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from visp_trl.models.pretrained import ADAPTER_RECORD, loading
 from visp_trl.policies.interface import Policy
 from visp_trl.storage import STAMP, check_format, read_json, write_json
 
-_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def base_policy(model: Any) -> Policy:
@@ -29,7 +30,8 @@ def add_lora(policy: Policy, config: Any) -> Any:
     """Wrap a policy in new adapters, placed as its `lora_scope` says."""
     config = copy.deepcopy(config)
     config.task_type = config.base_model_name_or_path = config.revision = None
-    config.target_modules = lora_targets(policy, config.target_modules)
+    config.target_modules = lora_targets(policy, config.target_modules, config.layers_to_transform)
+    config.layers_to_transform = config.layers_pattern = None  # they are in the pattern
     config.modules_to_save = list(policy.lora_scope().trained) or None
     vars(policy)["name_or_path"] = ""  # `save_policy` names the base, where PEFT would give a path in the cache
     model = get_peft_model(policy, config)
@@ -38,9 +40,17 @@ def add_lora(policy: Policy, config: Any) -> Any:
     return model
 
 
-def lora_targets(policy: Policy, wanted: Any) -> str:
-    """A pattern for the named linear layers in the policy's scope; by default all but the vocabulary projection."""
-    scopes = policy.lora_scope().adapted
+def top_layers(count: int | None) -> list[int] | None:
+    """`layers_to_transform` for so many of the decoder's last layers. No gradient then flows below them."""
+    return list(range(-count, 0)) if count else None
+
+
+def lora_targets(policy: Policy, wanted: Any, indices: Sequence[int] | int | None = None) -> str:
+    """A pattern for the named linear layers in the policy's scope, or in the decoder's layers of these `indices`.
+
+    By default it names all but the vocabulary projection.
+    """
+    scopes = policy.lora_scope().adapted if indices is None else _decoder_layers(policy, indices)
     if isinstance(wanted, str) and "\\" in wanted:  # a saved adapter's own pattern
         return wanted
     head = policy.vocabulary_head()
@@ -62,6 +72,15 @@ def lora_targets(policy: Policy, wanted: Any) -> str:
     return rf"{spared}({'|'.join(map(re.escape, scopes))})\.(.*\.)?({'|'.join(sorted(names))})"
 
 
+def _decoder_layers(policy: Policy, indices: Sequence[int] | int) -> list[str]:
+    layers, indices = policy.lora_scope().layers, [indices] if isinstance(indices, int) else indices
+    if not layers:
+        raise UserError("--lora_top_layers needs a --policy_model, with --freeze_image_encoder if it sees pictures.")
+    if not all(-len(layers) <= index < len(layers) for index in indices):
+        raise UserError(f"The decoder has {len(layers)} layers. Lower --lora_top_layers.")
+    return [layers[index] for index in indices]
+
+
 def save_policy(model: Any, folder: Path) -> None:
     """Save all the weights, or a PEFT adapter and the names of the models that it adapts."""
     if not isinstance(model, PeftModel):
@@ -77,7 +96,7 @@ def save_policy(model: Any, folder: Path) -> None:
         (folder / "config.json").unlink(missing_ok=True)
     else:
         policy.config.save_pretrained(folder)
-    save_file(get_peft_model_state_dict(model, save_embedding_layers=False), folder / _WEIGHTS, {"format": "pt"})
+    save_file(get_peft_model_state_dict(model, save_embedding_layers=False), folder / ADAPTER_WEIGHTS, {"format": "pt"})
     write_json(folder / ADAPTER_RECORD, record)
 
 
@@ -115,7 +134,7 @@ def load_adapter_weights(model: Any, folder: Path, may_lack: tuple[str, ...] = (
     """Load all of an adapter's weights, or fail. Those with a name in `may_lack` may be on one side only."""
     current = get_peft_model_state_dict(model, save_embedding_layers=False)
     with loading(folder):
-        saved = load_file(folder / _WEIGHTS)
+        saved = load_file(folder / ADAPTER_WEIGHTS)
     if wrong := [name for name in current.keys() ^ saved.keys() if not any(part in name for part in may_lack)]:
         raise UserError(f"{folder} does not fit this model: {len(wrong)} weights differ, such as {min(wrong)}.")
     set_peft_model_state_dict(model, {name: saved.get(name, weight) for name, weight in current.items()})

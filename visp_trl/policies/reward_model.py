@@ -17,7 +17,7 @@ from visp_trl.models.pretrained import load_config, local_folder
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.distribution import Targets
 from visp_trl.policies.interface import IGNORED
-from visp_trl.policies.lora import add_lora, base_policy, merged, save_policy
+from visp_trl.policies.lora import add_lora, base_policy, merged, save_policy, top_layers
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
@@ -40,7 +40,16 @@ class VLMRewardModel:
         self.prompts = PromptEncoder(self.policy, processor, precision, use_cache)
 
     @classmethod
-    def from_base(cls, name: str, precision: str, *, lora_r: int, plain_text: bool, **processor_fields: Any) -> Self:
+    def from_base(
+        cls,
+        name: str,
+        precision: str,
+        *,
+        lora_r: int,
+        plain_text: bool,
+        lora_top_layers: int | None = None,
+        **processor_fields: Any,
+    ) -> Self:
         """Start with a new adapter and head. The vision encoder is frozen as a policy's is, so they share a cache."""
         policy = VLMPolicy.from_base(name, freeze_image_encoder=True, precision=precision)
         processor = VLMProcessor.for_model(policy, needs_target=False, **processor_fields)
@@ -48,7 +57,8 @@ class VLMRewardModel:
         policy.config.update({"scores_comments": True, "plain_text": plain_text})
         policy.set_value_head(True)
         policy.disable_dropout()
-        return cls(add_lora(policy, LoraConfig(r=lora_r, lora_alpha=2 * lora_r)), processor, precision, use_cache=True)
+        lora = LoraConfig(r=lora_r, lora_alpha=2 * lora_r, layers_to_transform=top_layers(lora_top_layers))
+        return cls(add_lora(policy, lora), processor, precision, use_cache=True)
 
     @classmethod
     def from_pretrained(cls, name: str | Path, device: torch.device, precision: str) -> Self:

@@ -21,6 +21,7 @@ from visp_trl.losses.preference import preference_loss
 from visp_trl.models.pretrained import load_config
 from visp_trl.models.text_reward_model import TextRewardModel
 from visp_trl.policies.reward_model import VLMRewardModel
+from visp_trl.policies.vlm.weights import TEXT_ONLY
 from visp_trl.reward_training.comparisons import Comparison, rows_of
 from visp_trl.reward_training.data import RewardData
 from visp_trl.runtime import machine_arguments
@@ -66,18 +67,24 @@ def _collate(comparisons: list[Comparison]) -> dict[str, Any]:
 
 
 def new_reward_model(settings: RewardTrainingSettings, data: RewardData, precision: str) -> RewardModel:
-    """Give `--model` a new head. It must read images if and only if the data has them."""
+    """Give `--model` a new head. Data with images needs a model that sees them, or that is told what they show."""
     name, plain_text = str(settings.model), not settings.keep_spelling
-    if hasattr(load_config(name), "vision_config") != data.has_images:
+    config = load_config(name)
+    is_told = bool(data.extractors) and config.model_type in TEXT_ONLY
+    if (hasattr(config, "vision_config") or is_told) != data.has_images:
         raise UserError(
-            f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, or pass --no_pictures."
+            f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, give a chat model "
+            "their captions with --caption_extractor, or pass --no_pictures."
             if data.has_images
             else f"`{name}` reads pictures, and the data has none. Choose a text --model, such as {TEXT_MODEL}."
         )
     set_seed(settings.seed)
     if not data.has_images:
+        if settings.lora_top_layers:
+            raise UserError("--lora_top_layers would have no effect: without pictures no adapter is trained. Drop it.")
         return TextRewardModel(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
+    shared["lora_top_layers"] = settings.lora_top_layers
     extractors = {part: shareable(spec) for part, spec in data.extractors.items()}
     return VLMRewardModel.from_base(name, precision, plain_text=plain_text, extractors=extractors, **shared)
 

@@ -25,6 +25,7 @@ class RewardTrainingSettings(Section):
     max_image_tokens: int = setting(256, "As for the policy, whose cache is shared if they are equal.", ge=1)
     max_length: int | None = setting(None, "Refuse a comment with more tokens. By default the model's limit.", ge=4)
     lora_r: int = setting(16, "The adapter's rank, with pictures.", ge=1)
+    lora_top_layers: int | None = setting(None, "With pictures, adapt only so many of the last layers.", ge=1)
     num_train_epochs: float | None = setting(None, "By default as many as make 150 steps, from 1 to 5.", gt=0)
     learning_rate: float | None = setting(None, "By default 3e-5, or with pictures 3e-4.", gt=0)
     per_device_train_batch_size: int | None = setting(

@@ -265,6 +265,9 @@ class LoRASettings(Section):
     lora_alpha: int = setting(32, "LoRA's alpha.", ge=1)
     lora_dropout: float = setting(0.05, "LoRA's dropout, in SFT.", ge=0, lt=1)
     lora_target_modules: list[str] = setting([], "The linear layers to adapt, such as q_proj. By default all.")
+    lora_top_layers: int | None = setting(
+        None, "Adapt only so many of a --policy_model's last layers, which saves the backward pass below them.", ge=1
+    )
     use_rslora: bool = setting(False, "Scale by alpha over the rank's square root.")
     use_dora: bool = setting(False, "Decompose updates into size and direction.")
     load_in_4bit: bool = setting(False, "Hold a --policy_model's decoder in 4 bits, under the adapters.")

@@ -23,6 +23,7 @@ from visp_trl.policies.distribution import PackedTargets, Targets, projected_log
 from visp_trl.policies.interface import EncodedImage, FrozenEncoder, LoraScope, Policy, Scored, Step, Stepper
 from visp_trl.policies.lora import adapter_base, attach_adapter, base_policy, is_adapter, merged
 from visp_trl.policies.packing import unpack
+from visp_trl.policies.vlm import lending
 from visp_trl.policies.vlm.weights import encoder_names, is_quantised, load_stock, saved_value_head, sees_images
 
 _REMEMBERED_BYTES = 2**27  # of image features, beside those that a run keeps on disk
@@ -92,22 +93,32 @@ class VLMPolicy(Policy):
     ) -> Any:
         """A saved policy. An adapter is merged in fp32; on fewer bits it stays apart, as merging would round it."""
         folder = local_folder(name)
-        if not is_adapter(folder):
+        if lender := lending.lender_of_all(folder, precision):
+            policy = cls._borrowing(lender, folder, precision)
+        elif not is_adapter(folder):
             policy = cls.from_base(pinned(str(name)), precision=precision)
             policy.config.sources = saved_config(folder).get("sources", policy.config.sources)
+            lending.offer(policy)
+        if lender or not is_adapter(folder):
             if weights := saved_value_head(folder):
                 policy.set_value_head(True)
                 policy.get_submodule("value_head").load_state_dict(weights)
             return policy
+        stays_apart = lending.keeps_adapter_apart(folder)
         policy = cls.under_adapter(folder, precision, device)
         if is_quantised(policy.config) and dequantize:
             policy.stock.dequantize()
         model = attach_adapter(policy, folder)
-        return merged(model) if precision == "no" and not is_quantised(policy.config) else base_policy(model).eval()
+        if precision != "no" or is_quantised(policy.config) or stays_apart:
+            return base_policy(model).eval()
+        lending.withdraw(policy)
+        return merged(model)
 
     @classmethod
     def under_adapter(cls, folder: Path, precision: str, device: torch.device | None = None) -> Self:
         """The policy that a saved adapter was trained on."""
+        if lender := lending.lender_of_base(folder, precision):
+            return cls._borrowing(lender, folder, precision)
         base, config = adapter_base(folder), load_config(str(folder))
         policy = cls.from_base(
             base["policy_model"],
@@ -117,6 +128,14 @@ class VLMPolicy(Policy):
             device=device,
         )
         policy.config.update({name: value for name, value in vars(config).items() if name.endswith("grid_pinpoints")})
+        lending.offer(policy)
+        return policy
+
+    @classmethod
+    def _borrowing(cls, lender: Self, folder: Path, precision: str) -> Self:
+        policy = cls(lending.on_weights_of(lender, folder, precision))
+        policy.origin = lender.origin
+        lending.offer(policy)
         return policy
 
     def save_pretrained(self, save_directory: str | Path) -> None:
@@ -149,7 +168,10 @@ class VLMPolicy(Policy):
         """Adapters go in the decoder, and in a vision encoder that is not frozen."""
         frozen = encoder_names(self.model) if self.config.freeze_image_encoder else []
         parts = [name for name, _ in self.model.named_children() if name not in frozen]
-        return LoraScope([f"model.{part}" for part in parts], [] if self.value_head is None else ["value_head"])
+        names = {module: name for name, module in self.named_modules()}
+        layers = [names[layer] for layer in self.decoder.layers] if self.config.freeze_image_encoder else []
+        heads = [] if self.value_head is None else ["value_head"]
+        return LoraScope([f"model.{part}" for part in parts], heads, layers)
 
     def check_lengths(self, prompt: int, comment: int) -> None:
         positions = self.decoder.config.max_position_embeddings

@@ -41,7 +41,7 @@ def load_stock(name: str, precision: str, load_in_4bit: bool, device: torch.devi
         and not is_quantised(config)
         and getattr(config, "holds_merged_adapter", False)
     ):
-        return _in_bf16(load_weights(model_class, name))
+        return _in_bf16(load_weights(model_class, name), local_folder(name))
     options: dict[str, Any] = {"dtype": DTYPES[precision]}
     if is_quantised(config):
         _check_published_quantisation(config.quantization_config, name, load_in_4bit)
@@ -113,12 +113,19 @@ def _with_adapter(base: str, name: str) -> Any:
     return merged_into(model, folder, name)
 
 
-def _in_bf16(model: Any) -> Any:
-    """Round to bf16 stochastically, with a fixed seed. To the nearest, most weights would go back to the base's."""
+def _in_bf16(model: Any, folder: Path | None = None) -> Any:
+    """Round to bf16 stochastically, with a fixed seed. To the nearest, most weights would go back to the base's.
+
+    A model that is mapped from the files in `folder` is read from them one weight at a time. Through the map, all its
+    fp32 weights would stay in memory until the last was rounded.
+    """
     lots = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        noise = torch.randint(1 << 16, weight.shape, dtype=torch.int32, generator=lots)
-        weight.data = ((weight.data.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32).bfloat16()
+    shards = [safe_open(path, "pt", backend="pread") for path in folder.glob("model*.safetensors")] if folder else []
+    shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+    for name, weight in model.named_parameters():
+        exact = shard_of[name].get_tensor(name).float() if name in shard_of else weight.data
+        bits = torch.randint(1 << 16, weight.shape, dtype=torch.int32, generator=lots).add_(exact.view(torch.int32))
+        weight.data = bits.bitwise_and_(-(1 << 16)).view(torch.float32).bfloat16()
     return model
 
 

@@ -16,6 +16,7 @@ from visp_trl.data.text import as_read_by, judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
 from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder, public_name
+from visp_trl.models.sharing_scope import once_in_scope
 from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
 from visp_trl.scoring.calling import as_messages
@@ -43,7 +44,7 @@ class TextClassifier(ModelReward):
 
     def __init__(self, name: str, device: torch.device, precision: str = "no", label: str | None = None) -> None:
         self.name, self.precision = name, precision
-        self.model, self.tokenizer = _model_and_tokenizer(name)
+        self.model, self.tokenizer = once_in_scope((name, device), partial(_model_and_tokenizer, name))
         self.model.to(device).eval()
         self.folder = local_folder(name) if hasattr(self.model.config, "plain_text") else None  # from train-reward
         labels = self.model.config.id2label
