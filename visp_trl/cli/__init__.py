@@ -50,8 +50,11 @@ def run_recipe(job: Callable[..., object], argv: Sequence[str] | None = None, *,
         settings, values = load_with_options(arguments.config, options, **given)
         _show_log()
         quiet_libraries()
+        from transformers import set_seed
+
         from visp_trl.pipeline.train import dry_run
 
+        set_seed(settings.seed)  # for the first weights of the recipe's losses
         if arguments.dry_run:
             dry_run(settings, has_recipe=True)
         else:

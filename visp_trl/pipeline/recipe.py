@@ -73,6 +73,9 @@ def describe(rewards: Rewards, losses: Sequence[AuxLoss], settings: Settings) ->
         run_record.RECIPE_LOSSES: [f"{loss.name}={loss.weight:g}" for loss in losses],
     }
     recipe: dict[str, Any] = {key: listed for key, listed in names.items() if listed}
+    recipe |= {
+        f"the rate of the loss {loss.name}": loss.learning_rate for loss in losses if loss.learning_rate is not None
+    }
     for name, function in code.items():
         recipe[f"{CODE_OF}{name}"] = source_digest(function)
         recipe |= {f"{CODE_OF}{name}, in `{used}`": hashed for used, hashed in used_by(function).items()}
@@ -216,13 +219,13 @@ class LossTrial(PPOTrainer):
         (rollout,) = self.collect_rollouts([self.data_collator(rows)])
         rollout = _TrialRollout(**vars(rollout))
         with torch.no_grad(), autocast(self.args.device, self.args.precision):
-            computed = self.model(**rollout.model_inputs)
+            scored, computed = self.rescore(self.model, rollout)
         for loss in self.tried:
             with torch.enable_grad():
                 # Gradients stop at these, so the policy needs no backward pass.
                 leaves = {name: value.detach().float().requires_grad_() for name, value in computed.items()}
                 outputs = type(computed)(**{name: leaf.clone() for name, leaf in leaves.items()})
-                value = loss(rollout, outputs)
+                value, _ = loss(scored, outputs)
                 if not loss.has_gradient(value, outputs, self.model):
                     raise loss.without_gradient()
                 with loss.blamed():

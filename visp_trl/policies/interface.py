@@ -1,6 +1,6 @@
 """The policy interface: all that trainers, generation and the pipeline know of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from visp_trl.errors import UserError
 from visp_trl.policies.distribution import Targets
+from visp_trl.policies.packing import unpack
 
 IGNORED = -100
 
@@ -38,6 +40,8 @@ class Scored(NamedTuple):
 
     logprobs: Tensor
     states: Tensor
+    logits: Callable[[], Tensor]
+    """Computes the (real tokens, vocabulary) logits, which few callers want."""
 
 
 _NOT_COMPUTED: Any = None  # a caller knows what it asked for, and need not check each field
@@ -53,6 +57,10 @@ class PolicyOutput(ModelOutput):
         logprobs: (prompts, k, tokens): those of `candidates`, under the sampling rules.
         values: (prompts, k, tokens): the value head's estimates, if there is one.
         embeddings: (prompts, k, width): the mean of the decoder's last states over each candidate's tokens.
+        states: (prompts, k, tokens, width): those states. Each is the one that predicts its token. This and the next
+            two are computed only for a loss that `needs` them.
+        logits: (prompts, k, tokens, vocabulary): the model's own, before the temperature and any other sampling rule.
+        image_vector: (prompts, image width): what the vision encoder made of a prompt's images; 0 if it has none.
     """
 
     loss: Tensor = _NOT_COMPUTED
@@ -60,6 +68,9 @@ class PolicyOutput(ModelOutput):
     logprobs: Tensor = _NOT_COMPUTED
     values: Tensor = _NOT_COMPUTED
     embeddings: Tensor = _NOT_COMPUTED
+    states: Tensor = _NOT_COMPUTED
+    logits: Tensor = _NOT_COMPUTED
+    image_vector: Tensor = _NOT_COMPUTED
 
 
 class LoraScope(NamedTuple):
@@ -151,6 +162,10 @@ class Policy(nn.Module):
         """Run the vision encoder: return the same images, with `states` in place of `pixel_values`."""
         raise NotImplementedError
 
+    def with_image_vector(self, **prompt: Any) -> tuple[dict[str, Any], Tensor | None]:
+        """The prompt with its images encoded, so that they are read once, and their vectors. None if it is blind."""
+        raise NotImplementedError
+
     def lora_scope(self) -> LoraScope:
         """Where LoRA's adapters go, and what trains in full beside them."""
         raise NotImplementedError
@@ -174,12 +189,19 @@ class Policy(nn.Module):
         """The last layer, which turns states into logits."""
         raise NotImplementedError
 
-    def forward(self, labels: Tensor | None = None, candidates: Targets | None = None, **prompt: Any) -> PolicyOutput:
+    def forward(
+        self,
+        labels: Tensor | None = None,
+        candidates: Targets | None = None,
+        needs: Collection[str] = (),
+        **prompt: Any,
+    ) -> PolicyOutput:
         """Score reference completions, sampled candidates or both, on one reading of the prompts.
 
         Args:
             labels: The references' ids, padded with -100: (prompts, tokens), or (prompts, references, tokens).
             candidates: The sampled completions, with the rules that they were sampled under.
+            needs: Which of `states`, `logits` and `image_vector` to give too.
             **prompt: The processor's output.
 
         Returns:
@@ -189,13 +211,22 @@ class Policy(nn.Module):
         if labels is not None:
             references = labels if labels.ndim == 3 else labels[:, None]
             groups.append(Targets(references, references != IGNORED))
-        scored = self.score(groups, **prompt)
         fields = {}
+        if "image_vector" in needs:
+            prompt, vector = self.with_image_vector(**prompt)
+            if vector is None:
+                raise UserError(f"A loss needs `image_vector`, and the policy sees no image: {self.describe()}.")
+            fields["image_vector"] = vector.float()
+        scored = self.score(groups, **prompt)
         if labels is not None:
             fields["label_logprobs"] = scored[-1].logprobs.view_as(labels)
             fields["loss"] = -fields["label_logprobs"].sum() / groups[-1].mask.sum().clamp(min=1)
         if candidates is not None:
-            logprobs, states = scored[0]
+            logprobs, states, logits = scored[0]
+            if "states" in needs:
+                fields["states"] = states.float()
+            if "logits" in needs:
+                fields["logits"] = unpack(logits().float(), candidates.mask)
             fields["logprobs"] = logprobs
             fields["embeddings"] = states.float().sum(2) / candidates.mask.sum(2, keepdim=True).clamp(min=1)
             if self.value_head is not None:

@@ -85,6 +85,9 @@ def _read(
     else:
         records = read_table(source, (), (*COLUMNS, *_JUDGEMENT_COLUMNS, *CHAT_COLUMNS, *names), columns)
     convert_chats(records, fetch_images=fetch_images)
+    for record in (record for record in records if record.cells.keys() >= {"stage", "step", "candidates"}):
+        # A run's samples.jsonl shows its filled prompt and its rewards' columns, which are not what is judged.
+        record.cells = {name: record.cells[name] for name in ("id", "target", "candidates") if name in record.cells}
     header = {name for record in records for name in record.cells}
     header |= {"image"} if "images" in header else set()
     is_pairs, is_samples = set(PAIR) <= header, "candidates" in header

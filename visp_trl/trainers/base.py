@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainingArguments
@@ -267,11 +267,13 @@ class BaseTrainer(Trainer):
         return metrics
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._tracked:
-            series = map(torch.stack, self._tracked.values())
+        # A user's figure may have a value in some processes only.
+        if "loss" in logs and (names := list(dict.fromkeys(gather_object(list(self._tracked))))):
+            blank = [torch.tensor(torch.nan, device=self.args.device)]
+            series = (torch.stack(self._tracked[name] or blank) for name in names)
             local = torch.stack([torch.stack([values.nansum(), (~values.isnan()).sum()]) for values in series])
             sums = self.total(local)
-            logs |= {name: total / n for name, (total, n) in zip(self._tracked, sums.tolist(), strict=True) if n}
+            logs |= {name: total / n for name, (total, n) in zip(names, sums.tolist(), strict=True) if n}
             self._tracked.clear()
         super().log(logs, start_time)
 

@@ -73,9 +73,10 @@ class PPOTrainer(PolicyTrainer):
         names = [args.algorithm, "value", *(loss.name for loss in self.aux_losses)]
         if len(set(names)) < len(names):
             raise UserError(f"Each loss needs a name of its own, and these are {', '.join(names)}.")
+        self.needs = {name for loss in self.aux_losses for name in loss.needs}
         self.rules = self.processing_class.sampling_rules(args.temperature, args.top_k, args.min_new_tokens)
         self.reference = MovingAverageReference(self.policy, args.reference_momentum)
-        self.rollout_log = RolloutLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), "ppo")
+        self.rollout_log = RolloutLog(Path(samples_file or Path(args.output_dir, "samples.jsonl")), self)
         self.ties = TieWatch(self.reward.rewards if self.reward else (), args)
         self.loss_weights = LossWeights(aux_losses, self)
         for callback in (self.loss_weights, self.reference, self.rollout_log):
@@ -182,8 +183,7 @@ class PPOTrainer(PolicyTrainer):
         )
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Tensor:
-        rollout: Rollout = inputs["rollout"]
-        outputs = model(**rollout.model_inputs)
+        rollout, outputs = self.rescore(model, inputs["rollout"])
         length = self.schedule.spans[0][1] if self.schedule.spans else self.state.max_steps  # as first planned
         weight = ppo_weight(self.state.global_step, self.args.ramp * (length - 1), self.args.weight)
         main, metrics = self.algorithm.update(rollout, outputs, self.args)
@@ -193,9 +193,18 @@ class PPOTrainer(PolicyTrainer):
             self._track_drift(rollout, outputs.logprobs.detach() - rollout.logprobs)
         return weight * main + sum(loss.weight * terms[loss.name] for loss in self.aux_losses)
 
+    def rescore(self, model: Any, rollout: Rollout) -> tuple[Rollout, PolicyOutput]:
+        """Run the policy on a rollout, with all that the losses need."""
+        if "reference_logits" in self.needs:  # too large to keep from the time of sampling
+            with autocast(self.args.device, self.args.precision):
+                reference = self.reference(candidates=rollout.candidates, needs=["logits"], **rollout.prompt)
+            rollout = replace(rollout, reference_logits=reference.logits)
+        return rollout, model(**rollout.model_inputs, needs=self.needs)
+
     def _aux_term(self, loss: AuxLoss, rollout: Rollout, outputs: PolicyOutput) -> Tensor:
         """An auxiliary loss's value. It must have a gradient, unless it is a plain 0, which says it does not apply."""
-        value = loss(rollout, outputs)
+        value, figures = loss(rollout, outputs)
+        self.track(figures)
         if loss.has_gradient(value, outputs, self.policy):
             self._had_gradient.add(loss.name)
         elif torch.is_grad_enabled() and value != 0:
@@ -208,6 +217,15 @@ class PPOTrainer(PolicyTrainer):
         # Before any update, all that separates the trainer from the sampler is rounding.
         gap = rollout.token_mean(log_ratio.abs()) if is_first_pass else torch.nan
         self.track({"ratio": 1 + rollout.token_mean(change), "clip_fraction": clipped, "logprob_gap": gap})
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and not _internal_call:
+            self.loss_weights.save_by_name(Path(output_dir or self.args.output_dir))
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self.loss_weights.load(Path(self.state.best_model_checkpoint))
 
     def save_training_state(self, checkpoint: Path) -> None:
         for part in (self.reference, self.ties, self.loss_weights):

@@ -35,6 +35,7 @@ class Rollout:
         scores: (prompts * k,): each reward's own scores, and what it logged.
         logprobs: (prompts, k, tokens): under the policy that sampled the completions.
         reference_logprobs: (prompts, k, tokens): under the reference policy.
+        reference_logits: (prompts, k, tokens, vocabulary): its logits, if a loss `needs` them.
         values: (prompts, k, tokens): the value head's estimates, or None without one.
         is_tied: (prompts,): whether the rewards tell none of a prompt's completions apart; for k = 1, the step's.
         told_apart: Whether a reward has told any two completions apart yet, in this stage.
@@ -55,6 +56,7 @@ class Rollout:
     scores: Scores
     logprobs: Tensor
     reference_logprobs: Tensor
+    reference_logits: Tensor | None = None
     values: Tensor | None
     is_tied: Tensor
     told_apart: bool = True

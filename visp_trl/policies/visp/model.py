@@ -268,6 +268,16 @@ class VispModel(Policy, CompositeModel):
         states = self.image_encoder(pixels, ids, mask)
         return [{"states": row[: 1 + len(text)]} for row, text in zip(states, texts, strict=True)]
 
+    def with_image_vector(self, **prompt: Any) -> tuple[dict[str, Any], Tensor | None]:
+        """The vector is the image encoder's summary, before the projection."""
+        if self.image_encoder is None:
+            return prompt, None
+        if (states := prompt.get("image_states")) is None:
+            states = self.image_encoder(
+                *map(prompt.get, ("pixel_values", "encoder_input_ids", "encoder_attention_mask"))
+            )
+        return prompt | {"image_states": states}, states[:, 0]
+
     def lora_scope(self) -> LoraScope:
         """Adapt the text model. The new layers, and an image encoder that is not frozen, train in full."""
         parts = ["image_projection", "value_head", "control_vectors"]

@@ -1,6 +1,7 @@
 """Run BART's own modules without padding, with a prompt's keys and values shared by all its completions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ class PackedBart(Seq2Seq):
         for group, selection in zip(groups, selections, strict=True):
             chosen = states[selection[real]]
             logprobs = projected_logprobs(chosen, weight, bias, group.packed())
-            scored.append(Scored(unpack(logprobs, group.mask), unpack(chosen, group.mask)))
+            logits = partial(F.linear, chosen, weight, bias)
+            scored.append(Scored(unpack(logprobs, group.mask), unpack(chosen, group.mask), logits))
         return scored
 
 

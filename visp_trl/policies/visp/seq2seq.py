@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +57,10 @@ class Seq2Seq:
         scored = []
         for group, selection in zip(groups, selections, strict=True):
             chosen = selection.flatten(0, 1)
-            logprobs = token_logprobs(outputs.logits[chosen], group.packed())
+            logits = partial(outputs.logits.__getitem__, chosen)
+            logprobs = token_logprobs(logits(), group.packed())
             states = outputs.decoder_hidden_states[-1][chosen]
-            scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask)))
+            scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask), logits))
         return scored
 
     def decoder_inputs(self, groups: Sequence[Targets]) -> tuple[Tensor, Tensor, list[Tensor]]:

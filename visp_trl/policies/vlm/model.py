@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -209,11 +210,23 @@ class VLMPolicy(Policy):
             encoded.append(kept | {"states": torch.cat([torch.stack(layers) for layers in crops], dim=1)})
         return encoded
 
+    def with_image_vector(self, **prompt: Any) -> tuple[dict[str, Any], Tensor | None]:
+        """The vector is the mean of the image tokens that the decoder gets."""
+        if not sees_images(self.config):
+            return prompt, None
+        chats = [ChatPrompt(chat.ids, list(map(self._encoded, chat.images))) for chat in prompt["chats"]]
+        blank = torch.zeros(0, self.decoder.config.hidden_size, device=self.device)
+        tokens = [
+            torch.cat([blank, *(crop[0] for image in chat.images for crop in self._features(image))]) for chat in chats
+        ]
+        return prompt | {"chats": chats}, torch.stack([states.sum(0) / max(len(states), 1) for states in tokens])
+
     def score(self, groups: Sequence[Targets], **prompt: Any) -> list[Scored]:
         scored = []
         for group, states in zip(groups, self.completion_states(groups, **prompt), strict=True):
             logprobs = self.logprobs(states, group.packed())
-            scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask)))
+            logits = partial(self.logits, states)
+            scored.append(Scored(unpack(logprobs, group.mask), unpack(states, group.mask), logits))
         return scored
 
     def logits(self, states: Tensor) -> Tensor:
@@ -295,9 +308,12 @@ class VLMPolicy(Policy):
             inputs["image_grid_thw"] = torch.cat(grids).to(self.device)
         return inputs
 
+    def _encoded(self, image: EncodedImage) -> EncodedImage:
+        return image if "states" in image else self.encode_images([image])[0]
+
     def _features(self, image: EncodedImage) -> list[Features]:
         """An image's features: none for a description, and apart for each of Gemma's crops."""
-        states = (image if "states" in image else self.encode_images([image])[0])["states"].to(self.device)
+        states = self._encoded(image)["states"].to(self.device)
         if not len(states):
             return []
         return [tuple(crop) for crop in states.split(getattr(self.config, "mm_tokens_per_image", states.shape[1]), 1)]
