@@ -43,6 +43,7 @@ OUTCOMES = {
     "docs/leaks.md": (["checked/data.jsonl"], "Of 2 test posts, 0 have a training post's text"),
     "docs/learnt_rewards.md": (["my_reward/report.json"], r'"score": -?\d'),
     "docs/llm_judge.md": ([], '"score": '),
+    "docs/new_method.md": (["runs/smoke/metrics.jsonl"], "loss/unlikely"),
     "docs/own_task.md": (["runs/describe/metrics.jsonl", "described.jsonl"], "loss/grpo"),
     "docs/page.md": ([], "Open http://127.0.0.1"),
     "docs/python.md": (["runs/smoke/metrics.jsonl", "runs/smoke/report.html"], "reward/brevity"),

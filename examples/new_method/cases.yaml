@@ -1,0 +1,3 @@
+losses:
+  the paper's: {alignment_weight: 0}
+  with alignment: {alignment_weight: 0.5}
