@@ -28,7 +28,7 @@ def variety(texts: Sequence[str]) -> Values:
 
 
 def variety_statistics(texts: Sequence[str]) -> dict[str, MetricStats]:
-    """What `variety` gives, as statistics that hold for all the completions but any one. A bootstrap cannot use them."""
+    """What `variety` gives, as statistics from which one completion may be left out. They suit no bootstrap."""
     openings = [" ".join(words(text)[:3]) for text in texts]
     ((commonest, _),) = Counter(openings).most_common(1)
     distinct = {f"distinct_{n}": _distinct_statistics([list(ngrams(words(text), n)) for text in texts]) for n in (1, 2)}
