@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from visp_trl.cli.options import given_flags, quiet_libraries
 from visp_trl.cli.parser import parse
 from visp_trl.errors import Interrupted, UserError, failed_write
+from visp_trl.jobs.recipes import driver
 from visp_trl.settings.loading import flat_fields
 from visp_trl.settings.recipe_options import load_with_options, option_fields
 
@@ -43,6 +44,9 @@ def run_recipe(job: Callable[..., object], argv: Sequence[str] | None = None, *,
         run_recipe(job)
         ```
     """
+    if drive := driver.get():  # `visp ablations` runs this recipe, and gives it its settings
+        drive(job, options)
+        return
     with _clean_errors():
         fields = option_fields(options)
         arguments = parse(["train", *(sys.argv[1:] if argv is None else argv)], fields)

@@ -8,6 +8,7 @@ from visp_trl.cli import options
 from visp_trl.cli.flags import (
     PROMPTING,
     add_inference,
+    add_metrics,
     add_prompting,
     add_settings,
     add_show_toxic,
@@ -15,6 +16,7 @@ from visp_trl.cli.flags import (
     seed_number,
     whole_number,
 )
+from visp_trl.errors import UserError
 from visp_trl.settings.loading import flat_fields
 from visp_trl.settings.schema import PARTS, TOXICITY_MODEL, InferenceSettings, ReportSettings
 
@@ -33,7 +35,10 @@ def evaluate_flags(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="DIR|HUB_ID", help="A model that was trained here, or a stock one.")
     source.add_argument("--predictions", type=Path, nargs="+", metavar="FILE", help="Each has id and prediction.")
-    _add_evaluation_data(parser)
+    meaning = "Finished runs or baselines, for a table over seeds. Those that differ only in their seed are one case."
+    source.add_argument("--runs", type=Path, nargs="+", metavar="DIR", help=meaning)
+    add_metrics(parser)
+    _add_evaluation_data(parser, needs_data=False)
     parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
     parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
     parser.add_argument("--score_learnt", action="store_true", help="Also score the examples that a model has learnt.")
@@ -46,8 +51,14 @@ def evaluate_flags(parser: ArgumentParser) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Score a model or predictions by a reward or a judge, beside trivial baselines."""
+    """Score a model or predictions beside trivial baselines, or compare runs over seeds."""
     settings, folder = options.given_settings(arguments, ReportSettings), arguments.output_dir
+    if arguments.runs:
+        _refuse_for_runs(arguments)
+    elif not arguments.data:
+        raise UserError("`visp evaluate` needs --data, the table to score on.")
+    else:
+        options.refuse_flags(arguments, ["metrics"], "chooses the columns of --runs. A report has every metric.")
     if arguments.predictions:
         given = [name for name in _FOR_GENERATING if hasattr(arguments, name)]
         options.refuse_flags(arguments, given, "has no effect on --predictions, which are generated already. Drop it.")
@@ -57,6 +68,12 @@ def evaluate(arguments: Namespace) -> None:
     from visp_trl.reports.summary import summary
 
     evaluation = Evaluation(data, settings, folder, arguments.detector, arguments.overwrite)
+    if arguments.runs:
+        from visp_trl.experiments import finished_runs, page
+
+        chosen = arguments.runs, evaluation, arguments.reward, arguments.metrics
+        print(page.summary(finished_runs.compare_runs(*chosen, *options.chosen_machine(arguments)), folder))
+        return
     if arguments.model:
         report = evaluation.of_model(options.saved_model(arguments), arguments.score_learnt)
     else:
@@ -66,6 +83,16 @@ def evaluate(arguments: Namespace) -> None:
             arguments.predictions, *options.chosen_machine(arguments), question=question, **choices
         )
     print(f"{summary(report)}\nThe full report is {folder / 'report.html'}.")
+
+
+def _refuse_for_runs(arguments: Namespace) -> None:
+    decided = [*_FOR_GENERATING, *_QUESTION, "split", "seed", "report_by", "score_learnt", "show_toxic"]
+    given = [name for name in decided if hasattr(arguments, name)]
+    options.refuse_flags(arguments, given, "has no effect on --runs, which are scored as they were run. Drop it.")
+    if not arguments.data:
+        reading = ["columns", "skip_bad_rows", "optional_target", "completion_template", "fetch_images"]
+        given = [name for name in reading if hasattr(arguments, name)]
+        options.refuse_flags(arguments, given, "goes with --data. Without that, the table is read as the runs read it.")
 
 
 def rating_sheet_flags(parser: ArgumentParser) -> None:
@@ -102,7 +129,8 @@ def import_ratings(arguments: Namespace) -> None:
 def _evaluation_data(arguments: Namespace) -> "EvaluationData":
     from visp_trl.data.tables.sources import refuse_missing
 
-    refuse_missing(arguments.data)  # before the wait for torch
+    if arguments.data:
+        refuse_missing(arguments.data)  # before the wait for torch
     options.quiet_libraries()
     from visp_trl.reports.evaluate import EvaluationData
 
@@ -112,9 +140,9 @@ def _evaluation_data(arguments: Namespace) -> "EvaluationData":
     return EvaluationData(arguments.data, **reading)
 
 
-def _add_evaluation_data(parser: ArgumentParser) -> None:
+def _add_evaluation_data(parser: ArgumentParser, needs_data: bool = True) -> None:
     add = parser.add_argument
-    add("--data", required=True, metavar="PATH", help="A table of examples, or a folder of photos.")
+    add("--data", required=needs_data, default="", metavar="PATH", help="A table of examples, or a folder of photos.")
     add("--optional_target", action="store_true", help="Keep the rows whose target is blank.")
     meaning = "By default test; or all, for predictions on a table that has no split column."
     add("--split", choices=("train", "validation", "test", "all"), help=meaning)

@@ -1,13 +1,17 @@
 """`visp baselines`, `visp ablations` and `visp adversarial`."""
 
-from argparse import ArgumentParser, Namespace
+import shlex
+from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
-from visp_trl.cli.flags import add_config, add_settings, seed_number, whole_number
-from visp_trl.cli.options import given_flags, quiet_libraries, run_settings
+from visp_trl.cli.flags import add_config, add_metrics, add_settings, seed_number, whole_number
+from visp_trl.cli.options import given_flags, quiet_libraries
+from visp_trl.jobs.recipes import options_class_of
 from visp_trl.settings.ablations import choose_cases
 from visp_trl.settings.baselines import BaselineSettings, baseline_presets, load_baseline
 from visp_trl.settings.loading import DEFAULT_PRESET, flat_fields
+from visp_trl.settings.recipe_options import load_with_options, option_fields
 
 
 def baselines_flags(parser: ArgumentParser) -> None:
@@ -26,24 +30,56 @@ def baselines(arguments: Namespace) -> None:
     print(f"{report.posts} posts ({report.split}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
 
 
+class _Recipe(Action):
+    """Adds the recipe's own flags to the command's."""
+
+    has_added_flags = False
+
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, values: Any, flag: object = None) -> None:
+        namespace.recipe, namespace.recipe_class = values, options_class_of(values)
+        if not self.has_added_flags:
+            add_settings(parser, option_fields(namespace.recipe_class))
+            self.has_added_flags = True
+
+
 def ablations_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--cases", nargs="+", default=[], metavar="PART[:CASE]", help="Of a to f, such as b or a:ocr. By default all.")
-    add("--cases_file", type=Path, metavar="FILE", help="Your own parts, in place of a to f: YAML.")
-    add("--seeds", nargs="+", type=seed_number, metavar="N", help="Training seeds. By default --seed.")
+    meaning = "A recipe that trains each run, in place of `visp train`. The command and its cases take its flags too."
+    add("--recipe", type=Path, action=_Recipe, metavar="FILE", help=meaning)
+    add("--cases_file", type=Path, metavar="FILE", help="Your own cases, in YAML. By default the paper's parts a to f.")
+    add("--cases", nargs="+", default=[], metavar="PART[:CASE]", help="Only these, such as b or a:ocr.")
+    meaning = "Training seeds. A difference needs at least two to be called real. By default --seed."
+    add("--seeds", nargs="+", type=seed_number, default=[], metavar="N", help=meaning)
+    add_metrics(parser)
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--dry_run", action="store_true", help="Check the cases, list the runs and what they share, and stop.")
+    meaning = "Train nothing, and write this finished case's model, of the first of --seeds, for `visp push`."
+    instead("--export", metavar="PART:CASE", help=meaning)
     add_config(parser, DEFAULT_PRESET)
     add_settings(parser, flat_fields())
 
 
 def ablations(arguments: Namespace) -> None:
-    """Run the ablations of the paper's Table 3."""
+    """Compare cases over seeds: your own, or those of the paper's Table 3."""
     vars(arguments).setdefault("output_dir", Path("runs", f"{Path(arguments.config).stem}-ablations"))
-    settings, cases = run_settings(arguments), choose_cases(arguments.cases, arguments.cases_file)
+    options = getattr(arguments, "recipe_class", None)
+    given = given_flags(arguments, flat_fields() | option_fields(options))
+    settings, _ = load_with_options(arguments.config, options, **given)
+    cases = choose_cases(arguments.cases, arguments.cases_file, options, settings.recipe_options)
     quiet_libraries()
-    from visp_trl.experiments.ablations import run_ablations
+    from visp_trl.experiments.ablations import Ablations
+    from visp_trl.experiments.page import summary
 
-    if report := run_ablations(settings, cases, arguments.seeds, [arguments.cases_file, arguments.config]):
-        print(f"{report.summary()}\nIntervals are in {Path(str(settings.output_dir), 'ablations.json')}.")
+    study = Ablations(settings, cases, arguments.seeds, arguments.recipe, [arguments.cases_file, arguments.config])
+    if arguments.dry_run:
+        print(study.describe())
+    elif arguments.export:
+        model = study.export(arguments.export)
+        print(
+            f"Model:  {model}\nNext:   read its README.md, then {shlex.join(['visp', 'push', str(model)])} OWNER/NAME"
+        )
+    elif comparison := study.run(arguments.metrics):
+        print(summary(comparison, settings.folder))
 
 
 def adversarial_flags(parser: ArgumentParser) -> None:

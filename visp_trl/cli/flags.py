@@ -69,6 +69,13 @@ def add_table(parser: ArgumentParser) -> None:
     parser.add_argument("--fetch_images", action="store_true", help="Download the images that the table gives as URLs.")
 
 
+def add_metrics(parser: ArgumentParser) -> None:
+    meaning = (
+        "The columns of the tables, such as bleu4 rougeL reward/dip. By default the chief metrics and the rewards."
+    )
+    add_list(parser, "--metrics", "KEY", help=meaning)
+
+
 def add_overwrite(parser: ArgumentParser) -> None:
     meaning = "Replace a finished --output, or another job's part of one."
     parser.add_argument("--overwrite", action="store_true", help=meaning)

@@ -62,6 +62,8 @@ def parse(argv: list[str], recipe_flags: Mapping[str, FieldInfo] | None = None) 
         add_settings(commands.choices["train"], recipe_flags)
         commands.choices["train"].set_defaults(brief_help=partial(common_help, recipe_flags=recipe_flags))
     arguments, unknown = parser.parse_known_args(argv)
+    if hasattr(arguments, "recipe_class"):  # --recipe has added its flags
+        arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         words = [word.partition("=")[0] for word in (unknown[0], *filter(lambda word: word[:2] == "--", unknown[1:]))]
         raise UserError("\n".join(_not_taken(word, commands.choices[arguments.command]) for word in words))

@@ -1,93 +1,213 @@
-"""Run an ablation: train the cases that are asked for, take up those of earlier calls, and compare them all."""
+"""Run a study: train the cases that are asked for, take up those of earlier calls, and compare them all."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from visp_trl import launch
-from visp_trl.errors import UserError
-from visp_trl.experiments.comparison import AblationReport, Case, Key, by_key, by_part, compare_cases
-from visp_trl.experiments.study import Study, check_study_outputs, study_folder
+from visp_trl.data.task import reported_task
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.evaluation.glossary import DETECTOR
+from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
+from visp_trl.evaluation.scorers import detector_in
+from visp_trl.experiments.comparison import Comparison, Key, RunOutput, Yardstick, by_key, by_part
+from visp_trl.experiments.export import export_case
+from visp_trl.experiments.page import comparison_folder, write_comparison
+from visp_trl.experiments.plan import Plan, label
+from visp_trl.experiments.recipe import Recipe
+from visp_trl.experiments.study import Study, check_study_outputs
+from visp_trl.hub.cards import public_settings
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.idle_settings import check_for_runs
-from visp_trl.pipeline.run_folder import is_finished
+from visp_trl.pipeline.rewards import rewards_of_run
+from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.policies.loading import load_processor
+from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import DamagedFile
+from visp_trl.storage import DamagedFile, read_json
 
 logger = logging.getLogger(__name__)
 
-Entries = dict[Key, dict[str, Any]]
-"""What `ablations.json` holds of each case, with its `changes`."""
+
+class _Case(NamedTuple):
+    changes: Changes
+    models: dict[int, Path]
+    """Its policy's folder, by seed."""
 
 
-def run_ablations(
-    settings: Settings, cases: Cases, seeds: Sequence[int] | None = None, config_files: Sequence[str | Path | None] = ()
-) -> AblationReport | None:
-    """Train and compare the cases. A second call goes on where the first stopped, and keeps the first's cases.
+class _Saved(NamedTuple):
+    """What the study's last call left in `ablations.json`."""
 
-    Args:
+    entries: dict[Key, dict[str, Any]]
+    """Each case's, with its `changes`."""
+    settings: dict[str, Any]
+
+
+@dataclass
+class Ablations:
+    """One `visp ablations`. A second call goes on where the first stopped, and keeps the first's cases.
+
+    Attributes:
         settings: What the cases have in common.
         cases: By part and name, each case's changes to the settings.
         seeds: Each case is trained with each. By default `settings.seed`.
+        recipe: The file that trains each run. By default `visp train` does.
         config_files: The files that the settings and cases were read from, which no output may replace.
-
-    Returns:
-        What `ablations.json` holds, in the main process.
     """
-    settings = check_for_runs(settings, list(by_key(cases).values()))
-    check_study_outputs(settings.folder, config_files)
-    if settings.sft_model or settings.push_to_hub:
-        raise UserError("Ablations train their own SFT stage, and upload nothing. Drop the flag that says otherwise.")
-    machine, job, asked = launch.start(settings), study_folder(settings.folder), by_key(cases)
-    with job.locked() if launch.state().is_main_process else nullcontext():
-        saved = _saved_results(job)
-        study = Study(settings, list(asked.values()), machine)
-        report = _run(study, asked, saved, list(dict.fromkeys(seeds or [settings.seed])))
-        if report:
-            job.write_record(**report.model_dump(exclude_unset=True))
-    return report
+
+    settings: Settings
+    cases: Cases
+    seeds: Sequence[int] = ()
+    recipe: Path | None = None
+    config_files: Sequence[str | Path | None] = ()
+
+    def __post_init__(self) -> None:
+        self.asked, self.job = by_key(self.cases), comparison_folder(self.settings.folder, "study")
+        self.settings = settings = check_for_runs(self.settings, list(self.asked.values()))
+        check_study_outputs(settings.folder, [*self.config_files, self.recipe])
+        if settings.sft_model:
+            raise UserError("A study trains its own SFT stage. Drop --sft_model.")
+        if settings.push_to_hub:
+            raise UserError("A study uploads nothing. Drop --push_to_hub, then --export a case and `visp push` it.")
+        if settings.report_by:
+            raise UserError("--report_by is for one model's report. --export a case, and give it to `visp evaluate`.")
+        self.machine = launch.start(settings)
+
+    def describe(self) -> str:
+        """Check every case, and list the runs and the cases that share them. Nothing is trained or written."""
+        return self._plan(extracts_all=False).describe(self._seeds())
+
+    def run(self, columns: Sequence[str] = ()) -> Comparison | None:
+        """Train the cases, and write their tables with the metrics `columns`. Only the main process gets a result."""
+        with self.job.locked() if launch.state().is_main_process else nullcontext():
+            saved, study = _saved_results(self.job), Study(self._plan(), self.machine)
+            # Seed by seed, so that a study which is cut short has every case.
+            trained = {
+                (key, seed): study.train(changes, seed) for seed in self._seeds() for key, changes in self.asked.items()
+            }
+            cases, not_compared = {}, {}
+            for key in _in_order(self.asked, saved.entries):
+                if key in self.asked:
+                    models = {seed: trained[key, seed] for seed in self._seeds()}
+                    cases[key] = _Case(self.asked[key], self._earlier_models(study, key, saved) | models)
+                    continue
+                try:
+                    cases[key] = _kept_case(study, saved.entries[key], saved)
+                except UserError as error:
+                    logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
+                    not_compared[key] = saved.entries[key]
+            if not launch.state().is_main_process:
+                return None
+            comparison, outputs = _compare(study, cases, columns)
+            comparison.not_compared = by_part(not_compared)
+            write_comparison(comparison, outputs, self.job)
+        return comparison
+
+    def export(self, name: str) -> Path:
+        """Write the model of the case `PART:CASE`, trained with the first of the seeds, and return its folder."""
+        if launch.state().num_processes > 1:
+            raise UserError("--export needs one process. Launch it with --num_processes 1.")
+        with self.job.locked():
+            record, saved = self.job.read_record(), _saved_results(self.job)
+            keys = {
+                ":".join(key): key for key, entry in by_key(record.get("parts", {})).items() if "intervals" in entry
+            }
+            if name not in keys:
+                advice = f"It has {', '.join(keys)}." if keys else "Run the command without --export first."
+                raise UserError(
+                    f"The table in {self.job.path} has no case `{name}`.{did_you_mean(name, keys)} {advice}"
+                )
+            study = Study(self._plan(), self.machine)
+            try:
+                case = _kept_case(study, saved.entries[keys[name]], saved)
+            except UserError as error:
+                raise UserError(f"{name} cannot be exported. {error} Run the command without --export first.") from None
+            if (seed := next(iter(self.seeds or case.models))) not in case.models:
+                raise UserError(f"{name} has no model of seed {seed}. Give one of {list(case.models)} as --seeds.")
+            folder = self.job.path / "models" / label("-".join(keys[name]), {"seed": seed})
+            export_case(study, Comparison.model_validate(record), keys[name], seed, folder)
+        return folder
+
+    def _seeds(self) -> list[int]:
+        return list(dict.fromkeys(self.seeds or [self.settings.seed]))
+
+    def _plan(self, extracts_all: bool = True) -> Plan:
+        return Plan(self.settings, self.asked, Recipe(self.recipe) if self.recipe else None, extracts_all)
+
+    def _earlier_models(self, study: Study, key: Key, saved: _Saved) -> dict[int, Path]:
+        entry = saved.entries.get(key)
+        if entry and entry["changes"] == self.asked[key] and _is_current(study, entry, saved):
+            return _kept_models(study, entry)
+        if entry and (dropped := [seed for seed in entry["seeds"] if int(seed) not in self._seeds()]):
+            logger.warning("%s:%s has changed, so it loses the seeds %s until they are named.", *key, " ".join(dropped))
+        return {}
 
 
-def _run(study: Study, asked: Mapping[Key, Changes], saved: Entries, seeds: Sequence[int]) -> AblationReport | None:
-    models = {key: {seed: study.train(changes, seed) for seed in seeds} for key, changes in asked.items()}
-    if not launch.state().is_main_process:
-        return None
+def _compare(
+    study: Study, cases: Mapping[Key, _Case], columns: Sequence[str]
+) -> tuple[Comparison, dict[Key, dict[int, RunOutput]]]:
+    """Score the cases on the rows that none of their policies and rewards has learnt."""
+    settings, plan = study.machine, study.plan
+    completions = {
+        key: {seed: study.completions(model, case.changes, seed) for seed, model in case.models.items()}
+        for key, case in cases.items()
+    }
+    rewards = study.all_rewards({key: case.changes for key, case in cases.items()})
+    sums = [rewards, *(rewards_of_run(study.shared[name], settings) for name in ("reward", "ranker"))]
+    provenance, models = rewards_provenance(sums), [model for case in cases.values() for model in case.models.values()]
+    for model in set(models):
+        provenance |= policy_provenance(model)
+    scored = ScoredRows(study.scored_rows, study.split, study.splits.train).without(provenance)
+    if not scored.rows:
+        raise UserError(f"No {study.split} post is left to compare the cases on ({scored.left_out.reasons}).")
+    scored = scored.drawn(settings.report_posts, settings.seed)
+    outputs = {
+        key: {
+            seed: RunOutput(scored, texts, [plan.run_folder(run, seed) / "metrics.jsonl" for run in plan.runs(changes)])
+            for seed, texts in completions[key].items()
+        }
+        for key, (changes, _) in cases.items()
+    }
+    detector = detector_in(*sums)
+    task = reported_task(plan.task, [detector.kind] if detector else [], is_named=bool(settings.task))
+    yardstick = Yardstick(
+        settings,
+        task,
+        rewards,
+        load_processor(models[0]),
+        detector if DETECTOR in task.terms else None,
+        provenance.reward_models | study.ranker_models,
+        launch.state().device,
+        settings.mixed_precision,
+    )
+    comparison = yardstick.compare(outputs, scored.left_out, columns)
+    for (part, name), case in cases.items():
+        result = comparison.parts[part][name]
+        result.stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
+        result.trained_with = study.trained_with(case.changes)
+    comparison.cases = by_part({key: case.changes for key, case in cases.items()})
+    comparison.settings = public_settings(settings)
+    return comparison, outputs
 
-    compared, not_compared = {}, {}
-    for key in _in_order(asked, saved):
-        if key in asked:
-            is_same = key in saved and saved[key]["changes"] == asked[key] and _is_current(study, saved[key])
-            compared[key] = _case(study, asked[key], (_kept_models(study, saved[key]) if is_same else {}) | models[key])
-            continue
-        try:
-            compared[key] = _kept_case(study, saved[key])
-        except UserError as error:
-            logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
-            not_compared[key] = saved[key]
-    report = compare_cases(study, compared)
-    report.not_compared = by_part(not_compared)
-    return report
 
-
-def _case(study: Study, changes: Changes, models: dict[int, Path]) -> Case:
-    return Case(changes, models, {seed: study.completions(model, changes, seed) for seed, model in models.items()})
-
-
-def _kept_case(study: Study, entry: Mapping[str, Any]) -> Case:
+def _kept_case(study: Study, entry: Mapping[str, Any], saved: _Saved) -> _Case:
     """Take up a case of an earlier call, to be ranked and scored with the others. It is never trained again."""
-    if not _is_current(study, entry):
-        raise UserError("It was trained with other settings, data or rewards.")
+    if not _is_current(study, entry, saved):
+        raise UserError("It was trained with other settings, data, rewards or code.")
     if not (models := _kept_models(study, entry)):
         raise UserError("Its policy is gone.")
-    return _case(study, entry["changes"], models)
+    if launch.state().is_main_process:
+        study.inference(next(iter(models.values())), entry["changes"])  # its ranker may be gone too
+    return _Case(entry["changes"], models)
 
 
-def _is_current(study: Study, entry: Mapping[str, Any]) -> bool:
-    now = {"trained_with": study.trained_with(entry["changes"])}
+def _is_current(study: Study, entry: Mapping[str, Any], saved: _Saved) -> bool:
+    now = {"trained_with": study.trained_with(entry["changes"], saved.settings)}
     return recorded_or_current(entry, now) == now
 
 
@@ -96,20 +216,19 @@ def _kept_models(study: Study, entry: Mapping[str, Any]) -> dict[int, Path]:
     return {seed: model for seed, model in models.items() if is_finished(model)}
 
 
-def _saved_results(job: JobFolder) -> Entries:
-    """Read each saved case's entry, with its `changes`."""
+def _saved_results(job: JobFolder) -> _Saved:
     try:
         report = job.read_record()
     except DamagedFile:
         logger.warning(
             "%s is damaged. Name its other cases again to have them back: they stay trained.", job.record_file
         )
-        return {}
+        return _Saved({}, {})
     compared = {
         key: entry | {"changes": report["cases"][key[0]][key[1]]}
         for key, entry in by_key(report.get("parts", {})).items()
     }
-    return compared | by_key(report.get("not_compared", {}))
+    return _Saved(compared | by_key(report.get("not_compared", {})), report.get("settings", {}))
 
 
 def _in_order(asked: Mapping[Key, Any], saved: Mapping[Key, Any]) -> list[Key]:

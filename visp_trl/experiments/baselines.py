@@ -35,7 +35,7 @@ from visp_trl.pipeline.run_folder import named_inputs
 from visp_trl.reports.independence import check_judge
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import DecodingUsed, Metadata, Report
-from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredRows
+from visp_trl.reports.scored_rows import LEFT_OUT, PREDICTIONS, ScoredRows, report_columns
 from visp_trl.reports.writing import write_report
 from visp_trl.runtime import autocast, choose_device, derive_seed, resolve_precision, set_threads, tune_allocator
 from visp_trl.scoring.fingerprints import fingerprint as fingerprint_of_model
@@ -57,8 +57,8 @@ _KINDS: dict[str, Any] = {
     "chat": baseline_models.Chat,
     "vision_chat": baseline_models.VisionChat,
 }
-_RECORD = "baseline.json"
-_FILES = (_RECORD, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
+BASELINE_RECORD = "baseline.json"
+_FILES = (BASELINE_RECORD, PREDICTIONS, LEFT_OUT, "report.json", "report.html")
 _WEIGHTS = "model (the content of its files)"
 # These may differ when a baseline goes on. The data is compared by content.
 _MAY_CHANGE = {"data", "output_dir", "report_split", "detector", "use_cpu", "threads", "mixed_precision"}
@@ -74,7 +74,7 @@ def run_baseline(settings: BaselineSettings) -> Report:
     refuse_sharding_launcher()
     set_threads(settings.threads)
     tune_allocator()
-    job = JobFolder(Path(settings.output_dir), "baseline", _RECORD)
+    job = JobFolder(Path(settings.output_dir), "baseline", BASELINE_RECORD)
     with job.locked():
         return _run(job, settings, device)
 
@@ -83,6 +83,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     folder, split, precision = job.path, settings.report_split, settings.mixed_precision
     before = job.existing_record("settings").get("settings", {})
     splits = _load_splits(settings, before.get("data"), device)
+    report_columns(settings.report_by, splits[split])
     refuse_unknown_rewards(settings.reward_options, option_names(judge=settings.judge))
     check_judge(settings.judge, [], options=settings.reward_options)
     detector = load_detector(settings.detector, device, precision) if settings.detector else None
@@ -98,7 +99,7 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(splits)
-    results = {path.name for path in folder.glob("[!.]*")} - {_RECORD, CHECKPOINTS}
+    results = {path.name for path in folder.glob("[!.]*")} - {BASELINE_RECORD, CHECKPOINTS}
     if results or last_checkpoint(folder / CHECKPOINTS):
         job.refuse_changes(differences(before, {name: record[name] for name in before}, prefix="--").values())
     check_outputs(files, [folder / "model", folder / CHECKPOINTS], inputs=inputs)

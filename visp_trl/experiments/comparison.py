@@ -1,52 +1,53 @@
-"""The report of a study: its cases, each averaged over its seeds and compared with the first case of its part."""
+"""Score the runs of several cases by one yardstick, and compare each case with the first of its part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
+import torch
 from pydantic import BaseModel
 
-from visp_trl import launch
-from visp_trl.data.leaks.left_out import LeftOut, drawn, without_learnt
-from visp_trl.data.task import load_task
-from visp_trl.errors import UserError
-from visp_trl.evaluation.baselines import trivial_baselines
-from visp_trl.evaluation.diversity import variety
-from visp_trl.evaluation.glossary import headline_metrics, why_undefined
-from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
-from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers, detector_in
-from visp_trl.evaluation.statistics import Interval, Values, defined, interval, resample_counts
-from visp_trl.experiments.study import Study
-from visp_trl.hub.cards import public_settings
-from visp_trl.pipeline.rewards import rewards_of_run
-from visp_trl.pipeline.run_folder import RESULT
+from visp_trl.context.extraction import fill_context
+from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl.data.rows import Row, having
+from visp_trl.data.task import Task
+from visp_trl.errors import UserError, did_you_mean
+from visp_trl.evaluation.baselines import answer_baselines, trivial_baselines
+from visp_trl.evaluation.diversity import variety_statistics
+from visp_trl.evaluation.glossary import DETECTOR, glossary, headline_metrics, why_undefined
+from visp_trl.evaluation.question import Question
+from visp_trl.evaluation.reward_metrics import REWARD_PREFIX, RewardMetrics
+from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
+from visp_trl.evaluation.seeds import SeedDifference, difference_over_seeds, mean_over_seeds
+from visp_trl.evaluation.statistics import Interval, MetricStats, Values, defined
+from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import dependent_metrics
-from visp_trl.settings.ablations import Changes
-from visp_trl.storage import read_json
+from visp_trl.reports.scored_rows import ScoredRows
+from visp_trl.scoring.reward import ModelReward
+from visp_trl.scoring.weighted_sum import WeightedSum
+from visp_trl.settings.schema import ReportSettings
 
-BySeed = Mapping[int, Sequence[str]]
-"""A case's completions, one for each row, by training seed."""
 Key = tuple[str, str]
 """A part, and one of its cases."""
+Measured = dict[str, MetricStats]
+"""One run's metrics, by key."""
 
 
-class Case(NamedTuple):
-    """A trained case: its changes to the settings and, by seed, its policy's folder and its completions."""
+class RunOutput(NamedTuple):
+    """What one case gave with one seed."""
 
-    changes: Changes
-    models: dict[int, Path]
-    completions: BySeed
+    scored: ScoredRows
+    completions: Mapping[str, str]
+    """By the row's id."""
+    logs: Sequence[Path]
+    """The `metrics.jsonl` of its stages."""
 
 
-class CaseDifference(BaseModel):
-    """One case's metric minus another's, on the seeds that both have, with a paired interval over the examples."""
-
-    difference: float
-    interval: Interval
+Outputs = Mapping[Key, Mapping[int, RunOutput]]
+"""By case and seed."""
 
 
 class CaseResult(BaseModel):
@@ -54,20 +55,24 @@ class CaseResult(BaseModel):
 
     metrics: Values
     """The means over the seeds."""
+    intervals: dict[str, Interval]
     seeds: dict[str, Values]
     against: str | None = None
-    differences: dict[str, CaseDifference] = {}
+    differences: dict[str, SeedDifference] = {}
     stages: dict[str, dict[str, Any]] = {}
-    """By seed, the result file of its last stage."""
+    """In a study: by seed, the result file of its last stage."""
     trained_with: str | None = None
-    """A hash of what decided its policy."""
+    """In a study: a hash of what decided its policy."""
 
 
-class AblationReport(BaseModel):
+class Comparison(BaseModel):
     """What `ablations.json` holds. A field that `Report` has too means the same here."""
 
     split: str
     posts: int
+    """How many examples any of the runs is scored on."""
+    same_examples: bool
+    """Whether every run is scored on all of them."""
     left_out: LeftOut
     not_independent: dict[str, str]
     seeds: list[int]
@@ -75,63 +80,174 @@ class AblationReport(BaseModel):
     """By part and case."""
     floors: dict[str, Values]
     references: Values
+    titles: dict[str, str]
+    """Every metric's name for readers, by its key."""
+    columns: list[str]
+    """The keys of the metrics that the tables show."""
+    notes: list[str] = []
+    """What else a reader of these tables must know."""
     implementations: dict[str, str]
     missing: dict[str, str]
-    cases: dict[str, dict[str, Any]]
-    """By part and case, the settings that it changes."""
-    settings: dict[str, Any]
+    cases: dict[str, dict[str, Any]] = {}
+    """By part and case, the settings in which it differs."""
+    settings: dict[str, Any] = {}
     not_compared: dict[str, dict[str, Any]] = {}
-    """The earlier entries of cases that could not be scored again."""
-
-    def summary(self) -> str:
-        """The headline metrics of the cases, the trivial baselines and the references, as a table."""
-        lines = {f"{part}:{name}": case.metrics for part, cases in self.parts.items() for name, case in cases.items()}
-        frame = pd.DataFrame.from_dict(lines | self.floors | {"references": self.references}, orient="index")
-        wanted = [*headline_metrics(load_task()), "meteor"]
-        shown = [metric for metric in wanted if metric in frame and metric not in self.not_independent]
-        return frame[shown].to_string(float_format="{:.2f}".format, na_rep="-")
+    """The earlier entries of a study's cases that could not be scored again."""
 
 
-def compare_cases(study: Study, cases: Mapping[Key, Case]) -> AblationReport:
-    """Score the cases on the rows that none of their policies and rewards has learnt."""
-    settings = study.machine
-    sums = [rewards_of_run(study.shared[name], settings) for name in ("reward", "ranker")]
-    provenance = rewards_provenance(sums)
-    for model in {model for case in cases.values() for model in case.models.values()}:
-        provenance |= policy_provenance(model)
-    rows, left_out = without_learnt(study.scored_rows, provenance, settings.report_split)
-    if not rows:
-        raise UserError(f"No {settings.report_split} post is left to compare the cases on ({left_out.reasons}).")
-    rows = drawn(rows, settings.report_posts, settings.seed)
-    scored = {row["id"] for row in rows}
-    is_scored = [row["id"] in scored for row in study.scored_rows]
-    completions = {
-        key: {seed: list(compress(texts, is_scored)) for seed, texts in case.completions.items()}
-        for key, case in cases.items()
-    }
-    training, detector = list(study.splits["train"]), detector_in(*sums)
-    scorers = Scorers(rows, training, settings, detector, launch.state().device, settings.mixed_precision)
-    ranked_by = provenance.reward_models | study.ranker_models
-    scorer = CaseScorer(scorers, settings.seed)
-    parts = {part: scorer.compare(part_cases) for part, part_cases in by_part(completions).items()}
-    for (part, name), case in cases.items():
-        parts[part][name].stages = {str(seed): read_json(model / RESULT) for seed, model in case.models.items()}
-        parts[part][name].trained_with = study.trained_with(case.changes)
-    references = scorer.values([row["text"] for row in rows])
-    return AblationReport(
-        split=settings.report_split,
-        posts=len(rows),
-        left_out=left_out,
-        not_independent=dependent_metrics(settings, ranked_by, detector),
-        seeds=list(dict.fromkeys(seed for case in cases.values() for seed in case.models)),
-        parts=parts,
-        floors={name: scorer.values(texts) for name, texts in trivial_baselines(rows, training, scorers.task).items()},
-        references={metric: value for metric, value in references.items() if metric not in NEED_A_REFERENCE},
-        implementations=scorers.implementations,
-        missing=scorer.undefined | scorers.missing,
-        cases=by_part({key: case.changes for key, case in cases.items()}),
-        settings=public_settings(settings),
-    )
+@dataclass
+class Yardstick:
+    """The metrics and rewards that score every run alike, whatever it was trained with.
+
+    Attributes:
+        settings: The metrics' models, and the judge.
+        task: Adds its metrics and trivial baselines.
+        rewards: Each becomes a metric.
+        processor: Gives the rewards their prompts and tokens. None where no run has one.
+        detector: A reward model that the task may use as a metric.
+        used_models: The identities of the reward models that trained or ranked any of the runs.
+        device: Where the models run.
+        precision: Their mixed precision.
+    """
+
+    settings: ReportSettings
+    task: Task
+    rewards: WeightedSum
+    processor: PolicyProcessor | None
+    detector: ModelReward | None
+    used_models: frozenset[str]
+    device: torch.device
+    precision: str
+    _by_rows: dict[tuple[str, ...], "_RowScorer"] = field(default_factory=dict)
+
+    def compare(self, outputs: Outputs, left_out: LeftOut, columns: Sequence[str] = ()) -> Comparison:
+        """Score every run. `columns` are the metrics to show: by default the task's chief ones, and the rewards."""
+        runs = [run for by_seed in outputs.values() for run in by_seed.values()]
+        ids = sorted({row["id"] for run in runs for row in run.scored.rows})
+        measured = {
+            key: {seed: self._measure(run, ids) for seed, run in by_seed.items()} for key, by_seed in outputs.items()
+        }
+        parts = {part: dict(compare_part(cases)) for part, cases in by_part(measured).items()}
+        scorers, terms = list(self._by_rows.values()), glossary(self.task)
+        found = dict.fromkeys(metric for case in by_key(parts).values() for metric in case.metrics)
+        titles = {metric: term.name for metric, term in terms.items() if metric in found}
+        titles |= {metric: metric.replace(REWARD_PREFIX, "Reward: ", 1) for metric in found if metric not in titles}
+        dependent = dependent_metrics(self.settings, self.used_models, self.detector)
+        undefined = {metric: why for scorer in scorers for metric, why in scorer.undefined.items()}
+        trivial = [scorer.trivial() for scorer in scorers]
+        floors = {name: _mean([values[name] for values in trivial if name in values]) for name in trivial[0]}
+        return Comparison(
+            split=runs[0].scored.split,
+            posts=len(ids),
+            same_examples=len(scorers) == 1,
+            left_out=left_out,
+            not_independent=dependent,
+            seeds=list(dict.fromkeys(seed for by_seed in outputs.values() for seed in by_seed)),
+            parts=parts,
+            floors=floors,
+            references=_mean([scorer.references() for scorer in scorers]),
+            titles=titles,
+            columns=_chosen(columns, titles) or self._default_columns(titles, dependent, scorers[0]),
+            implementations=scorers[0].scorers.implementations,
+            missing=undefined | scorers[0].scorers.missing,
+        )
+
+    def _measure(self, run: RunOutput, all_ids: Sequence[str]) -> Measured:
+        """The run's metrics within all the examples, of which it covers its own."""
+        rows = sorted(run.scored.rows, key=lambda row: row["id"])
+        texts = tuple(run.completions[row["id"]] for row in rows)
+        if (ids := tuple(row["id"] for row in rows)) not in self._by_rows:
+            self._by_rows[ids] = _RowScorer(self._scorers(rows, run.scored.training, texts))
+        covered = np.isin(all_ids, ids)
+        return {metric: stats.spread(covered) for metric, stats in self._by_rows[ids].measure(texts).items()}
+
+    def _scorers(self, rows: list[Row], training: Sequence[Row], texts: Sequence[str]) -> Scorers:
+        if processor := self.processor:
+            rows = fill_context(rows, processor.extractors, self.device, task=processor.task)
+            rewards = RewardMetrics.of_model(self.rewards, processor, rows, always=True)
+        else:
+            question = Question().fitted_to(rows)
+            rewards = RewardMetrics.of_files(self.rewards, rows, question.reward_prompt, [*question.fields, "target"])
+        machine = self.device, self.precision
+        return Scorers(rows, training, self.settings, self.detector, *machine, self.task, texts, rewards)
+
+    def _default_columns(
+        self, titles: Mapping[str, str], dependent: Mapping[str, str], first: "_RowScorer"
+    ) -> list[str]:
+        """A task with right answers is measured by its rewards, which then come first."""
+        rewards = [metric for metric in titles if metric.startswith(REWARD_PREFIX)]
+        is_a_reward = any(reward.function is self.detector for reward in self.rewards.rewards)
+        hidden = {*dependent, *([DETECTOR] if is_a_reward else [])}
+        metrics = [metric for metric in headline_metrics(self.task) if metric in titles and metric not in hidden]
+        return [*rewards, *metrics] if first.answer_columns else [*metrics, *rewards]
+
+
+class _RowScorer:
+    """Scores each distinct set of completions for the same rows once. `undefined` says why a metric had no value."""
+
+    def __init__(self, scorers: Scorers) -> None:
+        self.scorers, self.measure = scorers, cache(self._measure)
+        self.answer_columns = scorers.rewards.answer_columns if scorers.rewards else []
+        self.undefined: dict[str, str] = {}
+
+    def _measure(self, texts: tuple[str, ...]) -> Measured:
+        measured = self.scorers(texts) | variety_statistics(texts)
+        self.undefined |= why_undefined({metric: stats.value() for metric, stats in measured.items()})
+        return measured
+
+    def trivial(self) -> dict[str, Values]:
+        data = self.scorers.rows, self.scorers.training, self.scorers.task
+        baselines = answer_baselines(*data, self.answer_columns) if self.answer_columns else trivial_baselines(*data)
+        return {name: _values(self.measure(tuple(texts))) for name, texts in baselines.items()}
+
+    def references(self) -> Values:
+        if not having(self.scorers.rows, "text").all():
+            return {}
+        values = _values(self.measure(tuple(row["text"] for row in self.scorers.rows)))
+        return {metric: value for metric, value in values.items() if metric not in NEED_A_REFERENCE}
+
+
+def compare_part(cases: Mapping[str, Mapping[int, Measured]]) -> Iterator[tuple[str, CaseResult]]:
+    """Sum up each case over its seeds, and compare it with the first. A metric counts where every seed has it."""
+    first: dict[str, dict[int, MetricStats]] | None = None
+    for name, runs in cases.items():
+        seeds = {str(seed): _values(measured) for seed, measured in runs.items()}
+        by_metric = {metric: {seed: runs[seed][metric] for seed in runs} for metric in _mean(list(seeds.values()))}
+        means = {metric: mean_over_seeds(by_seed) for metric, by_seed in by_metric.items()}
+        result = CaseResult(
+            metrics={metric: value for metric, (value, _) in means.items()},
+            intervals={metric: bounds for metric, (_, bounds) in means.items()},
+            seeds=seeds,
+        )
+        if first is None:
+            first = by_metric
+        else:
+            result.against = next(iter(cases))
+            result.differences = {
+                metric: difference_over_seeds(ours, first[metric])
+                for metric, ours in by_metric.items()
+                if metric in first
+            }
+        yield name, result
+
+
+def _values(measured: Measured) -> Values:
+    return defined({metric: stats.value() for metric, stats in measured.items()})
+
+
+def _mean(runs: Sequence[Values]) -> Values:
+    """The mean of each metric that all the runs have."""
+    shared = [metric for metric in runs[0] if all(metric in values for values in runs)]
+    return {metric: float(np.mean([values[metric] for values in runs])) for metric in shared}
+
+
+def _chosen(columns: Sequence[str], titles: Mapping[str, str]) -> list[str]:
+    if unknown := [name for name in columns if name not in titles]:
+        raise UserError(
+            f"--metrics {unknown[0]}: these runs have no such metric.{did_you_mean(unknown[0], titles)} Choose from "
+            f"{' '.join(titles)}, and run the command again. Nothing is trained twice."
+        )
+    return list(dict.fromkeys(columns))
 
 
 def by_key(parts: Mapping[str, Mapping[str, Any]]) -> dict[Key, Any]:
@@ -145,48 +261,3 @@ def by_part(values: Mapping[Key, Any]) -> dict[str, dict[str, Any]]:
     for (part, case), value in values.items():
         parts.setdefault(part, {})[case] = value
     return parts
-
-
-class CaseScorer:
-    """Scores each distinct set of completions once, on one bootstrap. `undefined` says why a metric had no value."""
-
-    def __init__(self, scorers: Scorers, seed: int) -> None:
-        self._score, self._resamples = cache(scorers), resample_counts(len(scorers.rows), seed)
-        self.undefined: dict[str, str] = {}
-
-    def values(self, texts: Sequence[str]) -> Values:
-        """The metrics of one set of completions."""
-        computed = {metric: stats.value() for metric, stats in self._score(tuple(texts)).items()} | variety(texts)
-        self.undefined |= why_undefined(computed)
-        return defined(computed)
-
-    def compare(self, cases: Mapping[str, BySeed]) -> dict[str, CaseResult]:
-        """The result of each case of one part."""
-        first, results = next(iter(cases)), {}
-        for name, by_seed in cases.items():
-            seeds = {str(seed): self.values(texts) for seed, texts in by_seed.items()}
-            result = results[name] = CaseResult(metrics=self._means(by_seed), seeds=seeds)
-            if name != first and (shared := [seed for seed in by_seed if seed in cases[first]]):
-                ours, theirs = ({seed: cases[side][seed] for seed in shared} for side in (name, first))
-                result.against, result.differences = first, self._differences(ours, theirs)
-        return results
-
-    def _means(self, by_seed: BySeed) -> Values:
-        seeds = pd.DataFrame({seed: self.values(texts) for seed, texts in by_seed.items()})
-        return defined(seeds.mean(axis=1, skipna=False).to_dict())
-
-    def _draws(self, by_seed: BySeed) -> dict[str, np.ndarray]:
-        scored = [self._score(tuple(texts)) for texts in by_seed.values()]
-        return {
-            metric: np.mean([stats[metric].resampled(self._resamples) for stats in scored], axis=0)
-            for metric in scored[0]
-        }
-
-    def _differences(self, ours: BySeed, theirs: BySeed) -> dict[str, CaseDifference]:
-        means, base, base_draws = self._means(ours), self._means(theirs), self._draws(theirs)
-        differences = {}
-        for metric, draws in self._draws(ours).items():
-            if metric in means and metric in base:
-                spread = interval(draws - base_draws[metric])
-                differences[metric] = CaseDifference(difference=means[metric] - base[metric], interval=spread)
-        return differences

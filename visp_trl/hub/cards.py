@@ -39,7 +39,7 @@ def policy_card(
     processor: PolicyProcessor,
     settings: Settings,
     ranker: Sequence[SavedReward],
-    report: Report | None,
+    report: Report | str | None,
     withholds: bool = False,
     training: Sequence[Row] = (),
 ) -> str:
@@ -50,10 +50,12 @@ def policy_card(
         processor: Gives the prompt and the task.
         settings: The run's.
         ranker: The rewards that are saved with the model.
-        report: None until the model is scored.
+        report: Its results, or their Markdown. None until the model is scored.
         withholds: Whether it has a toxicity filter.
         training: The rows that it was trained on.
     """
+    scores = report if isinstance(report, str) else _results(report) if report else "This model has not been scored."
+    report = None if isinstance(report, str) else report
     ranker = [] if processor.decoding.method == "greedy" else ranker  # one completion leaves nothing to rank
     plugins = [f"rewards/{entry.name}.py" for entry in ranker if entry.is_plugin]
     loading = f"{MODEL_PLACEHOLDER!r}, reward={plugins!r}" if plugins else repr(MODEL_PLACEHOLDER)
@@ -72,19 +74,21 @@ def policy_card(
     shown = public_settings(settings)
     if not uses_detector:
         shown = {name: value for name, value in shown.items() if not name.startswith(f"{DETECTOR}_")}
-    results = ["## Results", _results(report) if report else "This model has not been scored."]
+    results = ["## Results", scores]
     opens_with_results = bool(report and report.answers)
     return _join(
         _metadata(policy.sources, "transformers" if policy.stock_usage else "visp-trl", policy.pipeline_tag, tags),
         f"# {task.card_title}",
         task.card_summary(processor.needs_target),
         *(results if opens_with_results else ()),
-        "" if processor.prompt_template is None else f"Its prompt is:\n\n{_block(processor.prompt_template, 'text')}",
-        f"Its system prompt is:\n\n{_block(processor.system_prompt, 'text')}" if processor.system_prompt else "",
+        ""
+        if processor.prompt_template is None
+        else f"Its prompt is:\n\n{code_block(processor.prompt_template, 'text')}",
+        f"Its system prompt is:\n\n{code_block(processor.system_prompt, 'text')}" if processor.system_prompt else "",
         " ".join(data_sentences(settings, training)),
         "## Use",
         *_stock_usage(policy.stock_usage),
-        _block(usage, "python"),
+        code_block(usage, "python"),
         "The ranking plug-in's code is not part of this model: supply the file." if plugins else "",
         "Its ranker's address, secrets or files are not part of this model: give your own as `reward_options`."
         if any(entry.withheld for entry in ranker)
@@ -113,7 +117,7 @@ def reward_card(sources: Mapping[str, str], sees_images: bool, settings: Mapping
         else "visp-trl gives it each completion without case, punctuation and hashtags.",
     ]
     limits = "It shares the tastes and biases of those who rated its data. A policy can learn to fool it."
-    paragraphs = ["## Results", _block(results, "text")]
+    paragraphs = ["## Results", code_block(results, "text")]
     return scorer_card(sources, [], introduction, paragraphs, limits, _without_paths(settings))
 
 
@@ -139,7 +143,7 @@ def scorer_card(
         _metadata(sources, "visp-trl", None, [*tags, "reward-model"]),
         *introduction,
         "## Use",
-        _block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
+        code_block(f"visp score --reward {MODEL_PLACEHOLDER} --data posts.csv", "sh"),
         *results,
         "## Limits",
         limits,
@@ -187,7 +191,7 @@ def _stock_usage(code: str | None) -> list[str]:
         return []
     return [
         "Without visp-trl, and with the prompt that it was trained on:",
-        _block(code.strip(), "python"),
+        code_block(code.strip(), "python"),
         "With visp-trl, which builds the prompt, decodes as the model was saved to, and applies any ranker:",
     ]
 
@@ -258,10 +262,10 @@ def _without_path(value: Any) -> Any:
 
 def yaml_block(values: Mapping[str, Any]) -> str:
     """The values as a fenced block of YAML."""
-    return _block(yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=200).rstrip(), "yaml")
+    return code_block(yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=200).rstrip(), "yaml")
 
 
-def _block(text: str, language: str) -> str:
+def code_block(text: str, language: str) -> str:
     """Users' text appears only inside a fence longer than any run of backticks in it, so it stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"

@@ -43,6 +43,11 @@ def used_by(function: Callable[..., Any]) -> dict[str, str]:
     }
 
 
+def value_digest(value: object) -> str:
+    """Hash a value with all of the user's code that it holds, alike in every process."""
+    return _hash(value, (), {})
+
+
 def _hash(value: Any, names: _Names, seen: _Seen) -> str:
     """Hash a value, alike in every process. `names` are the attributes that the code may read of `value`."""
     names = _names_in(value) or names

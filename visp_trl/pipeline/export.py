@@ -20,6 +20,7 @@ from visp_trl.data.task import brings_rows
 from visp_trl.errors import UserError
 from visp_trl.hub.cards import policy_card
 from visp_trl.jobs.damage import files_of, model_damage
+from visp_trl.jobs.recipes import announce
 from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.inputs import Inputs
 from visp_trl.pipeline.run import Run
@@ -49,6 +50,7 @@ def export_model(run: Run) -> Path:
     Returns:
         The model's folder.
     """
+    announce("export", run)
     model, last = run.folder / "model", run.folder / ("sft" if run.settings.ppo.skipped else "ppo")
     if not launch.state().is_main_process:
         return model

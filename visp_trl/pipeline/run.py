@@ -11,7 +11,7 @@ from pathlib import Path
 from visp_trl import launch
 from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
-from visp_trl.jobs import disk_space
+from visp_trl.jobs import disk_space, recipes
 from visp_trl.jobs.disk_space import Need, Size
 from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
 from visp_trl.pipeline import idle_settings, recipe, run_folder, run_record
@@ -89,7 +89,7 @@ def open_run(
     extra_losses = recipe.listed_losses(aux_losses or ())
     described = recipe.describe([*settings.reward, *rewards] if rewards else [], extra_losses, settings)
     with RunSetup(settings) as setup:
-        settings = setup.settings
+        asked, settings = settings, setup.settings
         if is_declared:  # otherwise `train_ppo` may yet be given them
             recipe.refuse_lacking(described, settings)
             if not rewards:
@@ -98,16 +98,19 @@ def open_run(
             start = settings.sft_model or settings.policy_model
             adapted = [start] if start else [settings.text_model, settings.image_encoder]
             setup.uploader.check_adapter(adapted, is_exported=settings.lora_export == "adapter")
-        inputs, losses = setup.checked_inputs(extra_losses)
+        watching, writes = recipes.watcher.get(), not recipes.is_rehearsal()
+        inputs, losses = setup.checked_inputs(extra_losses, not watching or watching.extracts_all)
         settings = inputs.settings
         recipe.try_recipe(rewards, extra_losses, inputs)
         for stage in ("sft", "ppo") if is_declared else ("sft",):
             recipe.check_best_metric(stage, [*settings.reward, *rewards], inputs)
-        setup.claim(inputs.data, inputs.policy_size, inputs.reward_stage)
+        if writes:
+            setup.claim(inputs.data, inputs.policy_size, inputs.reward_stage)
         hashes = {name: value for name, value in described.items() if isinstance(value, str)}
         run = Run(settings, setup.folder, inputs, setup.uploader, started, losses, rewards, extra_losses, hashes)
-        if described and launch.state().is_main_process and not run_folder.rl_has_begun(run.folder):
+        if writes and described and launch.state().is_main_process and not run_folder.rl_has_begun(run.folder):
             recipe.record_recipe(described, settings)
+        recipes.announce("open", run, asked=asked)
         yield run
 
 

@@ -35,7 +35,7 @@ _FINGERPRINTED = {
     *(f"{stage}_{name}" for stage in STAGES for name in ("per_device_train_batch_size", "gradient_accumulation_steps")),
 }
 # These do not change what is learnt.
-_FREE = {
+FREE = {
     *HubSettings.model_fields,
     *ReportSettings.model_fields.keys() - {"reward_options"},
     *("output_dir", "overwrite_output_dir", "use_cpu", "threads", "gradient_checkpointing", "keep_optimizer_state"),
@@ -223,7 +223,7 @@ def _check_training_on(settings: Settings) -> None:
 
 def _free_to_change(settings: Settings, precision_was_auto: bool) -> list[str]:
     """Name the settings and fingerprints that may differ. Those that only RL uses may, until it has begun."""
-    names = [*_FREE, *unheeded_so_far(settings), *(["mixed_precision"] if precision_was_auto else [])]
+    names = [*FREE, *unheeded_so_far(settings), *(["mixed_precision"] if precision_was_auto else [])]
     # Checkpoints are the candidates for the best model, if one is chosen.
     names += [f"{name}_save_steps" for name in STAGES if not getattr(settings, name).metric_for_best_model]
     adds_rl = trains_on(settings) and not _finished_rl_steps(settings)

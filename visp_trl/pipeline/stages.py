@@ -16,6 +16,7 @@ from visp_trl.data.leaks.left_out import drawn
 from visp_trl.data.rows import Row
 from visp_trl.errors import UserError
 from visp_trl.generation.completions import completions_per_row
+from visp_trl.jobs.recipes import announce, is_rehearsal
 from visp_trl.models.sharing_scope import sharing_weights
 from visp_trl.pipeline import recipe
 from visp_trl.pipeline.policies import peft_config, policy_after_sft, starting_policy
@@ -47,7 +48,7 @@ def train_reward(run: Run, when: TrainingTime | None = None) -> None:
     if when not in (None, *get_args(TrainingTime)):
         raise UserError(f'`train_reward` takes "before_sft" or "after_sft", not {when!r}.')
     stage = run.inputs.reward_stage
-    if not stage or when not in (None, stage.time):
+    if not stage or when not in (None, stage.time) or is_rehearsal():
         return
     run.reward_awaits_sft = stage.time == "after_sft" and not _is_past_sft(run)
     if not run.reward_awaits_sft:
@@ -70,6 +71,7 @@ def train_sft(
     Returns:
         The trainer, or None if the stage is skipped or was finished already.
     """
+    announce("sft", run, callbacks=callbacks, trainer_class=trainer_class)
     settings, folder = run.settings, run.folder / "sft"
     rewards = [*settings.reward, *run.extra_rewards] if settings.sft.is_chosen_by_reward else []
 
@@ -112,6 +114,7 @@ def train_ppo(
     settings, inputs, folder = run.settings, run.inputs, run.folder / "ppo"
     all_rewards = [*recipe.listed_rewards(settings.reward if rewards is None else rewards), *run.extra_rewards]
     losses = [*run.extra_losses, *recipe.listed_losses(aux_losses)]
+    announce("ppo", run, rewards=all_rewards)
     if settings.ppo.skipped:
         recipe.refuse_unused(all_rewards, losses, settings)
         return None

@@ -162,12 +162,12 @@ def _distributions(report: Report, measured: Measurements) -> Iterator[Plot]:
             name = report.terms[metric].name
             by_side = {side: sides[side][metric] for side in sides if metric in sides[side]}
             scores = [stats.statistics[stats.covered, 0] for stats in by_side.values()]
-            figure, axes = _figure(name, "Examples")
+            figure, axes = new_figure(name, "Examples")
             axes.hist(scores, bins=12, label=[REFERENCES if side == REFERENCES else "generated" for side in by_side])
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
             axes.xaxis.set_major_locator(MaxNLocator(4))
             figure.legend(loc="outside upper center", ncols=2, frameon=False)
-            yield Plot(f"Examples by {name}", _png(figure))
+            yield Plot(f"Examples by {name}", as_png(figure))
 
 
 def _curves(report: Report, log: Path) -> Iterator[Plot]:
@@ -180,17 +180,18 @@ def _curves(report: Report, log: Path) -> Iterator[Plot]:
         )
         if training:
             title = _stage_title(report, stage)
-            figure, axes = _figure("Optimizer step", label)
+            figure, axes = new_figure("Optimizer step", label)
             axes.plot(list(training), list(training.values()), marker=".", label="training")
             if validation:
                 axes.plot(list(validation), list(validation.values()), marker="o", label="validation")
                 axes.legend(frameon=False)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
             axes.set_title(title)
-            yield Plot(f"{title}: {label}{' in training and validation' * bool(validation)}, by step", _png(figure))
+            yield Plot(f"{title}: {label}{' in training and validation' * bool(validation)}, by step", as_png(figure))
 
 
-def _figure(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+def new_figure(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    """An empty plot, of the size that a page's grid takes."""
     figure = Figure(figsize=(3.8, 2.8), layout="constrained")
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
     axes.spines[["top", "right"]].set_visible(False)
@@ -198,7 +199,7 @@ def _figure(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=160)
     return buffer.getvalue()

@@ -1,18 +1,15 @@
 """Write files of predictions, and read them back, matched to the rows by id."""
 
-import logging
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from visp_trl.data.leaks.left_out import LeftOut
-from visp_trl.data.listing import listed
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.cells import cell_text, id_key, is_blank, plain_spaces, trimmed
-from visp_trl.data.tables.reading import Record, read_table
+from visp_trl.data.tables.predictions import read_predictions
+from visp_trl.data.tables.reading import read_table
 from visp_trl.data.task import load_task
 from visp_trl.errors import UserError
 from visp_trl.evaluation.baselines import BASELINES
@@ -22,8 +19,6 @@ from visp_trl.reports.scored_rows import LEFT_OUT, NOT_DRAWN, PREDICTIONS, Score
 from visp_trl.scoring.specs import unique_names
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
 from visp_trl.storage import json_lines, read_json, write_text
-
-logger = logging.getLogger(__name__)
 
 
 def write_predictions(path: Path, rows: Sequence[Row], shown: Sequence[Candidates]) -> None:
@@ -57,50 +52,6 @@ def _by_system_name(paths: Sequence[Path]) -> dict[str, Path]:
         name = path.stem if stems.count(path.stem) == 1 else f"{path.absolute().parent.name}/{path.stem}"
         names.append(f"{name} (file)" if name in reserved else name)
     return dict(zip(unique_names(names), paths, strict=True))
-
-
-def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] = ()) -> list[str]:
-    """Read one completion for each row, in the rows' order. The file may or may not hold the ids in `left_out`."""
-    records = read_table(path, ("id", "prediction"), has_columns_flag=False)
-    texts = _texts(records)
-    known = {*left_out, *(row["id"] for row in rows)}
-    by_key = {id_key(name): name for name in known}
-    typed = [str(record.cells["id"]).strip() for record in records]
-    names = [name if name in known else by_key.get(id_key(name), name) for name in typed]
-    given = Counter(names)
-    problems = {
-        "missing": [row["id"] for row in rows if row["id"] not in given],
-        "not among the scored examples": [name for name in given if name not in known],
-        "repeated": [name for name, count in given.items() if count > 1],
-    }
-    if found := [f"  {len(ids)} {kind}: {listed(ids, ', ')}" for kind, ids in problems.items() if ids]:
-        raise UserError(
-            f"The ids in {path} do not match the data's:\n" + "\n".join(found) + "\nCheck --data and --split."
-        )
-    if filtered := sum(str(record.cells.get("withheld") or 0) != "0" for record in records):
-        logger.warning(
-            "Toxic completions were withheld in %d of the %d rows of %s, so it shows the model with its filter, and a "
-            "example with none left counts as an empty completion. For the model alone, generate with --show_toxic.",
-            *(filtered, len(records), path),
-        )
-    by_id = dict(zip(names, texts, strict=True))
-    return [by_id[row["id"]] for row in rows]
-
-
-def _texts(records: Sequence[Record]) -> list[str]:
-    texts, problems = [], []
-    for record in records:
-        try:
-            if is_blank(record.cells["id"]):
-                raise UserError("`id` is empty")
-            if record.cells["prediction"] is None:
-                raise UserError(f"id {record.cells['id']} is without a prediction")
-            texts.append(trimmed(plain_spaces(cell_text("prediction", record.cells["prediction"]))))
-        except UserError as error:
-            problems.append(f"  {record.place}: {error}")
-    if problems:
-        raise UserError("Some predictions cannot be used:\n" + listed(problems) + "\nGive one text for each id.")
-    return texts
 
 
 def filter_of_files(

@@ -12,6 +12,7 @@ from visp_trl.data.examples import read_examples
 from visp_trl.data.messages import Message
 from visp_trl.data.prompt_templates import with_fields
 from visp_trl.data.rows import Row, images_of
+from visp_trl.data.tables.predictions import predicted_rows, read_predictions
 from visp_trl.data.tables.sources import table_files
 from visp_trl.jobs import partial_output
 from visp_trl.jobs.fingerprints import with_image_hashes
@@ -34,46 +35,54 @@ _CPU_ROWS, _CPU_COMPLETIONS = 8, 20
 
 
 def score_table(
-    data: str,
+    data: str | None,
     specs: Sequence[str],
     device: torch.device,
     precision: str,
     *,
+    predictions: Path | None = None,
     reward_options: RewardOptions | str | None = None,
     model: str | None = None,
     output: str | None = None,
     overwrite: bool = False,
     **table_options: Any,
 ) -> None:
-    """Score each row's `text`, and save or print a line of JSON for it.
+    """Score each row's `text` or its prediction, and save or print a line of JSON for it.
 
     Args:
-        data: The table.
+        data: The table. With `predictions` there may be none.
         specs: The rewards, each as `SPEC[=WEIGHT]`.
         device: Where reward models run.
         precision: Their mixed precision.
+        predictions: A file of `id` and `prediction`, to score in place of `text`, which is then the reference.
         reward_options: The options of each reward, by its name.
         model: A saved model, whose prompts, tokenizer and bundled models the rewards get.
         output: A JSON Lines file, which a stopped call goes on with. None prints the lines.
         overwrite: Replace a finished output, or another job's part of one.
         **table_options: `columns`, `skip_bad_rows` and `fetch_images`.
     """
-    job = TableJob(data, output, overwrite, model, specs, reward_options) if output else None
-    rows = read_examples(data, ("text",), **table_options)
+    job = TableJob(str(data or predictions), output, overwrite, model, specs, reward_options) if output else None
+    if predictions:
+        rows = predicted_rows(predictions, read_examples(data, any_images=True, **table_options) if data else None)
+        texts = read_predictions(predictions, rows)
+    else:
+        rows = read_examples(str(data), ("text",), **table_options)
+        texts = [row["text"] for row in rows]
     if model:
         processor = load_processor(local_folder(model))
         rows = with_fields(rows, processor.prompt_columns)
     if job:
         job.protect_images(rows)
+        job.protect([predictions])
     prompts = _prompts(rows, processor) if model else list(map(_prompt_without_model, rows))
-    ids = tokens_for_rewards([row["text"] for row in rows], processor if model else None)
+    ids = tokens_for_rewards(texts, processor if model else None)
     trained = saved_trained_models(local_folder(model)) if model else {}
     rewards = load_rewards(specs, options=reward_options, device=device, precision=precision, **trained)
     for reward in rewards.rewards:
         reward.function.check_rows(rows)
 
     def lines(part: slice) -> list[dict[str, Any]]:
-        total, by_reward = rewards.score(rows[part], prompts[part], [row["text"] for row in rows[part]], ids[part])
+        total, by_reward = rewards.score(rows[part], prompts[part], texts[part], ids[part])
         records = [{"id": row["id"], "score": or_none(value)} for row, value in zip(rows[part], total, strict=True)]
         if len(by_reward) > 1:
             for index, record in enumerate(records):
@@ -82,7 +91,8 @@ def score_table(
 
     size = part_size(rewards, device)
     if job:
-        job.write(rows, {"mixed_precision": precision}, lambda part, _: lines(part), size)
+        flags = {"mixed_precision": precision} | ({"predictions": digest(texts)} if predictions else {})
+        job.write(rows, flags, lambda part, _: lines(part), size)
     else:
         for part in partial_output.parts(len(rows), size):
             print(json_lines(lines(part)), end="", flush=True)
@@ -118,7 +128,7 @@ class TableJob:
         extractors: Sequence[str] = (),
     ) -> None:
         self._output = PartialOutput(Path(output).expanduser(), overwrite)
-        self._protect(table_files(data))
+        self.protect(table_files(data))
         folders = [local_folder(model)] if model else []
         options = read_options(reward_options)
         rewards = map(files_of_spec, parse_specs(specs, options))
@@ -130,13 +140,13 @@ class TableJob:
             "the rewards' files": [file for files in rewards for file in files.values()],
             "the extractors' weights": _model_files([ExtractorSpec.parse(spec).weights for spec in extractors]),
         }
-        self._protect([file for files in self._files.values() for file in files])
+        self.protect([file for files in self._files.values() for file in files])
         self._output.refuse_finished()
         # Before they are loaded, or a change in between would be recorded as what the lines came from.
         self._contents = {name: [file_digest(file) for file in files] for name, files in self._files.items()}
 
     def protect_images(self, rows: Sequence[Row]) -> None:
-        self._protect([path for row in rows for path in images_of(row)])
+        self.protect([path for row in rows for path in images_of(row)])
 
     def write(
         self, rows: Sequence[Row], options: dict[str, Any], work: Work, size: int, seed: int | None = None
@@ -145,7 +155,7 @@ class TableJob:
         job = {"the data": with_image_hashes(rows)} | self._names | self._contents | flags
         self._output.write([row["id"] for row in rows], job, work, size, seed)
 
-    def _protect(self, inputs: Sequence[str | Path | None]) -> None:
+    def protect(self, inputs: Sequence[str | Path | None]) -> None:
         check_outputs(self._output.files, inputs=inputs, flag="--output")
 
 
