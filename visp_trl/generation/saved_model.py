@@ -114,7 +114,7 @@ def generate_for_request(
         The candidates, best first.
     """
     processor = model.processor
-    row = request_row(processor, images, prompt, columns | _parse_fields(fields, processor))
+    row = request_row(processor, images, prompt, columns | parse_fields(fields, processor.prompt_columns))
     for part in PARTS:
         if part in model.extractors and row.get(part) is not None:
             raise UserError(f"--{part}_extractor has nothing to read, since --{part} is given. Leave one out.")
@@ -127,8 +127,9 @@ def generate_for_request(
     return model.load().batch([row], seed=seed, **model.decoding)[0]
 
 
-def _parse_fields(pairs: Sequence[str], processor: PolicyProcessor) -> dict[str, str]:
-    columns, fields = {fold(name): name for name in processor.prompt_columns}, {}
+def parse_fields(pairs: Sequence[str], prompt_columns: Sequence[str]) -> dict[str, str]:
+    """Read the `NAME=VALUE` of each `--field`. A name is one of the prompt's columns in any letter case."""
+    columns, fields = {fold(name): name for name in prompt_columns}, {}
     for pair in pairs:
         name, _, value = pair.partition("=")
         if not value.strip() or name == "image":

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -16,10 +16,13 @@ from visp_trl.settings.yaml_text import parse_yaml
 
 Options = Mapping[str, Any]
 RewardOptions = Mapping[str, Options]
+Checked = TypeVar("Checked", bound=Section)
 
 LLM_JUDGE = "llm_judge"
 JUDGE = "judge"
 """The name under which the report's --judge has its options."""
+TEACHER = "llm"
+"""The prefix of `visp generate --model llm:MODEL`, and the name under which that model has its options."""
 
 _SECRET = re.compile(r"(.*_)?(\w*key|token|secret|passw(or)?d|pwd|auth\w*|credentials?|cookies?|headers?)(_.*)?")
 _ADDRESS = re.compile(r"(.*_)?(url|uri|endpoint|host|server|address|api_base)")
@@ -39,25 +42,28 @@ class LengthOptions(Section):
 
 
 class Connection(Section):
-    """How a judge is reached. None of it changes a score."""
+    """How an endpoint is reached. None of it changes an answer."""
 
     api_key_env: str | None = setting(None, "The environment variable that holds the key.")
     concurrency: int = setting(8, "Requests in flight.", ge=1, le=256)
     retries: int = setting(5, "Further tries of a request that failed.", ge=0, le=20)
     backoff: float = setting(1.0, "Seconds before the first of them; each wait is twice the last.", ge=0)
     timeout: float = setting(120.0, "Seconds to wait for an answer.", gt=0)
-    cache: bool = setting(True, "Keep ratings on disk.")
+    cache: bool = setting(True, "Keep answers on disk.")
 
 
-class JudgeOptions(Connection):
-    rubric: str = setting(
-        "Rate how sarcastic and apt the comment is, as a remark on the post.", "What to rate.", min_length=1
-    )
-    scale: int = setting(5, "Ratings run from 1 to this.", ge=2, le=100)
+class EndpointOptions(Connection):
     picture: bool | None = setting(None, "Show the picture. By default, wherever the model and the post allow.")
     picture_size: int = setting(512, "Pixels on its longer side, at most.", ge=32)
     url: str | None = setting(None, "An OpenAI-compatible endpoint, in place of a local model.")
     request: dict[str, Any] = setting({}, "Further fields of each request; null removes one.")
+
+
+class JudgeOptions(EndpointOptions):
+    rubric: str = setting(
+        "Rate how sarcastic and apt the comment is, as a remark on the post.", "What to rate.", min_length=1
+    )
+    scale: int = setting(5, "Ratings run from 1 to this.", ge=2, le=100)
 
 
 # A saved model neither tells where its maker's judge was, nor has a say in where its user's images and key go.
@@ -104,7 +110,7 @@ def _with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def checked(model: type[Section], options: Options, reward: str) -> Section:
+def checked(model: type[Checked], options: Options, reward: str) -> Checked:
     """Validate one reward's options as `model`."""
     refuse_unknown(options, model.model_fields, reward)
     try:

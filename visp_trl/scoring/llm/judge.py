@@ -1,32 +1,49 @@
 """The reward `llm_judge`: a language model rates each completion by a rubric."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from PIL import Image
-from tqdm.auto import tqdm
 
 from visp_trl.data.images import load_image, pixel_digest
 from visp_trl.data.leaks.provenance import Provenance
+from visp_trl.data.messages import messages_of
 from visp_trl.data.rows import Row, images_of
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.models.hub_ids import HubId
 from visp_trl.models.pretrained import public_name
 from visp_trl.scoring.calling import also_for_trl, one_image_each
-from visp_trl.scoring.llm.endpoint import Endpoint
+from visp_trl.scoring.llm.cache import AnswerCache
+from visp_trl.scoring.llm.endpoint import Endpoint, Request
 from visp_trl.scoring.llm.local import LocalModel
-from visp_trl.scoring.llm.rubric import Question, Rubric, rubric_columns
+from visp_trl.scoring.llm.rubric import Question, Rubric, read_rating, rubric_columns
 from visp_trl.scoring.reward import Reads, Reward, weights_size
 from visp_trl.settings.reward_options import LLM_JUDGE, JudgeOptions, Options
-from visp_trl.storage import DamagedFile, cache_dir, digest, read_json, write_json
+from visp_trl.storage import digest
 
 logger = logging.getLogger(__name__)
 
 _ROWS_PER_CALL = 256
+
+
+class ServedModel(Endpoint):
+    """Rates as `LocalModel` does, by asking an endpoint."""
+
+    sees_images = True
+    reserved = ()
+
+    def __init__(self, model: str, options: JudgeOptions) -> None:
+        super().__init__(model, options, "judge", is_greedy=True)
+        self.scale = options.scale
+
+    def ratings(self, questions: Sequence[Question]) -> Iterator[tuple[int, float | None]]:
+        """Each question's index and rating, as they arrive."""
+        requests = [Request(messages_of({"image": image}, text), [image] if image else []) for text, image in questions]
+        for index, answer in self.answers(requests):
+            yield index, read_rating(answer or "", self.scale)
 
 
 class LLMJudge(Reward):
@@ -48,7 +65,7 @@ class LLMJudge(Reward):
             )
         self.model_name, self.options = model, options
         self.waits, self.served_model = bool(options.url), model if options.url else None
-        self.rater = Endpoint(model, options) if options.url else _local_model(model, options, device, precision)
+        self.rater = ServedModel(model, options) if options.url else _local_model(model, options, device, precision)
         if options.picture and not self.rater.sees_images:
             raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
         self.sees_images = self.rater.sees_images and options.picture is not False
@@ -62,7 +79,7 @@ class LLMJudge(Reward):
 
     def provenance(self) -> Provenance:
         """Identify the model by its weights and by its public name, as it may be local here and served there."""
-        if isinstance(self.rater, Endpoint):
+        if isinstance(self.rater, ServedModel):
             return Provenance(reward_models=frozenset([_name_identity(self.model_name)]))
         hub_id = HubId.parse(self.model_name)
         by_name = [_name_identity(hub_id.repo)] if hub_id and not hub_id.subfolder else []
@@ -146,20 +163,12 @@ class LLMJudge(Reward):
 
     def _ratings(self, questions: Mapping[str, Question]) -> dict[str, float | None]:
         """Ask for what is not cached. The cache holds hashes and numbers alone: no text, address or key."""
-        files = {key: cache_dir(LLM_JUDGE, key[:2]) / f"{key}.json" for key in questions if self.options.cache}
-        known: dict[str, float | None] = {}
-        for key, file in files.items():
-            with suppress(FileNotFoundError, DamagedFile):
-                rating = read_json(file)
-                if type(rating) in (int, float) and 1 <= rating <= self.options.scale:
-                    known[key] = rating
-        if asked := [key for key in questions if key not in known]:
-            arriving = self.rater.ratings([questions[key] for key in asked])
-            for index, rating in tqdm(arriving, total=len(asked), desc="Judging", delay=10, leave=False):
-                known[asked[index]] = rating
-                if files and rating is not None:
-                    write_json(files[asked[index]], rating)
-        return known
+
+        def is_rating(value: Any) -> bool:
+            return type(value) in (int, float) and 1 <= value <= self.options.scale
+
+        cache = AnswerCache(LLM_JUDGE if self.options.cache else None, is_rating)
+        return cache.answers(questions, self.rater.ratings, "Judging")
 
     def _count(self, scores: list[float | None], hooks: Mapping[str, Any]) -> None:
         self.rated, self.unparsed = self.rated + len(scores), self.unparsed + scores.count(None)

@@ -67,8 +67,8 @@ class Reply(NamedTuple):
         return self.is_cut and (not self.answer.strip() or self.answer.count("<think>") > self.answer.count("</think>"))
 
     @property
-    def why_unrated(self) -> str | None:
-        """Why this one completion got no rating, if the cause lies with it alone and so must not stop a run."""
+    def why_unanswered(self) -> str | None:
+        """Why this one question got no whole answer, if the cause lies with it alone and so must not stop a run."""
         if self.status in (*_OF_THE_ACCOUNT_OR_ADDRESS, *_PASSING):
             return None
         if _MODERATED.search(self.error) or _STOPPED.search(self.finish_reason):
