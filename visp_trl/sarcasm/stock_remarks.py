@@ -21,7 +21,7 @@ def stock_endings(training_comments: Iterable[str]) -> Metric:
     def score(comments: Sequence[str]) -> list[float]:
         return [float(uses[_ending(comment)] >= _STOCK_USES) for comment in comments]
 
-    return Metric(score, "share of comments whose last four words end three or more training comments")
+    return Metric(score, "share of completions whose last four words end three or more training examples")
 
 
 def with_random_remarks(systems: Mapping[str, Sequence[str]], seed: int) -> list[str] | None:

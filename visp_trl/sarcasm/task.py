@@ -54,7 +54,7 @@ class Sarcasm(Task):
         ),
         "stock_endings": Term(
             "Stock endings",
-            "The share of completions whose last four words end three or more training comments.",
+            "The share of completions whose last four words end three or more training examples.",
             LOWER,
             is_goal=False,
         ),
