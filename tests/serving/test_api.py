@@ -17,9 +17,11 @@ from tiny_models import classifier, tiny_policy, tiny_vlm
 
 from visp_trl import SarcasmGenerator
 from visp_trl.context import extraction
+from visp_trl.generation.saved_model import SavedModel
 from visp_trl.policies.processor import Decoding
 from visp_trl.scoring.toxicity_filter import ToxicityFilter
 from visp_trl.serving import work_queue
+from visp_trl.serving.prompts import as_served
 from visp_trl.storage import cache_dir
 
 RED = Image.new("RGB", (32, 32), "red")
@@ -187,7 +189,8 @@ def test_the_text_in_the_image_reaches_the_prompt_and_nothing_is_kept(tmp_path, 
         ("{tone} on {count}", "", {"tone": "Kind", "count": 0}, "Kind on 0"),
         ("Describe it.", "", {}, "Describe it."),
         ("Describe it.", "Describe it.", {}, "Describe it."),
-        ("Describe it.", "In French!", {}, "error: no field left"),
+        ("Describe it.", "In French!", {}, "In French!"),
+        ("Praise {product}.", "In French!", {"product": "tea"}, "error: no field left"),
         ("{tone} on {target}", "tea", {}, "error: has tone, target. Give the others in `fields`"),
         ("{tone} on {target}", "tea", {"mood": "Kind"}, "error: no field `mood`. Its fields are: tone, target"),
         ("Praise {product}.", " ", {}, "error: The product is empty"),
@@ -225,6 +228,70 @@ def test_a_chat_model_gets_the_whole_conversation():
     assert reply.usage.prompt_tokens == len(tokens[0])
 
 
+def prompts_read(generator):
+    """Collects the text that the model's chat template is given for each request."""
+    read, assemble = [], generator.processor.assemble
+
+    def note(rows, images):
+        turns = generator.processor.messages(rows[0])
+        read.append([(turn["role"], *(part.get("text", "image") for part in turn["content"])) for turn in turns])
+        return assemble(rows, images)
+
+    generator.processor.assemble = note
+    return read
+
+
+def test_a_conversation_leads_up_to_a_models_own_prompt(monkeypatch):
+    monkeypatch.setattr(extraction, "_build", lambda *_: lambda images: ["EXIT"] * len(images))
+    settings = {"prompt_template": "Mock {target}: {ocr}", "extractors": {"ocr": "rapidocr"}, "system_prompt": "Saved."}
+    ranked = []
+    generator = SarcasmGenerator(*tiny_vlm(**settings), lambda ocr, **_: ranked.extend(ocr) or [0], "no")
+    read, system = prompts_read(generator), {"role": "developer", "content": "Be dry."}
+    text_first = {"role": "user", "content": user("tea")["content"][::-1]}
+    with client_of(generator) as client:
+        for messages in (
+            [system, text_first],
+            [user("tea"), {"role": "assistant", "content": "Hot."}, user("cake", ["blue"])],
+            [user("tea", ["red", "blue"])],
+            [user("tea", [])],
+        ):
+            ask(client, *messages, temperature=0)
+        with pytest.raises(openai.BadRequestError, match="do not fit in the model's"):
+            generator.processor.system_prompt = None
+            ask(client, system | {"content": "rain " * generator.processor.positions}, user())
+    saved = ("system", "Saved.")
+    assert read == [
+        [("system", "Be dry."), ("user", "image", "Mock tea: EXIT")],
+        [saved, ("user", "image", "tea"), ("assistant", "Hot."), ("user", "image", "Mock cake: EXIT\nEXIT")],
+        [saved, ("user", "image", "image", "Mock tea: EXIT\nEXIT")],
+        [saved, ("user", "Mock tea:")],
+    ]
+    assert ranked == ["EXIT", "EXIT\nEXIT", "EXIT\nEXIT", ""]
+
+
+def test_a_stock_text_model_is_served_as_a_chat_model():
+    model = SavedModel("tiny:llama", torch.device("cpu"), "no", prompting={"max_new_tokens": 6})
+    generator, ranked = as_served(model).load(), []
+    generator.ranker = generator._usable(lambda prompts, **_: ranked.extend(prompts) or [0])
+    messages = [{"role": "system", "content": "Be\xa0brief."}, {"role": "user", "content": "Hello"}]
+    with client_of(generator) as client:
+        assert texts(ask(client, *messages)) == [generator(prompt=messages)]
+        assert ranked == [[messages[0] | {"content": "Be brief."}, messages[1]]] * 2
+        for message, reason in ((user(), "reads text alone"), (user(" ", []), "is empty")):
+            with pytest.raises(openai.BadRequestError, match=reason):
+                ask(client, message)
+    templated = replace(model, prompting={"prompt_template": "Praise {product}."})
+    assert as_served(templated) is templated
+
+
+def test_a_thought_that_is_dropped_is_not_streamed():
+    generator = as_served(SavedModel("tiny:llama", torch.device("cpu"), "no", prompting={"max_new_tokens": 3})).load()
+    generator.processor.tokenizer.response_template = {"fields": {}}
+    generator.processor.chat.content_of = lambda ids: "Yes." if len(ids) == 3 else "Let me think"
+    with client_of(generator) as client:
+        assert pieces(ask(client, user("Well?", []), stream=True)) == ["Yes."]
+
+
 @pytest.mark.parametrize(
     ("options", "message", "param"),
     [
@@ -241,7 +308,9 @@ def test_a_chat_model_gets_the_whole_conversation():
         ({"messages": []}, "at least 1", "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "'user'", "messages[0].role"),
         ({"messages": [user(), {"role": "assistant", "content": "a"}]}, "must be the user's", "messages"),
-        ({"messages": [{"role": "system", "content": "Be kind."}, user()]}, "not trained on chats", None),
+        ({"messages": [{"role": "system", "content": "Be kind."}, user()]}, "ViSP reads none", None),
+        ({"messages": [user(), {"role": "assistant", "content": "a"}, user(images=[])]}, "ViSP reads one", None),
+        ({"messages": [user(), {"role": "system", "content": "a"}, user()]}, "Only the first", "messages"),
         ({"messages": [user(images=[])]}, "needs an image", None),
         ({"messages": [user(images=["red"] * 2)]}, "cannot take this prompt", None),
         ({"messages": [user(images=["red"] * 17)]}, "the limit is 16", "messages"),

@@ -33,7 +33,8 @@ def serve(arguments: Namespace) -> None:
         from visp_trl.serving.feedback import FeedbackFile
 
         feedback = None if arguments.feedback is None else FeedbackFile(arguments.feedback)
-        generator = saved_model(arguments).load()
+        model = saved_model(arguments)
+        from visp_trl.serving.prompts import as_served
         from visp_trl.serving.server import serve
 
-        serve(generator, arguments.model, listener, feedback)
+        serve(as_served(model).load(), arguments.model, listener, feedback)

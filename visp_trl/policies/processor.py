@@ -29,6 +29,8 @@ from visp_trl.storage import STAMP, check_format, read_json, write_json
 
 PROCESSOR_FILE = "visp_processor.json"
 DEFAULT_IMAGE_TOKENS: int = PolicySettings().max_image_tokens
+KEEPS_TEMPLATE = "keeps_template"
+"""A key in a row whose messages lead up to the model's own prompt, and so do not replace it."""
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
     *("controls", "prompt_template", "needs_target", "max_image_tokens", "task_name"),
@@ -97,6 +99,11 @@ class PolicyProcessor(PushToHubMixin):
     def sees_images(self) -> bool:
         """Whether the model has a vision encoder."""
         raise NotImplementedError
+
+    @property
+    def drops_thoughts(self) -> bool:
+        """Whether `decode` parses a completion, so that its text is not known until it has ended."""
+        return False
 
     def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         """The vision encoder's inputs for a row's `image`. It runs in a data loader's workers, and so has no model."""
@@ -184,7 +191,7 @@ class PolicyProcessor(PushToHubMixin):
     def template_of(self, row: Mapping[str, Any]) -> str | None:
         """The template of a row's prompt. Its own messages replace one that has no place for them."""
         is_left_to_task = self.prompt_template is None and self.task.name != DEFAULT_TASK
-        is_replaced = is_chat(row) and not (is_left_to_task or "prompt" in self.prompt_columns)
+        is_replaced = is_chat(row) and not (is_left_to_task or "prompt" in self.prompt_columns or KEEPS_TEMPLATE in row)
         return OWN_PROMPT if is_replaced else self.prompt_template
 
     def has_own_prompt(self, row: Mapping[str, Any]) -> bool:

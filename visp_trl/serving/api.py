@@ -102,9 +102,9 @@ class ChatApi:
         return None
 
     def _keeps_every_completion(self, decoding: Decoding) -> bool:
-        """Whether no filter can drop a completion and no ranker move it, so that it may be sent as it grows."""
+        """Whether no filter, ranker or parser can withdraw any of a completion, so that it may be sent as it grows."""
         is_ranked = self.generator.ranker is not None and completions_per_row(decoding) > 1
-        return self.generator.toxicity_filter is None and not is_ranked
+        return self.generator.toxicity_filter is None and not (is_ranked or self.generator.processor.drops_thoughts)
 
     def _texts_so_far(self, ids: Tensor) -> list[str]:
         processor = self.generator.processor

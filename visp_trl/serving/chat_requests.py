@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from visp_trl.data.messages import text_of
+from visp_trl.data.messages import Message, parts_of, text_of
 from visp_trl.data.rows import Row
-from visp_trl.data.tables.cells import as_text
+from visp_trl.data.tables.cells import as_text, plain_spaces
 from visp_trl.errors import UserError
-from visp_trl.policies.processor import PolicyProcessor
+from visp_trl.policies.processor import KEEPS_TEMPLATE, PolicyProcessor
 from visp_trl.serving.prompts import check_fields, needs_image, takes_chats, typed_fields
 from visp_trl.serving.refusals import Refusal
 from visp_trl.serving.uploads import Upload
@@ -27,6 +27,7 @@ _DEFAULTS = {
     "tool_choice": "none",
     "detail": "auto",
 }
+_IMAGE = {"type": "image"}
 _LABELS = ("user", "metadata", "safety_identifier")  # they never change an answer
 
 
@@ -70,10 +71,14 @@ class _Message(_Strict):
     def _as_parts(cls, content: Any) -> Any:
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-    def as_turn(self) -> dict[str, Any]:
-        """The message as a row's `prompt` holds it."""
-        parts = [part.model_dump() if isinstance(part, _TextPart) else {"type": "image"} for part in self.content]
-        return {"role": "system" if self.role == "developer" else self.role, "content": parts}
+    def as_turn(self) -> Message:
+        """The message as a table's `prompt` holds it. A lone text stays one, since a ranker may expect that."""
+        parts = [
+            {"type": "text", "text": plain_spaces(part.text)} if isinstance(part, _TextPart) else _IMAGE
+            for part in self.content
+        ]
+        content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
 class _StreamOptions(_Strict):
@@ -126,28 +131,32 @@ class ChatRequest(ChatOptions):
         turns = [message.as_turn() for message in self.messages]
         if turns[-1]["role"] != "user":
             raise Refusal("The last message must be the user's.", param="messages")
-        if any({"type": "image"} in turn["content"] for turn in turns if turn["role"] != "user"):
+        if any(turn["role"] == "system" for turn in turns[1:]):
+            raise Refusal("Only the first message can be the system's. Join them into one.", param="messages")
+        if any(_IMAGE in parts_of(turn) for turn in turns if turn["role"] != "user"):
             raise Refusal("Only the user's messages can have an image.", param="messages")
         known = [name for name in (*typed_fields(processor), *processor.extractors) if name != "prompt"]
         if unknown := [name for name in self.fields if name not in known]:
             message = f"This model's prompt has no field `{unknown[0]}`. Its fields are: {', '.join(known) or 'none'}."
             raise Refusal(message, param="fields")
         row: Row = {name: value for name, value in self.fields.items() if value is not None}
-        row |= {"prompt": turns} if takes_chats(processor) else _filled_by(turns, row, processor)
+        if not takes_chats(processor):
+            row = _in_template(turns, row, processor)
+        elif as_text(text_of(turns[-1:])) or _IMAGE in parts_of(turns[-1]):
+            row["prompt"] = turns
+        else:
+            raise Refusal("The last message is empty.", param="messages")
         check_fields(row, processor)
         return row
 
 
-def _filled_by(turns: list[dict[str, Any]], given: Row, processor: PolicyProcessor) -> Row:
-    """The field that a message's text fills, for a model with a prompt of its own."""
+def _in_template(turns: list[Message], given: Row, processor: PolicyProcessor) -> Row:
+    """The row for a model with a prompt of its own. The last message's text fills the field that is not `given`."""
     prompt = processor.prompt_template or processor.prompt({"target": "{target}"})
-    if len(turns) > 1:
-        raise UserError(
-            f"This model was not trained on chats, so send one user's message and no other. Its prompt is: {prompt}"
-        )
-    if needs_image(processor) and {"type": "image"} not in turns[0]["content"]:
+    fields, text = typed_fields(processor), as_text(text_of(turns[-1:]))
+    has_image = any(_IMAGE in parts_of(turn) for turn in turns)
+    if needs_image(processor) and not has_image and (not text or processor.obstacle({})):
         raise UserError("This model needs an image. Send it as an `image_url` part of the message.")
-    fields, text = typed_fields(processor), as_text(text_of(turns))
     unfilled = [name for name in fields if name not in given]
     if len(unfilled) > 1 and not fields.get("target", True):  # an optional target gives way to a field that is needed
         unfilled = [name for name in unfilled if name != "target"]
@@ -158,5 +167,11 @@ def _filled_by(turns: list[dict[str, Any]], given: Row, processor: PolicyProcess
             param="fields",
         )
     if text and not unfilled and text != prompt:
-        raise UserError(f"This model's prompt has no field left for the message's text. Send none. It is: {prompt}")
-    return dict.fromkeys(unfilled, text)
+        if given:
+            raise UserError(f"This model's prompt has no field left for the message's text. Send none. It is: {prompt}")
+        return {"prompt": turns}  # it replaces the template, as `visp generate --prompt` does
+    row = given | dict.fromkeys(unfilled, text)
+    if len(turns) == 1:
+        return row
+    last = {"role": "user", "content": [part for part in parts_of(turns[-1]) if part == _IMAGE]}
+    return row | {"prompt": [*turns[:-1], last], KEEPS_TEMPLATE: True}

@@ -1,15 +1,28 @@
 """What a user must give a model's prompt, and the checks of it that the API and the page share."""
 
+from dataclasses import replace
+
 from visp_trl.context.extraction import fill_context
+from visp_trl.data.messages import OWN_PROMPT
 from visp_trl.data.rows import Row
 from visp_trl.data.tables.cells import as_text
+from visp_trl.data.task import Chat
 from visp_trl.errors import UserError
 from visp_trl.generation.generator import SarcasmGenerator
+from visp_trl.generation.saved_model import SavedModel
+from visp_trl.policies.loading import is_stock
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.serving.refusals import Refusal
 
 MAX_CHARACTERS = 200_000
 """Of a request's text. It bounds the time that the tokenizer takes to find that a prompt is too long."""
+
+
+def as_served(model: SavedModel) -> SavedModel:
+    """A stock model has no prompt of its own, so it is served as a chat model unless it is given a template."""
+    if model.prompting.get("prompt_template") is not None or not is_stock(model.name):
+        return model
+    return replace(model, prompting={**model.prompting, "task": Chat.name, "prompt_template": OWN_PROMPT})
 
 
 def typed_fields(processor: PolicyProcessor) -> dict[str, bool]:
@@ -44,4 +57,6 @@ def with_context(row: Row, generator: SarcasmGenerator) -> Row:
     """Check that the model can take the row, and add what its prompt reads from the image. None of that is cached."""
     processor = generator.processor
     processor.check_rows([row])
+    if processor.template_of(row) != processor.prompt_template:
+        return row
     return fill_context([row], processor.extractors, generator.model.device, task=processor.task, keep=False)[0]

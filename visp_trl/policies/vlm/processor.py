@@ -10,7 +10,7 @@ import torch
 from transformers import AutoProcessor, AutoTokenizer
 
 from visp_trl.data.images import DESCRIPTION, load_image
-from visp_trl.data.messages import Message, messages_of, text_of
+from visp_trl.data.messages import Message, is_chat, messages_of, text_of
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.rows import images_of
 from visp_trl.errors import UserError, first_line
@@ -87,6 +87,10 @@ class VLMProcessor(PolicyProcessor):
     def sees_images(self) -> bool:
         return self.chat.sees_images
 
+    @property
+    def drops_thoughts(self) -> bool:
+        return bool(getattr(self.tokenizer, "response_template", None)) and self.task.rewards_get_messages
+
     def preprocess_image(self, row: Mapping[str, Any]) -> EncodedImage:
         image = load_image(row["image"])
         if DESCRIPTION in image.info:
@@ -131,7 +135,7 @@ class VLMProcessor(PolicyProcessor):
 
     def excess(self, row: Mapping[str, Any], text: str) -> str | None:
         is_own = self.has_own_prompt(row)
-        if not (is_own or self.system_prompt or len(images_of(row)) > 1):
+        if not (is_own or is_chat(row) or self.system_prompt or len(images_of(row)) > 1):
             return super().excess(row, text)
         messages = messages_of(row, text, self.system_prompt)
         limited = text_of(messages) if is_own else text
@@ -167,7 +171,7 @@ class VLMProcessor(PolicyProcessor):
         return [self.chat.answer_ids(text) for text in texts]
 
     def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
-        if not (getattr(self.tokenizer, "response_template", None) and self.task.rewards_get_messages):
+        if not self.drops_thoughts:
             return super().decode(ids)
         return [self.chat.content_of(tokens).strip() for tokens in ids]
 
