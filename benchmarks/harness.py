@@ -100,7 +100,7 @@ def report(arguments: argparse.Namespace, sides: Mapping[str, Figures], ratios: 
 def setup(arguments: argparse.Namespace) -> dict[str, Any]:
     """Describe the machine and the options, for the record of a measurement."""
     return {
-        "hardware": _hardware(arguments.device),
+        "hardware": hardware(arguments.device),
         "threads": arguments.threads,
         "precision": arguments.precision,
         "weights": "trained" if arguments.model and not getattr(arguments, "random_weights", False) else "random",
@@ -190,7 +190,7 @@ def _peak_memory(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
-def _hardware(device: torch.device) -> str:
+def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
