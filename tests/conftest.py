@@ -53,6 +53,7 @@ def small_written_sets(tmp_path_factory):
     for path in synthetic.FOLDER.glob("*.jsonl"):
         lines = read_lines(path)
         write_lines(folder / path.name, lines[14:18] + lines[-8:] if path.stem == "scenes" else lines[:10])
+    (folder / "witty.txt").write_text("\n\n".join((synthetic.FOLDER / "witty.txt").read_text().split("\n\n")[:12]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(synthetic, "FOLDER", folder)
         yield

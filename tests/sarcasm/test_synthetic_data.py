@@ -14,12 +14,13 @@ from tiny_models import tiny_vlm
 from tiny_trainers import logged, sft_trainer
 from torch.testing import assert_close
 
-from visp_trl import SarcasmGenerator, load_rewards
+from visp_trl import SarcasmGenerator, UserError, load_rewards
 from visp_trl.cli import main
 from visp_trl.data.descriptions import description_card
 from visp_trl.data.leaks.image_copies import image_groups
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.sarcasm import rewards, synthetic
+from visp_trl.sarcasm.stock_remarks import stock_endings
 
 REAL = ROOT / "visp_trl/sarcasm/synthetic"
 PHOTOS = ["train", "--config", "photos", "--policy_model", "tiny:smolvlm", "--threads", "1", "--use_cpu"]
@@ -43,6 +44,30 @@ def test_the_sets_are_whole_and_no_picture_is_both_written_and_rated():
         assert all(text and len(counts) == 4 and set(counts) <= {1, 2, 3, 4, 5} for text, *counts in entry["rated"])
     for names in combinations(("posts", "posts_ratings", "scenes_ratings"), 2):
         assert not set.intersection(*({entry["picture"] for entry in sets[name]} for name in names))
+
+
+def test_the_witty_set_has_no_stock_endings_and_trains_on_nothing_that_it_holds_out():
+    scenes = synthetic.read_scenes(REAL / "witty.txt")
+    assert {scene["split"] for scene in scenes} == {"train", "validation", "test"}
+    training, held_out = (
+        [text for scene in scenes if (scene["split"] == "train") == trains for text in scene["comments"]]
+        for trains in (True, False)
+    )
+    assert len(training) > 10 * len(held_out) and set(training).isdisjoint(held_out)
+    assert sum(stock_endings(training).score(training)) < len(training) / 10
+
+
+def test_a_scene_keeps_its_split_as_lines_are_deleted(tmp_path):
+    blocks = [f"S: Bus {number}.\nT: the wait\n- Late - again.\n- So fast." for number in range(200)]
+    (path := tmp_path / "set.txt").write_text("\n\n".join(blocks) + "\n")
+    scenes = synthetic.read_scenes(path)
+    assert list(scenes[1].values())[:3] == ["Bus 1.", "the wait", ["Late - again.", "So fast."]]
+    assert len({scene["split"] for scene in scenes}) == 3
+    path.write_text("\n\n\n".join(["S: Bus 0.", *(f"S: Bus {number}.\n- So fast." for number in range(1, 200))]))
+    assert synthetic.read_scenes(path) == [scene | {"target": None, "comments": ["So fast."]} for scene in scenes[1:]]
+    path.write_text("S: A bus.\n- Late.\nS: A car.\n- Slow.")
+    with pytest.raises(UserError, match="A car"):
+        synthetic.read_scenes(path)
 
 
 def test_cards_are_told_apart_by_their_pictures():
@@ -170,7 +195,7 @@ def test_the_users_photos_join_the_scenes(visp, tmp_path):
     rows = [{"image": row["image"], "split": "test"} for row in coloured_posts(tmp_path / "mine", 2, 0)]
     table = write_lines(tmp_path / "mine.jsonl", [*rows, {"image": description_card("mine"), "split": "train"}])
     plan = visp(*PHOTOS, "--data", table, "--dry_run").out
-    scenes = sum(row["split"] == "train" for row in synthetic.scene_posts())
+    scenes = sum(row["split"] == "train" for row in synthetic.scene_posts("scenes"))
     assert f"{scenes + 1} train, 0 validation, 2 test" in plan and "SFT:            2 steps" in plan
 
 
@@ -179,6 +204,7 @@ def test_the_users_photos_join_the_scenes(visp, tmp_path):
     [
         ([*SMOKE, "--reward", "reader"], "--written_set"),
         ([*SMOKE, "--reward", "reader", "--written_set", "posts"], "--policy_model"),
+        ([*PHOTOS, "--written_set", "witty"], "no ratings"),
         ([*PHOTOS, "--reward", "reader", "dip"], "not both"),
         ([*PHOTOS, "--prompt_template", "Describe it."], "pays for sarcasm"),
     ],

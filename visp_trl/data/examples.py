@@ -49,13 +49,14 @@ def read_examples(
         skip_bad_rows: Whether to leave out the rows that cannot be used, in place of refusing the table.
         fetch_images: Whether an image may be fetched from its URL.
         any_images: Whether a row may have several images, or a null for none. Where rows have prompts, it always may.
+            A table with no column for images may then describe them in `caption`.
         completion_template: Makes each row's `text` from its columns.
 
     Returns:
         The rows, in the table's order.
     """
     titles = [name for name in required or ("image",) if not (name == "text" and completion_template)]
-    records = read_records(source, titles, fields, columns)
+    records = read_records(source, titles, fields, columns, takes_captions=any_images)
     has_image_column = any(name in record.cells for record in records for name in ("image", "images"))
     asks_by_pairs = "image" in titles and not has_image_column and set(fields) <= {"prompt"}
     convert_chats(records, fetch_images=fetch_images, splits_text_pairs=asks_by_pairs)
@@ -65,12 +66,18 @@ def read_examples(
     needed = [*filled, *(name for name in fields if name != "target")]
     if "image" in needed and not needs_one_image(source, records, any_images or bool(fields and not has_image_column)):
         needed.remove("image")
+    shown = [name for name in fields if name != "prompt"]
+    asks_by_captions = any_images and set(shown) <= {"target"} and not has_prompts(record.cells for record in records)
+    if asks_by_captions and not has_image_column and any("caption" in record.cells for record in records):
+        needed.append("caption")
     rows = clean_rows(records, needed, skip_bad_rows=skip_bad_rows, offers_optional_target=required is None)
-    imageless, shown = [row for row in rows if not images_of(row)], [name for name in fields if name != "prompt"]
+    imageless = [row for row in rows if not images_of(row)]
     if "image" in titles and 0 < len(imageless) < len(rows):
         logger.warning("%d of %d rows have no image, such as %s.", len(imageless), len(rows), imageless[0]["id"])
-    for row in imageless if shown else ():
-        row[ASKED] = "\n".join(as_text(row.get(name)) for name in shown)
+    for row in imageless:
+        # A caption is then all that there is of the picture, so its rows share a split, whatever their targets.
+        if names := ["caption"] if asks_by_captions and row.get("caption") else shown:
+            row[ASKED] = "\n".join(as_text(row.get(name)) for name in names)
     return rows
 
 
@@ -117,12 +124,16 @@ def prompt_fields(settings: Section) -> list[str]:
 
 
 def read_records(
-    source: str | Path, required: Collection[str], fields: Collection[str], columns: Mapping[str, str] | None
+    source: str | Path,
+    required: Collection[str],
+    fields: Collection[str],
+    columns: Mapping[str, str] | None,
+    takes_captions: bool = False,
 ) -> list[Record]:
-    """The unchecked records of a table or a folder of photos."""
+    """The unchecked records of a table or a folder of photos. With `takes_captions`, those may replace images."""
     if not is_photo_folder(source):
         known = (*COLUMNS, *PAIR, *CHAT_COLUMNS)
-        stand_ins = STAND_INS | {"image": (*STAND_INS["image"], *fields)}
+        stand_ins = STAND_INS | {"image": (*STAND_INS["image"], *fields, *["caption"] * takes_captions)}
         return read_table(source, required, known, columns, expected=REQUIRED, fields=fields, stand_ins=stand_ins)
     if lacking := [name for name in (*required, *fields, *(columns or ())) if name not in ("image", "id")]:
         raise UserError(

@@ -41,7 +41,7 @@ def read_run_rows(
 def starting_rows(settings: Settings) -> list[Row]:
     """Read the rows of `--data`; or else those of the bundled data, or of the demo set."""
     if settings.data is None and (source := bundled_source(settings)) and source.rows:
-        logger.info("Using the package's scenes: model-written comments on descriptions that stand in for photos.")
+        logger.info("Using the package's `%s`: model-written comments on descriptions of photos.", settings.written_set)
         return source.rows()
     if settings.data is None:
         logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")

@@ -56,6 +56,10 @@ class LinearProbeStage(RewardStage):
             raise UserError(
                 f"`reader` is learnt from the ratings of a --written_set, for the default prompt. {NAME_A_REWARD}"
             )
+        if settings.written_set not in synthetic.RATED_SETS:
+            raise UserError(
+                f"--written_set {settings.written_set} has no ratings to learn `reader` from. {NAME_A_REWARD}"
+            )
         return cls(settings, {"train": synthetic.rated_prompts(settings.written_set, table_rows)})
 
     def check_policy(self, processor: PolicyProcessor, rows: Sequence[Row]) -> None:

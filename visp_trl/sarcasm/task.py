@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from string import Formatter
 from typing import ClassVar
 
@@ -30,8 +31,13 @@ class Sarcasm(Task):
     bundled_data: ClassVar[Mapping[str, BundledData]] = {
         "scenes": BundledData(
             "visp-trl's written set `scenes`: descriptions that stand in for photos, with model-written comments",
-            add_to=synthetic.with_scenes,
-            rows=synthetic.scene_posts,
+            add_to=partial(synthetic.with_scenes, name="scenes"),
+            rows=partial(synthetic.scene_posts, "scenes"),
+        ),
+        "witty": BundledData(
+            "visp-trl's written set `witty`: descriptions that stand in for photos, with model-written jokes",
+            add_to=partial(synthetic.with_scenes, name="witty"),
+            rows=partial(synthetic.scene_posts, "witty"),
         ),
         "posts": BundledData(
             "its maker's table, with the model-written comments of visp-trl's written set `posts` for their own",

@@ -216,7 +216,7 @@ class PolicySettings(Section):
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
     controls: list[Control] = setting([], "Teach the model to obey --length or --strength.")
     extra_text: str | None = setting(None, "A table of text and label, or MMSD2.0's folder: more sarcasm for SFT.")
-    written_set: Literal["none", "scenes", "posts"] = setting(
+    written_set: Literal["none", "scenes", "posts", "witty"] = setting(
         "none", "The package's model-written comments for SFT, and its ratings for the `reader` reward."
     )
     own_comments: bool = setting(False, "Learn the table's comments alone, and take only the ratings of that set.")

@@ -126,6 +126,12 @@ class VLMProcessor(PolicyProcessor):
     def obstacle(self, row: Mapping[str, Any]) -> str | None:
         template = self.template_of(row)
         context = [part for part in self.extractors if template is None or part in template_fields(template)]
+        is_only_described = row.get("caption") and not (images_of(row) or self.has_own_prompt(row))
+        if is_only_described and "caption" not in context and set(self.prompt_columns) <= {"target"}:
+            return (
+                "it has a caption and no picture, and the prompt shows no caption. Give it an `image`, or put "
+                "`caption` in --prompt_parts or {caption} in --prompt_template"
+            )
         if self.sees_images or context or not images_of(row):
             return None
         return (

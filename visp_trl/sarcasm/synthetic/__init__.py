@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,23 +10,28 @@ from typing import Any
 
 from visp_trl.data.descriptions import description_card
 from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.storage import DamagedFile, digest
 
 logger = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
+RATED_SETS = ("scenes", "posts")
+
+_SCENE = re.compile(r"S: (.+)(?:\nT: (.+))?((?:\n- .+)*)")
+_SPLITS = ("validation", "test", *["train"] * 38)
 
 
-def scene_posts() -> list[Row]:
+def scene_posts(name: str) -> list[Row]:
     """Described scenes, with a split of their own."""
     return [
         _described(scene) | _comments(scene) | {"id": f"scene-{number}", "split": scene.get("split", "train")}
-        for number, scene in enumerate(_records("scenes"), 1)
+        for number, scene in enumerate(_records(name), 1)
     ]
 
 
-def with_scenes(rows: Sequence[Row]) -> list[Row]:
+def with_scenes(rows: Sequence[Row], name: str) -> list[Row]:
     """The split `rows`, and the scenes' training split."""
-    scenes = [scene for scene in scene_posts() if scene["split"] == "train"]
+    scenes = [scene for scene in scene_posts(name) if scene["split"] == "train"]
     logger.info("%d described scenes with model-written comments join the training posts.", len(scenes))
     return [*rows, *scenes]
 
@@ -67,14 +73,32 @@ def comments(name: str) -> list[str]:
 
 def rated_comments() -> Iterator[list[list[str]]]:
     """For each set, the comments that a policy wrote on each picture."""
-    for name in ("scenes", "posts"):
+    for name in RATED_SETS:
         by_picture: dict[str, list[str]] = defaultdict(list)
         for record in _records(f"{name}_ratings"):
             by_picture[record["picture"]] += [text for text, *_ in record["rated"]]
         yield list(by_picture.values())
 
 
+def read_scenes(path: Path) -> list[dict[str, Any]]:
+    """Read blocks of `S: description`, perhaps `T: target`, and a `- comment` on each further line.
+
+    A scene's split follows from its description alone, so it stays as lines are added and deleted.
+    """
+    scenes = []
+    for block in re.split(r"\n{2,}", path.read_text(encoding="utf-8").strip()):
+        if not (found := _SCENE.fullmatch(block)):
+            raise DamagedFile(f"{path} has a block that is not a scene and its comments:\n{block}")
+        description, target, lines = found.groups()
+        if texts := lines.split("\n- ")[1:]:
+            split = _SPLITS[int(digest(description), 16) % len(_SPLITS)]
+            scenes.append({"description": description, "target": target, "comments": texts, "split": split})
+    return scenes
+
+
 def _records(name: str) -> list[dict[str, Any]]:
+    if (path := FOLDER / f"{name}.txt").exists():
+        return read_scenes(path)
     return [json.loads(line) for line in (FOLDER / f"{name}.jsonl").read_bytes().splitlines()]
 
 
