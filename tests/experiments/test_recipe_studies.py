@@ -7,7 +7,7 @@ import shutil
 import pytest
 from files import read_lines, same_weights, write_lines
 from huggingface_hub import ModelCard
-from smoke_runs import SMOKE
+from smoke_runs import FAST_METRICS, SMOKE
 
 from visp_trl import SarcasmGenerator
 from visp_trl.cli import main
@@ -130,6 +130,33 @@ def test_a_study_grows_by_a_case_and_notices_edited_code(visp, refused, studied,
         for run in studied.glob("study/seed-1/*"):
             if not (backup / run.relative_to(studied)).exists():
                 shutil.rmtree(run)
+
+
+@pytest.mark.slow
+def test_a_studys_runs_give_evaluate_the_same_figures(visp, refused, studied, tmp_path):
+    command = ["evaluate", *FAST_METRICS, "--output_dir", tmp_path, "--runs"]
+    runs = [studied / f"study/seed-{seed}/{run}" for run in ("ppo", "ppo,letter-e") for seed in (1, 2)]
+    assert "not scored by letters" in visp(*command, *runs).err
+    ours, theirs = (json.loads((folder / "ablations.json").read_text()) for folder in (tmp_path, studied / "study"))
+    found, expected = ours["parts"]["runs"]["ppo,letter-e"], theirs["parts"]["reward"]["letter=e"]
+    for metric in ("words", "reward/variety", "distinct_1"):
+        assert found["intervals"][metric] == pytest.approx(expected["intervals"][metric])
+        assert found["differences"][metric] == expected["differences"][metric]
+    assert "is a whole study" in refused(*command, studied / "study")
+    assert "no case ends with it" in refused(*command, studied / "study/seed-1/sft")
+    assert "Did you mean bleu1" in refused(*command_in(studied), "--metrics", "blue1", "--dry_run")
+
+
+@pytest.mark.slow
+def test_a_kept_case_keeps_the_reward_that_it_gave_its_stage(visp, posts, tmp_path):
+    command = write_inputs(tmp_path, posts, "reward: {a: {}, e: {letter: e}}")
+    recipe = RECIPE.replace(", extra_rewards=[letters]", "").replace("train_ppo(run)", "train_ppo(run, [letters])")
+    (tmp_path / "recipe.py").write_text(recipe)
+    visp(*command, "--sft_max_steps", 0, "--cases", "reward:a")
+    log = visp(*command, "--sft_max_steps", 0, "--cases", "reward:e", "--overwrite_output_dir").err
+    assert log.count("PPO against") == 1
+    titles = json.loads((tmp_path / "study/ablations.json").read_text())["titles"]
+    assert {"reward/letters", "reward/letters (e)"} <= titles.keys()
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from visp_trl.experiments.comparison import Comparison, compare_part
 from visp_trl.experiments.page import comparison_folder, write_comparison
 from visp_trl.settings.ablations import choose_cases
 
-NAMES = ["plain", "=1+1", "0.10", "5,1", "[a]_b & 50% #1 $x^2$ \\input{y} ~", "<img src=x>|*λ*", "March 1", "-x"]
+NAMES = ["plain", "=1+1", "0.10", "5,1", "[a]_b & 50% #1 $x^2$ \\input{y} ~", "<img src=x>|*λ*", "March 1", "--x"]
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,7 @@ def test_names_stay_text_in_markdown_and_on_the_page(comparison, tmp_path):
 def test_names_stay_text_in_latex(comparison):
     escaped = r"{[}a{]}\_b \& 50\% \#1 \$x\textasciicircum{}2\$ \textbackslash{}input\{y\} \textasciitilde{}"
     assert rf"{escaped} & 2 & $4.00_{{\pm 0.00}}$$\uparrow$ \\" in tables.as_latex(comparison)
+    assert "\n-{}-x & 2" in tables.as_latex(comparison)  # and no dash
 
 
 @pytest.mark.slow

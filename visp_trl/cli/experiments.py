@@ -72,7 +72,7 @@ def ablations(arguments: Namespace) -> None:
 
     study = Ablations(settings, cases, arguments.seeds, arguments.recipe, [arguments.cases_file, arguments.config])
     if arguments.dry_run:
-        print(study.describe())
+        print(study.describe(arguments.metrics))
     elif arguments.export:
         model = study.export(arguments.export)
         print(

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from visp_trl import launch
 from visp_trl.data.task import reported_task
 from visp_trl.errors import UserError, did_you_mean
-from visp_trl.evaluation.glossary import DETECTOR
+from visp_trl.evaluation.glossary import DETECTOR, glossary
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance
+from visp_trl.evaluation.reward_metrics import REWARD_PREFIX
 from visp_trl.evaluation.scorers import detector_in
-from visp_trl.experiments.comparison import Comparison, Key, RunOutput, Yardstick, by_key, by_part
+from visp_trl.experiments.comparison import Comparison, Key, RunOutput, Yardstick, by_key, by_part, check_columns
 from visp_trl.experiments.export import export_case
 from visp_trl.experiments.page import comparison_folder, write_comparison
 from visp_trl.experiments.plan import Plan, label
@@ -78,14 +79,14 @@ class Ablations:
             raise UserError("--report_by is for one model's report. --export a case, and give it to `visp evaluate`.")
         self.machine = launch.start(settings)
 
-    def describe(self) -> str:
+    def describe(self, columns: Sequence[str] = ()) -> str:
         """Check every case, and list the runs and the cases that share them. Nothing is trained or written."""
-        return self._plan(extracts_all=False).describe(self._seeds())
+        return self._plan(columns, extracts_all=False).describe(self._seeds())
 
     def run(self, columns: Sequence[str] = ()) -> Comparison | None:
         """Train the cases, and write their tables with the metrics `columns`. Only the main process gets a result."""
         with self.job.locked() if launch.state().is_main_process else nullcontext():
-            saved, study = _saved_results(self.job), Study(self._plan(), self.machine)
+            saved, study = _saved_results(self.job), Study(self._plan(columns), self.machine)
             # Seed by seed, so that a study which is cut short has every case.
             trained = {
                 (key, seed): study.train(changes, seed) for seed in self._seeds() for key, changes in self.asked.items()
@@ -97,7 +98,10 @@ class Ablations:
                     cases[key] = _Case(self.asked[key], self._earlier_models(study, key, saved) | models)
                     continue
                 try:
-                    cases[key] = _kept_case(study, saved.entries[key], saved)
+                    kept = _kept_case(study, saved.entries[key], saved)
+                    if self.recipe:  # it finds its stages finished, and shows which rewards it gave them
+                        study.train(kept.changes, next(iter(kept.models)), overwrite_output_dir=False)
+                    cases[key] = kept
                 except UserError as error:
                     logger.warning("%s:%s keeps its earlier figures, under `not_compared`. %s", *key, error)
                     not_compared[key] = saved.entries[key]
@@ -136,8 +140,11 @@ class Ablations:
     def _seeds(self) -> list[int]:
         return list(dict.fromkeys(self.seeds or [self.settings.seed]))
 
-    def _plan(self, extracts_all: bool = True) -> Plan:
-        return Plan(self.settings, self.asked, Recipe(self.recipe) if self.recipe else None, extracts_all)
+    def _plan(self, columns: Sequence[str] = (), extracts_all: bool = True) -> Plan:
+        plan = Plan(self.settings, self.asked, Recipe(self.recipe) if self.recipe else None, extracts_all)
+        # A recipe's rewards are known only once it has run.
+        check_columns([name for name in columns if not name.startswith(REWARD_PREFIX)], glossary(plan.task))
+        return plan
 
     def _earlier_models(self, study: Study, key: Key, saved: _Saved) -> dict[int, Path]:
         entry = saved.entries.get(key)
@@ -185,6 +192,7 @@ def _compare(
         launch.state().device,
         settings.mixed_precision,
     )
+    logger.info("Scoring %d case(s) on %d %s examples.", len(cases), len(scored.rows), study.split)
     comparison = yardstick.compare(outputs, scored.left_out, columns)
     for (part, name), case in cases.items():
         result = comparison.parts[part][name]

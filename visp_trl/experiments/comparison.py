@@ -1,6 +1,6 @@
 """Score the runs of several cases by one yardstick, and compare each case with the first of its part."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -132,6 +132,7 @@ class Yardstick:
         found = dict.fromkeys(metric for case in by_key(parts).values() for metric in case.metrics)
         titles = {metric: term.name for metric, term in terms.items() if metric in found}
         titles |= {metric: metric.replace(REWARD_PREFIX, "Reward: ", 1) for metric in found if metric not in titles}
+        check_columns(columns, titles)
         dependent = dependent_metrics(self.settings, self.used_models, self.detector)
         undefined = {metric: why for scorer in scorers for metric, why in scorer.undefined.items()}
         trivial = [scorer.trivial() for scorer in scorers]
@@ -147,7 +148,7 @@ class Yardstick:
             floors=floors,
             references=_mean([scorer.references() for scorer in scorers]),
             titles=titles,
-            columns=_chosen(columns, titles) or self._default_columns(titles, dependent, scorers[0]),
+            columns=list(dict.fromkeys(columns)) or self._default_columns(titles, dependent, scorers[0]),
             implementations=scorers[0].scorers.implementations,
             missing=undefined | scorers[0].scorers.missing,
         )
@@ -241,13 +242,13 @@ def _mean(runs: Sequence[Values]) -> Values:
     return {metric: float(np.mean([values[metric] for values in runs])) for metric in shared}
 
 
-def _chosen(columns: Sequence[str], titles: Mapping[str, str]) -> list[str]:
-    if unknown := [name for name in columns if name not in titles]:
+def check_columns(columns: Sequence[str], known: Collection[str]) -> None:
+    """Refuse a name in `--metrics` that is not the key of a metric."""
+    if unknown := [name for name in columns if name not in known]:
         raise UserError(
-            f"--metrics {unknown[0]}: these runs have no such metric.{did_you_mean(unknown[0], titles)} Choose from "
-            f"{' '.join(titles)}, and run the command again. Nothing is trained twice."
+            f"--metrics {unknown[0]}: these runs have no such metric.{did_you_mean(unknown[0], known)} Choose from "
+            f"{' '.join(known)}, and run the command again. Nothing is trained twice."
         )
-    return list(dict.fromkeys(columns))
 
 
 def by_key(parts: Mapping[str, Mapping[str, Any]]) -> dict[Key, Any]:

@@ -21,6 +21,7 @@ from visp_trl.evaluation.scorers import detector_in, load_detector
 from visp_trl.experiments.baselines import BASELINE_RECORD
 from visp_trl.experiments.comparison import Comparison, RunOutput, Yardstick
 from visp_trl.experiments.page import FILES, comparison_folder, write_comparison
+from visp_trl.experiments.study import SPLIT, STUDY_PREDICTIONS
 from visp_trl.pipeline import run_record
 from visp_trl.pipeline.run_folder import run_of
 from visp_trl.policies.loading import load_processor
@@ -42,23 +43,23 @@ from visp_trl.storage import digest, read_json
 logger = logging.getLogger(__name__)
 
 _PART = "runs"
+_RECIPE_REWARD = f"{CODE_OF}the reward "
 
 
 class _Run(NamedTuple):
-    folder: Path
-    report: dict[str, Any]
+    path: Path
+    """As it was given: the folder, or one of the files of predictions in a study's run."""
+    predictions: Path
+    seed: int
+    split: str
+    task: Task
     settings: Settings | None
-    """Those of a run of `visp train` or of a recipe."""
+    """Those of a run of `visp train`, a recipe or a study."""
+    model: Path | None
 
     @property
-    def seed(self) -> int:
-        return self.report["seed"]
-
-    @property
-    def task(self) -> Task:
-        return load_task(
-            self.report.get("task_name") or (DEFAULT_TASK if self.report.get("sarcasm", True) else Task.name)
-        )
+    def folder(self) -> Path:
+        return self.predictions.parent
 
 
 def compare_runs(
@@ -72,8 +73,8 @@ def compare_runs(
     """Score the predictions of finished runs by one yardstick, and write their tables.
 
     Args:
-        folders: Of `visp train`, a recipe, `visp baselines` or `visp evaluate --model`. The rest are compared with the
-            first and its other seeds.
+        folders: Of `visp train`, a recipe, a study's runs, `visp baselines` or `visp evaluate --model`. The rest are
+            compared with the first and its other seeds.
         evaluation: The metrics and the output's folder. With no source, the data is that of the runs.
         specs: Rewards that score every run, beside the runs' own.
         columns: The metrics to show. By default the task's chief ones, and the rewards.
@@ -82,17 +83,18 @@ def compare_runs(
     """
     settings, job = evaluation.settings, comparison_folder(evaluation.folder, "comparison")
     runs = [_read_run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-    if len(splits := {run.report["split"] for run in runs}) > 1:
+    if len(splits := {run.split for run in runs}) > 1:
         raise UserError(
-            f"These runs were scored on other splits: {', '.join(sorted(splits))}. Give one --report_split."
+            f"These runs were scored on different splits: {', '.join(sorted(splits))}. Run their commands again with "
+            "one --report_split."
         )
-    if (job.path / "split.jsonl").exists():
+    if (job.path / SPLIT).exists():
         raise UserError(f"{job.path} holds a study, whose table this would replace. Choose another --output_dir.")
     if not evaluation.overwrite and (taken := job.existing_files(FILES)):
         raise UserError(f"{taken[0]} exists. Choose another --output_dir, or pass --overwrite.")
     cases, (source, rows) = _grouped(runs), _table(runs, evaluation)
     rewards, notes = _rewards(runs, specs, evaluation, device, precision)
-    models = [run.folder / "model" for run in runs if run.settings and (run.folder / "model").exists()]
+    models = [run.model for run in runs if run.model]
     used = frozenset(identity for model in models for identity in policy_provenance(model).reward_models)
     check_judge(settings.judge, [rewards], used, settings.reward_options)
     task = next((run for run in runs if run.settings), runs[0]).task
@@ -102,18 +104,23 @@ def compare_runs(
         settings, task, rewards, processor, detector if DETECTOR in task.terms else None, used, device, precision
     )
 
-    by_folder, left_out = _outputs(runs, source, rows, yardstick)
-    outputs = {(_PART, name): {run.seed: by_folder[run.folder] for run in case} for name, case in cases.items()}
+    by_path, left_out = _outputs(runs, source, rows, yardstick)
+    outputs = {(_PART, name): {run.seed: by_path[run.path] for run in case} for name, case in cases.items()}
     with job.locked():
         comparison = yardstick.compare(outputs, left_out, columns)
-        first = _identity(runs[0].folder)
-        comparison.cases = {_PART: {name: _unlike(_identity(case[0].folder), first) for name, case in cases.items()}}
+        first = _case_of(runs[0])
+        comparison.cases = {_PART: {name: _unlike(_case_of(case[0]), first) for name, case in cases.items()}}
         comparison.notes = notes
         write_comparison(comparison, outputs, job)
     return comparison
 
 
 def _read_run(folder: Path) -> _Run:
+    if (folder / SPLIT).exists():
+        raise UserError(f"{folder} is a whole study. Give the runs to compare, as in {folder / 'seed-*' / 'ppo'}.")
+    run = folder.parent if folder.match(STUDY_PREDICTIONS) else folder
+    if (run.resolve().parent.parent / SPLIT).exists() and (recorded := run_record.recorded_settings(run)):
+        return _run_of_study(folder, load_settings(None, **recorded))
     if missing := [name for name in (REPORT_JSON, PREDICTIONS) if not (folder / name).is_file()]:
         raise UserError(
             f"{folder} is no finished run: it has no {missing[0]}. Give folders that `visp train`, a recipe, "
@@ -121,7 +128,25 @@ def _read_run(folder: Path) -> _Run:
         )
     recorded = run_record.recorded_settings(folder)
     settings = load_settings(None, **recorded) if recorded else None
-    return _Run(folder, {"seed": recorded.get("seed")} | read_json(folder / REPORT_JSON), settings)
+    report = {"seed": recorded.get("seed")} | read_json(folder / REPORT_JSON)
+    task = load_task(report.get("task_name") or (DEFAULT_TASK if report.get("sarcasm", True) else Task.name))
+    model = folder / "model" if settings and (folder / "model").exists() else None
+    return _Run(folder, folder / PREDICTIONS, report["seed"], report["split"], task, settings, model)
+
+
+def _run_of_study(path: Path, settings: Settings) -> _Run:
+    """A study's run has no report, and a file of predictions for each way in which a case decodes or ranks."""
+    files = [path] if path.is_file() else sorted(path.glob(STUDY_PREDICTIONS))
+    if not files:
+        raise UserError(f"{path} has no predictions: no case ends with it, or its study is not finished. Leave it out.")
+    if len(files) > 1:
+        raise UserError(f"{path} has several files of predictions. Give one in its place, such as {files[0]}.")
+    model, split = files[0].with_name("sft" if settings.ppo.skipped else "ppo"), files[0].name.split("-")[1]
+    return _Run(path, files[0], settings.seed, split, load_processor(model).task, settings, model)
+
+
+def _case_of(run: _Run) -> dict[str, Any]:
+    return _identity(run.folder) | {"predictions": run.predictions.name}
 
 
 def _identity(folder: Path) -> dict[str, Any]:
@@ -136,7 +161,8 @@ def _identity(folder: Path) -> dict[str, Any]:
     if values["sft_model"] and (start := run_of(values["sft_model"])):  # each seed may go on from its own
         identity["sft_model"] = f"{Path(values['sft_model']).name} of a run like {digest(_identity(start))[:8]}"
     code = {name: hashed for name, hashed in record.get("facts", {}).items() if name.startswith(CODE_OF)}
-    return identity | code | (record.get("recipe") or {})
+    trainers = {f"the {stage} trainer": own for stage, own in record.get("trainers", {}).items() if any(own.values())}
+    return identity | code | trainers | (record.get("recipe") or {})
 
 
 def _unlike(ours: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,15 +173,15 @@ def _grouped(runs: Sequence[_Run]) -> dict[str, list[_Run]]:
     """The runs of each case, under the name that their folders have but for the seed."""
     groups: dict[str, dict[int, _Run]] = {}
     for run in runs:
-        if (twin := groups.setdefault(digest(_identity(run.folder)), {}).setdefault(run.seed, run)) is not run:
+        if (twin := groups.setdefault(digest(_case_of(run)), {}).setdefault(run.seed, run)) is not run:
             raise UserError(
-                f"{twin.folder} and {run.folder} have the same settings and the same seed, so one is no check on the "
+                f"{twin.path} and {run.path} have the same settings and the same seed, so one is no check on the "
                 "other. Leave one out, or train it with another --seed."
             )
-    root = os.path.commonpath([run.folder.resolve().parent for run in runs])
+    root = os.path.commonpath([run.path.resolve().parent for run in runs])
     names = []
     for group in groups.values():
-        paths = {seed: run.folder.resolve().relative_to(root).as_posix() for seed, run in group.items()}
+        paths = {seed: run.path.resolve().relative_to(root).as_posix() for seed, run in group.items()}
         stems = {
             re.sub(rf"[-_./]?(seed|(?<![a-z])s)?[-_=]?(?<!\d){seed}(?!\d)(?!.*{seed})", "", path)
             for seed, path in paths.items()
@@ -187,6 +213,9 @@ def _rewards(
     loaded, seen = [], {spec.source for spec in named if not spec.trains} | {spec.name for spec in named if spec.plugin}
     notes, unloaded = [], []
     for run in runs:
+        recipe = run_record.read_record(run.folder).get("recipe") or {} if run.settings else {}
+        functions = {name.partition(", in `")[0] for name in recipe if name.startswith(_RECIPE_REWARD)}
+        unloaded += sorted({name.removeprefix(_RECIPE_REWARD) for name in functions} - seen - set(unloaded))
         for spec in parse_specs(run.settings.reward, run.settings.reward_options) if run.settings else ():
             if (key := spec.name if spec.plugin else spec.source) in seen:
                 continue
@@ -214,15 +243,14 @@ def _outputs(
         provenance |= yardstick.detector.provenance()
     outputs, by_run, by_reward = {}, set(), set()
     splits = {
-        seed: ScoredRows.of(source, rows, runs[0].report["split"], seed, yardstick.task)
-        for seed in {run.seed for run in runs}
+        seed: ScoredRows.of(source, rows, runs[0].split, seed, yardstick.task) for seed in {run.seed for run in runs}
     }
     for run in runs:
-        scored, systems = read_systems([run.folder / PREDICTIONS], splits[run.seed])
+        scored, systems = read_systems([run.predictions], splits[run.seed])
         (texts,) = systems.values()
         completions = {row["id"]: text for row, text in zip(scored.rows, texts, strict=True)}
-        outputs[run.folder] = RunOutput(scored, completions, [run.folder / "metrics.jsonl"])
-        by_run |= set(scored.left_out.ids)
+        outputs[run.path] = RunOutput(scored, completions, [run.folder / "metrics.jsonl"])
+        by_run |= set((scored.without(policy_provenance(run.model)) if run.model else scored).left_out.ids)
         by_reward |= set(scored.without(provenance).left_out.ids)
     ids = sorted(by_run | by_reward)
     left_out = LeftOut(posts=len(ids), learnt_by_a_system=len(by_run), learnt_by_a_reward=len(by_reward), ids=ids)

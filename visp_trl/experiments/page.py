@@ -81,7 +81,8 @@ def _logged(logs: Sequence[Path]) -> list[dict[str, object]]:
 
 def _plots(logs: pd.DataFrame, colours: Mapping[str, str]) -> Iterator[Plot]:
     """For each logged figure, a thin line for each run and a thick one for each case's mean."""
-    keys = [*(key for key in _CURVES if key in logs), *(key for key in logs if key.startswith(("reward/", "loss/")))]
+    terms = [key for key in logs if "/" in key and not key.startswith("eval_")]  # rewards, losses and their figures
+    keys = [*(key for key in _CURVES if key in logs), *sorted(terms)]
     for stage, title in _STAGES.items():
         for key in keys:
             if len(points := logs[(logs["stage"] == stage) & logs[key].notna()]):

@@ -45,6 +45,10 @@ from visp_trl.trainers.checkpoints import checkpoints_in, discard
 
 logger = logging.getLogger(__name__)
 
+SPLIT = "split.jsonl"
+"""In a study's folder: the rows that all its runs read."""
+STUDY_PREDICTIONS = "predictions-*.jsonl"
+
 _REWARDS = ("reward", "ranker")
 # What decides the trained weights.
 _TRAINING_SETTINGS = {
@@ -68,7 +72,7 @@ class Study:
 
     def __init__(self, plan: Plan, machine: Settings) -> None:
         self.plan, self.machine, self.precision = plan, machine, machine.mixed_precision
-        settings, table = plan.settings, plan.folder / "split.jsonl"
+        settings, table = plan.settings, plan.folder / SPLIT
         self.trained: set[Path] = set()
         self.ranker_models: frozenset[str] = frozenset()
         self.ranked: dict[tuple[Path, tuple[str, ...]], list[list[Candidate]]] = {}
@@ -85,11 +89,11 @@ class Study:
             self.detector = train_dip(settings.model_copy(update={"output_dir": str(plan.folder / "detector")}))
         self.shared |= self._with_detector({name: plan.base[name] for name in _REWARDS})
 
-    def train(self, changes: Changes, seed: int) -> Path:
-        """Train the case's stages that are not trained yet, and return the folder of its policy."""
+    def train(self, changes: Changes, seed: int, **more: object) -> Path:
+        """Train the case's stages that are not trained yet, with `more` settings, and return its policy's folder."""
         start: dict[str, object] = {}
         for run in self.plan.runs(changes):
-            self._train(run, changes, seed, **{"ppo_max_steps": 0} if run.stage == "sft" else start)
+            self._train(run, changes, seed, **more, **{"ppo_max_steps": 0} if run.stage == "sft" else start)
             start = {"sft_model": str(self.plan.run_folder(run, seed) / "sft")}
         return self.policy_folder(changes, seed)
 
@@ -169,6 +173,7 @@ class Study:
         rows = prepare_rows(self.scored_rows, processor, processor.decoding, device)
 
         def generate() -> dict[str, Any]:
+            logger.info("Generating for the %s split: seed %d, %s.", self.split, seed, model.parent.name)
             encoder = PromptEncoder(load_policy(model, self.precision).to(device).eval(), processor, self.precision)
             return generate_completions(encoder, rows, processor.decoding, seed, self.precision)._asdict()
 
@@ -193,7 +198,7 @@ class Study:
     def _train(self, run: StageRun, changes: Changes, seed: int, **more: object) -> None:
         if (folder := self.plan.run_folder(run, seed)) in self.trained:
             return
-        logger.info("Seed %d: %s", seed, run.name)
+        logger.info("Run %d of the study: seed %d, %s.", len(self.trained) + 1, seed, run.name)
         settings = self._settings(run.changes, **more, seed=seed, output_dir=folder)
         try:
             if self.plan.recipe:
@@ -221,7 +226,7 @@ def _kept_filter(settings: Settings) -> ToxicityFilter | None:
 
 def check_study_outputs(folder: Path, inputs: Sequence[str | Path | None]) -> None:
     """Refuse to replace an input with a file of the study. Each run checks its own folder, for its own inputs."""
-    files = [folder / name for name in ("split.jsonl", *FILES)]
+    files = [folder / name for name in (SPLIT, *FILES)]
     files += [path for kind in ("predictions", "candidates") for path in folder.glob(f"seed-*/*/{kind}-*")]
     check_outputs(files, inputs=inputs)
 

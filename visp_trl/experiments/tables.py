@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import textwrap
 import unicodedata
@@ -17,7 +18,7 @@ _UNTRAINED = "for reference"
 _LATEX_COLUMNS = 6
 _IN_LATEX = {
     **{letter: f"\\{letter}" for letter in "{}$&#_%"},
-    **{letter: f"{{{letter}}}" for letter in "[]*-"},  # after \\ they are options, and two hyphens are a dash
+    **{letter: f"{{{letter}}}" for letter in "[]*"},  # after \\ they are options
     **{"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r'\texttt{"}', "`": r"\textasciigrave{}"},
     **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$", "−": "$-$"},
@@ -27,6 +28,7 @@ _IN_LATEX = {
     },
     **{"Δ": r"$\Delta$", "Σ": r"$\Sigma$"},
 }
+_LIGATURE = re.compile(r"([-',])(?=\1)")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 # A spreadsheet would take these for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(
@@ -152,9 +154,10 @@ def markdown_text(text: str) -> str:
 
 def as_latex(comparison: Comparison) -> str:
     """The means as booktabs tables, each narrow enough for a page."""
-    lines, tables = mean_lines(comparison), []
-    for start in range(0, len(comparison.columns), _LATEX_COLUMNS):
-        shown = slice(start, start + _LATEX_COLUMNS)
+    lines, tables, count = mean_lines(comparison), [], len(comparison.columns)
+    width = math.ceil(count / math.ceil(count / _LATEX_COLUMNS))
+    for start in range(0, count, width):
+        shown = slice(start, start + width)
         titles = [_latex_title(comparison.titles[metric]) for metric in comparison.columns[shown]]
         caption = "Further metrics, as in the table before." if start else " ".join(notes(comparison))
         tables += [
@@ -193,7 +196,7 @@ def _latex_title(title: str) -> str:
 
 
 def _latex_text(text: str) -> str:
-    return " ".join(text.split()).translate(str.maketrans(_IN_LATEX))
+    return _LIGATURE.sub(r"\g<0>{}", " ".join(text.split()).translate(str.maketrans(_IN_LATEX)))
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -241,9 +244,9 @@ def _cell(
     arrow: str = "",
     sign: str = "",
 ) -> Cell:
-    """A column has three decimals, or two if any of its means is large."""
+    """A column has three decimals: two if any of its means is large, and five if all are tiny."""
     if value is None:
         return Cell()
     largest = max(abs(case.metrics.get(metric, 0)) for case in by_key(comparison.parts).values())
-    digits = 3 if largest < 2 else 2
+    digits = 2 if largest >= 2 else 5 if 1e-5 < largest < 0.005 else 3
     return Cell(f"{value:{sign}z.{digits}f}", f"{(bounds[1] - bounds[0]) / 2:.{digits}f}" if bounds else "", arrow)
