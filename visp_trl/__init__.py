@@ -34,6 +34,7 @@ _NAMES = {
     "pipeline.run": ["open_run"],
     "pipeline.stages": ["train_ppo", "train_reward", "train_sft"],
     "pipeline.train": ["train"],
+    "policies.interface": ["PolicyOutput"],
     "policies.visp.model": ["VispConfig", "VispModel"],
     "policies.visp.processor": ["VispProcessor"],
     "preparation.loading": ["load_posts"],
@@ -46,6 +47,7 @@ _NAMES = {
     "trainers.aux_losses": ["AuxLoss"],
     "trainers.rl": ["PPOTrainer"],
     "trainers.rl_config": ["PPOConfig"],
+    "trainers.rollout": ["Rollout"],
     "trainers.sft": ["SFTConfig", "SFTTrainer"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn import functional as F
 
-from visp_trl import AuxLoss, export_model, open_run, report_model, run_recipe, train_ppo, train_reward, train_sft
+import visp_trl as visp
 
 
 @dataclass
@@ -14,11 +14,11 @@ class Options:
 
 
 class Alignment(torch.nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.text, self.image = torch.nn.LazyLinear(128), torch.nn.LazyLinear(128)
 
-    def forward(self, rollout, outputs):
+    def forward(self, rollout: visp.Rollout, outputs: visp.PolicyOutput) -> tuple[torch.Tensor, dict]:
         texts = F.normalize(self.text(outputs.embeddings), dim=-1)  # (prompts, k, 128)
         images = F.normalize(self.image(outputs.image_vector), dim=-1)  # (prompts, 128)
         logits = (texts @ images.T).flatten(0, 1) / 0.1
@@ -26,15 +26,15 @@ class Alignment(torch.nn.Module):
         return F.cross_entropy(logits, owners), {"accuracy": (logits.argmax(1) == owners).float().mean()}
 
 
-def job(settings, options):
-    loss = AuxLoss("alignment", Alignment(), options.alignment_weight, needs=["image_vector"], learning_rate=1e-3)
-    with open_run(settings, aux_losses=[loss] if options.alignment_weight else []) as run:
-        train_reward(run)
-        train_sft(run)
-        train_ppo(run)
-        export_model(run)
-        report_model(run)
+def job(settings: visp.Settings, options: Options) -> None:
+    loss = visp.AuxLoss("alignment", Alignment(), options.alignment_weight, needs=["image_vector"], learning_rate=1e-3)
+    with visp.open_run(settings, aux_losses=[loss] if options.alignment_weight else []) as run:
+        visp.train_reward(run)
+        visp.train_sft(run)
+        visp.train_ppo(run)
+        visp.export_model(run)
+        visp.report_model(run)
 
 
 if __name__ == "__main__":
-    run_recipe(job, options=Options)
+    visp.run_recipe(job, options=Options)

@@ -49,6 +49,7 @@ def test_a_finished_run_trains_on_and_keeps_its_model_until_then(visp, refused, 
 
     copy = shutil.copytree(run, tmp_path / "run")
     (copy / "model/notes.txt").write_text("mine")
+    shutil.rmtree(copy / "sft")
     command = [*SMOKE, "--output_dir", copy, "--report_posts", 2]
     assert "--ppo_max_steps: was 4, now 3" in refused(*command, "--ppo_max_steps", 3)
     settings = load_settings("smoke", output_dir=copy, ppo_max_steps=8, ppo_save_steps=2, use_cpu=True, threads=1)
@@ -64,7 +65,7 @@ def test_a_finished_run_trains_on_and_keeps_its_model_until_then(visp, refused, 
     assert (
         (copy / WEIGHTS).read_bytes() == (copy / "ppo/model.safetensors").read_bytes() != (run / WEIGHTS).read_bytes()
     )
-    assert (copy / "model/notes.txt").exists()
+    assert (copy / "model/notes.txt").exists() and not (copy / "sft").exists()
     shutil.rmtree(copy / "ppo/checkpoint-8")
     assert "pass --sft_model" in refused(*command, "--ppo_max_steps", 9)
 
@@ -76,6 +77,13 @@ def test_a_finished_run_trains_on_and_keeps_its_model_until_then(visp, refused, 
         (["--sft_metric_for_best_model", "reward/fields"], "figures: loss, reward, reward/variety"),
         (["--ppo_early_stopping_patience", 2], "no figure is watched"),
         (["--sft_early_stopping_patience", 2, "--sft_metric_for_best_model", "loss"], "Lower --sft_save_steps"),
+        (
+            [
+                *("--sft_early_stopping_patience", 1, "--sft_metric_for_best_model", "loss", "--sft_save_steps", 2),
+                *("--sft_num_train_epochs", 4, "--sft_per_device_train_batch_size", 1000),
+            ],
+            "ends at step 4, and could stop at step 4 at the earliest",
+        ),
     ],
 )
 def test_a_figure_that_cannot_be_watched_is_refused_before_training(refused, tmp_path, flags, message):

@@ -58,7 +58,7 @@ def messages_of(row: Mapping[str, Any], text: str, system_prompt: str | None = N
     turns = row["prompt"] if is_chat(row) else [{"role": "user", "content": [{"type": "image"}] * len(images_of(row))}]
     if system_prompt and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": system_prompt}, *turns]
-    messages = [{"role": turn["role"], "content": parts_of(turn)} for turn in turns]
+    messages: list[Message] = [{"role": turn["role"], "content": parts_of(turn)} for turn in turns]
     messages[-1]["content"] = _reworded(messages[-1]["content"], text)
     return messages
 

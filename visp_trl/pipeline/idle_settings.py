@@ -7,6 +7,7 @@ from visp_trl.data.examples import PAIR
 from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.task import DEFAULT_TASK
 from visp_trl.errors import UserError
+from visp_trl.jobs.disk_space import steps_in
 from visp_trl.models.pretrained import load_config, local_folder, saved_config
 from visp_trl.pipeline.run_record import as_kept, settings_of_stage, settings_so_far
 from visp_trl.policies.loading import load_processor
@@ -60,6 +61,7 @@ def with_given_epochs(settings: Settings) -> Settings:
 def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
     """Yield the settings that a run would ignore. `settings` are fitted to the task already."""
     yield from _idle_in_stages(settings, table)
+    yield from idle_in_length(settings)
     yield from _idle_in_policy(settings)
     yield from _idle_in_saved_policy(settings) if settings.sft_model else ()
     if any(spec.trains_detector for spec in RunSpecs.of(settings).both):
@@ -80,6 +82,18 @@ def idle_in_run(settings: Settings, table: Table) -> Iterator[Idle]:
     if settings.decoding != "sample":
         yield Idle(["temperature", "top_k"], "the model does not sample. Pass --decoding sample", ["decoding"])
     yield from _idle_in_upload(settings)
+
+
+def idle_in_length(settings: Settings, rows: int = 0, processes: int = 1) -> Iterator[Idle]:
+    """Yield each patience that its stage is too short to use up. Epochs count only once the `rows` are known."""
+    for name, stage in {"sft": settings.sft, "ppo": settings.ppo}.items():
+        patience, steps = stage.early_stopping_patience or 0, steps_in(stage, rows, processes)
+        earliest = (patience + 1) * stage.save_steps
+        trains = not (stage.skipped or (name == "sft" and settings.sft_model))
+        if patience and trains and 0 < steps <= earliest:
+            why = f"the stage ends at step {steps}, and could stop at step {earliest} at the earliest"
+            causes = [f"{name}_{cause}" for cause in ("max_steps", "num_train_epochs", "save_steps")]
+            yield Idle([f"{name}_early_stopping_patience"], f"{why}. Lower --{name}_save_steps", causes)
 
 
 def idle_in_detector_alone(settings: Settings) -> Iterator[Idle]:
@@ -161,13 +175,9 @@ def _idle_in_schedule(settings: Settings, name: str) -> Iterator[Idle]:
         yield Idle([f"{name}_warmup_steps"], why, [scheduler])
     if stage.metric_for_best_model and stage.eval_steps != stage.save_steps:
         yield Idle([f"{name}_eval_steps"], f"--{metric} validates each checkpoint. Set --{name}_save_steps", [metric])
-    if patience := getattr(stage, "early_stopping_patience", None):
-        names = [f"{name}_early_stopping_patience"]
-        if not stage.metric_for_best_model:
-            yield Idle(names, f"no figure is watched. Pass --{metric} loss, reward or reward/NAME", [metric])
-        elif 0 < stage.max_steps <= patience * stage.save_steps:
-            why = f"{stage.max_steps} steps have too few checkpoints to validate. Lower --{name}_save_steps"
-            yield Idle(names, why, [f"{name}_max_steps", f"{name}_save_steps"])
+    if getattr(stage, "early_stopping_patience", None) and not stage.metric_for_best_model:
+        why = f"no figure is watched. Pass --{metric} loss, reward or reward/NAME"
+        yield Idle([f"{name}_early_stopping_patience"], why, [metric])
 
 
 def _idle_in_algorithm(settings: Settings, table: Table) -> Iterator[Idle]:

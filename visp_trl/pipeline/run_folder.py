@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from visp_trl.context.specs import ExtractorSpec
 from visp_trl.data.tables.sources import table_files
+from visp_trl.errors import UserError
 from visp_trl.jobs.damage import files_of, is_damaged, model_damage
 from visp_trl.jobs.folder import UNFINISHED, JobFolder
 from visp_trl.jobs.outputs import check_outputs
@@ -17,7 +18,7 @@ from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.loading import flatten
 from visp_trl.settings.reward_options import LLM_JUDGE
 from visp_trl.settings.schema import RunSettings, Settings
-from visp_trl.storage import DamagedFile, read_json, remove
+from visp_trl.storage import DamagedFile, atomic, read_json, remove
 from visp_trl.trainers.callbacks import mend_log
 from visp_trl.trainers.checkpoints import STOPPED_IN_REWARD, last_checkpoint
 
@@ -81,6 +82,12 @@ def rl_has_begun(folder: Path) -> bool:
     return has_work(folder / "ppo") or has_current_model(folder)
 
 
+def is_dispensable(stage_folder: Path) -> bool:
+    """Whether a stage that has no work needs none: its folder may be removed once the run has a model."""
+    run = stage_folder.parent
+    return (run / "model").exists() and rl_has_begun(run) and not has_work(stage_folder)
+
+
 def may_mend_rewards(folder: Path) -> bool:
     """Whether a reward's code may change: if the RL stage has not used it, or if it is what stopped that stage."""
     last = None if is_finished(folder / "ppo") else last_checkpoint(folder / "ppo")
@@ -98,12 +105,12 @@ def named_inputs(values: Mapping[str, Any]) -> list[str | Path]:
     """List every file and model that flat settings name."""
     found: list[str | Path] = []
     for name, value in values.items():
-        if not value or not isinstance(value, str | list):
+        if name in ("reward", "ranker", "aux_loss"):
+            found += [spec.plugin or spec.location for spec in map(parse_spec, value or ()) if not spec.trains]
+        elif not (value and isinstance(value, str)):
             continue
-        if name in _TABLES:
+        elif name in _TABLES:
             found += table_files(value)
-        elif name in ("reward", "ranker", "aux_loss"):
-            found += [spec.plugin or spec.location for spec in map(parse_spec, value) if not spec.trains]
         elif name.endswith("_extractor"):
             found.append(ExtractorSpec.parse(value).weights)
         elif name == "judge":
@@ -125,6 +132,27 @@ def refuse_foreign(folder: Path) -> None:
     """Refuse a folder that is no run's, if it has files that a run would replace."""
     if not (folder / RECORD).exists():
         job_folder(folder).refuse_other_files([*_FOLDERS, *_FILES, "config.yaml"])
+
+
+@contextmanager
+def restored_if_refused(folder: Path) -> Iterator[None]:
+    """Leave a finished run as it was, if training on is refused before a step is saved.
+
+    A recipe's changed code is only known once the run is open, and by then its RL stage no longer counts as finished.
+    """
+    files = [folder / name for name in (RECORD, "config.yaml", *_LOGS, f"ppo/{RESULT}", OUTDATED)]
+    before = {path: path.read_bytes() for path in files if path.exists()}
+    last = last_checkpoint(folder / "ppo")
+    try:
+        yield
+    except UserError:
+        for path in files if last and last == last_checkpoint(folder / "ppo") else ():
+            if path in before:
+                with atomic(path) as scratch:
+                    scratch.write_bytes(before[path])
+            else:
+                remove(path)
+        raise
 
 
 def tidy(settings: Settings) -> None:

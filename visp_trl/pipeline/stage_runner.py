@@ -17,7 +17,7 @@ from visp_trl.data.rows import Row
 from visp_trl.evaluation.provenance import policy_provenance, rewards_provenance, specs_provenance, training_rewards
 from visp_trl.hub.upload import Uploader
 from visp_trl.pipeline.inputs import Inputs
-from visp_trl.pipeline.run_folder import RESULT, has_current_model, has_work, is_finished
+from visp_trl.pipeline.run_folder import RESULT, is_dispensable, is_finished
 from visp_trl.reports.summary import kept_step
 from visp_trl.runtime import machine_arguments
 from visp_trl.scoring.ranker import own_reward
@@ -39,7 +39,7 @@ def is_done(folder: Path) -> bool:
     """Whether the stage in this folder needs no more training. If so, it says why."""
     if is_finished(folder):
         logger.info("%s is finished already.", folder)
-    elif has_current_model(folder.parent) and not has_work(folder):
+    elif is_dispensable(folder):
         logger.info("%s is not trained again, since the run has its model.", folder)
     else:
         return False

@@ -120,7 +120,7 @@ def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
         return plan
     if name == "ppo" and trains_on(settings):
         return f"{plan} (the finished run trains on)"
-    if run_folder.is_finished(folder / name) or run_folder.has_current_model(folder):
+    if run_folder.is_finished(folder / name) or run_folder.is_dispensable(folder / name):
         return f"{plan} (finished already)"
     return f"{plan} (goes on from its checkpoint)" if run_folder.has_work(folder / name) else plan
 

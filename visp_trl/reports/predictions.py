@@ -281,7 +281,7 @@ def _examples(predictions: Predictions, samples: dict[str, _Samples]) -> list[di
 
 def _with_images_shuffled(rows: Sequence[Row], seed: int) -> list[Row]:
     """Give each row the images of another that has as many, since its prompt has a place for each."""
-    by_count, donors = defaultdict(list), {}
+    by_count, donors = defaultdict(list), dict[int, int]()
     for index in np.random.default_rng(seed).permutation(len(rows)):
         by_count[len(images_of(rows[index]))].append(index)
     for order in by_count.values():

@@ -112,7 +112,7 @@ def _images_of_completions(arguments: Mapping[str, Any]) -> list[Any]:
         given = [[] if image is None else [image] for image in arguments["image"]]
     elif given is None:
         prompts = arguments.get("prompts") or [""] * len(arguments["completions"])
-        chats = [[] if isinstance(prompt, str) else prompt for prompt in prompts]
+        chats: list[Any] = [[] if isinstance(prompt, str) else prompt for prompt in prompts]
         given = [[part["image"] for turn in chat for part in parts_of(turn) if part.get("image")] for chat in chats]
     rows = [tuple(map(_opened, listed_images(entry))) for entry in given]
     shared: dict[tuple[Any, ...], Any] = {(): None}

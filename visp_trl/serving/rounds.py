@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from visp_trl.data.controls import control_column
 from visp_trl.data.rows import Row
@@ -74,7 +75,7 @@ def generate_round(
     generator: SarcasmGenerator,
     row: Row,
     k: int,
-    controls: Mapping[str, str],
+    controls: Mapping[Any, str],
     on_progress: OnProgress | None = None,
 ) -> Round:
     """Generate k completions for a row, with or without a ranker."""

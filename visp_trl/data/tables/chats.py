@@ -127,19 +127,18 @@ def _image_sources(cells: Cells) -> list[Any]:
 
 def _take_prompt(cells: Cells, chats: dict[str, list[Message]], splits_text_pairs: bool) -> str | list[Message] | None:
     """Find the row's prompt, and leave its answers in `cells` as plain text."""
-    prompt = chats.get("prompt")
+    prompt: str | list[Message] | None = chats.get("prompt")
     if not prompt and not is_blank(cell := cells.get("prompt")):
         if isinstance(cell, list | dict):
             raise UserError("`prompt` must be a text, or a list of messages that each have a `role` and a `content`")
         prompt = trimmed(cell_text("prompt", cell))
     answer = None
     if "prompt" not in chats and (name := next(filter(chats.get, _CONVERSATIONS), None)):
-        prompt = chats[name]
+        turns = chats[name]
         del cells[name]
-        if isinstance(system := cells.get("system"), str) and system and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": cells.pop("system")}, *prompt]
-        if prompt[-1]["role"] == "assistant":
-            prompt, answer = _last_answer(name, [], prompt)
+        if isinstance(system := cells.get("system"), str) and system and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": cells.pop("system")}, *turns]
+        prompt, answer = _last_answer(name, [], turns) if turns[-1]["role"] == "assistant" else (turns, None)
     if "completion" in chats:
         prompt, answer = _last_answer("completion", prompt, chats["completion"])
     elif not is_blank(cells.get("completion")) and (prompt or "text" not in cells):

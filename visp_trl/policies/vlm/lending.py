@@ -91,7 +91,7 @@ def _has_weights(folder: Path, other: str) -> bool:
 def _first_rows(folder: Path) -> dict[str, torch.Tensor]:
     """The first row of each of a saved model's weights, with its adapter merged. Nothing more is read."""
     if not is_adapter(folder):
-        rows = {}
+        rows: dict[str, torch.Tensor] = {}
         for shard in folder.glob("model*.safetensors"):
             with safe_open(shard, "pt") as file:
                 rows |= {name: file.get_slice(name)[:1].to(torch.float32, copy=True) for name in file.keys()}  # noqa: SIM118
