@@ -34,7 +34,10 @@ def test_sft_keeps_the_step_with_the_lowest_penalty_and_rl_can_be_added_later(vi
     weights = (tmp_path / "run" / WEIGHTS).read_bytes()
     assert weights == (tmp_path / "run/sft/checkpoint-2/model.safetensors").read_bytes()
 
+    (stale := tmp_path / "run/model/ranker/5/vocab.txt").parent.mkdir(parents=True)
+    stale.touch()
     visp(*command, "--ppo_max_steps", 2, "--algorithm", "grpo")
+    assert not stale.exists()
     assert report_in(tmp_path / "run")["stages"]["sft"] == result
     assert report_in(tmp_path / "run")["stages"]["ppo"]["steps"] == 2
     assert (tmp_path / "run" / WEIGHTS).read_bytes() != weights
@@ -53,6 +56,11 @@ def test_a_finished_run_trains_on_and_keeps_its_model_until_then(visp, refused, 
     command = [*SMOKE, "--output_dir", copy, "--report_posts", 2]
     assert "--ppo_max_steps: was 4, now 3" in refused(*command, "--ppo_max_steps", 3)
     settings = load_settings("smoke", output_dir=copy, ppo_max_steps=8, ppo_save_steps=2, use_cpu=True, threads=1)
+    with pytest.raises(UserError, match="trainer_class: was None"), open_run(settings) as opened:
+        train_ppo(opened, trainer_class=type("Other", (PPOTrainer,), {}))
+    assert not (copy / ".outdated").exists()
+    for name in ("run.json", "config.yaml", "ppo/result.json"):
+        assert (copy / name).read_bytes() == (run / name).read_bytes()
     with pytest.raises(KeyboardInterrupt), open_run(settings) as opened:
         train_ppo(opened, callbacks=[Crash()])
     for name in (WEIGHTS, "report.json", "ppo/model.safetensors"):

@@ -41,7 +41,7 @@ def add_settings(parser: _ActionsContainer, fields: Mapping[str, FieldInfo], def
         kinds = [kind for kind in get_args(field.annotation) if kind is not NoneType]
         annotation = kinds[0] if len(kinds) == 1 and NoneType in get_args(field.annotation) else field.annotation
         options = _PARSING.get(get_origin(annotation) or annotation, {})
-        shown = {"metavar": _metavar(annotation), "help": meaning.replace("%", "%%")}
+        shown: dict[str, Any] = {"metavar": _metavar(annotation), "help": meaning.replace("%", "%%")}
         parser.add_argument(f"--{name}", default=SUPPRESS, **shown, **options)
 
 

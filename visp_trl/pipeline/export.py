@@ -136,9 +136,12 @@ def _replacing(model: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose files then replace the model's. Whatever else the user has put there stays."""
     with TemporaryDirectory(".part", ".model.", model.parent) as name:
         yield Path(name)
-        for path in list(files_of(Path(name))):
-            (model / path.relative_to(name)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(model / path.relative_to(name))
+        places = {model / path.relative_to(name): path for path in files_of(Path(name))}
+        for place, path in places.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(place)
+        for of_earlier_ranker in set(files_of(model / "ranker")) - places.keys():
+            of_earlier_ranker.unlink()
 
 
 def _export(run: Run, stage: Path, folder: Path) -> None:

@@ -159,6 +159,8 @@ class RunSetup(ExitStack):
             self.enter_context(run_folder.job_folder(self.folder).locked())
             hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
             run_record.check_claim(settings, hashes, self.precision_was_auto)
+            if run_record.trains_on(settings):
+                self.enter_context(run_folder.restored_if_refused(self.folder))
             run_record.claim(settings, self.identity, hashes)
         state.wait_for_everyone()
 

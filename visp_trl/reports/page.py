@@ -102,7 +102,7 @@ def gallery_entries(
         for key in (report.answers.metrics if report.answers else ())
         if key in of_subject
     }
-    order = np.lexsort([range(len(rows)), *(scores * term.better for term, scores in reversed(rewards.items()))])
+    order = np.lexsort([np.arange(len(rows)), *(scores * term.better for term, scores in reversed(rewards.items()))])
     for index in order[:_GALLERY_SIZE]:
         row, candidates = rows[index], shown[index] if report.policy else Candidates()
         completion = best_shown(candidates) if report.policy else screen(predictions.systems[report.subject][index])
