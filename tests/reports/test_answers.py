@@ -79,7 +79,8 @@ def test_the_figures_are_split_by_a_column(quiz_report, posts, tmp_path):
     assert (easy.posts, hard.posts) == (12, 8)
     assert [group.systems["SFT"]["reward/right"] for group in (easy, hard)] == approx([10 / 12, 0])
     assert hard.differences["SFT"]["reward/right"].difference == approx(6 / 8)
-    assert "right, by Level:" in run_summary(report, None)
+    large, small = run_summary(report, None).split("right, by Level:\n")[1].split("\n")[1:3]
+    assert (large.count(" to "), small.count(" to ")) == (2, 0) and small.endswith("+0.750")
     with pytest.raises(UserError, match=r"--report_by levl: .* Did you mean Level"):
         report_on(quiz(posts), tmp_path, report_by=["levl"])
 

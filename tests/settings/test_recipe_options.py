@@ -1,6 +1,7 @@
 """A recipe's own flags, and the answers to TRL's."""
 
 import dataclasses
+import math
 import re
 import shutil
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import pytest
 import trl
 
 from visp_trl import UserError, load_settings, open_run, run_recipe
+from visp_trl.errors import did_you_mean
 from visp_trl.pipeline.run_record import note, read_record
 from visp_trl.settings.loading import flat_fields, flatten, to_yaml, with_changes
 from visp_trl.settings.recipe_options import load_with_options, option_fields, options_of
@@ -46,6 +48,21 @@ def test_a_flag_beats_the_file_and_the_stored_config_repeats_both(tmp_path, refu
     assert given("--config", config) == (settings, options) and load_settings(config) == settings
     assert options_of(with_changes(flatten(settings), pull=3), Options).pull == 3
     assert "a recipe with flags of its own (pull," in refused("train", "--config", config)
+
+
+def test_a_flag_may_be_infinite_none_a_choice_of_numbers_or_a_dict(tmp_path):
+    @dataclass
+    class Wider:
+        limit: float = math.inf
+        cap: float | None = 3
+        heads: Literal[1, 2] = 1
+        weights: dict[str, float] = field(default_factory=dict)
+        label: str = ""
+
+    settings, options = load_with_options("smoke", Wider, cap="null", heads="2", weights="{a: 1e-2}", label="null")
+    assert options == Wider(math.inf, None, 2, {"a": 0.01}, "null")
+    (config := tmp_path / "config.yaml").write_text(to_yaml(settings))
+    assert load_with_options(config, Wider)[1] == options
 
 
 @pytest.mark.parametrize(
@@ -110,3 +127,5 @@ def test_the_counterparts_are_of_trls_settings_and_name_ours():
     listed = {name for names in COUNTERPARTS for name in names.split()}
     assert len(listed & theirs) > 30 and not listed & flat_fields().keys()
     assert all(our_name_for(name, flat_fields()).startswith(" Use ") for name in listed)
+    unanswered = [name for name in theirs - flat_fields().keys() if not our_name_for(name, flat_fields())]
+    assert [name for name in unanswered if did_you_mean(name, flat_fields())] == []

@@ -1,14 +1,22 @@
 """Rewards as metrics. One that checks a held-out answer is the task's own measure, and a report opens with it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+from transformers import TrainerState
+
+from visp_trl.data.controls import control_column
 from visp_trl.data.rows import Row
-from visp_trl.evaluation.statistics import MetricStats, mean_of_known
+from visp_trl.evaluation.diversity import sample_metrics
+from visp_trl.evaluation.statistics import MetricStats, Values, mean_of_known
+from visp_trl.generation.completions import Completions, generate_completions
+from visp_trl.generation.selection import rank
+from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.processor import PolicyProcessor
-from visp_trl.scoring.inference import held_out_columns, tokens_for_rewards
-from visp_trl.scoring.weighted_sum import WeightedSum
+from visp_trl.scoring.inference import as_at_inference, held_out_columns, tokens_for_rewards
+from visp_trl.scoring.weighted_sum import WeightedSum, or_none
 
 REWARD_PREFIX = "reward/"
 """A reward's metric is keyed by this and its name, as in `metrics.jsonl`."""
@@ -57,6 +65,32 @@ class RewardMetrics:
         prompts, tokens = list(map(self.prompt_of, rows)), tokens_for_rewards(texts, self.processor)
         by_reward = self.rewards.score(rows, prompts, texts, tokens).parts
         return {REWARD_PREFIX + name: mean_of_known(scores) for name, scores in by_reward.items()}
+
+
+def validate_on_rewards(
+    encoder: PromptEncoder,
+    reward: WeightedSum,
+    ranker: WeightedSum | None,
+    rows: Sequence[Row],
+    state: TrainerState,
+    seed: int,
+) -> Values:
+    """Score what a policy in training would return, were it saved now: `reward`, each `reward/NAME` and the variety.
+
+    The `ranker` picks among a row's k completions. Without one, sampling writes a single completion.
+    """
+    processor, decoding = encoder.processor, encoder.processor.decoding
+    if ranker is None and decoding.method == "sample":
+        decoding = replace(decoding, k=1)
+    rows = [row | {control_column(name): getattr(decoding, name) for name in processor.controls} for row in rows]
+    prompts = list(map(processor.reward_prompt, rows))
+    written = generate_completions(encoder, rows, decoding, seed, encoder.precision)
+    ranked = rank(ranker if written.k > 1 else None, as_at_inference(rows, processor), prompts, written)
+    places = [written.texts.index(best.text, index * written.k) for index, (best, *_) in enumerate(ranked)]
+    returned = Completions([written.texts[place] for place in places], [written.ids[place] for place in places], 1)
+    total, parts = reward.score(rows, prompts, returned.texts, returned.ids, trainer_state=state)
+    means = {REWARD_PREFIX + name: float(np.nanmean(part)) for name, part in parts.items() if not np.isnan(part).all()}
+    return sample_metrics(returned, list(map(or_none, total))) | means
 
 
 def _answers(read: Sequence[str], rows: Sequence[Row]) -> list[str]:

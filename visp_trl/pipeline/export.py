@@ -140,8 +140,9 @@ def _replacing(model: Path) -> Iterator[Path]:
         for place, path in places.items():
             place.parent.mkdir(parents=True, exist_ok=True)
             path.replace(place)
-        for of_earlier_ranker in set(files_of(model / "ranker")) - places.keys():
-            of_earlier_ranker.unlink()
+        for path in list(model.glob("ranker/*/**/*")):
+            if path.is_file() and path not in places:  # an earlier ranker's
+                path.unlink()
 
 
 def _export(run: Run, stage: Path, folder: Path) -> None:

@@ -8,10 +8,9 @@ from visp_trl.data.prompt_templates import template_fields
 from visp_trl.data.task import DEFAULT_TASK
 from visp_trl.errors import UserError
 from visp_trl.jobs.disk_space import steps_in
-from visp_trl.models.pretrained import load_config, local_folder, saved_config
+from visp_trl.models.pretrained import local_folder, saved_config
 from visp_trl.pipeline.run_record import as_kept, settings_of_stage, settings_so_far
-from visp_trl.policies.loading import load_processor
-from visp_trl.policies.vlm.weights import TEXT_ONLY
+from visp_trl.policies.loading import is_text_only, load_processor
 from visp_trl.scoring.specs import RunSpecs
 from visp_trl.settings.ablations import Changes
 from visp_trl.settings.algorithms import GAE_SETTINGS
@@ -218,7 +217,7 @@ def _idle_in_policy(settings: Settings) -> Iterator[Idle]:
         yield Idle(["prompt_parts"], "--prompt_template names the parts. Put them there in braces", ["prompt_template"])
     if settings.policy_model:
         yield Idle(["vilt_tokenizer"], "a --policy_model has no ViLT. Train without one", ["policy_model"])
-        if load_config(settings.policy_model).model_type in TEXT_ONLY:
+        if is_text_only(settings.policy_model):
             why = "this --policy_model reads text alone. Choose a vision-language model"
             yield Idle(["max_image_tokens", "freeze_image_encoder"], why, ["policy_model"])
     else:

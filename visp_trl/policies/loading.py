@@ -8,7 +8,7 @@ import torch
 
 from visp_trl.data.prompt_templates import checked_template, template_fields
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import loading, local_folder, pinned, saved_config
+from visp_trl.models.pretrained import load_config, loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
 from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PROCESSOR_FILE, Decoding, PolicyProcessor, read_settings
@@ -17,6 +17,7 @@ from visp_trl.policies.visp.processor import VispProcessor
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.policies.vlm.processor import VLMProcessor
 from visp_trl.policies.vlm.stock_use import summarise, write_generation_config
+from visp_trl.policies.vlm.weights import TEXT_ONLY
 from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import DEFAULT_EXTRACTORS, PARTS, PolicySettings
 
@@ -48,6 +49,11 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
         control_vectors=bool(settings.controls),
     )
     return model, VispProcessor.for_model(model, **fields)
+
+
+def is_text_only(name: str) -> bool:
+    """Whether a `--policy_model` has no vision encoder."""
+    return load_config(name).model_type in TEXT_ONLY
 
 
 def is_stock(name: str | Path) -> bool:

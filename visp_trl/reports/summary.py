@@ -7,7 +7,7 @@ import pandas as pd
 
 from visp_trl.evaluation.statistics import Interval
 from visp_trl.reports.report import Group, Report
-from visp_trl.reports.verdict import number
+from visp_trl.reports.verdict import MIN_EXAMPLES, number
 
 _PRINTED_EXAMPLES = 3
 _PRINTED_ROWS = 20
@@ -54,13 +54,13 @@ def column_tables(report: Report) -> Iterator[Table]:
 
     def cells(group: Group, key: str) -> Iterator[tuple[str, str]]:
         yield str(group.posts), ""
+        is_large = group.posts >= MIN_EXAMPLES  # a bootstrap of a few examples would pass for certainty
         for name in names:
-            yield _cell(
-                group.systems[name].get(key), group.intervals[name].get(key) if name == report.subject else None
-            )
+            bounds = group.intervals[name].get(key) if is_large and name == report.subject else None
+            yield _cell(group.systems[name].get(key), bounds)
         if rival:
             lead = group.differences[rival].get(key)
-            yield _cell(lead.difference, lead.interval, "+") if lead else _cell(None, None)
+            yield _cell(lead.difference, lead.interval if is_large else None, "+") if lead else _cell(None, None)
 
     header = ["examples", *map(report.label, names)]
     header += [f"{report.label(report.subject)} minus {report.label(rival)}"] if rival else []
@@ -168,7 +168,9 @@ def kept_step(title: str, result: Mapping[str, Any]) -> str:
         clauses.append(f"ended at step {result['steps']}")
     if kept := result.get("kept"):
         clauses.append(f"kept step {kept['step']}, whose {kept['metric']} on validation was {kept['value']:.4g}")
-    return f"{title} {', and '.join(clauses)}." if clauses else ""
+    if len(clauses) > 1:
+        clauses[-1] = f"and {clauses[-1]}"
+    return f"{title} {', '.join(clauses)}." if clauses else ""
 
 
 def _on_coverage(report: Report) -> Iterator[str]:

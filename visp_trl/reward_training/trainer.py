@@ -20,8 +20,8 @@ from visp_trl.errors import UserError
 from visp_trl.losses.preference import preference_loss
 from visp_trl.models.pretrained import load_config
 from visp_trl.models.text_reward_model import TextRewardModel
+from visp_trl.policies.loading import is_text_only
 from visp_trl.policies.reward_model import VLMRewardModel
-from visp_trl.policies.vlm.weights import TEXT_ONLY
 from visp_trl.reward_training.comparisons import Comparison, rows_of
 from visp_trl.reward_training.data import RewardData
 from visp_trl.runtime import machine_arguments
@@ -69,9 +69,8 @@ def _collate(comparisons: list[Comparison]) -> dict[str, Any]:
 def new_reward_model(settings: RewardTrainingSettings, data: RewardData, precision: str) -> RewardModel:
     """Give `--model` a new head. Data with images needs a model that sees them, or that is told what they show."""
     name, plain_text = str(settings.model), not settings.keep_spelling
-    config = load_config(name)
-    is_told = bool(data.extractors) and config.model_type in TEXT_ONLY
-    if (hasattr(config, "vision_config") or is_told) != data.has_images:
+    is_told = bool(data.extractors) and is_text_only(name)
+    if (hasattr(load_config(name), "vision_config") or is_told) != data.has_images:
         raise UserError(
             f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, give a chat model "
             "their captions with --caption_extractor, or pass --no_pictures."

@@ -1,17 +1,26 @@
 """A recipe's own flags: the fields of its dataclass, which are loaded and stored beside our settings."""
 
 import dataclasses
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-from pydantic import Field, PydanticUserError, create_model
+import yaml
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, WrapValidator, create_model
 from pydantic.fields import FieldInfo
 
 from visp_trl.errors import UserError
 from visp_trl.settings.loading import RECIPE_FLAGS, as_meant, flat_fields, load_settings, validated
 from visp_trl.settings.schema import STAGES, Section, Settings
+from visp_trl.settings.yaml_text import parse_yaml
 
 _RESERVED = {*STAGES, RECIPE_FLAGS, "config", "extends", "dry_run", "help", "help_all", "run", "command", "brief_help"}
+
+
+class _Flags(Section):
+    model_config = ConfigDict(allow_inf_nan=True)  # a limit's usual way to be off
 
 
 def option_fields(options: type | None) -> dict[str, FieldInfo]:
@@ -53,6 +62,20 @@ def _checked(settings: Settings, options: type) -> Section:
     return validated(section, values)
 
 
+def _as_typed_or_yaml(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """A flag arrives as text. Where its field takes none, it means what it would in a YAML file, such as `null`."""
+    try:
+        checked = validate(value)
+    except ValidationError:
+        with suppress(ValidationError, yaml.YAMLError):
+            if isinstance(value, str) and value.strip():
+                return validate(parse_yaml(value, "A flag"))
+        raise
+    if isinstance(checked, float) and math.isnan(checked):
+        raise ValueError("it must be a number")
+    return checked
+
+
 def _as_section(options: Any) -> type[Section]:
     if not (isinstance(options, type) and dataclasses.is_dataclass(options)):
         raise UserError("`options` takes a dataclass itself, as in run_recipe(job, options=MyOptions).")
@@ -63,11 +86,11 @@ def _as_section(options: Any) -> type[Section]:
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         meaning = field.metadata.get("help", "")
         fields[field.name] = (
-            hints[field.name],
+            Annotated[hints[field.name], WrapValidator(_as_typed_or_yaml)],
             Field(... if default is dataclasses.MISSING else default, description=meaning),
         )
     try:
-        return create_model(options.__name__, __base__=Section, **fields)
+        return create_model(options.__name__, __base__=_Flags, **fields)
     except PydanticUserError:
         raise UserError(
             f"A field of {options.__name__} has a type that no flag can give. Use numbers, texts, switches, paths, "

@@ -26,6 +26,7 @@ COUNTERPARTS = {
     "loss_type": "--algorithm, or --aux_loss for a further term",
     "max_completion_length response_length": "--max_new_tokens",
     "max_length max_seq_length": "--max_prompt_length and --max_new_tokens",
+    "max_pixels min_pixels": "--max_image_tokens",
     "generation_batch_size steps_per_generation": (
         "--ppo_per_device_train_batch_size, which counts prompts, and --ppo_gradient_accumulation_steps"
     ),
@@ -40,6 +41,7 @@ COUNTERPARTS = {
     "save_strategy": "--sft_save_steps or --ppo_save_steps",
     "logging_strategy": "--sft_logging_steps or --ppo_logging_steps",
     "load_best_model_at_end greater_is_better": "--sft_metric_for_best_model or --ppo_metric_for_best_model",
+    "hub_token": "`hf auth login`, or the variable HF_TOKEN",
     "data_seed": "--seed",
     "run_name": "--output_dir, whose name the run takes",
     "resume_from_checkpoint": "the same --output_dir: a run resumes by itself",
@@ -53,6 +55,10 @@ _ONLY_THEIRS = re.compile(
     r"|mask_truncated_completions|top_entropy_quantile|attn_implementation|trust_remote_code|dataset_config"
     r"|remove_unused_columns|(assistant|completion)_only_loss|lora_(modules_to_save|task_type|target_parameters)"
     r"|(generation|chat_template|model_init|lr_scheduler|gradient_checkpointing)_kwargs|do_train|tf32"
+    r"|activation_checkpointing_kwargs|chat_template_path|disable_dropout|enable_jit_checkpoint|(eos|pad)_token"
+    r"|dataloader_(drop_last|in_order|persistent_workers|pin_memory)|eval_(accumulation_steps|on_start)|ld_alpha"
+    r"|log_completions_hub_repo|logging_first_step|loss_weights|reward_clip_range|save_only_model"
+    r"|skip_memory_metrics|use_(cache|weighting)"
 )
 
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.errors import UserError
-from visp_trl.evaluation.validation import reward_metrics
+from visp_trl.evaluation.reward_metrics import validate_on_rewards
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import IGNORED
 from visp_trl.policies.lora import add_lora, base_policy, save_policy
@@ -79,7 +79,9 @@ class PolicyTrainer(BaseTrainer):
         metrics = self._reference_loss([row for row in dataset if row.get("text")])
         if self.reward is None:
             return metrics
-        metrics |= reward_metrics(self.prompts, self.reward, self.ranker, list(dataset), self.state, self.args.seed)
+        metrics |= validate_on_rewards(
+            self.prompts, self.reward, self.ranker, list(dataset), self.state, self.args.seed
+        )
         chosen_by = str(self.args.metric_for_best_model).removeprefix("eval_")
         if chosen_by.startswith("reward") and chosen_by not in metrics:
             raise UserError(
