@@ -103,6 +103,19 @@ def test_good_is_all_four_for_one_rater_and_agreement_allows_for_chance(tmp_path
     assert report["sharp"] is report["preferred"] is None  # a sheet of four marks
 
 
+def test_another_task_has_marks_of_its_own(command, visp, tmp_path):
+    visp(*command, "--task", "custom")
+    book = load_workbook(tmp_path / "out/sheet.xlsx")
+    assert [cell.value for cell in book.active[2][4:]] == ["fluent", "helpful", "fits_picture", "rank"]
+    for row in book.active.iter_rows(min_row=3):
+        for cell in row[4:7]:
+            cell.value = 2 if row[3].value == FORMULA else 5
+    book.save(tmp_path / "rater.xlsx")
+    report = import_ratings(tmp_path / "out", [tmp_path / "rater.xlsx"])
+    assert [report["good"]["systems"][name]["mean"] for name in ("formula", "copy")] == [0, 1]
+    assert "sharp" not in ratings_summary(report)
+
+
 def test_sharp_needs_all_five_and_a_ranking_gives_preferences(tmp_path):
     items = {f"{name}{n}": {"id": str(n), "systems": [name]} for n in range(3) for name in "ab"}
     items["both"] = {"id": "3", "systems": ["a", "b"]}

@@ -100,6 +100,7 @@ def rating_sheet_flags(parser: ArgumentParser) -> None:
     add("--predictions", type=Path, nargs="+", required=True, metavar="FILE")
     _add_evaluation_data(parser)
     add("--posts", type=whole_number, default=50, metavar="N", help="Posts to draw. (default: 50)")
+    add("--task", metavar="NAME", help="Says what raters mark. By default sarcasm; custom and chat have plain marks.")
     meaning = "For files from a model that withholds. (default: %(default)s)"
     add("--toxicity_model", default=TOXICITY_MODEL, help=meaning)
     add_show_toxic(parser)
@@ -111,7 +112,11 @@ def rating_sheet(arguments: Namespace) -> None:
     data, toxicity_model = _evaluation_data(arguments), None if arguments.show_toxic else arguments.toxicity_model
     from visp_trl.reports.evaluate import make_rating_sheet
 
-    print(make_rating_sheet(arguments.predictions, data, arguments.output_dir, arguments.posts, toxicity_model))
+    print(
+        make_rating_sheet(
+            arguments.predictions, data, arguments.output_dir, arguments.posts, toxicity_model, arguments.task
+        )
+    )
 
 
 def import_ratings_flags(parser: ArgumentParser) -> None:

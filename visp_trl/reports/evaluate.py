@@ -259,7 +259,12 @@ def _without_learnt(scored: ScoredRows, provenance: Provenance) -> ScoredRows:
 
 
 def make_rating_sheet(
-    files: Sequence[Path], data: EvaluationData, folder: Path, count: int, toxicity_model: str | None
+    files: Sequence[Path],
+    data: EvaluationData,
+    folder: Path,
+    count: int,
+    toxicity_model: str | None,
+    task_name: str | None = None,
 ) -> str:
     """Write a blinded sheet on which people rate the files' completions and the references, and its key.
 
@@ -269,12 +274,14 @@ def make_rating_sheet(
         folder: Where the sheet and the key go.
         count: How many rows to draw.
         toxicity_model: Filters the rows if a file is from a model that has a filter. None keeps them all.
+        task_name: The task whose marks and baselines the sheet has. None is the default one.
 
     Returns:
         A summary to print.
     """
+    task = load_task(task_name) if task_name else load_task()
     scored, systems = data.with_predictions(
-        data.read([folder / SHEET, folder / KEY], files, any_images=True), files, load_task()
+        data.read([folder / SHEET, folder / KEY], files, any_images=True), files, task
     )
     if not having(scored.rows, "image").all():
         raise UserError("A rating sheet shows one image beside each completion. Give it rows that have just one.")
@@ -288,7 +295,7 @@ def make_rating_sheet(
         if not rows:
             raise UserError(f"{note} To have them rated, pass --show_toxic.")
         lines.append(note)
-    items = write_sheet(systems, rows, count, _first_seed(data.seed), folder)
+    items = write_sheet(systems, rows, count, _first_seed(data.seed), folder, task)
     if scored.left_out.posts:
         lines.append(f"{scored.left_out.posts} examples are left out, since one of the models has learnt them.")
     lines.append(f"Give each rater a copy of {folder / SHEET} ({items} completions), and keep {KEY} from them.")

@@ -143,8 +143,8 @@ def ratings_summary(ratings: Ratings) -> str:
             lines.append(f"{name}, on {share['posts']} posts:")
             lines += shown(share["systems"], ".0%")
             lines += shown(share["differences"], "+.0f", f" points  {next(iter(share['systems']))} - ", scale=100)
-        else:
-            lines.append(f"There is no share of {name} comments: no post has all the marks that it needs.")
+    if not ratings["good"]:
+        lines.append("There is no share of good comments: no post has all the marks that it needs.")
     if preferred := ratings["preferred"]:
         lines.append(f"preferred, on {preferred['posts']} posts (a tie counts half):")
         for first, second in combinations(preferred["shares"], 2):
