@@ -19,6 +19,7 @@ from tiny_models import tiny_policy, tiny_vlm
 from visp_trl import SarcasmGenerator, UserError, load_rewards
 from visp_trl.context import extraction
 from visp_trl.generation.selection import Candidate
+from visp_trl.scoring.ranker import SavedReward
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.serving import page as page_module
 from visp_trl.serving.feedback import FeedbackFile
@@ -213,6 +214,14 @@ def test_a_score_is_explained_and_adds_up(tab, site):
 
 
 @pytest.mark.slow
+def test_a_saved_reader_is_explained(tab, site, monkeypatch):
+    reader = SavedReward(name="reader", kind="learnt", weight=1).reward_class
+    monkeypatch.setattr(type(site.generator.ranker.rewards[1].function), "code", object.__new__(reader))
+    write(tab, site)
+    expect(tab.locator(".legend")).to_contain_text("how well a reader would rate the comment")
+
+
+@pytest.mark.slow
 def test_a_pdf_is_called_one_and_the_formats_are_listed(tab, site, tmp_path):
     Image.new("RGB", (8, 8)).save(scan := tmp_path / "scan.pdf")
     send(tab, "drop", scan)
@@ -380,6 +389,18 @@ def test_a_chat_model_takes_a_prompt_with_no_picture(tab, tmp_path):
         expect(tab.get_by_role("status")).to_be_visible()
     assert read_lines(file) == [{"prompt": "Two\nlines", "chosen": MARKUP + "!!!!", "rejected": MARKUP + "!!!"}]
     FeedbackFile(file)
+
+
+@pytest.mark.slow
+def test_a_text_only_model_asks_for_no_picture(tab):
+    policy = tiny_vlm("llama", extractors={}, prompt_template="{prompt}", needs_target=False)
+    with served(excited(policy, prompts := [])) as address:
+        tab.goto(address)
+        assert "picture" not in tab.inner_text("body").lower()
+        tab.get_by_label("Prompt").fill("Hello")
+        press(tab, "Write")
+        expect(tab.locator(".best")).to_be_visible()
+    assert prompts[0] == "Hello"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from visp_trl.generation.generator import SarcasmGenerator
 from visp_trl.scoring.inference import known_columns
 from visp_trl.serving.chat_requests import MAX_COMPLETIONS
 from visp_trl.serving.feedback import FeedbackFile, as_stored
-from visp_trl.serving.prompts import check_fields, needs_image, takes_image, typed_fields
+from visp_trl.serving.prompts import check_fields, needs_image, takes_chats, takes_image, typed_fields
 from visp_trl.serving.rounds import Round, generate_round
 from visp_trl.serving.uploads import Upload, as_files
 from visp_trl.serving.views import EXAMPLES, asset, preview, render
@@ -94,9 +94,10 @@ class Page:
     def html(self) -> str:
         saved, template = self.processor.decoding, self.processor.prompt_template
         has_several = bool(self.generator.ranker is not None or self.feedback) and saved.method != "greedy"
+        title = self.processor.task.page_title if template is None else Task.page_title
         return render(
             "page",
-            title=self.processor.task.page_title if template is None else Task.page_title,
+            title="Ask the model" if takes_chats(self.processor) else title,
             template=template,
             is_filtered=self.generator.toxicity_filter is not None,
             takes_image=takes_image(self.processor),
