@@ -19,8 +19,9 @@ from visp_trl.cli.parser import _COMMANDS, _Parser, parse
 from visp_trl.settings.loading import presets
 
 EVERY_PAGE = [*PAGES, "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "examples/alt_text/README.md"]
-# These belong to pip, accelerate, make and the benchmarks.
+# These belong to pip, accelerate, make, the benchmarks and other engines.
 OTHERS_FLAGS = {"--force-reinstall", "--no-deps", "--config_file", "--num_processes", "--quick", "--minutes"}
+OTHERS_FLAGS |= {"--device", "--outtype", "--outfile", "--mmproj", "--force"}
 
 
 def test_the_pages_are_current():

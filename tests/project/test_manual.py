@@ -29,6 +29,8 @@ from visp_trl.serving import server
 
 CANNOT_RUN = {
     "docs/trl.md": "its example is one import, which tests/engine runs",
+    "docs/serving.md": "its client needs a server that is running, so it has a test of its own below",
+    "docs/engines.md": "its servers are other projects' programs",
     "docs/gpu.md": "`make check-gpu` needs a GPU; test_check_gpu.py runs its logic",
     "docs/performance.md": "its benchmarks time full-size models",
     "docs/results.md": "it has no example: its commands train for hours on the public sets",
@@ -178,6 +180,25 @@ def test_a_judge_ranks_and_teaches_as_its_page_says(belongings, tmp_path, monkey
     candidates = [candidate for line in read_lines("judged.jsonl") for candidate in line["candidates"]]
     assert len({candidate["score"] for candidate in candidates}) > 2
     assert json.loads(Path("my_reward/report.json").read_text())["training_pairs"] > 10
+
+
+@pytest.mark.slow
+def test_openais_client_calls_the_server_as_its_page_says(belongings, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    shutil.copy(belongings / "photo.jpg", tmp_path)
+    shutil.copytree(run / "model", "runs/demo/model")
+    (_, command), (_, client) = opening_blocks("docs/serving.md")
+    flags, names = free_port(monkeypatch), {}
+
+    def call(_):
+        exec(client.replace("7860", flags[1]), names)
+        return True
+
+    monkeypatch.setattr(server, "Event", lambda: SimpleNamespace(wait=call))
+    main(shlex.split(command)[1:] + flags)
+    (choice,) = names["reply"].choices
+    assert choice.message.content and choice.score == choice.rewards["dip"]
 
 
 def test_every_page_is_run_or_has_a_reason():
