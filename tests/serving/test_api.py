@@ -272,11 +272,13 @@ def test_a_conversation_leads_up_to_a_models_own_prompt(monkeypatch):
 def test_a_stock_text_model_is_served_as_a_chat_model():
     model = SavedModel("tiny:llama", torch.device("cpu"), "no", prompting={"max_new_tokens": 6})
     generator, ranked = as_served(model).load(), []
-    generator.ranker = generator._usable(lambda prompts, **_: ranked.extend(prompts) or [0])
+    generator.ranker = generator._usable(lambda prompts, **_: ranked.extend(prompts) or [0] * len(prompts))
     messages = [{"role": "system", "content": "Be\xa0brief."}, {"role": "user", "content": "Hello"}]
     with client_of(generator) as client:
         assert texts(ask(client, *messages)) == [generator(prompt=messages)]
         assert ranked == [[messages[0] | {"content": "Be brief."}, messages[1]]] * 2
+        sampled = texts(ask(client, *messages, n=3, seed=0, temperature=1))
+        assert texts(ask(client, *messages, n=3, seed=0)) == sampled and len(set(sampled)) == 3
         for message, reason in ((user(), "reads text alone"), (user(" ", []), "is empty")):
             with pytest.raises(openai.BadRequestError, match=reason):
                 ask(client, message)

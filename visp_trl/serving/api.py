@@ -63,6 +63,8 @@ class ChatApi:
     def _decoding(self, options: ChatOptions) -> Decoding:
         """The saved decoding with the request's changes, and with enough completions for its `n`."""
         method = None if options.temperature is None else "sample" if options.temperature else "greedy"
+        if method is None and options.n > 1 and self.generator.processor.decoding.method == "greedy":
+            method = "sample"  # as OpenAI does, since greedy decoding has one answer
         changes = options.model_dump(include={"k", "top_k", "length", "strength"})
         decoding = self.generator.decoding(decoding=method, temperature=options.temperature or None, **changes)
         decoding.check_controls(self.generator.processor.controls)
