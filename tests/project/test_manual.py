@@ -28,6 +28,7 @@ from visp_trl.models.pretrained import load_tokenizer, locate
 from visp_trl.serving import server
 
 CANNOT_RUN = {
+    "docs/teacher.md": "it needs an endpoint, and has a test of its own below",
     "docs/trl.md": "its example is one import, which tests/engine runs",
     "docs/serving.md": "its client needs a server that is running, so it has a test of its own below",
     "docs/engines.md": "its servers are other projects' programs",
@@ -199,6 +200,32 @@ def test_openais_client_calls_the_server_as_its_page_says(belongings, run, tmp_p
     main(shlex.split(command)[1:] + flags)
     (choice,) = names["reply"].choices
     assert choice.message.content and choice.score == choice.rewards["dip"]
+
+
+@pytest.mark.slow
+def test_a_large_model_teaches_a_small_one_as_its_page_says(belongings, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for post in csv.DictReader(Path("posts.csv").read_text(encoding="utf-8").splitlines()):
+        (folder := Path("photos", post["split"])).mkdir(exist_ok=True)
+        shutil.move(Path("photos", Path(post["image"]).name), folder)
+
+    def answer(body):
+        is_teacher = body["messages"][0]["role"] == "system"
+        return f"great day {len(endpoint.requests)}" if is_teacher else str(len(comment(body)) % 5 + 1)
+
+    with fake_judge(answer) as endpoint:
+        script = opening_blocks("docs/teacher.md")[0][1].replace("http://localhost:8000/v1", endpoint.url)
+        for name, value in re.findall(r'^([A-Z]+)="(.*)"', script, re.MULTILINE):
+            script = script.replace(f"${name}", value)
+        teaching, *others = (line for line in command_lines(script) if line.startswith("visp "))
+        main(shlex.split(teaching)[1:])
+        for command in others:
+            run_command(command.replace("--k 8", "--k 3"), monkeypatch)
+    assert len(read_lines("taught.jsonl")) == 4 * 16
+    assert "examples of its maker's table" in Path("runs/student/model/README.md").read_text()
+    assert any("reward/my_reward" in line for line in read_lines("runs/tuned/metrics.jsonl"))
+    assert Path("runs/tuned/model/ranker/0").is_dir()
 
 
 def test_every_page_is_run_or_has_a_reason():
