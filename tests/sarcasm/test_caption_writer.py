@@ -1,6 +1,7 @@
 """A text-only model learns from described scenes, reads photos through their captions, and is ranked on its base."""
 
 import json
+import shlex
 
 import pytest
 from files import read_lines, write_lines
@@ -35,6 +36,14 @@ def test_a_table_of_captions_is_split_by_scene(tmp_path):
 def test_a_caption_that_the_prompt_would_not_show_is_refused(refused, tmp_path):
     flags = ["--data", scenes_table(tmp_path / "scenes.jsonl"), "--written_set", "none", "--reward", "variety"]
     assert "the prompt shows no caption" in refused(*WRITER, *flags, "--output_dir", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_table_of_captions_trains_and_the_next_command_runs(visp, tmp_path):
+    flags = ["--data", scenes_table(tmp_path / "scenes.jsonl"), "--written_set", "none", "--prompt_parts", "caption"]
+    printed = visp(*WRITER, *flags, "--k", 1, "--reward", "--output_dir", tmp_path / "run").out
+    _, *command = shlex.split(printed.partition("Next:")[2])
+    assert command[-2] == "--caption" and command[-1].startswith("bus") and visp(*command).out
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import gc
 import logging
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -184,14 +184,15 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
 
 
 def _part_flags(part: str, spec: str, row: Row) -> list[str]:
-    """Name an extractor's unsaved weights; or give the table's cell, if no extractor could read the image."""
-    try:
+    """Name an extractor's unsaved weights; or give the table's cell, if there is no image or no tool to read it."""
+    cell = row.get(part)
+    with suppress(UserError):
         check_usable(part, spec)
-    except UserError:
-        cell = row[part]
-        is_names = part == "objects" and isinstance(cell, list) and all(isinstance(name, str) for name in cell)
-        return ["--objects", *cell] if is_names else _flag(f"--{part}", as_text(cell))
-    return [] if shareable(spec) == spec else [f"--{part}_extractor", spec]
+        if images_of(row) or not cell:
+            return [] if shareable(spec) == spec else [f"--{part}_extractor", spec]
+    if part == "objects" and isinstance(cell, list) and all(isinstance(name, str) for name in cell):
+        return ["--objects", *cell]
+    return _flag(f"--{part}", as_text(cell))
 
 
 def _ranker_flags(model: Path, inputs: Inputs) -> list[str]:
