@@ -50,6 +50,21 @@ def train_probe(folder, rows, batch_size, rank):
     return {name: values.flatten().tolist() for name, values in probe.state_dict().items()}
 
 
+def stop_early(folder, rows, rank):
+    """Its validations get worse in the first process, and better in the second. Its loss has lazy layers."""
+
+    def drifting(completions, trainer_state, **_):
+        return [score + 9 * trainer_state.global_step * (2 * rank - 1) for score in length_reward(completions)]
+
+    extra = {"eval_dataset": rows[:1], "aux_losses": [AuxLoss("probe", probe := Probe(lazy=True))]}
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 4}
+    options |= {"metric_for_best_model": "reward", "load_best_model_at_end": True, "early_stopping_patience": 1}
+    trainer = ppo_trainer(folder, rows, drifting, None, extra, per_device_train_batch_size=1, num_passes=1, **options)
+    heads = []
+    probe.register_forward_hook(lambda *_: heads.append(probe.head.weight.tolist()))
+    return trainer.train().global_step, trainer.state.best_global_step, heads
+
+
 def tied_shares(folder, rows, scores, k):
     """Or the reason that the stage stopped. `scores` are this process's."""
     options = {"k": k, "per_device_train_batch_size": 1, "num_passes": 1, "tie_patience": 1}
@@ -123,6 +138,7 @@ if __name__ == "__main__":
     results["empty"] = {text for texts in silent._rollouts[0].texts for text in texts} == {""}
     results["finite"] = all(weight.isfinite().all() for weight in silent.model.parameters())
     results["probe"] = train_probe(folder / "probe", rows, 2, rank)
+    results["early"] = stop_early(folder / "early", rows, rank)
     cases = {"one tied": [0, rank], "both tied": [rank, rank], "k = 1": [rank]}
     results["ties"] = {name: tied_shares(folder / "ties", rows, scores, len(scores)) for name, scores in cases.items()}
     for fault in (fail, hang):

@@ -70,6 +70,12 @@ def test_two_processes_train_the_weights_of_a_loss_as_one_does(launched, posts, 
 
 
 @pytest.mark.slow
+def test_both_processes_stop_early_by_the_firsts_figures_and_draw_lazy_weights_alike(launched):
+    first, second = (rank["early"] for rank in launched[1])
+    assert first == second and first[:2] == [2, 1]
+
+
+@pytest.mark.slow
 def test_ties_are_judged_over_both_processes(launched):
     first, second = (rank["ties"] for rank in launched[1])
     assert first == second
@@ -99,7 +105,7 @@ def test_one_process_writes(launched, run):
         for trained in (folder / "run", run)
     ]
     assert steps[0] == steps[1]
-    assert done.stdout.count("Single samples after PPO") == 2  # once for each of the two runs
+    assert done.stdout.count("The verdict on model") == 2  # once for each of the two runs
 
 
 @pytest.mark.slow

@@ -261,6 +261,8 @@ class BaseTrainer(Trainer):
         finally:
             self.reward_guard.validating = False
             self.model.train(was_training)
+        if self.is_in_train:  # a judge may score each process differently, and all must stop at the same step
+            (measured,) = broadcast_object_list([measured])
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self.log(dict(metrics))
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
