@@ -99,7 +99,7 @@ def test_every_command_in_the_manual_parses():
             commands += [shlex.split(line)[1:] for line in command_lines(script) if line.startswith("visp ")]
     assert len(commands) > 40
     for command in commands:
-        parse([word.replace("$SOURCES", "--skip_bad_rows") for word in command])
+        parse([word.replace("$SOURCES", "--skip_bad_rows").replace("$seed", "1") for word in command])
 
 
 def test_every_flag_in_the_manual_exists():

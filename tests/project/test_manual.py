@@ -40,6 +40,7 @@ CANNOT_RUN = {
 }
 # The files that each example leaves, and something that it prints or that they hold.
 OUTCOMES = {
+    "docs/comparing.md": (["runs/study/ablations.tex", "runs/study/ablations.html"], "none − usual"),
     "docs/data.md": (["data/data.jsonl", "data/prepare.json"], "a gorgeous weekend"),
     "docs/evaluation.md": (["report/report.html", "report/report.json"], "Variety"),
     "docs/generate.md": ([], r"(Candidate\(.*){10}"),
@@ -84,6 +85,7 @@ SHORTENED = {
     "generate": MACHINE,
     "score": MACHINE,
 }
+SHORTENED["ablations"] = f"{SHORTENED['train']} --seeds 1"
 
 
 def write_table(path, rows):
@@ -126,11 +128,15 @@ def belongings(tmp_path_factory):
     return folder
 
 
+def is_to_run(language, code):
+    return language in ("sh", "python") or re.match(r"# \S+\.yaml\n", code)
+
+
 def run_block(language, code, monkeypatch):
     if language == "sh":
         for line in command_lines(code):
             run_command(line, monkeypatch)
-    elif file := re.match(r"# (\S+\.py)\n", code):
+    elif file := re.match(r"# (\S+\.(py|yaml))\n", code):
         Path(file[1]).parent.mkdir(exist_ok=True)
         Path(file[1]).write_text(code)
     else:
@@ -236,7 +242,7 @@ def test_every_page_is_run_or_has_a_reason():
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_the_opening_example_runs(page, belongings, run, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
-    example = [(language, code) for language, code in opening_blocks(page) if language in ("sh", "python")]
+    example = [(language, code) for language, code in opening_blocks(page) if is_to_run(language, code)]
     assert example
     for name in ("demo", "best"):
         if any(f"runs/{name}" in code for _, code in example):

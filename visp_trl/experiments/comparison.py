@@ -21,8 +21,8 @@ from visp_trl.evaluation.glossary import DETECTOR, glossary, headline_metrics, w
 from visp_trl.evaluation.question import Question
 from visp_trl.evaluation.reward_metrics import REWARD_PREFIX, RewardMetrics
 from visp_trl.evaluation.scorers import NEED_A_REFERENCE, Scorers
-from visp_trl.evaluation.seeds import SeedDifference, difference_over_seeds, mean_over_seeds
 from visp_trl.evaluation.statistics import Interval, MetricStats, Values, defined
+from visp_trl.experiments.seeds import SeedDifference, difference_over_seeds, mean_over_seeds
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reports.independence import dependent_metrics
 from visp_trl.reports.scored_rows import ScoredRows

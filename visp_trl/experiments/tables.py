@@ -153,26 +153,33 @@ def markdown_text(text: str) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """The means as booktabs tables, each narrow enough for a page."""
-    lines, tables, count = mean_lines(comparison), [], len(comparison.columns)
+    """The means and then the differences, as booktabs tables."""
+    text = [r"% Needs \usepackage{booktabs}."]
+    text += _latex_tables(comparison, mean_lines(comparison), " ".join(notes(comparison)))
+    if differences := difference_lines(comparison):
+        text += _latex_tables(comparison, differences, "Differences between cases, ± half of their own 95% intervals.")
+    return "\n".join(text) + "\n"
+
+
+def _latex_tables(comparison: Comparison, lines: Sequence[Line], caption: str) -> Iterator[str]:
+    """The columns are spread evenly over as many tables as it takes to fit a page."""
+    count = len(comparison.columns)
     width = math.ceil(count / math.ceil(count / _LATEX_COLUMNS))
     for start in range(0, count, width):
         shown = slice(start, start + width)
         titles = [_latex_title(comparison.titles[metric]) for metric in comparison.columns[shown]]
-        caption = "Further metrics, as in the table before." if start else " ".join(notes(comparison))
-        tables += [
+        yield from [
             r"\begin{table*}[tp]",
             r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-            rf"\caption{{{_latex_text(caption)}}}",
             rf"\begin{{tabular}}{{lc{'l' * len(titles)}}}",
             r"\toprule",
             " & ".join(["Case", "Seeds", *titles]) + r" \\",
             *_latex_rows(lines, shown, len(titles) + 2, {_UNTRAINED, *comparison.parts}),
             r"\bottomrule",
             r"\end{tabular}",
+            rf"\caption{{{_latex_text('Further metrics, as in the table before.' if start else caption)}}}",
             r"\end{table*}",
         ]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *tables]) + "\n"
 
 
 def _latex_rows(lines: Sequence[Line], shown: slice, width: int, parts: Collection[str]) -> Iterator[str]:

@@ -6,8 +6,8 @@ from scipy import stats
 
 from visp_trl.evaluation.diversity import variety, variety_statistics
 from visp_trl.evaluation.overlap import overlap_metrics
-from visp_trl.evaluation.seeds import difference_over_seeds, mean_over_seeds
 from visp_trl.evaluation.statistics import MetricStats, mean
+from visp_trl.experiments.seeds import difference_over_seeds, mean_over_seeds
 
 
 def runs(table, first_seed=0):
