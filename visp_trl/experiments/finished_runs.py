@@ -34,7 +34,7 @@ from visp_trl.scoring.fingerprints import CODE_OF
 from visp_trl.scoring.loading import load_specs
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.specs import option_names, parse_specs, unique_names
-from visp_trl.scoring.weighted_sum import WeightedSum
+from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.loading import flatten, load_settings
 from visp_trl.settings.reward_options import refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
@@ -210,8 +210,8 @@ def _rewards(
     options = evaluation.settings.reward_options
     named = parse_specs(specs, options)
     refuse_unknown_rewards(options, option_names(named, judge=evaluation.settings.judge))
-    loaded, seen = [], {spec.source for spec in named if not spec.trains} | {spec.name for spec in named if spec.plugin}
-    notes, unloaded = [], []
+    seen = {spec.source for spec in named if not spec.trains} | {spec.name for spec in named if spec.plugin}
+    loaded, notes, unloaded = list[WeightedReward](), list[str](), list[str]()
     for run in runs:
         recipe = run_record.read_record(run.folder).get("recipe") or {} if run.settings else {}
         functions = {name.partition(", in `")[0] for name in recipe if name.startswith(_RECIPE_REWARD)}

@@ -68,7 +68,7 @@ class Recipe:
 
     def rehearse(self, settings: Settings, extracts_all: bool) -> Observed:
         """Run it up to its first stage, with every check of `open_run`. Nothing is trained or written."""
-        observed, passed, at_opening = Observed(), deepcopy(flatten(settings)), {}
+        observed, passed, at_opening = Observed(), deepcopy(flatten(settings)), dict[str, Any]()
 
         def hear(step: str, run: Run, **given: Any) -> None:
             if step == "open":
