@@ -83,5 +83,6 @@ class ImageTokens:
         is_tiled = getattr(self.processor.image_processor, "do_image_splitting", False)
         one_tile = {"do_image_splitting": False} if is_tiled else {}
         opening = self.preprocess(Image.new("RGB", _BLANK_SIZE), **one_tile)["opening"]
-        indices = (opening == opening.mode().values).nonzero()  # the token that is repeated for each patch
+        tokens, lengths = opening.unique_consecutive(return_counts=True)
+        indices = (opening == tokens[lengths.argmax()]).nonzero()  # the token that is repeated for each patch
         return opening[: indices.min()].tolist(), opening[indices.max() + 1 :].tolist()
