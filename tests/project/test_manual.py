@@ -226,7 +226,10 @@ def test_a_large_model_teaches_a_small_one_as_its_page_says(belongings, tmp_path
             script = script.replace(f"${name}", value)
         teaching, *others = (line for line in command_lines(script) if line.startswith("visp "))
         main(shlex.split(teaching)[1:])
+        shortened = SHORTENED["train"]
         for command in others:
+            rl_steps = f" --ppo_max_steps {int('--sft_model' in command)}"
+            monkeypatch.setitem(SHORTENED, "train", shortened + rl_steps)
             run_command(command.replace("--k 8", "--k 3"), monkeypatch)
     assert len(read_lines("taught.jsonl")) == 4 * 16
     assert "examples of its maker's table" in Path("runs/student/model/README.md").read_text()
