@@ -65,7 +65,11 @@ class LengthFit(RuleReward):
 
 
 class Variety(RuleReward):
-    """Minus two shares: of its word pairs that a completion repeats, and of other examples with its top phrase."""
+    """Penalises repetition, within a completion and across the batch.
+
+    The score is minus the sum of two shares: that of the completion's word pairs which are repeats, and that of the
+    batch's other examples which use its commonest three-word phrase.
+    """
 
     kind = "variety"
     groups_by_image = True
