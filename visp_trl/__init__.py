@@ -1,4 +1,8 @@
-"""Teach a model to write about images, with SFT and then RL, on top of TRL.
+"""Train vision-language models with SFT and then RL, on top of TRL.
+
+- The ViSP paper's recipe teaches a model to comment sarcastically on images: `train(load_settings("demo"))`.
+- TRL's trainers are faster when imported from here: `GRPOTrainer`, `RLOOTrainer` and `DPOTrainer`.
+- SFT then RL works for any task, with your own model, data and rewards: `train`, or `run_recipe` to change its steps.
 
 The names in `__all__` are the public interface. They load on first use, so importing the package is instant.
 """

@@ -108,7 +108,7 @@ def rating_sheet_flags(parser: ArgumentParser) -> None:
 
 
 def rating_sheet(arguments: Namespace) -> None:
-    """Write a blinded sheet on which people rate comments."""
+    """Write a blinded sheet on which people rate completions."""
     data, toxicity_model = _evaluation_data(arguments), None if arguments.show_toxic else arguments.toxicity_model
     from visp_trl.reports.evaluate import make_rating_sheet
 

@@ -60,7 +60,7 @@ def ablations_flags(parser: ArgumentParser) -> None:
 
 
 def ablations(arguments: Namespace) -> None:
-    """Compare cases over seeds: your own, or those of the paper's Table 3."""
+    """Compare methods over seeds: your own, or those of the paper's Table 3."""
     vars(arguments).setdefault("output_dir", Path("runs", f"{Path(arguments.config).stem}-ablations"))
     options = getattr(arguments, "recipe_class", None)
     given = given_flags(arguments, flat_fields() | option_fields(options))
@@ -92,7 +92,7 @@ def adversarial_flags(parser: ArgumentParser) -> None:
 
 
 def adversarial(arguments: Namespace) -> None:
-    """Train a run's detector and its policy against each other, in rounds."""
+    """Train a run's sarcasm detector and its policy against each other, in rounds."""
     quiet_libraries()
     from visp_trl.experiments.adversarial import round_settings, run_adversarial
 

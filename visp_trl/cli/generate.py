@@ -60,7 +60,7 @@ def generate_flags(parser: ArgumentParser) -> None:
 
 
 def generate(arguments: Namespace) -> None:
-    """Generate with a trained model, a stock one or a teacher."""
+    """Generate with a trained model, a stock one or one behind an endpoint."""
     (_generate_for_table if arguments.data else _generate_for_request)(arguments)
 
 

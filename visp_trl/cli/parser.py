@@ -1,7 +1,7 @@
 """The list of commands, and the parser made from it."""
 
 import argparse
-from argparse import ArgumentParser
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NoReturn
@@ -15,6 +15,15 @@ from visp_trl.cli.train_help import common_help
 from visp_trl.errors import UserError, did_you_mean
 from visp_trl.settings.trl_names import our_name_for
 
+_DESCRIPTION = """\
+Train vision-language models with SFT and then RL, on top of TRL.
+
+the ViSP paper's recipe, for sarcastic comments on images:
+  visp train --config demo
+TRL's GRPO, RLOO and DPO trainers made faster, in your own script:
+  from visp_trl import GRPOTrainer
+SFT then RL for any task, with your own data and reward:
+  visp train --config vlm --data chats.jsonl --reward my_reward.py"""
 # Each command's flags and its function, whose docstring is its summary in `--help`.
 _COMMANDS = {
     "train": (train.train_flags, train.train),
@@ -51,7 +60,7 @@ class _Parser(ArgumentParser):
 
 def parse(argv: list[str], recipe_flags: Mapping[str, FieldInfo] | None = None) -> argparse.Namespace:
     """Parse a command line. `run` in the result is the function of its command. `train` takes a recipe's flags too."""
-    parser = _Parser(prog="visp", description="Train and use a model that writes sarcastic comments on images.")
+    parser = _Parser(prog="visp", description=_DESCRIPTION, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (add_flags, run) in _COMMANDS.items():

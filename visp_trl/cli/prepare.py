@@ -34,7 +34,7 @@ def prepare_flags(parser: ArgumentParser) -> None:
 
 
 def prepare(arguments: Namespace) -> None:
-    """Turn a table of pictures, or the public sources, into training data."""
+    """Check and split a table, or rebuild the paper's data set."""
     from visp_trl.preparation.prepare import Preparation, prepare
 
     options = given_flags(arguments, [field.name for field in fields(Preparation)])

@@ -23,7 +23,7 @@ def train_flags(parser: ArgumentParser) -> None:
 
 
 def train(arguments: Namespace) -> None:
-    """Train DIP if it is a reward, then SFT, then PPO or another algorithm."""
+    """Train a model with SFT and then RL, and report on it."""
     settings = options.run_settings(arguments)
     options.quiet_libraries()
     from visp_trl.pipeline.train import check_without_recipe, dry_run, train
@@ -37,7 +37,7 @@ def train_dip_flags(parser: ArgumentParser) -> None:
 
 
 def train_dip(arguments: Namespace) -> None:
-    """Train the sarcasm detector alone."""
+    """Train DIP, the paper's sarcasm detector, alone."""
     settings = options.run_settings(arguments)
     if settings.reward_data is None and arguments.config not in _SYNTHETIC_PRESETS:
         raise UserError(
@@ -58,7 +58,7 @@ def train_reward_flags(parser: ArgumentParser) -> None:
 
 
 def train_reward(arguments: Namespace) -> None:
-    """Learn a reward from pairs or ratings."""
+    """Train a reward model on pairs or ratings."""
     if not (vars(arguments).get("data") and vars(arguments).get("output_dir")):
         raise UserError("`visp train-reward` needs --data, the pairs or ratings, and --output_dir for the reward.")
     settings = options.given_settings(arguments, RewardTrainingSettings)
@@ -84,7 +84,7 @@ def train_judge_flags(parser: ArgumentParser) -> None:
 
 
 def train_judge(arguments: Namespace) -> None:
-    """Train the independent judge."""
+    """Train an irony classifier as an independent judge."""
     device, precision = options.chosen_machine(arguments)
     from visp_trl.sarcasm.irony_judge import train_judge
 

@@ -14,8 +14,8 @@ USAGE = "%(prog)s [--config PRESET|FILE] [--data PATH] [--SETTING VALUE ...]"
 DRY_RUN = "Check the data, models and rewards, show the plan and one prompt, and train nothing."
 
 _EXAMPLES = """\
-Train a model that writes about pictures: a reward model if one is needed, SFT,
-then PPO or another algorithm. Run the same command again to go on with a run.
+Train a model with SFT and then RL, and its reward model if that is needed.
+Run the same command again to go on with a run.
 
 examples:
   visp train --config smoke       checks the installation, with no download
@@ -48,7 +48,7 @@ _COMMON = {
         "--policy_model NAME": "A vision-language model, in place of ViLT and BART.",
         "--sft_model DIR": "Start from this trained model, and skip SFT.",
         "--use_peft": "Train LoRA adapters.",
-        "--max_new_tokens N": "Tokens in the longest comment written.",
+        "--max_new_tokens N": "Tokens in the longest completion.",
     },
     "reward and algorithm": {
         "--reward SPEC[=WEIGHT]": "One or more of: dip, reader, a built-in, a .py file, or a model's folder or Hub id.",
@@ -57,11 +57,11 @@ _COMMON = {
         "--aux_loss FILE[=WEIGHT]": "A file that defines loss(rollout, outputs).",
     },
     "length and speed": {
-        "--sft_num_train_epochs X": "Passes over the comments. 0 skips SFT.",
+        "--sft_num_train_epochs X": "Passes over the training data. 0 skips SFT.",
         "--sft_learning_rate X": "SFT's peak rate.",
-        "--ppo_max_steps N": "Steps of the second stage. 0 skips it.",
+        "--ppo_max_steps N": "Steps of the RL stage. 0 skips it.",
         "--ppo_learning_rate X": "Its peak rate.",
-        "--ppo_k N": "Comments sampled for each prompt.",
+        "--ppo_k N": "Completions sampled for each prompt.",
         "--ppo_kl_coef X": "The price of moving away from the starting model.",
         "--ppo_per_device_train_batch_size N": "Prompts in a micro-batch.",
         "--ppo_save_steps N": "Steps between checkpoints.",
