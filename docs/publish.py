@@ -1,6 +1,6 @@
 """Make a page of docs/ for each file in docs/templates/, from the JSON files in docs/results/.
 
-`python docs/publish.py cpu=runs/cpu/report.json` first records that file as docs/results/cpu.json. Only the figures
+`python docs/publish.py vlm=runs/vlm/report.json` first records that file as docs/results/vlm.json. Only the figures
 that a template reads are kept, so write the template first, and record the file again to show more of it.
 """
 
@@ -61,12 +61,6 @@ def _what_was_read(value: Any) -> Any:
     return value.what_was_read() if isinstance(value, Watched) else value
 
 
-def verdict(gain: Mapping[str, Any]) -> str:
-    """Judge the claim that a difference is positive, by its confidence interval."""
-    low, high = gain["interval"]
-    return "held" if low > 0 else "failed" if high < 0 else "within noise"
-
-
 def with_interval(gain: Mapping[str, Any], digits: int = 1) -> str:
     """Format a difference as `+1.2 (+0.3 to +2.0)`."""
     low, high = gain["interval"]
@@ -93,7 +87,7 @@ def render(sources: Mapping[str, str], figures: Mapping[str, Any]) -> tuple[dict
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"f": format, "with_interval": with_interval, "cells": cells}
     watched = {name: Watched(record) for name, record in figures.items()}
-    pages = {name: environment.from_string(text).render(watched, verdict=verdict) for name, text in sources.items()}
+    pages = {name: environment.from_string(text).render(watched) for name, text in sources.items()}
     return pages, {name: record.what_was_read() for name, record in watched.items()}
 
 

@@ -12,7 +12,7 @@ from jinja2 import Environment
 from jinja2.nodes import Name
 from layers import LAYERS
 from manual import PAGES, blocks, command_lines, text_of
-from publish import public, recorded, render, templates, verdict
+from publish import public, recorded, render, templates
 
 import visp_trl
 from visp_trl.cli.parser import _COMMANDS, _Parser, parse
@@ -26,7 +26,7 @@ OTHERS_FLAGS |= {"--device", "--outtype", "--outfile", "--mmproj", "--force"}
 
 def test_the_pages_are_current():
     pages, _ = render(templates(), recorded())
-    assert set(pages) == {"results.md", "tuning.md", "performance.md"}
+    assert set(pages) == {"results.md", "performance.md"}
     for name, page in pages.items():
         assert text_of(f"docs/{name}") == page, "run python docs/publish.py"
 
@@ -36,9 +36,7 @@ def test_the_records_are_small_and_hold_only_what_is_shown():
     sources, records = templates(), recorded()
     _, shown = render(sources, records)
     assert [name for name in records if not shown[name]] == [], "no page shows these files"
-    reports = {
-        node.name for page in ("results.md", "tuning.md") for node in Environment().parse(sources[page]).find_all(Name)
-    }
+    reports = {node.name for node in Environment().parse(sources["results.md"]).find_all(Name)}
     assert [name for name in reports & records.keys() if shown[name] != records[name]] == [], "record these again"
 
 
@@ -59,14 +57,6 @@ def test_a_record_keeps_what_a_template_reads(tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         publish.main([f"unused={source}"])
     assert recorded() == {"run": kept}
-
-
-@pytest.mark.parametrize(
-    ("interval", "expected"),
-    [((0.1, 2), "held"), ((-0.1, 2), "within noise"), ((0, 0), "within noise"), ((-2, -0.1), "failed")],
-)
-def test_a_claim_holds_only_if_its_interval_is_above_zero(interval, expected):
-    assert verdict({"interval": interval}) == expected
 
 
 def test_a_record_holds_no_post_and_no_local_folder():

@@ -55,7 +55,7 @@ OUTCOMES = {
     "docs/sarcasm.md": (["runs/photos/reward/result.json", "runs/photos/report.html"], "The reader learnt from"),
     "docs/sharing.md": ([], r"\w"),
     "docs/training.md": (["runs/best/report.html"], "Next: +visp generate"),
-    "docs/tuning.md": (["runs/no_coverage/metrics.jsonl", "runs/no_coverage/report.html"], "reward/variety"),
+    "docs/tuning.md": (["runs/longer/metrics.jsonl", "runs/longer/report.html"], "loss/grpo"),
     "docs/vlm.md": (["runs/vlm/model/generation_config.json", "runs/vlm/report.html"], "Next: +visp generate"),
     "rewards/README.md": (["runs/brief/metrics.jsonl", "runs/brief/report.html"], "reward/brief"),
 }

@@ -1,4 +1,4 @@
-# The best settings that we have measured on real data, for two cores. docs/tuning.md has the evidence for each.
+# The paper's architecture with tuned settings, for two cores. docs/tuning.md gives the reason for each.
 image_encoder: google/vit-base-patch32-224-in21k
 freeze_image_encoder: true
 default_ocr_extractor: rapidocr
