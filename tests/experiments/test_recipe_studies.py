@@ -191,3 +191,12 @@ def test_a_recipe_that_cannot_be_compared_is_refused_before_training(refused, po
     (tmp_path / "recipe.py").write_text(RECIPE.replace(*edit))
     assert message in refused(*command)
     assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.slow
+def test_a_task_of_ones_own_goes_without_the_ranker_of_the_preset(visp, tmp_path):
+    rows = [{"prompt": f"Say {at}.", "split": "test" if at < 2 else "train"} for at in range(8)]
+    (tmp_path / "cases.yaml").write_text("p: {grid: {ppo_k: [2, 3]}}")
+    command = ["ablations", "--config", "vlm", "--policy_model", "tiny:llama", "--reward", "variety", "--use_cpu"]
+    command += ["--data", write_lines(tmp_path / "data.jsonl", rows), "--cases_file", tmp_path / "cases.yaml"]
+    assert "2 of 2 runs" in visp(*command, "--output_dir", tmp_path / "study", "--dry_run").out

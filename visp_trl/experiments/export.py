@@ -19,7 +19,8 @@ from visp_trl.trainers.checkpoints import flush
 def export_case(study: Study, comparison: Comparison, key: Key, seed: int, folder: Path) -> None:
     """Write the case's policy of one seed into `folder`, with the decoding and the ranker that it was scored with."""
     changes = comparison.cases[key[0]][key[1]]
-    stage, settings = study.policy_folder(changes, seed), study.plan.case(study.plan.in_effect(changes), seed=seed)
+    stage, plan = study.policy_folder(changes, seed), study.plan
+    settings = plan.fitted(plan.case(plan.in_effect(changes), seed=seed))
     processor, ranker = study.inference(stage, changes)
     with atomic(folder) as scratch:
         export_policy(stage, scratch, processor, settings.lora_export == "adapter")

@@ -69,7 +69,9 @@ class Plan:
         if brings_rewards and "reward" not in fitted.model_fields_set and self.task.name != DEFAULT_TASK:
             fitted = fitted.model_copy(update={"reward": list(self.task.default_rewards)})  # and no detector
         fitted = task.fitted_to(self.rows, fitted, self.task)
-        self.settings = settings.model_copy(update={"sft": fitted.sft, "reward": fitted.reward})
+        self.settings = settings.model_copy(
+            update={name: getattr(fitted, name) for name in ("sft", "reward", "ranker")}
+        )
         self.base = flatten(self.settings)
         self.splits = by_split(self.rows, settings.seed)
         if not self.splits[settings.report_split]:
@@ -108,6 +110,10 @@ class Plan:
         names = option_names(parse_specs(settings.reward), parse_specs(settings.ranker), judge=settings.judge)
         settings.reward_options = {name: options for name, options in settings.reward_options.items() if name in names}
         return settings
+
+    def fitted(self, settings: Settings) -> Settings:
+        """A case's settings with the prompt and the data that its runs take from the task and the table."""
+        return task.with_table_prompts(self.rows, *task.with_task(settings))[0]
 
     def runs(self, changes: Changes) -> list[StageRun]:
         """The case's SFT run and its RL run, without any that it skips."""
@@ -183,8 +189,7 @@ class Plan:
             for case in cases
         }
         for case in by_build.values():
-            fitted = task.with_table_prompts(self.rows, *task.with_task(case))[0]
-            usable_ranker(mixes[tuple(case.ranker)], starting_policy(fitted)[1], self.rows, is_named=True)
+            usable_ranker(mixes[tuple(case.ranker)], starting_policy(self.fitted(case))[1], self.rows, is_named=True)
         for case in cases:
             load_losses(case.aux_loss, case.algorithm)
             Decoding.of(case).check_controls(case.controls)
