@@ -38,7 +38,7 @@ CANNOT_RUN = {
     "docs/method.md": "it has no example; test_docs.py checks the functions that it names",
     "docs/families.md": "it has no example: its steps add code, and end in test_vlm.py or test_contract.py",
 }
-# The files that each example leaves, and something that it prints or that they hold.
+# The files that each example leaves, and something that it prints or that they hold. `#` names a section.
 OUTCOMES = {
     "docs/comparing.md": (["runs/study/ablations.tex", "runs/study/ablations.html"], "none − usual"),
     "docs/data.md": (["data/data.jsonl", "data/prepare.json"], "a gorgeous weekend"),
@@ -48,16 +48,19 @@ OUTCOMES = {
     "docs/learnt_rewards.md": (["my_reward/report.json"], r'"score": -?\d'),
     "docs/llm_judge.md": ([], '"score": '),
     "docs/new_method.md": (["runs/smoke/metrics.jsonl"], "loss/unlikely"),
-    "docs/own_task.md": (["runs/describe/metrics.jsonl", "described.jsonl"], "loss/grpo"),
+    "docs/own_task.md": (["runs/questions/report.json"], r'(?s)"answers": .*"reward/exact"'),
     "docs/page.md": ([], "Open http://127.0.0.1"),
     "docs/python.md": (["runs/smoke/metrics.jsonl", "runs/smoke/report.html"], "reward/brevity"),
     "docs/reproduce.md": (["runs/paper/report.html"], "Next: +visp generate"),
     "docs/sarcasm.md": (["runs/photos/reward/result.json", "runs/photos/report.html"], "The reader learnt from"),
     "docs/sharing.md": ([], r"\w"),
-    "docs/training.md": (["runs/best/report.html"], "Next: +visp generate"),
+    "docs/training.md": (["runs/vlm/report.html"], "Next: +visp generate"),
     "docs/tuning.md": (["runs/longer/metrics.jsonl", "runs/longer/report.html"], "loss/grpo"),
     "docs/vlm.md": (["runs/vlm/model/generation_config.json", "runs/vlm/report.html"], "Next: +visp generate"),
     "rewards/README.md": (["runs/brief/metrics.jsonl", "runs/brief/report.html"], "reward/brief"),
+    "docs/own_task.md#JSON to extract": (["runs/receipts/report.json"], r'(?s)"answers": .*"reward/fields"'),
+    "docs/own_task.md#Photos alone": (["runs/describe/metrics.jsonl", "described.jsonl"], "loss/grpo"),
+    "docs/training.md#Presets": (["runs/best/report.html"], "Next: +visp generate"),
 }
 # A name that starts in a local folder is a path, so the pages' and the presets' own names find these.
 TINY = {
@@ -115,6 +118,9 @@ def belongings(tmp_path_factory):
     write_table(folder / "posts.csv", posts)
     write_lines(folder / "m2sag/data.jsonl", posts)
     Image.open(posts[0]["image"]).save(folder / "photo.jpg")
+    images = [{name: post[name] for name in ("split", "image")} for post in posts]
+    write_table(folder / "questions.csv", [row | {"prompt": "What is it?", "completion": "a notice"} for row in images])
+    write_table(folder / "receipts.csv", [row | {"date": "2024-01-02", "total": "2.50"} for row in images])
 
     labelled = read_lines(demo / "labelled.jsonl")[-32:]
     for row in labelled:
@@ -130,6 +136,15 @@ def belongings(tmp_path_factory):
 
 def is_to_run(language, code):
     return language in ("sh", "python") or re.match(r"# \S+\.yaml\n", code)
+
+
+def blocks_of(place):
+    """A page's opening blocks, or a section's, after the files that the opening makes."""
+    page, _, heading = place.partition("#")
+    if not heading:
+        return opening_blocks(page)
+    section = text_of(page).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return [block for block in opening_blocks(page) if block[0] != "sh"] + blocks(section)
 
 
 def run_block(language, code, monkeypatch):
@@ -238,14 +253,14 @@ def test_a_large_model_teaches_a_small_one_as_its_page_says(belongings, tmp_path
 
 
 def test_every_page_is_run_or_has_a_reason():
-    assert sorted([*OUTCOMES, *CANNOT_RUN]) == sorted(PAGES)
+    assert sorted([*(page for page in OUTCOMES if "#" not in page), *CANNOT_RUN]) == sorted(PAGES)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_the_opening_example_runs(page, belongings, run, tmp_path, monkeypatch, request):
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "work"))
-    example = [(language, code) for language, code in opening_blocks(page) if is_to_run(language, code)]
+    example = [(language, code) for language, code in blocks_of(page) if is_to_run(language, code)]
     assert example
     for name in ("demo", "best"):
         if any(f"runs/{name}" in code for _, code in example):

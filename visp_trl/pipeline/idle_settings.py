@@ -103,7 +103,11 @@ def idle_in_detector_alone(settings: Settings) -> Iterator[Idle]:
 
 
 def refuse_idle(asked: Settings, *runs: tuple[Settings, Iterable[Idle]]) -> None:
-    """Refuse each setting that the user gave and that is idle in all of the `runs` that `asked` leads to."""
+    """Refuse each setting that the user gave and that is idle in all of the `runs` that `asked` leads to.
+
+    These pass: the settings of a stage that the user left out, a file's line that a flag makes idle, a value that
+    `--sft_model` or the resumed run already has, and the lines of a run's `config.yaml`, which lists every setting.
+    """
     found = [_idle_wishes(asked, settings, idle) for settings, idle in runs]
     if names := [name for name in found[0] if all(name in other for other in found)]:
         raise UserError("\n".join(f"--{name} would have no effect: {found[0][name]}, or drop it." for name in names))

@@ -63,7 +63,10 @@ def _train_stages(run: Run) -> None:
 
 
 def dry_run(asked: Settings, has_recipe: bool = False) -> None:
-    """Make every check of a run and print its plan, without training or writing anything."""
+    """Make every check of a run and print its plan, without training or writing anything.
+
+    Only one image goes through the OCR tool and the other extractors, and the Hub is not asked about an upload.
+    """
     with RunSetup(asked, uploads=False) as setup:  # opening an upload would create its repository
         inputs, _ = setup.checked_inputs(extracts_all=False)
         for stage in () if has_recipe else ("sft", "ppo"):  # a recipe may bring further rewards
