@@ -18,7 +18,8 @@ import visp_trl
 from visp_trl.cli.parser import _COMMANDS, _Parser, parse
 from visp_trl.settings.loading import presets
 
-EVERY_PAGE = [*PAGES, "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "examples/alt_text/README.md"]
+EXAMPLES = [f"examples/{name}/README.md" for name in ("alt_text", "new_method", "receipts")]
+EVERY_PAGE = [*PAGES, "README.md", "CHANGELOG.md", "CONTRIBUTING.md", *EXAMPLES]
 # These belong to pip, accelerate, make, the benchmarks and other engines.
 OTHERS_FLAGS = {"--force-reinstall", "--no-deps", "--config_file", "--num_processes", "--quick", "--minutes"}
 OTHERS_FLAGS |= {"--device", "--outtype", "--outfile", "--mmproj", "--force"}
