@@ -62,7 +62,8 @@ def test_a_dry_run_reads_one_picture_and_writes_nothing(train, posts, tmp_path, 
     flags += ["--push_to_hub", "--hub_model_id", "me/mugs"]
     plan = train(*SMOKE[1:], *flags, "--output_dir", tmp_path / "runs/dry", "--dry_run")
     assert "\nSell the mug: SALE\n" in plan and read == [posts[0]["image"]]
-    assert re.search(r"SFT: +6 steps of 4 posts", plan) and re.search(r"GRPO: +4 steps of 4 posts, 3 comments", plan)
+    assert re.search(r"SFT: +6 steps of 4 examples", plan)
+    assert re.search(r"GRPO: +4 steps of 4 examples, 3 completions", plan)
     assert "DIP" not in plan and [path.name for path in tmp_path.iterdir()] == ["t.jsonl"]
 
 

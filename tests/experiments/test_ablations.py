@@ -113,7 +113,7 @@ def test_no_case_is_ranked_with_the_answer_key(visp, refused, posts, tmp_path):
     ]
     command += ["--data", write_lines(tmp_path / "data.jsonl", rows), "--output_dir", tmp_path / "study"]
     (tmp_path / "cases.yaml").write_text(json.dumps({"k": {"one": {"k": 1}, "named": {"ranker": [str(key)]}}}))
-    assert "cannot rank comments" in refused(*command) and not (tmp_path / "study").exists()
+    assert "cannot rank completions" in refused(*command) and not (tmp_path / "study").exists()
     (tmp_path / "cases.yaml").write_text("k: {one: {k: 1}, five: {}}")
     visp(*command)
     single, five = map(read_lines, (tmp_path / "study/seed-42/sft").glob("predictions-*"))

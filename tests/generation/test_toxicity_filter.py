@@ -143,7 +143,7 @@ def test_a_table_and_what_reads_it(model, toxic, posts, writes, visp, tmp_path):
     scored = ["--data", table, "--split", "all", "--output_dir"]
     for command in (["rating-sheet"], ["evaluate", *FAST, "toxicity"]):
         log = visp(*command, "--predictions", output, "--toxicity_model", toxic, *scored, tmp_path / command[0]).err
-        assert "withheld in 2 of the 2 rows" in log
+        assert "filtered in 2 of the 2 rows" in log
 
     writes(*TOXIC)
     visp("evaluate", "--model", model, "--score_learnt", *FAST, "--toxicity_model", toxic, *scored, tmp_path / "report")
@@ -203,7 +203,7 @@ def test_a_finished_model_follows_the_settings(run, toxic, tmp_path, caplog):
     assert load_filter(copy, CPU, "no").flags(MIXED) == [False, True, False]
     export(tmp_path, withhold_toxic=False)
     assert load_filter(copy, CPU, "no") is None and not (copy / FILTER_FOLDER).exists()
-    assert "no longer withholds" in caplog.text and "Nothing filters" in (copy / "README.md").read_text()
+    assert "no longer filters" in caplog.text and "Nothing filters" in (copy / "README.md").read_text()
 
 
 def test_a_run_that_starts_from_a_withholding_model_keeps_its_classifier(model, run, toxic, tmp_path):

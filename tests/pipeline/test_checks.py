@@ -20,7 +20,7 @@ from visp_trl.data.demo import demo_folder
         (["--data", "POSTS"], "--reward_data"),
         (["--data", "POSTS", "--columns", "text=comment"], "no `comment` column"),
         (["--reward", "dpi"], "There is no reward `dpi`"),
-        (["--ranker", "needs_text.py"], "cannot rank comments"),
+        (["--ranker", "needs_text.py"], "cannot rank completions"),
         (["--text_model", "nobody/bart"], "Cannot load the model `nobody/bart`"),
         (["--text_model", "tiny:bert"], "must be an encoder-decoder"),
         (["--image_encoder", "tiny:bart"], "must be a ViLT, a ViT or a SigLIP"),

@@ -151,7 +151,7 @@ def test_a_template_that_only_the_tokenizer_holds(base, posts, tmp_path):
     started(policy_model=base)[1].save_pretrained(tmp_path / "saved")
     assert T.AutoProcessor.from_pretrained(tmp_path / "saved").chat_template == template
     config.write_text(json.dumps(saved | {"chat_template": "{{ 'User: ' + messages[0].content }}"}))
-    with pytest.raises(UserError, match="cannot take a picture"):
+    with pytest.raises(UserError, match="cannot take an image"):
         started(policy_model=base)
 
 

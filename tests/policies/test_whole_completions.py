@@ -31,7 +31,7 @@ def test_the_longest_comment_that_fits_is_read_and_a_longer_one_is_refused_by_ro
     labels = processor.completion_labels([rows[0]["text"]])
     assert labels.shape[1] == room > 256 and policy(labels=labels, **processor(rows[:1])).loss.isfinite()
     with pytest.raises(
-        UserError, match=rf"model:\n  post long: `others` has 60\d tokens, and there is room for {room}\n"
+        UserError, match=rf"model:\n  row long: `others` has 60\d tokens, and there is room for {room}\n"
     ):
         processor.check_completions(rows, ("text", "others"))
 
@@ -43,5 +43,5 @@ def test_a_scorer_tells_comments_apart_by_their_last_word(posts, tmp_path):
     scorer = VLMRewardModel.from_pretrained(tmp_path, torch.device("cpu"), "no")
     lovely, awful = scorer([posts[0] | {"text": OPENING + word} for word in ("lovely", "awful")]).tolist()
     assert abs(lovely - awful) > 1e-3
-    with pytest.raises(UserError, match="post long: `text` has"):
+    with pytest.raises(UserError, match="row long: `text` has"):
         scorer([posts[0] | {"id": "long", "text": "a " * 600}])

@@ -86,7 +86,7 @@ def test_tokenisation_is_undone(published, natural):
 
 
 def test_m2sag_is_rebuilt_with_its_funnel(visp, refused, sources, tmp_path):
-    assert "1 of 52 posts have no image" in refused(*sources)
+    assert "1 of 52 rows have no image" in refused(*sources)
     printed = visp(*sources, "--skip_bad_rows").out
     rows, report = outputs(tmp_path)
     assert [step["total"] for step in report["funnel"].values()] == [54, 53, 52, 51, 51, 31]
@@ -111,7 +111,7 @@ def test_the_papers_split_leaks_and_says_so(visp, sources, tmp_path):
     trained = {row["image"] for row in rows if row["split"] == "train"}
     leaked = sum(row["image"] in trained for row in rows if row["split"] == "test")
     assert leaked > 0
-    assert f"Of 5 test posts, {leaked} have a training post's text" in printed
+    assert f"Of 5 test rows, {leaked} have a training row's text" in printed
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def test_the_dip_filter_moves_no_post_and_the_recipe_trains_on_the_result(visp, 
     after = {row["id"]: row["split"] for row in outputs(tmp_path)[0]}
     assert after == {line["id"]: before[line["id"]] for line in scores if line["score"] >= threshold}
     flags = ["--data", tmp_path / "out", *NO_CONTEXT, "--reward", run / "reward", "--output_dir", tmp_path / "run"]
-    assert f"Posts: {list(after.values()).count('train')} train" in visp(*SMOKE, *flags).err
+    assert f"Examples: {list(after.values()).count('train')} train" in visp(*SMOKE, *flags).err
 
 
 def test_near_identical_images_and_equal_texts_share_a_split(visp, table, tmp_path):
@@ -144,8 +144,8 @@ def test_near_identical_images_and_equal_texts_share_a_split(visp, table, tmp_pa
 def test_id_lists_set_the_split_and_the_training_copies_go(visp, refused, table, tmp_path):
     (ids := tmp_path / "test.txt").write_text("p0\r\n\r\n p10 \np40\n")
     printed = visp(*table, "--test_ids", ids).out
-    assert "Of 3 test posts, 0 have a training post's text and 0 its picture" in printed
-    assert "13 training posts had a held-out post's text or picture" in printed
+    assert "Of 3 test rows, 0 have a training row's text and 0 its image" in printed
+    assert "13 training rows had a held-out row's text or image" in printed
     gone = {f"p{index}" for index in range(60)} - {row["id"] for row in outputs(tmp_path)[0]}
     assert gone == {f"p{index}" for index in (*range(1, 10), *range(11, 15))}
     assert len(read_lines(tmp_path / "out/dropped.jsonl")) == 13

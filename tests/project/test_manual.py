@@ -44,7 +44,7 @@ OUTCOMES = {
     "docs/data.md": (["data/data.jsonl", "data/prepare.json"], "a gorgeous weekend"),
     "docs/evaluation.md": (["report/report.html", "report/report.json"], "Variety"),
     "docs/generate.md": ([], r"(Candidate\(.*){10}"),
-    "docs/leaks.md": (["checked/data.jsonl"], "Of 2 test posts, 0 have a training post's text"),
+    "docs/leaks.md": (["checked/data.jsonl"], "Of 2 test rows, 0 have a training row's text"),
     "docs/learnt_rewards.md": (["my_reward/report.json"], r'"score": -?\d'),
     "docs/llm_judge.md": ([], '"score": '),
     "docs/new_method.md": (["runs/smoke/metrics.jsonl"], "loss/unlikely"),

@@ -95,7 +95,7 @@ def test_scored_samples_find_their_posts_by_id(posts, tmp_path, total):
     assert judgements_in(samples, posts=table)[0].example["image"] == posts[1]["image"]
     with pytest.raises(UserError, match="--posts"):
         pairs_of(samples)
-    with pytest.raises(UserError, match="has no post with the id"):
+    with pytest.raises(UserError, match="has no row with the id"):
         pairs_of(samples, posts=str(write_lines(tmp_path / "other.jsonl", posts[:1])))
 
 
@@ -128,7 +128,7 @@ def test_a_text_stays_on_one_side_and_a_tables_split_is_followed(tmp_path, caplo
     assert drawn[::2] == drawn[1::2] and drawn.count("validation") == 12
     rows = [row | {"split": "test" if n < 3 else "train"} for n, row in enumerate(rows)]
     assert splits() == ["test"] * 3 + ["train"] * 56
-    assert "2 training comments are left out" in caplog.text
+    assert "2 training completions are left out" in caplog.text
 
 
 def test_a_picture_stays_on_one_side(posts, tmp_path):
@@ -192,7 +192,7 @@ def test_a_short_answer_to_another_prompt_is_no_leak_and_losing_most_pairs_is_re
     rows = [{"chosen": "red", "rejected": "3", "split": split} for split in ("train", "train", "test")]
     asked = [row | {"prompt": f"Question {at}?"} for at, row in enumerate(rows)]
     assert sides(write_lines(tmp_path / "asked.jsonl", asked)) == ["train", "train", "test"]
-    with pytest.raises(UserError, match="4 of the 4 training comments would be left out"):
+    with pytest.raises(UserError, match="4 of the 4 training completions would be left out"):
         sides(write_lines(tmp_path / "same.jsonl", rows))
 
 

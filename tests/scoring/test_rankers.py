@@ -69,7 +69,7 @@ def test_a_plugin_that_reads_another_column_does_not_rank(asking, rows, tmp_path
     mix = load_rewards([plugin(tmp_path, parameters, cells)])
     assert len(usable_ranker(mix, asking, rows, is_named=False).rewards) == (column is None)
     if column:
-        with pytest.raises(UserError, match=f"`mine` cannot rank comments: it reads `{column}`"):
+        with pytest.raises(UserError, match=f"`mine` cannot rank completions: it reads `{column}`"):
             usable_ranker(mix, asking, rows, is_named=True)
 
 
@@ -97,7 +97,7 @@ def test_a_ranker_of_format_1_that_needs_more_asks_for_nothing(asking, tmp_path)
         assert [reward.name for reward in load_ranker(tmp_path, specs, CPU, "no", processor=asking).rewards] == [
             "variety"
         ]
-    with pytest.raises(UserError, match="`coverage` cannot rank comments: it reads `target`"):
+    with pytest.raises(UserError, match="`coverage` cannot rank completions: it reads `target`"):
         load_ranker(tmp_path, ["coverage"], CPU, "no", processor=asking)
 
 
@@ -111,7 +111,7 @@ def test_a_run_on_an_answer_key_predicts_what_generate_writes_with_no_flag(visp,
     rows = [{"image": post["image"], "answer": "12", "split": to} for post, to in zip(posts, splits, strict=False)]
     data, run, key = write_lines(tmp_path / "posts.jsonl", rows), tmp_path / "run", tmp_path / "key.py"
     train = [*SMOKE, "--data", data, "--prompt_template", "Count.", "--reward", key, "--ppo_max_steps", 1, "--seed", 3]
-    assert "`key` cannot rank comments: it reads `answer`" in refused(*train, "--output_dir", run, "--ranker", key)
+    assert "`key` cannot rank completions: it reads `answer`" in refused(*train, "--output_dir", run, "--ranker", key)
     visp(*train, "--output_dir", run)
     assert read_json(run / "model/ranker.json")["rewards"] == []
 

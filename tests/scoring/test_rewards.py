@@ -53,14 +53,14 @@ def test_rewards_mix_by_weight_and_none_does_not_apply(posts):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda completions, **_: [0, math.nan], "returned nan for the completion 'bad' of post board-0"),
+        (lambda completions, **_: [0, math.nan], "returned nan for the completion 'bad' of row board-0"),
         (lambda completions, **_: [0, "high"], "returned 'high' for the completion 'bad'"),
         (lambda completions, **_: [0], "returned 1 scores for 2 completions"),
         (lambda completions, **_: [0, torch.ones(2)], r"returned tensor\(\[1., 1.\]\) for the completion 'bad'"),
         (lambda completions, **_: 0.5, "returned 0.5 for 2 completions"),
         (
             lambda completions, **_: [1 / (text != "bad") for text in completions],
-            "ZeroDivisionError.*'bad' of post board-0",
+            "ZeroDivisionError.*'bad' of row board-0",
         ),
         (lambda completions: [0, 0], r"TypeError.*\*\*kwargs"),
     ],

@@ -169,7 +169,7 @@ def test_dpo_learns_a_tables_pairs_with_no_reward(tmp_path, posts):
     trainer.train()
     assert logged(trainer, "loss")[0] == approx(math.log(2)) and logged(trainer, "loss")[-1] < 0.4
     assert logged(trainer, "pair_accuracy")[-1] == 1
-    with pytest.raises(UserError, match=f"Post {posts[5]['id']} lacks `chosen`"):
+    with pytest.raises(UserError, match=f"Row {posts[5]['id']} lacks `chosen`"):
         ppo_trainer(tmp_path, [*rows, posts[5]], None, algorithm="dpo")
     with pytest.raises(UserError, match="2 or more"):
         ppo_trainer(tmp_path, posts, length_reward, algorithm="grpo", k=1)

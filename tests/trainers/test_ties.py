@@ -72,7 +72,7 @@ def test_tied_rewards_move_no_weight(tmp_path, posts, caplog, options):
     trainer.train()
     assert_close(trainer.model.state_dict(), before, atol=0, rtol=0)
     assert logged(trainer, "tied_prompts") == [1, 1]
-    assert "No reward told two comments apart" in caplog.text
+    assert "No reward told two completions apart" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"k": 7}, {"k": 1}, {"k": 7, "algorithm": "grpo"}], ids=str)
@@ -90,10 +90,10 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
     ("reward", "options", "reason"),
     [
         (cycling(0.0), {"max_steps": 1}, "1 rollout.*was 0 throughout"),
-        (cycling(None), {"max_steps": 1}, "gave no comment a score"),
+        (cycling(None), {"max_steps": 1}, "gave no completion a score"),
         (cycling(0.9), {"max_steps": 5}, "5 rollout.*the same score"),
-        (cycling(1, 1, 1, 2, 2, 2), {"max_steps": 99, "tie_patience": 2}, "2 rollout.*a prompt's comments"),
-        (cycling(0.9), {"max_steps": 99, "tie_patience": 2, "k": 1}, "2 rollout.*a step's comments"),
+        (cycling(1, 1, 1, 2, 2, 2), {"max_steps": 99, "tie_patience": 2}, "2 rollout.*a prompt's completions"),
+        (cycling(0.9), {"max_steps": 99, "tie_patience": 2, "k": 1}, "2 rollout.*a step's completions"),
         (
             WeightedSum(
                 [
@@ -102,7 +102,7 @@ def test_a_tie_after_rewards_that_differed_has_no_advantage(tmp_path, posts, opt
                 ]
             ),
             {"max_steps": 1},
-            "`judge` gave no comment a score",
+            "`judge` gave no completion a score",
         ),
     ],
 )

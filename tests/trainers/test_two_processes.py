@@ -80,7 +80,7 @@ def test_ties_are_judged_over_both_processes(launched):
     first, second = (rank["ties"] for rank in launched[1])
     assert first == second
     assert (first["one tied"], first["k = 1"]) == ([0.5, 0.5], [0, 0])
-    assert "No reward told two comments apart in 1 rollout" in first["both tied"]
+    assert "No reward told two completions apart in 1 rollout" in first["both tied"]
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def evaluate_flags(parser: ArgumentParser) -> None:
     _add_evaluation_data(parser, needs_data=False)
     parser.add_argument("--overwrite", action="store_true", help="Replace a report that is there.")
     parser.add_argument("--detector", metavar="DIR|HUB_ID", help="For the DIP score. By default the model's own.")
-    parser.add_argument("--score_learnt", action="store_true", help="Also score the examples that a model has learnt.")
+    parser.add_argument("--score_learnt", action="store_true", help="Also score the examples that a model trained on.")
     fields = ReportSettings.model_fields
     add_settings(parser, {name: fields[name] for name in fields if name != "reward_options"})  # add_inference adds it
     add_settings(parser, {name: flat_fields()[name] for name in ("task", "completion_template")})
@@ -97,11 +97,11 @@ def _refuse_for_runs(arguments: Namespace) -> None:
 
 def rating_sheet_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--predictions", type=Path, nargs="+", required=True, metavar="FILE")
+    add("--predictions", type=Path, nargs="+", required=True, metavar="FILE", help="One for each system to rate.")
     _add_evaluation_data(parser)
-    add("--posts", type=whole_number, default=50, metavar="N", help="Posts to draw. (default: 50)")
-    add("--task", metavar="NAME", help="Says what raters mark. By default sarcasm; custom and chat have plain marks.")
-    meaning = "For files from a model that withholds. (default: %(default)s)"
+    add("--posts", type=whole_number, default=50, metavar="N", help="Examples to draw. (default: 50)")
+    add("--task", metavar="NAME", help="Sets the criteria: sarcasm's by default, general ones for custom and chat.")
+    meaning = "Filters the files of a model that has a toxicity filter. (default: %(default)s)"
     add("--toxicity_model", default=TOXICITY_MODEL, help=meaning)
     add_show_toxic(parser)
     add_table(parser)
@@ -151,6 +151,6 @@ def _add_evaluation_data(parser: ArgumentParser, needs_data: bool = True) -> Non
     add("--optional_target", action="store_true", help="Keep the rows whose target is blank.")
     meaning = "By default test; or all, for predictions on a table that has no split column."
     add("--split", choices=("train", "validation", "test", "all"), help=meaning)
-    add("--output_dir", type=Path, required=True, metavar="DIR")
+    add("--output_dir", type=Path, required=True, metavar="DIR", help="The folder to write to.")
     meaning = "Seeds every draw, and the split unless a model knows its own. (default: the model's, else 42)"
     add("--seed", type=seed_number, help=meaning)

@@ -27,7 +27,7 @@ def baselines(arguments: Namespace) -> None:
     from visp_trl.reports.summary import summary
 
     report = run_baseline(settings)
-    print(f"{report.posts} posts ({report.split}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
+    print(f"{report.posts} examples ({report.split}):\n{summary(report)}\nThe report is in {settings.output_dir}.")
 
 
 class _Recipe(Action):
@@ -85,7 +85,7 @@ def ablations(arguments: Namespace) -> None:
 def adversarial_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--start", type=Path, required=True, metavar="DIR", help="A finished run. Its settings are the defaults.")
-    add("--rounds", type=whole_number, default=2, metavar="N", help="(default: 2)")
+    add("--rounds", type=whole_number, default=2, metavar="N", help="Rounds of training. (default: 2)")
     meaning = "Comments that DIP sees in a round. (default: 1000)"
     add("--posts", type=whole_number, default=1000, metavar="N", help=meaning)
     add_settings(parser, flat_fields(), defaults=False)

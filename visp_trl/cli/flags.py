@@ -12,7 +12,7 @@ from visp_trl.settings.loading import flat_fields, presets
 from visp_trl.settings.schema import PARTS, InferenceSettings, Precision
 
 PROMPTING = ("prompt_template", "system_prompt", "max_image_tokens", "max_prompt_length", "max_new_tokens")
-_RANKING = "The model's plug-ins, or another ranker."
+_RANKING = "The rewards that rank completions: the model's own plug-ins, or others in place of its ranker."
 
 
 class _Once(Action):
@@ -63,7 +63,7 @@ def add_config(parser: ArgumentParser, default: str | None) -> None:
 
 def add_table(parser: ArgumentParser) -> None:
     """Add the flags for reading a table."""
-    add_list(parser, "--columns", "OURS=YOURS", help="Map column names.")
+    add_list(parser, "--columns", "OURS=YOURS", help="Your table's names for our columns.")
     meaning = "Leave out, and list, the rows that cannot be used."
     parser.add_argument("--skip_bad_rows", action="store_true", help=meaning)
     parser.add_argument("--fetch_images", action="store_true", help="Download the images that the table gives as URLs.")
@@ -120,7 +120,7 @@ def add_prompting(parser: ArgumentParser) -> None:
 
 
 def add_show_toxic(parser: ArgumentParser) -> None:
-    parser.add_argument("--show_toxic", action="store_true", help="Show the comments that the model would withhold.")
+    parser.add_argument("--show_toxic", action="store_true", help="Turn the model's toxicity filter off.")
 
 
 def add_reward_options(parser: ArgumentParser) -> None:

@@ -36,16 +36,16 @@ _LOCAL_SETTINGS = ("decoding", "top_k", "length", "strength", "max_image_tokens"
 def generate_flags(parser: ArgumentParser) -> None:
     meaning = f"A run's model, a stock one, or a teacher at --reward_options '{{{TEACHER}: {{url: URL}}}}'."
     parser.add_argument("--model", required=True, metavar=f"DIR|HUB_ID|{TEACHER}:MODEL", help=meaning)
-    add_list(parser, "--image", "FILE", help="One picture, or several.")
+    add_list(parser, "--image", "FILE", help="One image, or several.")
     asking = parser.add_mutually_exclusive_group()
     asking.add_argument("--prompt", metavar="TEXT", help="Fills the model's {prompt}, or else replaces its prompt.")
     asking.add_argument("--messages", metavar="JSON|FILE", help="The same, as a conversation.")
     parser.add_argument("--data", metavar="PATH", help="A table, or a folder of photos; give --output too.")
-    parser.add_argument("--target", metavar="TEXT", help="What the comment is about, if the model needs one.")
+    parser.add_argument("--target", metavar="TEXT", help="What the completion is about, if the model needs one.")
     meaning = "Fills {NAME} in the model's prompt template."
     parser.add_argument("--field", action="append", default=[], metavar="NAME=VALUE", help=meaning)
-    parser.add_argument("--ocr", metavar="TEXT", help="The picture's text, in place of reading it.")
-    parser.add_argument("--caption", metavar="TEXT", help="Its caption, in place of writing one.")
+    parser.add_argument("--ocr", metavar="TEXT", help="The text in the image, in place of running OCR.")
+    parser.add_argument("--caption", metavar="TEXT", help="Its caption, in place of generating one.")
     parser.add_argument("--objects", nargs="*", metavar="NAME", help="Its objects, in place of detecting them.")
     parser.add_argument("--split", choices=("train", "validation", "test"), help="Only these rows of --data.")
     parser.add_argument(
@@ -53,7 +53,7 @@ def generate_flags(parser: ArgumentParser) -> None:
     )
     add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="Give every candidate with its scores.")
-    parser.add_argument("--seed", type=seed_number, help="By default each call writes new comments.")
+    parser.add_argument("--seed", type=seed_number, help="Seeds the sampling. By default each call samples anew.")
     add_show_toxic(parser)
     add_prompting(parser)
     add_inference(parser)
@@ -106,7 +106,7 @@ def _read_messages(given: str) -> list[Any]:
 def _generate_for_table(arguments: Namespace) -> None:
     refuse_flags(arguments, _REQUEST_FLAGS, "is for one answer. With --data, give it as a column of the table.")
     if not arguments.output:
-        raise UserError("--data goes with --output, the file for the comments.")
+        raise UserError("--data goes with --output, the file for the completions.")
     if teacher := _teacher(arguments):
         options = given_flags(arguments, ["split", "overwrite"]) | table_options(arguments)
         teacher.write_table(arguments.data, arguments.output, **options)
@@ -127,7 +127,7 @@ def _teacher(arguments: Namespace) -> "Teacher | None":
     if not arguments.model.startswith(f"{TEACHER}:"):
         return None
     refuse_flags(arguments, ["reward", "json"], "has no effect on a teacher. Rate what it wrote with `visp score`.")
-    refuse_flags(arguments, ["show_toxic"], "has no effect: nothing that a teacher writes is withheld.")
+    refuse_flags(arguments, ["show_toxic"], "has no effect: a teacher's completions are never filtered.")
     precision = [] if arguments.mixed_precision == "auto" else ["mixed_precision"]
     if local := [*given_flags(arguments, _LOCAL_SETTINGS), *precision]:
         raise UserError(

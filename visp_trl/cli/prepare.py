@@ -11,11 +11,11 @@ from visp_trl.settings.schema import PARTS
 
 def prepare_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", metavar="PATH", help="Your posts: a table, a folder of tables or of photos, or a Hub data set.")
+    add("--data", metavar="PATH", help="Your data: a table, a folder of tables or of photos, or a Hub data set.")
     add("--more_plus", type=Path, metavar="DIR", help="MORE+ as published, to rebuild M2SaG.")
     add("--msti", type=Path, metavar="DIR", help="MSTI as published, to rebuild M2SaG.")
     add_list(parser, "--images", "DIR", type=Path, help="Where the images are.")
-    add("--output_dir", type=Path, required=True, metavar="DIR")
+    add("--output_dir", type=Path, required=True, metavar="DIR", help="The folder for the prepared table.")
     add("--overwrite", action="store_true", help="Replace another data.jsonl there.")
     meaning = "What to read from the images. (default: ocr)"
     add("--prompt_parts", nargs="*", choices=PARTS, default=["ocr"], help=meaning)
@@ -27,9 +27,9 @@ def prepare_flags(parser: ArgumentParser) -> None:
     add("--no_image_grouping", action="store_true", help="Let near-identical images fall in different splits.")
     add("--random_split", action="store_true", help="The paper's split: no merging and no grouping, so it leaks.")
     for split in ("train", "validation", "test"):
-        add(f"--{split}_ids", type=Path, metavar="FILE", help="One id a line. Posts in no list are for training.")
+        add(f"--{split}_ids", type=Path, metavar="FILE", help="One id a line. Unlisted rows are for training.")
     add("--dip", metavar="DIR|HUB_ID", help="Drop the posts that this detector scores below --dip_threshold.")
-    add("--dip_threshold", type=float, default=0.5, metavar="X", help="(default: 0.5)")
+    add("--dip_threshold", type=float, default=0.5, metavar="X", help="The lowest score kept. (default: 0.5)")
     add("--seed", type=seed_number, default=42, metavar="N", help="Seeds the split. (default: 42)")
 
 

@@ -9,7 +9,7 @@ from visp_trl.errors import UserError
 
 
 def score_flags(parser: ArgumentParser) -> None:
-    add_list(parser, "--reward", "SPEC[=WEIGHT]", required=True)
+    add_list(parser, "--reward", "SPEC[=WEIGHT]", required=True, help="The rewards to score with.")
     add_reward_options(parser)
     add = parser.add_argument
     add("--data", metavar="PATH", help="A table with text, and image if a reward needs it.")

@@ -11,13 +11,13 @@ from visp_trl.errors import UserError
 
 
 def serve_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID", help="It is also the model's name in the API.")
-    parser.add_argument("--port", type=port_number, default=7860, metavar="N", help="(default: 7860)")
+    parser.add_argument("--model", required=True, metavar="DIR|HUB_ID", help="The model, and its name in the API.")
+    parser.add_argument("--port", type=port_number, default=7860, metavar="N", help="The port. (default: 7860)")
     meaning = "The address to listen on. Any but this computer's own needs a key. (default: 127.0.0.1)"
     parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help=meaning)
     meaning = "What the API and the page then ask for. VISP_API_KEY gives it without showing it to other users."
     parser.add_argument("--api_key", default=os.environ.get("VISP_API_KEY") or None, metavar="KEY", help=meaning)
-    parser.add_argument("--feedback", metavar="FILE", help="Add the comments that you prefer to this .jsonl file.")
+    parser.add_argument("--feedback", metavar="FILE", help="Add the page's preference pairs to this .jsonl file.")
     add_show_toxic(parser)
     add_prompting(parser)
     add_generator(parser)

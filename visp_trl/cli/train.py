@@ -75,11 +75,11 @@ def train_reward(arguments: Namespace) -> None:
 def train_judge_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", type=Path, required=True, metavar="DIR", help="TweetEval's irony folder.")
-    add("--output_dir", type=Path, required=True, metavar="DIR")
-    add("--model", default="FacebookAI/roberta-base", help="(default: %(default)s)")
-    add("--num_train_epochs", type=flags.positive_number, default=3, metavar="X", help="(default: %(default)s)")
+    add("--output_dir", type=Path, required=True, metavar="DIR", help="The folder for the judge.")
+    add("--model", default="FacebookAI/roberta-base", help="The encoder to fine-tune. (default: %(default)s)")
+    add("--num_train_epochs", type=flags.positive_number, default=3, metavar="X", help="Epochs. (default: %(default)s)")
     add("--learning_rate", type=flags.positive_number, default=3e-5, metavar="X", help="(default: %(default)s)")
-    add("--seed", type=flags.seed_number, default=42, metavar="N")
+    add("--seed", type=flags.seed_number, default=42, metavar="N", help="Seeds weights and batches. (default: 42)")
     flags.add_machine(parser)
 
 

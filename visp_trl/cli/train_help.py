@@ -45,7 +45,7 @@ _COMMON = {
         "--system_prompt TEXT": "A system message for every row that has none of its own.",
     },
     "model": {
-        "--policy_model NAME": "A vision-language model, in place of ViLT and BART.",
+        "--policy_model NAME": "A vision-language or text-only chat model, in place of ViSP.",
         "--sft_model DIR": "Start from this trained model, and skip SFT.",
         "--use_peft": "Train LoRA adapters.",
         "--max_new_tokens N": "Tokens in the longest completion.",
@@ -58,11 +58,11 @@ _COMMON = {
     },
     "length and speed": {
         "--sft_num_train_epochs X": "Passes over the training data. 0 skips SFT.",
-        "--sft_learning_rate X": "SFT's peak rate.",
+        "--sft_learning_rate X": "SFT's peak learning rate.",
         "--ppo_max_steps N": "Steps of the RL stage. 0 skips it.",
-        "--ppo_learning_rate X": "Its peak rate.",
+        "--ppo_learning_rate X": "Its peak learning rate.",
         "--ppo_k N": "Completions sampled for each prompt.",
-        "--ppo_kl_coef X": "The price of moving away from the starting model.",
+        "--ppo_kl_coef X": "Weight of the KL penalty.",
         "--ppo_per_device_train_batch_size N": "Prompts in a micro-batch.",
         "--ppo_save_steps N": "Steps between checkpoints.",
         "--use_cpu": "Leave the GPU unused.",

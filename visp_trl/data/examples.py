@@ -166,5 +166,5 @@ def _refuse_misnamed(source: str | Path, name: str, titles: Sequence[str]) -> No
         if get_close_matches(fold(title), _OTHER_NAMES[name], cutoff=0.75):
             raise UserError(
                 f"{source} has no `{name}` column, but it has {title!r}. Did you mean {title}? Rename the column, or "
-                f"map it with --columns {name}=NAME. If the posts are to have no `{name}`, give it another name."
+                f"map it with --columns {name}=NAME. If the rows are to have no `{name}`, give it another name."
             )

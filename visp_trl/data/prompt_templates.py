@@ -11,7 +11,7 @@ from visp_trl.errors import UserError
 
 _OURS = ("id", "prompt", "target", "ocr", "caption", "objects")
 _NO_FIELDS = {
-    **dict.fromkeys(("image", "images"), "The model is shown the picture anyway."),
+    **dict.fromkeys(("image", "images"), "The model is shown the image anyway."),
     **dict.fromkeys(("text", "completion", *PAIR), "That is the answer, which a prompt must not give away."),
     **dict.fromkeys(("messages", "conversations"), "{prompt} stands for the text of the user's last turn."),
 }

@@ -15,7 +15,7 @@ from visp_trl.settings.schema import RunSettings, Settings
 
 logger = logging.getLogger(__name__)
 
-_NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no reference comment to score the model by."
+_NOTHING_HELD_OUT = "every pair trains, since there is no --reward and no reference completion to score by."
 
 
 def read_run_rows(
@@ -44,7 +44,7 @@ def starting_rows(settings: Settings) -> list[Row]:
         logger.info("Using the package's `%s`: model-written comments on descriptions of photos.", settings.written_set)
         return source.rows()
     if settings.data is None:
-        logger.info("Using the demo set. It is synthetic: model-written comments on pictures drawn by code.")
+        logger.info("Using the demo set. It is synthetic: model-written comments on images drawn by code.")
     return read_run_rows(settings, fields=prompt_fields(settings))
 
 
@@ -55,7 +55,7 @@ def split_run_rows(
     if holds_out:
         rows = split_rows(unsplit, settings.seed, may_lose_most=resumes)
         empty = {
-            name: f"{settings.data} has no {name.replace('train', 'training')} post. {why_empty(unsplit, name)}"
+            name: f"{settings.data} has no {name.replace('train', 'training')} row. {why_empty(unsplit, name)}"
             for name in SPLITS
             if not any(row["split"] == name for row in rows)
         }

@@ -55,7 +55,7 @@ def by_split(rows: Sequence[Row], seed: int) -> Splits:
 
 
 def split_rows(
-    rows: Sequence[Row], seed: int, kind: str = "training posts", *, may_lose_most: bool = False
+    rows: Sequence[Row], seed: int, kind: str = "training rows", *, may_lose_most: bool = False
 ) -> list[Row]:
     """The rows in their order, each with its `split`. A table's own split loses its leaking rows, called `kind`."""
     if "split" not in rows[0]:
@@ -63,7 +63,7 @@ def split_rows(
     kept, lost = separate_training_leaks(rows, may_lose_most=may_lose_most)
     if lost:
         ids = listed([row["id"] for row in lost], ", ")
-        logger.warning("%d %s have a held-out post's text or picture, and are left out: %s", len(lost), kind, ids)
+        logger.warning("%d %s have a held-out row's text or image, and are left out: %s", len(lost), kind, ids)
     return kept
 
 
@@ -115,12 +115,12 @@ def why_empty(rows: Sequence[Row], split: str) -> str:
     """Why these rows, as they were read, leave a split empty, and what to do about it."""
     if "split" in rows[0]:
         if any(row["split"] == split for row in rows):
-            return f"Each of its {split} rows has the text or the picture of a held-out row. {LAXER_SPLIT}"
+            return f"Each of its {split} rows has the text or the image of a held-out row. {LAXER_SPLIT}"
         return f"The table's own split puts no row in {split}. Mark some, or remove the split to get 8:1:1."
     groups = len(set(linked_rows(rows)))
     if groups == len(rows):
-        return f"It has only {len(rows)} posts, and three splits need at least 3. Add posts."
+        return f"It has only {len(rows)} rows, and three splits need at least 3. Add rows."
     return (
-        f"Posts with equal texts or near-identical pictures share a split, and its {len(rows)} posts form only "
-        f"{groups} such group(s), too few or too large to hold out a tenth. Add posts that differ. {LAXER_SPLIT}"
+        f"Rows with equal texts or near-identical images share a split, and its {len(rows)} rows form only "
+        f"{groups} such group(s), too few or too large to hold out a tenth. Add rows that differ. {LAXER_SPLIT}"
     )

@@ -171,7 +171,7 @@ def _compare(
         provenance |= policy_provenance(model)
     scored = ScoredRows(study.scored_rows, study.split, study.splits.train).without(provenance)
     if not scored.rows:
-        raise UserError(f"No {study.split} post is left to compare the cases on ({scored.left_out.reasons}).")
+        raise UserError(f"No {study.split} example is left to compare the cases on ({scored.left_out.reasons}).")
     scored = scored.drawn(settings.report_posts, settings.seed)
     outputs = {
         key: {

@@ -27,7 +27,7 @@ def fine_tune(
 ) -> None:
     """Train the baseline, which was loaded from `resumed` if there is one, and save it as `folder`."""
     settings, checkpoint_folder = baseline.settings, folder.with_name(CHECKPOINTS)
-    logger.info("Fine-tuning %s on %d posts%s.", settings.model, len(rows), f", from {resumed}" if resumed else "")
+    logger.info("Fine-tuning %s on %d rows%s.", settings.model, len(rows), f", from {resumed}" if resumed else "")
     arguments = settings.model_dump(include=SCHEDULE | {"seed"}) | {
         "output_dir": str(checkpoint_folder),
         "train_sampling_strategy": "group_by_length",

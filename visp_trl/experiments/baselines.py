@@ -90,12 +90,12 @@ def _run(job: JobFolder, settings: BaselineSettings, device: torch.device) -> Re
 
     is_trained = _is_fine_tuned(settings)
     if empty := [name for name in (split, *(["train"] if is_trained else [])) if not len(splits[name])]:
-        raise UserError(f"{settings.data} has no {empty[0]} post.")
+        raise UserError(f"{settings.data} has no {empty[0]} row.")
     record = _record(settings, splits, before)
     provenance = Provenance(ExampleHashes.of(splits.train if is_trained else ()))
     scored = ScoredRows(splits[split], split, splits.train).without(provenance)
     if not scored.rows:
-        raise UserError(f"No {split} post is left to score ({scored.left_out.reasons}). Choose another --output_dir.")
+        raise UserError(f"No {split} row is left to score ({scored.left_out.reasons}). Choose another --output_dir.")
     progress = folder / f"comments-{split}.json"
     files = [progress, *(folder / name for name in _FILES)]
     inputs = named_inputs(settings.model_dump()) + images_of(splits)
@@ -169,9 +169,9 @@ def _generate(baseline: BaselineModel, rows: Sequence[Row], progress: Path) -> d
     try:
         completions = read_json(progress) if progress.exists() else {}
     except DamagedFile:
-        logger.warning("%s is damaged, so its comments are written again.", progress)
+        logger.warning("%s is damaged, so its completions are generated again.", progress)
     ordered = sorted(rows, key=lambda row: len(baseline.prompt_tokens(row)))
-    for start in tqdm(range(len(completions), len(rows), size), desc="Writing comments", delay=5, leave=False):
+    for start in tqdm(range(len(completions), len(rows), size), desc="Generating", delay=5, leave=False):
         batch = ordered[start : start + size]
         torch.manual_seed(derive_seed(settings.seed, start))
         with autocast(baseline.model.device, settings.mixed_precision):

@@ -75,14 +75,14 @@ class Plan:
         self.base = flatten(self.settings)
         self.splits = by_split(self.rows, settings.seed)
         if not self.splits[settings.report_split]:
-            raise UserError(f"{settings.data} has no {settings.report_split} post to compare the cases on.")
+            raise UserError(f"{settings.data} has no {settings.report_split} example to compare the cases on.")
         self._observed: dict[str, Observed] = {}
         self.case_settings = [with_changes(self.base, **changes) for changes in cases.values()]
         self._check(self.case_settings)
         for key, changes in cases.items():
             try:
                 if not self.runs(changes):
-                    raise UserError("It skips both SFT and PPO, so there is nothing to train.")
+                    raise UserError("It skips both SFT and RL, so there is nothing to train.")
             except UserError as error:
                 raise UserError(f"{':'.join(key)}: {error}") from None
 

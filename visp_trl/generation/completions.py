@@ -107,7 +107,7 @@ def prepare_rows(rows: Rows, processor: PolicyProcessor, decoding: Decoding, dev
         elif lacking := [column for column in processor.prompt_columns if column not in row]:
             raise UserError(f"This model's prompt needs `{lacking[0]}`. It is: {processor.prompt_template}")
         elif processor.needs_target and not str(row.get("target") or "").strip():
-            raise UserError("The target is empty. Say what the comment should be about, such as `the weather`.")
+            raise UserError("The target is empty. Say what the completion should be about, such as `the weather`.")
     processor.check_rows(prepared)
     return fill_context(prepared, processor.extractors, device, task=processor.task)
 
@@ -146,7 +146,7 @@ def generate_completions(
         rules = replace(rules, max_new_tokens=min([max_new_tokens, *map(processor.completion_room, rows)]))
     size = rows_per_batch(policy, k)
     ids: list[list[int]] = []
-    for start in tqdm(range(0, len(rows), size), desc="Writing comments", delay=5, leave=False):
+    for start in tqdm(range(0, len(rows), size), desc="Generating", delay=5, leave=False):
         batch = rows[start : start + size]
         inputs = encoder(batch)
         on_step = partial(_report, on_progress, processor.prompt_lengths(inputs)) if on_progress else None

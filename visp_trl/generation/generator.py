@@ -36,7 +36,7 @@ from visp_trl.settings.loading import validated
 from visp_trl.settings.reward_options import RewardOptions
 from visp_trl.settings.schema import InferenceSettings
 
-_NO_RANKER = "There is no reward to rank several comments with. Pass one (--reward SPEC), or use --k 1."
+_NO_RANKER = "There is no reward to rank several completions with. Pass one (--reward SPEC), or use --k 1."
 
 
 class SarcasmGenerator:

@@ -234,6 +234,6 @@ def _log_filtered(output: Path) -> None:
     filtered = sum(withheld for withheld, _ in counts)
     left_empty = sum(is_empty for withheld, is_empty in counts if withheld)
     logger.info(
-        "Comments withheld as toxic: %d in all. Posts left with an empty prediction: %d of %d.",
+        "Completions filtered as toxic: %d in all. Rows left with an empty prediction: %d of %d.",
         *(filtered, left_empty, len(counts)),
     )

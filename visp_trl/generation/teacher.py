@@ -166,10 +166,10 @@ class Teacher:
             if template == OWN_PROMPT and not has_prompts([row]):
                 raise UserError(f"The prompt of {name} is empty.")
             if self.options.picture and not has_images:
-                raise UserError(f"`picture: true` asks for a picture, and {name} has none.")
+                raise UserError(f"`picture: true` asks for an image, and {name} has none.")
             if has_images and not (self.sees_images or is_described):
                 raise UserError(
-                    "With `picture: false`, the teacher would know nothing of the pictures. Tell it what they show, "
+                    "With `picture: false`, the teacher would know nothing of the images. Tell it what they show, "
                     "with a `caption` or with --caption_extractor."
                 )
 

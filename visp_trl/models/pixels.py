@@ -47,7 +47,7 @@ class PixelSpec:
             spec = cls._from_settings(stock.to_dict(), config)
             if not spec._agrees_with(stock):
                 raise UserError(
-                    f"`{name}` prepares pictures with {type(stock).__name__}, in a way that visp-trl cannot repeat. "
+                    f"`{name}` prepares images with {type(stock).__name__}, in a way that visp-trl cannot repeat. "
                     "Choose a model that resizes them to a square or crops their centre, such as ViT, CLIP or SigLIP."
                 )
         return spec

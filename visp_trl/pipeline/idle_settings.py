@@ -97,7 +97,7 @@ def idle_in_length(settings: Settings, rows: int = 0, processes: int = 1) -> Ite
 
 def idle_in_detector_alone(settings: Settings) -> Iterator[Idle]:
     """Yield the settings that `visp train-dip` would ignore."""
-    yield Idle(["validation_posts", "dataloader_num_workers"], "it is for SFT and PPO. Use `visp train`")
+    yield Idle(["validation_posts", "dataloader_num_workers"], "it is for SFT and RL. Use `visp train`")
     yield from _idle_in_detector(settings)
     yield from _idle_in_upload(settings)
 
@@ -148,7 +148,7 @@ def _idle_in_stages(settings: Settings, table: Table) -> Iterator[Idle]:
     if not table.has_references:
         # A limit on the steps holds all the same.
         names = [name for name in (*in_sft, "ppo_ce_weight", "ce_reduction") if name != "sft_max_steps"]
-        yield Idle(names, "the posts have no comments. Add a `text` column", ["data"])
+        yield Idle(names, "the rows have no reference completions. Add a `text` column", ["data"])
     elif settings.sft_model:
         names = _unlike(in_sft, settings, settings_of_stage(settings.sft_model))
         yield Idle(names, "--sft_model skips SFT. Start from a base model or a --policy_model", ["sft_model"])
@@ -269,7 +269,7 @@ def _idle_in_detector(settings: Settings) -> Iterator[Idle]:
     if settings.dip.model:
         towers = ["dip_text_model", "dip_image_model", "dip_freeze_image_tower"]
         names = _unlike(towers, settings, settings_of_stage(settings.dip.model))
-        yield Idle(names, "--dip_model keeps its own towers. Train a new detector", ["dip_model"])
+        yield Idle(names, "--dip_model keeps its own encoders. Train a new detector", ["dip_model"])
 
 
 def _idle_in_upload(settings: Settings) -> Iterator[Idle]:

@@ -117,7 +117,7 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     else:
         splits = Splits.of(fill_context(rows, extractors, device, task=run_task))
         splits = resumed_run_splits(splits, recorded, settings, extractors, device)
-    logger.info("Posts: %s.", ", ".join(f"{len(split)} {name}" for name, split in splits.items()))
+    logger.info("Examples: %s.", ", ".join(f"{len(split)} {name}" for name, split in splits.items()))
     extra_rows = _load_extra_rows(settings, run_task, splits, processor)
     if stage and not unextracted:
         stage.fill_context(extractors, device)

@@ -99,7 +99,7 @@ def check_policy(settings: Settings, policy: Policy, processor: PolicyProcessor)
     if settings.lora_export == "adapter" and settings.push_to_hub and local:
         raise UserError(f"Nobody could load an adapter of the local model {local[0]}. Push with --lora_export merged.")
     if settings.ppo.skipped and (settings.sft.skipped or settings.sft_model):
-        raise UserError("Both SFT and PPO are skipped, so there is nothing to train.")
+        raise UserError("Both SFT and RL are skipped, so there is nothing to train.")
 
 
 def _held_in(settings: Settings) -> str:
@@ -126,7 +126,7 @@ def with_kept_filter(settings: Settings) -> Settings:
     if not kept:
         return settings
     if not settings.withhold_toxic:
-        logger.info("The model keeps its filter of toxic comments. To drop it, pass --withhold_toxic false.")
+        logger.info("The model keeps its toxicity filter. To drop it, pass --withhold_toxic false.")
     classifier = settings.toxicity_model if names_a_classifier else kept
     return settings.model_copy(update={"withhold_toxic": True, "toxicity_model": classifier})
 

@@ -99,7 +99,7 @@ def refuse_unused(rewards: Rewards, losses: Sequence[AuxLoss], settings: Setting
     gives_any = losses or any(reward not in settings.reward for reward in rewards)
     if gives_any and not settings.given.keys() & {"ppo_max_steps", "ppo_num_train_epochs"}:
         raise UserError(
-            "The recipe's own rewards and losses would have no effect: the config leaves the second stage out. "
+            "The recipe's own rewards and losses would have no effect: the config leaves the RL stage out. "
             "Give it --ppo_max_steps N, or say that it is not wanted with --ppo_max_steps 0."
         )
 

@@ -183,7 +183,7 @@ def _warn_of_known_rows(rows: Sequence[Row], provenance: Provenance, split: str)
     kept, left_out = without_learnt(rows, provenance, split)
     if left_out.posts:
         logger.warning(
-            "The models that this run starts from know %d of its %d %s posts (%s), so it will %s. To keep them out of "
+            "The models that this run starts from know %d of its %d %s rows (%s), so it will %s. To keep them out of "
             "a detector, train it with `visp train-dip --data`, and use one --seed throughout.",
             *(left_out.posts, len(rows), split, left_out.reasons),
             "leave them out of its report" if kept else "end without a report",

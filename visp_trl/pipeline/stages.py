@@ -122,7 +122,7 @@ def train_ppo(
     if not (all_rewards or learns_from_pairs(run.inputs.splits.train, settings)):
         raise UserError("`train_ppo` needs a reward: a function, or a SPEC as --reward takes.")
     if not _is_past_sft(run):
-        raise UserError("PPO starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
+        raise UserError("The RL stage starts from SFT's policy. Call `train_sft` first, or pass --sft_max_steps 0.")
     described = recipe.describe(run.recipe_rewards or [], losses, settings) | run.code_at_opening
     recipe.refuse_lacking(described, settings)
     if launch.state().is_main_process:

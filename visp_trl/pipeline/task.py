@@ -81,7 +81,7 @@ def fitted_to(rows: Sequence[Row], settings: Settings, task: Task) -> Settings:
     """Drop the stages, loss terms and rewards to which these rows and this prompt give no meaning."""
     on_pairs = learns_from_pairs(rows, settings)
     if on_pairs and (odd := [row["id"] for row in rows if not all(isinstance(row[name], str) for name in PAIR)]):
-        raise UserError(f"`chosen` and `rejected` must be plain text, and are not in post {', '.join(odd[:10])}.")
+        raise UserError(f"`chosen` and `rejected` must be plain text, and are not in row {', '.join(odd[:10])}.")
     if not has_references(rows, settings):
         settings = _without_references(settings, rows)
     if settings.prompt_template is None and not any(row.get("target") for row in rows):
@@ -119,11 +119,11 @@ def _without_references(settings: Settings, rows: Sequence[Row]) -> Settings:
     }
     if flag := next((name for name, is_asked in asked.items() if is_asked), None):
         raise UserError(
-            f"{flag} needs reference comments, and {settings.data} has no `text`. Add that column (--columns "
+            f"{flag} needs reference completions, and {settings.data} has no `text`. Add that column (--columns "
             "text=NAME maps one), or change that setting."
         )
     logger.info(
-        "The posts have no comments (no `text` among %s), so SFT, the CE term and reference metrics are left out.",
+        "The rows have no references (no `text` among %s), so SFT, the CE term and reference metrics are left out.",
         ", ".join(dict.fromkeys(name for row in rows for name in row)),
     )
     sft = settings.sft.model_copy(update={"max_steps": 0, "eval_steps": None, "metric_for_best_model": None})
@@ -152,8 +152,8 @@ def _with_default_rewards(settings: Settings, task: Task, on_pairs: bool) -> Set
 
 def _without_reward(settings: Settings) -> Settings:
     if "strength" in settings.controls and not settings.sft_model:
-        raise UserError(f"--controls strength labels each comment by the first reward. {NAME_A_REWARD}")
+        raise UserError(f"--controls strength labels each completion by the first reward. {NAME_A_REWARD}")
     if settings.ranker or settings.decoding != "sample" or settings.k == 1:
         return settings
-    logger.info("With no --reward or --ranker to choose among comments, the model will write one at a time.")
+    logger.info("With no --reward or --ranker to rank completions, the model will generate one at a time.")
     return settings.model_copy(update={"k": 1})

@@ -78,10 +78,11 @@ def dry_run(asked: Settings, has_recipe: bool = False) -> None:
 
 def _plan(inputs: Inputs, repository: str | None) -> str:
     settings, splits, folder = inputs.settings, inputs.splits, inputs.settings.output_dir
-    lines = {"Posts": ", ".join(f"{len(split)} {name}" for name, split in splits.items()), "Policy": inputs.policy_name}
+    sizes = ", ".join(f"{len(split)} {name}" for name, split in splits.items())
+    lines = {"Examples": sizes, "Policy": inputs.policy_name}
     if inputs.unextracted:
         parts = ", ".join(inputs.processor.extractors)
-        lines["Extract"] = f"{parts} for {inputs.unextracted} posts, unless it is cached"
+        lines["Extract"] = f"{parts} for {inputs.unextracted} examples, unless it is cached"
     lines |= _reward_plan(inputs.reward_stage, "before_sft")
     if settings.sft_model or settings.sft.skipped:
         lines["SFT"] = f"done, in {settings.sft_model}" if settings.sft_model else "left out"
@@ -92,16 +93,16 @@ def _plan(inputs: Inputs, repository: str | None) -> str:
     if settings.ppo.skipped:
         lines[settings.rl_algorithm.title] = "left out"
     else:
-        sampled = f"{settings.ppo.k} comments each, against {' + '.join(settings.reward) or 'what the recipe gives'}"
+        sampled = f"{settings.ppo.k} completions each, against {' + '.join(settings.reward) or 'what the recipe gives'}"
         source = "on the table's own pairs" if learns_from_pairs(splits.train, settings) else sampled
         steps = _stage_plan(settings, "ppo", settings.ppo, len(splits.train))
         lines[settings.rl_algorithm.title] = f"{steps}, {source}"
         lines["Further losses"] = " + ".join(settings.aux_loss)
     lines["Recipe"] = ", ".join(f"{name} {value}" for name, value in settings.recipe_options.items())
     lines["Ranker"] = " + ".join(spec.text for spec in inputs.ranker) or "none"
-    lines["Withheld"] = f"comments that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
+    lines["Filtered out"] = f"completions that {settings.toxicity_model} flags" if settings.withhold_toxic else ""
     scored = min(len(splits[settings.report_split]), settings.report_posts or len(splits[settings.report_split]))
-    lines["Report"] = f"on {scored} {settings.report_split} posts" if scored else "none"
+    lines["Report"] = f"on {scored} {settings.report_split} examples" if scored else "none"
     lines["Folder"] = f"{folder}{', replacing any run there' if settings.overwrite_output_dir else ''}"
     lines["Upload"] = f"to {repository}; a dry run does not contact the Hub for it" if repository else ""
     plan = [f"  {name + ':':<16}{text}" for name, text in lines.items() if text]
@@ -118,7 +119,7 @@ def _reward_plan(stage: RewardStage | None, time: TrainingTime) -> dict[str, str
 
 def _stage_plan(settings: Settings, name: str, stage: Stage, rows: int) -> str:
     folder, count = settings.folder, launch.state().num_processes
-    plan = f"{steps_in(stage, rows, count)} steps of {rows_per_step(stage, count)} posts"
+    plan = f"{steps_in(stage, rows, count)} steps of {rows_per_step(stage, count)} examples"
     if run_folder.starts_again(settings):
         return plan
     if name == "ppo" and trains_on(settings):
@@ -132,9 +133,9 @@ def _first_prompt(inputs: Inputs) -> list[str]:
     row = next(filter(images_of, inputs.splits.train), inputs.splits.train[0])
     processor, messages = inputs.processor, inputs.processor.messages(row)
     images = images_of(row)
-    lines = [f"The prompt of post {row['id']}{', with the picture ' * bool(images)}{' and '.join(images)}:"]
+    lines = [f"The prompt of row {row['id']}{', with the image ' * bool(images)}{' and '.join(images)}:"]
     lines += [f"{turn['role']}: " * (len(messages) > 1) + text_of([turn]) for turn in messages]
-    lines += [f"Its picture is {describe_view(processor, shown)[1]}." for shown in processor.by_image([row])]
+    lines += [f"Its image is {describe_view(processor, shown)[1]}." for shown in processor.by_image([row])]
     if controls := " and ".join(processor.controls):
         lines.append(f"(In training, a label for {controls} may join it.)")
     return lines

@@ -29,4 +29,4 @@ def log_shrinking(processor: PolicyProcessor, rows: Rows) -> None:
     views = sorted(describe_view(processor, row) for row in sampled)
     if views and (usual := views[len(views) // 2])[0] >= _MUCH:
         advice = "raise --max_image_tokens" if processor.reads_descriptions else "choose a --policy_model"
-        logger.info("Pictures are shrunk %.1f times: a usual one is %s. If small print matters, %s.", *usual, advice)
+        logger.info("Images are shrunk %.1f times: a usual one is %s. If small print matters, %s.", *usual, advice)

@@ -23,7 +23,7 @@ def refuse_overlong(reasons: Mapping[Any, str]) -> None:
     """Raise a `UserError` if there are any `reasons`, which say by a row's id what does not fit."""
     if not reasons:
         return
-    lines = [f"  post {row_id}: {reason}" for row_id, reason in list(reasons.items())[:_ROWS_SHOWN]]
+    lines = [f"  row {row_id}: {reason}" for row_id, reason in list(reasons.items())[:_ROWS_SHOWN]]
     lines += [f"  and {len(reasons) - _ROWS_SHOWN} more"] if len(reasons) > _ROWS_SHOWN else []
     advice = "Shorten them, leave those rows out, or choose a model with more positions."
-    raise UserError("\n".join(["Comments are read whole, and these are too long for the model:", *lines, advice]))
+    raise UserError("\n".join(["Completions are never cut, and these are too long for the model:", *lines, advice]))

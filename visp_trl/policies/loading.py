@@ -22,7 +22,7 @@ from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import DEFAULT_EXTRACTORS, PARTS, PolicySettings
 
 LIMITS = ("max_prompt_length", "max_new_tokens", "max_image_tokens")
-_ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads pictures at one size. Drop it."
+_ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads images at one size. Drop it."
 
 
 def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
@@ -114,7 +114,7 @@ def load_policy(
 def load_processor(name: str | Path) -> PolicyProcessor:
     """Load a saved policy's processor, of whichever family."""
     if _config_of(name).get("scores_comments"):
-        raise UserError(f"{name} is a reward, and writes no comments. Give it as --reward, beside a run's `model`.")
+        raise UserError(f"{name} is a reward, and generates no text. Give it as --reward, beside a run's `model`.")
     return VispProcessor.from_pretrained(name) if _is_visp(name) else VLMProcessor.from_pretrained(name)
 
 

@@ -75,7 +75,7 @@ def lora_targets(policy: Policy, wanted: Any, indices: Sequence[int] | int | Non
 def _decoder_layers(policy: Policy, indices: Sequence[int] | int) -> list[str]:
     layers, indices = policy.lora_scope().layers, [indices] if isinstance(indices, int) else indices
     if not layers:
-        raise UserError("--lora_top_layers needs a --policy_model, with --freeze_image_encoder if it sees pictures.")
+        raise UserError("--lora_top_layers needs a --policy_model, with --freeze_image_encoder if it sees images.")
     if not all(-len(layers) <= index < len(layers) for index in indices):
         raise UserError(f"The decoder has {len(layers)} layers. Lower --lora_top_layers.")
     return [layers[index] for index in indices]

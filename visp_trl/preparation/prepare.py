@@ -172,8 +172,8 @@ def _clean_public(records: list[Record], options: Preparation, funnel: steps.Fun
     if missing and (not options.skip_bad_rows or len(missing) == len(records)):
         listing = listed([f"  {record.place}: image {record.cells['image']} does not exist" for record in missing])
         raise UserError(
-            f"{listing}\n{len(missing)} of {len(records)} posts have no image. Point --images at the full sets "
-            "(docs/data.md says where they are), or pass --skip_bad_rows to go on without those posts."
+            f"{listing}\n{len(missing)} of {len(records)} rows have no image. Point --images at the full sets "
+            "(docs/data.md says where they are), or pass --skip_bad_rows to go on without those rows."
         )
     keep("with an image", lambda cells: Path(cells["image"]).is_file())
 
@@ -211,7 +211,7 @@ def _split_by_lists(rows: list[Row], lists: dict[str, Path]) -> None:
                 raise UserError(f"The id {name} is in both the {split_of[name]} and the {split} list.")
     names = [[id_key(name) for name in (row["id"], *(row.get("source_ids") or ()))] for row in rows]
     if unknown := sorted(split_of.keys() - {name for row_ids in names for name in row_ids}):
-        raise UserError(f"{len(unknown)} listed ids belong to no usable post: {listed(unknown, ', ')}.")
+        raise UserError(f"{len(unknown)} listed ids belong to no usable row: {listed(unknown, ', ')}.")
     for row, row_ids in zip(rows, names, strict=True):
         row["split"] = next((split_of[name] for name in row_ids if name in split_of), "train")
 
@@ -242,18 +242,18 @@ def _filter_by_dip(rows: list[Row], name: str, threshold: float, device: "torch.
 
 
 def _summary(options: Preparation, report: dict[str, Any], funnel: steps.Funnel) -> str:
-    linked_by = "text or picture" if options.image_grouping else "text"
+    linked_by = "text or image" if options.image_grouping else "text"
     method, largest = report["split"]["method"], report["split"]["largest_group"]
     lines = [funnel.table(), "", steps.statistics_table(report["statistics"], funnel.public), ""]
-    lines.append(f"Split: {method}. Largest group of posts linked by {linked_by}: {largest}.")
+    lines.append(f"Split: {method}. Largest group of rows linked by {linked_by}: {largest}.")
     for split, shared in report["overlap"].items():
         lines.append(
-            f"Of {shared['posts']} {split} posts, {shared['text_in_train']} have a training post's text "
-            f"and {shared['image_in_train']} its picture."
+            f"Of {shared['posts']} {split} rows, {shared['text_in_train']} have a training row's text "
+            f"and {shared['image_in_train']} its image."
         )
     if steps.APART in funnel.steps:
         leaks = sum(row["not"] == steps.APART for row in funnel.dropped)
-        lines.append(f"{leaks} training posts had a held-out post's text or picture, and are left out.")
+        lines.append(f"{leaks} training rows had a held-out row's text or image, and are left out.")
     table = options.output_dir / PREPARED_TABLE
     lines.append(f"Wrote {table}. dropped.jsonl lists the {len(funnel.dropped)} rows left out.")
     return "\n".join(lines)

@@ -67,7 +67,7 @@ def filter_of_files(
                 return ToxicityFilter(classifier, device, precision)
             except UserError as error:
                 raise UserError(
-                    f"{path} is from a model that withholds toxic completions, so what is quoted beside it is filtered "
+                    f"{path} is from a model that filters toxic completions, so what is quoted beside it is filtered "
                     f"too. {error} Choose another --toxicity_model, or pass --show_toxic."
                 ) from None
     return None

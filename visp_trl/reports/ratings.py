@@ -108,7 +108,7 @@ def import_ratings(folder: Path, sheets: Sequence[Path]) -> Ratings:
     criteria = {name: comparison for name in names if (comparison := _compare(means[name], key))}
     preferred = _preferences([rater[RANK] for rater in raters], key)
     if not (criteria or preferred):
-        raise UserError("No post has a rating for each of its comments yet. Fill in the sheet first.")
+        raise UserError("No example has a rating for each of its completions yet. Fill in the sheet first.")
     passes = [_passes(rater, marks) for rater in raters]
     ratings = Ratings(
         raters=len(sheets),
@@ -136,25 +136,26 @@ def ratings_summary(ratings: Ratings) -> str:
 
     lines = []
     for criterion, rated in ratings["criteria"].items():
-        lines.append(f"{criterion}, on {rated['posts']} posts ({len(rated['unrated_items'])} comments are not rated):")
+        unrated = len(rated["unrated_items"])
+        lines.append(f"{criterion}, on {rated['posts']} examples ({unrated} completions are not rated):")
         lines += shown(rated["systems"], ".2f")
     for name, share in (("good", ratings["good"]), ("sharp", ratings["sharp"])):
         if share:
-            lines.append(f"{name}, on {share['posts']} posts:")
+            lines.append(f"{name}, on {share['posts']} examples:")
             lines += shown(share["systems"], ".0%")
             lines += shown(share["differences"], "+.0f", f" points  {next(iter(share['systems']))} - ", scale=100)
     if not ratings["good"]:
-        lines.append("There is no share of good comments: no post has all the marks that it needs.")
+        lines.append("There is no share of good completions: no example has all the marks that it needs.")
     if preferred := ratings["preferred"]:
-        lines.append(f"preferred, on {preferred['posts']} posts (a tie counts half):")
+        lines.append(f"preferred, on {preferred['posts']} examples (a tie counts half):")
         for first, second in combinations(preferred["shares"], 2):
             lines += shown({second: preferred["shares"][first][second]}, ".0%", f"  {first} to ")
     for pair in ratings["agreement"]:
-        finding = f"agree on {_PASS_MARK} or more:" if pair["on"] else "rated no comment in common."
+        finding = f"agree on {_PASS_MARK} or more:" if pair["on"] else "rated no completion in common."
         lines.append(f"Raters {pair['raters'][0]} and {pair['raters'][1]} {finding}")
         for criterion, agreement in pair["on"].items():
             kappa = "undefined" if agreement["kappa"] is None else f"{agreement['kappa']:.2f}"
-            lines.append(f"  {agreement['share']:.0%} of {agreement['items']} comments, kappa {kappa}  {criterion}")
+            lines.append(f"  {agreement['share']:.0%} of {agreement['items']} completions, kappa {kappa}  {criterion}")
     return "\n".join(lines)
 
 

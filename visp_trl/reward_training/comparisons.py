@@ -72,7 +72,7 @@ def compare(judgements: Sequence[Judgement], seed: int, groups: Sequence[int] | 
     for rated in lone.values():
         comparisons += [_of_ratings(part) for part in _random_parts(rated, _LONE_COMPLETIONS, rng)]
     if tied := sum(len(made.rows) for made in comparisons if not made.pairs):
-        logger.warning("%d comments are left out, since none that they are compared with is better or worse.", tied)
+        logger.warning("%d completions are left out, since none that they are compared with is better or worse.", tied)
     return [made for made in comparisons if made.pairs]
 
 

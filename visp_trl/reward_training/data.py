@@ -26,7 +26,7 @@ from visp_trl.storage import digest
 logger = logging.getLogger(__name__)
 
 _PROMPTS_UNREAD = (
-    "Without pictures, the reward reads each completion alone, and not its prompt. For one that reads both, train it "
+    "Without images, the reward reads each completion alone, and not its prompt. For one that reads both, train it "
     "with TRL's RewardTrainer, and give its folder as --reward."
 )
 
@@ -72,8 +72,8 @@ class RewardData:
         held_out = [comparison for comparison in comparisons if comparison.split != "train"]
         if not (training and held_out):
             raise UserError(
-                f"No pair of a better and a worse comment is left to {'hold out' if training else 'train on'}. Rows "
-                "that share a picture, or without pictures a text, stay on one side. Add rows that differ in those, "
+                f"No pair of a better and a worse completion is left to {'hold out' if training else 'train on'}. Rows "
+                "that share an image, or without images a text, stay on one side. Add rows that differ in those, "
                 "and in their ratings."
             )
         return training if self.settings.keep_spelling else _differing_in_words(training), held_out
@@ -93,7 +93,7 @@ def _has_images(examples: Sequence[Row], template: str | None) -> bool:
             "--no_pictures."
         )
     if without and template is not None:
-        raise UserError("--prompt_template is for data with pictures. Without them, a reward reads the comment alone.")
+        raise UserError("--prompt_template is for data with images. Without them, a reward reads the completion alone.")
     for name in template_fields(template or ""):
         if name not in PARTS and not any(name in example for example in examples):
             raise UserError(f"--prompt_template names `{name}`, and the data has no such column.")

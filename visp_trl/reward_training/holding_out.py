@@ -27,23 +27,23 @@ def split_judgements(judgements: Sequence[Judgement], seed: int) -> list[Judgeme
     if len(held_out) == len(named):
         raise UserError(
             f"Every row of the data is marked {' or '.join(held_out)}, and held-out rows are never trained on. Add "
-            "rows that are marked train, or remove the split. The ratings of test posts belong in a report."
+            "rows that are marked train, or remove the split. The ratings of test rows belong in a report."
         )
     if "train" in named and not held_out:
-        logger.warning("The data's split has only train posts, so a fifth of them are held out.")
+        logger.warning("The data's split has only train rows, so a fifth of them are held out.")
     placed = with_splits(judgements, linked(judgements), seed, keeps_given=bool(held_out))
     originals = {path for judgement in placed if judgement.example["split"] != "train" for path in judgement.images}
     paths = [path for judgement in placed for path in judgement.images]
     kept = without_leaks(placed, set(compress(paths, copies_of(originals, paths))), _text_keys)
     before, after = _training_completions(placed), _training_completions(kept)
-    why = "left out, for sharing a picture or a text with held-out ones"
+    why = "left out, for sharing an image or a text with held-out ones"
     if 2 * after < before:
         raise UserError(
-            f"{before - after} of the {before} training comments would be {why}. Correct the data's split, or remove "
-            "it to get one with no leak."
+            f"{before - after} of the {before} training completions would be {why}. Correct the data's split, or "
+            "remove it to get one with no leak."
         )
     if after < before:
-        logger.warning("%d training comments are %s.", before - after, why)
+        logger.warning("%d training completions are %s.", before - after, why)
     return kept
 
 

@@ -79,7 +79,7 @@ def train_reward_model(
         if not record:
             _begin(folder, job)
         pairs = sum(len(comparison.pairs) for comparison in training)
-        how = "with their pictures" if data.has_images else "by their text alone"
+        how = "with their images" if data.has_images else "by their text alone"
         logger.info("Learning from %d pairs, %s.", pairs, how)
         trainer.RewardModelTrainer(reward_model, config, training).train(resume_from_checkpoint=True)
 

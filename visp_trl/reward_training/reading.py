@@ -94,10 +94,10 @@ def _read(
     if not (is_pairs or is_samples):
         names = _rating_columns(source, header | ({"text"} if examples else set()), names)
     if "image" not in header and (is_samples or is_sheet) and not (examples or settings.no_pictures):
-        raise UserError(f"{source} names its posts by id. Give their table with --posts, or pass --no_pictures.")
+        raise UserError(f"{source} names its examples by id. Give their table with --posts, or pass --no_pictures.")
     is_joined = bool(examples) and "id" in header and "image" not in header
     if examples and not header & {"id", "image"}:
-        raise UserError(f"{source} has no `id` column, by which to find its posts in {settings.posts}.")
+        raise UserError(f"{source} has no `id` column, by which to find its examples in {settings.posts}.")
 
     ratings = [NumberColumn(name, [record.cells.get(name) for record in records]) for name in names]
     fields = template_fields(settings.prompt_template or "")
@@ -105,7 +105,7 @@ def _read(
     def finish(row: Row) -> None:
         row["post_id"] = row.get("post_id") or row["id"]
         if is_joined and row["post_id"] not in examples:
-            raise UserError(f"{settings.posts} has no post with the id {row['post_id']}")
+            raise UserError(f"{settings.posts} has no row with the id {row['post_id']}")
         if is_pairs:
             row["comments"] = [(_text(name, row[name]), float(name == "chosen")) for name in PAIR]
         elif is_samples:
@@ -126,7 +126,7 @@ def _read(
     rows = clean_rows(records, required, skip_bad_rows=skip_bad_rows, finish=finish)
     if unrated := sum(not row["comments"] for row in rows):
         if unrated == len(rows):
-            raise UserError(f"No comment in {source} has a rating. Rate some, or name the rating with --rating.")
+            raise UserError(f"No completion in {source} has a rating. Rate some, or name the rating with --rating.")
         logger.warning("%d rows of %s have no rating, and are left out.", unrated, source)
     return [Judgement(_example(row), row["comments"], is_pairs, row["about"]) for row in rows if row["comments"]]
 
@@ -171,7 +171,9 @@ def _sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
     """Read a rating sheet's results. A `rating` is the mean over the raters and `criteria`, by default all of them."""
     results = read_json(folder / _RATINGS) if (folder / _RATINGS).exists() else {}
     if "items" not in results:
-        raise UserError(f"{folder} holds no ratings of single comments. Run `visp import-ratings {folder} SHEET...`.")
+        raise UserError(
+            f"{folder} holds no ratings of single completions. Run `visp import-ratings {folder} SHEET...`."
+        )
     check_format(results["format_version"], folder / _RATINGS)
     rated = [*results["criteria"], *([RANK] if results.get("preferred") else [])]
     if unknown := [name for name in criteria if name not in rated]:
@@ -193,7 +195,7 @@ def _sheet_records(folder: Path, criteria: Sequence[str]) -> list[Record]:
 def _samples(candidates: Any, names: Sequence[str]) -> list[Rated]:
     """Read scored candidates. `visp generate` calls the total `score`, and a run's samples call it `reward`."""
     if not isinstance(candidates, list) or not all(isinstance(entry, dict) and "text" in entry for entry in candidates):
-        raise UserError("`candidates` is not a list of comments with their scores")
+        raise UserError("`candidates` is not a list of completions with their scores")
     rated = []
     for candidate in candidates:
         scores = {fold(name): score for name, score in (candidate.get("rewards") or {}).items()}

@@ -72,15 +72,15 @@ def new_reward_model(settings: RewardTrainingSettings, data: RewardData, precisi
     is_told = bool(data.extractors) and is_text_only(name)
     if (hasattr(load_config(name), "vision_config") or is_told) != data.has_images:
         raise UserError(
-            f"The data has pictures, and `{name}` reads none. Choose a vision-language --model, give a chat model "
+            f"The data has images, and `{name}` reads none. Choose a vision-language --model, give a chat model "
             "their captions with --caption_extractor, or pass --no_pictures."
             if data.has_images
-            else f"`{name}` reads pictures, and the data has none. Choose a text --model, such as {TEXT_MODEL}."
+            else f"`{name}` reads images, and the data has none. Choose a text --model, such as {TEXT_MODEL}."
         )
     set_seed(settings.seed)
     if not data.has_images:
         if settings.lora_top_layers:
-            raise UserError("--lora_top_layers would have no effect: without pictures no adapter is trained. Drop it.")
+            raise UserError("--lora_top_layers would have no effect: without images no adapter is trained. Drop it.")
         return TextRewardModel(name, precision, max_length=settings.max_length, plain_text=plain_text)
     shared = settings.model_dump(include={"lora_r", "prompt_template", "max_prompt_length", "max_image_tokens"})
     shared["lora_top_layers"] = settings.lora_top_layers
@@ -101,7 +101,7 @@ def check_lengths(reward_model: RewardModel, rows: Sequence[Row], max_length: in
     if long := [f"  {row['id']}: {length} tokens" for row, length in lengths if length > limit]:
         remedy = "raise --max_length" if limit == max_length else "choose a --model with more room"
         raise UserError(
-            f"{len(long)} comments are over the limit of {limit} tokens:\n{listed(long)}\n"
+            f"{len(long)} completions are over the limit of {limit} tokens:\n{listed(long)}\n"
             f"Shorten or remove them, or {remedy}."
         )
 

@@ -13,7 +13,7 @@ from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 
 logger = logging.getLogger(__name__)
 
-NOT_RANKING = "The reward `%s` reads `%s`, which a user does not have at inference, so it does not rank comments."
+NOT_RANKING = "The reward `%s` reads `%s`, which a user does not have at inference, so it ranks no completions."
 
 _SAMPLE_COMPLETION = "A dog runs along the beach."
 
@@ -51,9 +51,9 @@ def usable_ranker(
             kept.append(reward)
         elif is_named:
             raise UserError(
-                f"`{reward.name}` cannot rank comments: it reads `{lacking[0]}`, and a ranker sees only what a user "
+                f"`{reward.name}` cannot rank completions: it reads `{lacking[0]}`, and a ranker sees only what a user "
                 f"has at inference ({', '.join(known_columns(processor))}). Drop it from --ranker, or from the "
-                "--reward of a command that writes comments; or train with that column in --prompt_template."
+                "--reward of a command that generates; or train with that column in --prompt_template."
             )
         else:
             logger.info(NOT_RANKING, reward.name, lacking[0])

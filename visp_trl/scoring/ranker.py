@@ -153,8 +153,8 @@ def _entries_to_load(
     absent = [entry.name for entry in entries if entry.is_plugin and entry.name not in plugins]
     if absent and not excuses_absent_plugins(absent, read_json(folder / RANKER_FILE)["format_version"]):
         raise IncompleteRanker(
-            "This model ranks its comments with a plug-in, whose code is not saved with it. "
-            f"Pass it again (--reward {' '.join(absent)}), or ask for one unranked comment (--k 1)."
+            "This model ranks its completions with a plug-in, whose code is not saved with it. "
+            f"Pass it again (--reward {' '.join(absent)}), or ask for one unranked completion (--k 1)."
         )
     kept = {}
     for index, entry in enumerate(entries):
@@ -172,9 +172,9 @@ def _all_options(entry: SavedReward, given: Options) -> dict[str, Any]:
     if lacking := [name for name in entry.withheld if name not in given or (entry.served_model and not given[name])]:
         served = f" for the model `{entry.served_model}`" if entry.served_model else ""
         raise IncompleteRanker(
-            f"This model ranks its comments with `{entry.name}`, whose `{lacking[0]}` is not saved with it. Give "
+            f"This model ranks completions with `{entry.name}`, whose `{lacking[0]}` is not saved with it. Give "
             f"your own{served} (--reward_options '{{{entry.name}: {{{lacking[0]}: ...}}}}'), or ask for one unranked "
-            "comment (--k 1)."
+            "completion (--k 1)."
         )
     may_be_served = entry.reward_class and "url" in entry.reward_class.options_class.model_fields
     if may_be_served and not entry.served_model and given.get("url"):

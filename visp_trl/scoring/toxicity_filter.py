@@ -69,7 +69,7 @@ def load_filter(folder: Path, device: torch.device, precision: str) -> ToxicityF
         return ToxicityFilter(record.place(folder), device, precision, label)
     except UserError as error:
         raise UserError(
-            f"This model withholds toxic comments, and its classifier cannot be used. {error} Run its `visp train` "
+            f"This model filters toxic completions, and its classifier cannot be used. {error} Run its `visp train` "
             "command again to save one, or pass --show_toxic."
         ) from None
 
@@ -98,7 +98,7 @@ def _record(folder: Path) -> _Record:
         return _Record(**saved)
     except (KeyError, TypeError, ValidationError):
         raise DamagedFile(
-            f"{folder / FILTER_FILE} is damaged: it does not say whether the model withholds toxic comments. Restore "
+            f"{folder / FILTER_FILE} is damaged: it does not say whether the model filters toxic completions. Restore "
             "it, or run the model's `visp train` command again."
         ) from None
 
@@ -142,7 +142,7 @@ def update_filter(model: Path, settings: Settings) -> bool:
     if before == settings.withhold_toxic:
         return False
     if settings.withhold_toxic:
-        logger.info("%s now withholds toxic comments.", model)
+        logger.info("%s now filters toxic completions.", model)
     else:
-        logger.warning("%s no longer withholds toxic comments. To have it do so, pass --withhold_toxic.", model)
+        logger.warning("%s no longer filters toxic completions. To have it do so, pass --withhold_toxic.", model)
     return True

@@ -275,5 +275,5 @@ def _as_number(score: Any) -> float:
 
 
 def _describe(arguments: Arguments, index: int) -> str:
-    row = f" of post {arguments['id'][index]}" if "id" in arguments else ""
+    row = f" of row {arguments['id'][index]}" if "id" in arguments else ""
     return f"the completion {text_of(arguments['completions'][index])!r}{row}"

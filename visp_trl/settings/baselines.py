@@ -15,7 +15,7 @@ Kind = Literal["causal", "seq2seq", "captioner", "completion", "chat", "vision_c
 class BaselineSettings(ReportSettings):
     kind: Kind = setting(..., "The first three are fine-tuned, the others prompted.")
     model: str = setting(..., "A folder or a Hub id.")
-    data: str | None = setting(None, "Posts: a table, a folder of them or a Hub data set. By default the demo set.")
+    data: str | None = setting(None, "A table, a folder of tables or a Hub data set. By default the demo set.")
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
     skip_bad_rows: bool = setting(False, "Leave out, and list, the rows that cannot be used.")
     output_dir: str = setting(..., "By default runs/ and the preset's name.")
@@ -31,14 +31,14 @@ class BaselineSettings(ReportSettings):
     caption_extractor: str | None = setting(None, "blip or smolvlm.")
     objects_extractor: str | None = setting(None, "yolo or detr.")
     max_prompt_length: int = setting(256, "Tokens of the prompt that the model reads.", ge=8)
-    max_new_tokens: int = setting(64, "Tokens in the longest answer.", ge=2)
-    decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How the one comment is written.")
+    max_new_tokens: int = setting(64, "Tokens in the longest completion.", ge=2)
+    decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How each example's one completion is decoded.")
     temperature: float = setting(1.0, "Temperature of sampling.", gt=0)
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 is all.", ge=0)
     num_train_epochs: float = setting(20, "Passes over the data.", gt=0)
     max_steps: int = setting(-1, "Optimizer steps, in place of epochs.", ge=-1)
-    per_device_train_batch_size: int = setting(16, "Posts in a batch.", ge=1)
-    learning_rate: float = setting(1e-4, "AdamW's peak rate.", ge=0)
+    per_device_train_batch_size: int = setting(16, "Examples in a batch.", ge=1)
+    learning_rate: float = setting(1e-4, "AdamW's peak learning rate.", ge=0)
     warmup_steps: float = setting(100, "Steps of warm-up; below 1, a share of the training.", ge=0)
 
 

@@ -33,7 +33,7 @@ class ClassOptions(Section):
 
 
 class ColumnOptions(Section):
-    column: str = setting("target", "The column that the comment is compared with.")
+    column: str = setting("target", "The column that the completion is compared with.")
 
 
 class LengthOptions(Section):
@@ -53,7 +53,7 @@ class Connection(Section):
 
 
 class EndpointOptions(Connection):
-    picture: bool | None = setting(None, "Show the picture. By default, wherever the model and the post allow.")
+    picture: bool | None = setting(None, "Show the image. By default, wherever the model and the row allow.")
     picture_size: int = setting(512, "Pixels on its longer side, at most.", ge=32)
     url: str | None = setting(None, "An OpenAI-compatible endpoint, in place of a local model.")
     request: dict[str, Any] = setting({}, "Further fields of each request; null removes one.")

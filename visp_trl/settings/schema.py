@@ -56,12 +56,14 @@ class Section(BaseModel):
 class Stage(Section):
     """The schedule of one training stage, with the names and meanings of Transformers' `TrainingArguments`."""
 
-    num_train_epochs: float = setting(3, "Passes over the data. 0 skips SFT or PPO.", ge=0)
-    max_steps: int = setting(-1, "Optimizer steps, in place of epochs. 0 skips SFT or PPO.", ge=-1)
-    per_device_train_batch_size: int = setting(16, "Posts in a micro-batch.", ge=1)
+    num_train_epochs: float = setting(3, "Passes over the data. 0 skips SFT or the RL stage.", ge=0)
+    max_steps: int = setting(-1, "Optimizer steps, in place of epochs. 0 skips SFT or the RL stage.", ge=-1)
+    per_device_train_batch_size: int = setting(16, "Examples in a micro-batch.", ge=1)
     gradient_accumulation_steps: int = setting(1, "Micro-batches in a step.", ge=1)
-    learning_rate: float = setting(1e-4, "AdamW's peak rate.", ge=0)
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = setting("linear", "Its decay.")
+    learning_rate: float = setting(1e-4, "AdamW's peak learning rate.", ge=0)
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = setting(
+        "linear", "How the learning rate decays."
+    )
     warmup_steps: float = setting(0.05, "Steps of warm-up; below 1, a share of the stage.", ge=0)
     weight_decay: float = setting(0.01, "AdamW's weight decay.", ge=0)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 is no clipping.", ge=0)
@@ -80,13 +82,13 @@ _POLICY_METRIC = re.compile("loss|reward|reward/.+")
 
 
 class DIPSettings(Stage):
-    learning_rate: float = setting(2e-5, "AdamW's peak rate for the towers.", ge=0)
-    head_learning_rate: float = setting(5e-5, "The rate for the other layers.", ge=0)
+    learning_rate: float = setting(2e-5, "AdamW's peak learning rate for the two encoders.", ge=0)
+    head_learning_rate: float = setting(5e-5, "The learning rate for the other layers.", ge=0)
     metric_for_best_model: Literal["accuracy", "f1"] | None = setting(None, _BEST)
-    text_model: str = setting(BERT, "The text tower.")
-    image_model: str = setting(VIT, "The image tower.")
-    model: str | None = setting(None, "Go on training this saved DIP, in place of a new one on those towers.")
-    freeze_image_tower: bool = setting(False, "Keep the image tower as it is, and cache its outputs on disk.")
+    text_model: str = setting(BERT, "The text encoder.")
+    image_model: str = setting(VIT, "The vision encoder.")
+    model: str | None = setting(None, "Go on training this saved DIP, in place of a new one on those encoders.")
+    freeze_image_tower: bool = setting(False, "Freeze the vision encoder, and cache its outputs on disk.")
     calibrate: bool = setting(False, "After training, fit the output's bias to the validation split.")
     borrow_missing_images: bool = setting(False, "Lend a post whose image is missing a random one from the folder.")
 
@@ -96,7 +98,7 @@ class PolicyStage(Stage):
 
     metric_for_best_model: str | None = setting(None, f"loss, reward or reward/NAME. {_BEST}")
     early_stopping_patience: int | None = setting(
-        None, "Stop once so many checkpoints in a row have not bettered that figure.", ge=1
+        None, "Stop once so many checkpoints in a row have not improved that metric.", ge=1
     )
 
     @property
@@ -114,17 +116,19 @@ class PolicyStage(Stage):
 class RLSettings(Section):
     """The RL stage's own settings, with ViSP's defaults. An algorithm's file may give others."""
 
-    k: int = setting(5, "Candidates for each prompt.", ge=1)
+    k: int = setting(5, "Completions sampled for each prompt.", ge=1)
     temperature: float = setting(1.0, "Temperature of the rollouts.", gt=0)
     top_k: int = setting(0, "Sample rollouts from this many likeliest tokens; 0 is all.", ge=0)
-    min_new_tokens: int = setting(1, "Tokens before a candidate may end.", ge=0)
+    min_new_tokens: int = setting(1, "Tokens before a completion may end.", ge=0)
     num_passes: int = setting(2, "Optimizer steps on each rollout.", ge=1)
     estimator: Literal["leave_one_out", "gae"] = setting("leave_one_out", "The advantage estimator.")
-    best_only: bool = setting(False, "Apply PPO to each prompt's best candidate alone.")
+    best_only: bool = setting(False, "Apply the RL loss to each prompt's best completion alone.")
     whiten_advantages: bool = setting(True, "Give a step's advantages mean 0 and variance 1.")
     clip_range: float = setting(0.2, "ε: how far a token's ratio may move from 1.", gt=0)
-    kl_coef: float = setting(0.05, "β: the price of each nat of KL from the reference.", ge=0)
-    reference_momentum: float = setting(0.999, "m of the moving-average reference; 1 freezes it.", ge=0, le=1)
+    kl_coef: float = setting(0.05, "β: weight of the KL from the reference policy.", ge=0)
+    reference_momentum: float = setting(
+        0.999, "Momentum of the moving-average reference policy; 1 freezes it.", ge=0, le=1
+    )
     gamma: float = setting(1.0, "GAE's discount.", ge=0, le=1)
     gae_lambda: float = setting(0.95, "GAE's λ.", ge=0, le=1)
     value_coef: float = setting(0.1, "Weight of the value head's loss.", ge=0)
@@ -133,23 +137,23 @@ class RLSettings(Section):
     ramp: float = setting(1.0, "The share of the stage over which λ_ppo rises from 0; 0 is no ramp.", ge=0, le=1)
     ce_weight: float = setting(1.0, "Weight of the references' cross-entropy.", ge=0)
     contrastive_weight: float = setting(0.5, "λ_cl: weight of the contrastive term.", ge=0)
-    ranking_weight: float = setting(0.0, "Weight of the loss that makes better candidates likelier.", ge=0)
+    ranking_weight: float = setting(0.0, "Weight of the loss that makes better completions likelier.", ge=0)
     contrastive_temperature: float = setting(0.07, "τ of the contrastive term.", gt=0)
-    tie_patience: int = setting(20, "Stop if no reward has told two comments apart in this many rollouts.", ge=1)
+    tie_patience: int = setting(20, "Stop if no reward has told two completions apart in this many rollouts.", ge=1)
 
 
 class PPOSettings(RLSettings, PolicyStage):
     """The `--ppo_` flags: the RL stage, with any algorithm."""
 
-    num_train_epochs: float = setting(1, "Passes over the data. 0 skips PPO.", ge=0)
-    learning_rate: float = setting(1e-5, "AdamW's peak rate.", ge=0)
+    num_train_epochs: float = setting(1, "Passes over the data. 0 skips the RL stage.", ge=0)
+    learning_rate: float = setting(1e-5, "AdamW's peak learning rate.", ge=0)
 
 
 class InferenceSettings(Section):
     """How a trained model generates."""
 
-    k: int = setting(5, "Comments written at inference, of which the best is returned.", ge=1, le=256)
-    decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are written.")
+    k: int = setting(5, "Completions generated at inference, of which the best is returned.", ge=1, le=256)
+    decoding: Literal["sample", "beam", "greedy"] = setting("sample", "How they are decoded.")
     temperature: float = setting(1.0, "Temperature of sampling at inference, and not of the rollouts.", gt=0)
     top_k: int = setting(0, "Sample at inference from this many likeliest tokens; 0 is all.", ge=0)
     length: Length = setting("any", "Up to 10 words, 11 to 19, or more. Needs a model trained with --controls length.")
@@ -169,16 +173,18 @@ class RunSettings(Section):
         None, "CPU threads for each process. By default OMP_NUM_THREADS, or its share of the cores.", ge=1
     )
     dataloader_num_workers: int | None = setting(
-        None, "Processes that decode pictures ahead. By default 2 on a GPU.", ge=0
+        None, "Processes that decode images ahead. By default 2 on a GPU.", ge=0
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations to save memory.")
     report_to: list[str] = setting([], "Transformers' integrations, such as tensorboard.")
     report_split: Literal["validation", "test"] = setting("test", "The split that is scored at the end.")
-    validation_posts: int | None = setting(None, "Validate SFT and PPO on this many posts. By default all.", ge=1)
+    validation_posts: int | None = setting(None, "Validate SFT and RL on this many examples. By default all.", ge=1)
     skip_bad_rows: bool = setting(False, "Leave out, and list, the rows that cannot be used.")
     reward_data: str | None = setting(None, "DIP's data: a table of image, text and label, or MMSD2.0's folder.")
     reward_images: str | None = setting(None, "The folder of that data's images.")
-    data: str | None = setting(None, "Posts: a table, a folder of them or a Hub data set. By default the demo set.")
+    data: str | None = setting(
+        None, "A table, a folder of tables or of photos, or a Hub data set. By default the demo set."
+    )
     fetch_images: bool = setting(False, "Download the images that the table gives as URLs, and cache them.")
     optional_target: bool = setting(False, "A row whose target is blank asks for a comment on the picture itself.")
     columns: list[str] = setting([], "Your table's names for our columns, as OURS=YOURS.")
@@ -200,7 +206,7 @@ class PolicySettings(Section):
 
     policy_model: str | None = setting(None, "A vision-language or text-only chat model, in place of ViSP.")
     max_image_tokens: int = setting(
-        256, "The most tokens for a --policy_model's picture. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
+        256, "The most tokens for a --policy_model's image. SmolVLM gets more tiles at 320, 640 and 1088.", ge=4
     )
     task: str | None = setting(None, "sarcasm, custom, chat or an added task. By default the prompt decides.")
     prompt_template: str | None = setting(
@@ -211,8 +217,8 @@ class PolicySettings(Section):
     text_model: str = setting("facebook/bart-base", "Any Transformers encoder-decoder.")
     image_encoder: str = setting("dandelin/vilt-b32-mlm", "A ViLT, a ViT to start a ViLT from, or a SigLIP.")
     vilt_tokenizer: str = setting(BERT, "The tokenizer of a ViLT that starts from a ViT.")
-    freeze_image_encoder: bool = setting(False, "Keep the image encoder as it is, and cache its outputs on disk.")
-    fusion: Fusion = setting("cls", "What the text model gets from the image encoder.")
+    freeze_image_encoder: bool = setting(False, "Freeze the vision encoder, and cache its outputs on disk.")
+    fusion: Fusion = setting("cls", "What the text model gets from the vision encoder.")
     prompt_parts: list[Part] = setting(["ocr"], "What joins the target in the prompt.")
     controls: list[Control] = setting([], "Teach the model to obey --length or --strength.")
     extra_text: str | None = setting(None, "A table of text and label, or MMSD2.0's folder: more sarcasm for SFT.")
@@ -227,18 +233,18 @@ class PolicySettings(Section):
     max_prompt_length: int = setting(
         256, "Tokens of a filled template; if you give it, of a row's own prompt too.", ge=8
     )
-    max_new_tokens: int = setting(64, "Tokens in the longest comment written. References are learnt whole.", ge=2)
-    ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a comment's tokens; the paper sums.")
-    sft_model: str | None = setting(None, "Start PPO from this saved policy, with its prompt, and skip SFT.")
-    reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the mix.")
+    max_new_tokens: int = setting(64, "The most tokens to generate. References are never cut in training.", ge=2)
+    ce_reduction: Literal["mean", "sum"] = setting("mean", "Cross-entropy over a completion's tokens; the paper sums.")
+    sft_model: str | None = setting(None, "Start the RL stage from this saved policy, with its prompt, and skip SFT.")
+    reward: list[str] = setting(["dip"], "SPEC[=WEIGHT] for each reward of the weighted sum.")
     aux_loss: list[str] = setting([], "FILE[=WEIGHT] for each further loss. A file defines loss(rollout, outputs).")
     from_recipe: list[str] = setting([], "A run notes its recipe's own rewards and losses here. A rerun needs them.")
     algorithm: AlgorithmName = setting(
-        DEFAULT_ALGORITHM, "The second stage. Each takes the --ppo_ flags, with defaults of its own."
+        DEFAULT_ALGORITHM, "The RL stage's algorithm. Each takes the --ppo_ flags, with defaults of its own."
     )
-    ranker: list[str] = setting([], "The rewards that rank comments at inference. By default the training mix.")
+    ranker: list[str] = setting([], "The rewards that rank completions at inference. By default those of training.")
     withhold_toxic: bool | None = setting(
-        None, "Save --toxicity_model with the model, which withholds what that flags. By default a filter is kept."
+        None, "Save --toxicity_model with the model, to filter its completions. By default an existing filter stays."
     )
 
 
@@ -253,7 +259,7 @@ class ReportSettings(Section):
     skip_metrics: list[SlowMetric] = setting([], "Slow metrics to leave out.")
     report_by: list[str] = setting([], "Columns by whose values the report splits its headline figures.")
     report_posts: int | None = setting(
-        None, "Score this many of the split's posts, drawn by the seed. By default all.", ge=1
+        None, "Score this many of the split's examples, drawn by the seed. By default all.", ge=1
     )
 
 

@@ -20,21 +20,21 @@ class PPOConfig(PolicyConfig):
     file in `trainers/algorithms/` gives its own paper's where they differ, and a value that you pass beats both.
 
     Args:
-        learning_rate: AdamW's peak rate.
+        learning_rate: AdamW's peak learning rate.
         ce_reduction: The references' cross-entropy is the `mean` over tokens, or the paper's `sum`.
-        early_stopping_patience: Stop once so many validations in a row have not bettered `metric_for_best_model`.
+        early_stopping_patience: Stop once so many validations in a row have not improved `metric_for_best_model`.
         algorithm: The name of a file in `trainers/algorithms/`.
-        k: Candidates for each prompt. Default: 5.
+        k: Completions sampled for each prompt. Default: 5.
         temperature: Temperature of the rollouts. Default: 1.0.
         top_k: Sample rollouts from this many likeliest tokens; 0 is all. Default: 0.
-        min_new_tokens: Tokens before a candidate may end. Default: 1.
+        min_new_tokens: Tokens before a completion may end. Default: 1.
         num_passes: Optimizer steps on each rollout. Default: 2.
         estimator: The advantage estimator. Default: leave_one_out.
-        best_only: Apply PPO to each prompt's best candidate alone. Default: False.
+        best_only: Apply the RL loss to each prompt's best completion alone. Default: False.
         whiten_advantages: Give a step's advantages mean 0 and variance 1. Default: True.
         clip_range: ε: how far a token's ratio may move from 1. Default: 0.2.
-        kl_coef: β: the price of each nat of KL from the reference. Default: 0.05.
-        reference_momentum: m of the moving-average reference; 1 freezes it. Default: 0.999.
+        kl_coef: β: weight of the KL from the reference policy. Default: 0.05.
+        reference_momentum: Momentum of the moving-average reference policy; 1 freezes it. Default: 0.999.
         gamma: GAE's discount. Default: 1.0.
         gae_lambda: GAE's λ. Default: 0.95.
         value_coef: Weight of the value head's loss. Default: 0.1.
@@ -43,9 +43,9 @@ class PPOConfig(PolicyConfig):
         ramp: The share of the stage over which λ_ppo rises from 0; 0 is no ramp. Default: 1.0.
         ce_weight: Weight of the references' cross-entropy. Default: 1.0.
         contrastive_weight: λ_cl: weight of the contrastive term. Default: 0.5.
-        ranking_weight: Weight of the loss that makes better candidates likelier. Default: 0.0.
+        ranking_weight: Weight of the loss that makes better completions likelier. Default: 0.0.
         contrastive_temperature: τ of the contrastive term. Default: 0.07.
-        tie_patience: Stop if no reward has told two comments apart in this many rollouts. Default: 20.
+        tie_patience: Stop if no reward has told two completions apart in this many rollouts. Default: 20.
     """
 
     learning_rate: float = 1e-5

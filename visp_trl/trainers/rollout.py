@@ -122,10 +122,10 @@ def uses_table_pairs(algorithm: str, k: int, rows: Sequence[Row]) -> bool:
     """Whether the rows' own pairs take the place of samples. Refuses what the algorithm could not learn from."""
     if ALGORITHMS[algorithm].takes_pairs and any(row.get(side) for row in rows for side in PAIR):
         if lacking := [str(row.get("id", index + 1)) for index, row in enumerate(rows) if not all(map(row.get, PAIR))]:
-            raise UserError(f"Post {', '.join(lacking[:10])} lacks `chosen` or `rejected`, which other posts have.")
+            raise UserError(f"Row {', '.join(lacking[:10])} lacks `chosen` or `rejected`, which other rows have.")
         return True
     if ALGORITHMS[algorithm].needs_group and k < 2:
-        raise UserError(f"{algorithm} compares a prompt's comments, so --ppo_k must be 2 or more.")
+        raise UserError(f"{algorithm} compares a prompt's completions, so --ppo_k must be 2 or more.")
     return False
 
 

@@ -129,7 +129,7 @@ class TieWatch:
         if tied:
             logger.warning("%s A longer stage would have been stopped.", tied)
         for reward in self._silent():
-            logger.warning("The reward `%s` returned None for every comment, so it taught nothing.", reward.name)
+            logger.warning("The reward `%s` returned None for every completion, so it taught nothing.", reward.name)
 
     def _silent(self) -> list[WeightedReward]:
         return [reward for reward in self.rewards if reward.name not in self.scoring]
@@ -140,18 +140,18 @@ class TieWatch:
         if not silent:
             return None
         return (
-            f"The reward `{' + '.join(silent)}` gave no comment a score in {self.rollouts} rollout(s), so it taught "
-            "nothing. Try it with `visp score`, and mend it so that it scores comments."
+            f"The reward `{' + '.join(silent)}` gave no completion a score in {self.rollouts} rollout(s), so it taught "
+            "nothing. Try it with `visp score`, and mend it so that it scores completions."
         )
 
     def _all_tied(self) -> str | None:
         if self.told_apart:
             return None
         names = " + ".join(reward.name for reward in self.rewards)
-        among = "a prompt's comments" if self.args.k > 1 else "a step's comments"
+        among = "a prompt's completions" if self.args.k > 1 else "a step's completions"
         cause = "was 0 throughout" if self.all_zero else f"gave {among} the same score"
         return (
-            f"No reward told two comments apart in {self.rollouts} rollout(s): `{names}` {cause}, so it taught "
+            f"No reward told two completions apart in {self.rollouts} rollout(s): `{names}` {cause}, so it taught "
             "nothing. Try it with `visp score`, and mend it, or raise --ppo_k or --ppo_temperature, so that it tells "
             "them apart."
         )

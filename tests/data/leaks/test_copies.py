@@ -59,10 +59,10 @@ def test_prepare_merges_only_rows_that_ask_the_same(visp, tmp_path):
 def test_a_table_that_would_lose_most_of_its_training_rows_is_refused(tmp_path):
     rows = answers(tmp_path, 4, split="train", text="There is no way to tell from this")
     rows[0]["split"] = "test"
-    with pytest.raises(UserError, match=r"3 of the 3 training posts.* 3 have a held-out post's text"):
+    with pytest.raises(UserError, match=r"3 of the 3 training rows.* 3 have a held-out row's text"):
         split_rows(rows, 0)
     assert len(split_rows([row | {"linked_by": "nothing"} for row in rows], 0)) == 4
-    with pytest.raises(UserError, match="3 have a held-out post's picture"):
+    with pytest.raises(UserError, match="3 have a held-out row's image"):
         split_rows([row | {"text": row["id"], "image": rows[0]["image"]} for row in rows], 0)
 
 

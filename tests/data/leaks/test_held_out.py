@@ -39,7 +39,7 @@ def test_a_tables_own_split_loses_its_training_copies(tmp_path, caplog):
     rows[3]["image"] = picture(tmp_path / "larger.jpg", 1, size=300)
     splits = load_posts(write_lines(tmp_path / "own.jsonl", rows))
     assert [list(split["id"]) for split in splits.values()] == [["4-0", "5-0"], ["1-0"], ["0-0"]]
-    assert "2 training posts have a held-out post's text or picture, and are left out: 2-0, 3-0" in caplog.text
+    assert "2 training rows have a held-out row's text or image, and are left out: 2-0, 3-0" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,6 @@ def test_the_tables_ocr_tool_beats_a_presets_but_not_a_flags():
 def test_a_run_with_nothing_to_hold_out_says_why(visp, tmp_path):
     flags = ["--reward", "variety", "--sft_max_steps", 1, "--ppo_max_steps", 0, "--output_dir", tmp_path / "run"]
     log = visp(*SMOKE, "--data", write_posts(tmp_path, 2), *flags).err
-    assert "without a report and with no validation" in log and log.count("It has only 2 posts") == 2
+    assert "without a report and with no validation" in log and log.count("It has only 2 rows") == 2
     equal = [row | {"text": "all say the same"} for row in read_examples(write_posts(tmp_path, 12))]
-    assert "its 12 posts form only 1 such group" in why_empty(equal, "test")
+    assert "its 12 rows form only 1 such group" in why_empty(equal, "test")

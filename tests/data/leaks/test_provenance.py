@@ -58,7 +58,7 @@ def test_evaluate_splits_by_the_models_seed_and_leaves_out_what_its_reward_learn
     Provenance(ExampleHashes.of(test[:1])).save(detector)
     flags = ["--data", data, "--reward", detector, "--ranker", "variety", "--seed", 7, "--sft_max_steps", 1]
     log = visp(*SMOKE, *flags, "--ppo_max_steps", 1, "--output_dir", tmp_path / "run")
-    assert "know 1 of its 4 test posts" in log.err and "1 more examples are left out" in log.out
+    assert "know 1 of its 4 test rows" in log.err and "1 more examples are left out" in log.out
     model = shutil.copytree(tmp_path / "run/model", tmp_path / "elsewhere/model")
     visp("evaluate", "--model", model, "--data", data, *FAST_METRICS, "--output_dir", tmp_path / "model")
     files = ["--predictions", tmp_path / "run/predictions.jsonl", "--data", data, "--split", "test", "--seed", 7]

@@ -134,7 +134,7 @@ def test_a_picture_is_one_tile_or_a_bounded_number_of_tokens(rows):
 
     assert tokens("smolvlm", (900, 900)) == 4
     assert (tokens("qwen-vl", (900, 450)), tokens("qwen-vl", (900, 900), max_image_tokens=4)) == (8, 4)
-    with pytest.raises(UserError, match="cannot read the picture"):
+    with pytest.raises(UserError, match="cannot read the image"):
         tokens("qwen-vl", (900, 2))
 
 

@@ -144,7 +144,7 @@ def test_an_own_prompt_is_read_whole_or_refused_by_row():
 def test_visp_refuses_by_row_what_it_cannot_take():
     _, processor = tiny_policy(**OWN)
     rows = [*conversations("wide", "tall"), {"prompt": [turn("user", "a")] * 3}, {"prompt": "a " * 300, "image": "x"}]
-    causes = {0: "no pictures", 2: "2 pictures", 3: "a system", 4: "a system", 5: "earlier turns", 6: "does not fit"}
+    causes = {0: "no images", 2: "2 images", 3: "a system", 4: "a system", 5: "earlier turns", 6: "does not fit"}
     reasons = processor.unfit(rows)
     assert reasons.keys() == causes.keys() and all(cause in reasons[index] for index, cause in causes.items())
 

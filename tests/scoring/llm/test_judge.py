@@ -112,7 +112,7 @@ def test_an_answer_that_does_not_parse_is_none_and_is_counted(server, posts, cap
     scores = served(server).score(posts[:1], ["p"], ["5", "no idea", "html", "filtered"], None)
     assert scores.total == approx([1, *[float("nan")] * 3], nan_ok=True)
     assert scores.metrics == {"llm_judge/unparsed": 0.75}
-    assert "no rating for 3 of 4 comments" in caplog.text
+    assert "no rating for 3 of 4 completions" in caplog.text
 
 
 def failure(status, **error):
@@ -376,7 +376,7 @@ def test_a_text_model_judges_without_the_picture(tmp_path):
     judge.rater.model.lm_head.register_forward_hook(lambda _, __, logits: logits + boost)
     assert judge(completions=["other"]) == [None]
     for name, options, message in (
-        (tmp_path, {"picture": True}, "reads no pictures"),
+        (tmp_path, {"picture": True}, "reads no images"),
         (tmp_path, {"scale": 10}, "9 at most"),
         ("tiny:bart", {}, "cannot be an LLM judge"),
         ("", {}, "Name the judge's model"),

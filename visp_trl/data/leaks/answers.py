@@ -19,7 +19,7 @@ def without_answer_leakage(rows: Sequence[Row]) -> list[Row]:
     """Empty the `leaking_parts` of each row, with a warning. `fill_context` does this for the tasks that ask for it."""
     found = [leaking_parts(row) for row in rows]
     if ids := [str(row.get("id")) for row, parts in zip(rows, found, strict=True) if parts]:
-        message = "The comment is inside its own OCR text or caption in %d posts, which go without it: %s"
+        message = "The reference is inside its own OCR text or caption in %d rows, which go without it: %s"
         logger.warning(message, len(ids), listed(ids, ", "))
     return [row | dict.fromkeys(parts, "") for row, parts in zip(rows, found, strict=True)]
 

@@ -11,7 +11,7 @@ from visp_trl.errors import UserError
 
 ImageGrouping = Callable[[Sequence[str]], list[int]]
 
-LAXER_SPLIT = "If one picture serves many posts, `visp prepare --no_image_grouping` links posts by text alone."
+LAXER_SPLIT = "If one image serves many rows, `visp prepare --no_image_grouping` links rows by text alone."
 
 
 def linked_rows(rows: Sequence[Row]) -> list[int]:
@@ -61,13 +61,13 @@ def separate_training_leaks(rows: Sequence[Row], *, may_lose_most: bool = False)
 def _most_leak(lost: Sequence[Row], training: int, held_out: ExampleHashes) -> UserError:
     by_text = sum(held_out.match(lost, by_text_alone=True))
     if 2 * by_text > len(lost):
-        cause = f"{by_text} have a held-out post's text. If equal texts are no copies in this table, add a column "
+        cause = f"{by_text} have a held-out row's text. If equal texts are no copies in this table, add a column "
         cause += f"`{LINKED_BY}` that says `{BY_QUESTION}`, which compares answers only where the question and the "
-        cause += f"picture are the same, or `{BY_NOTHING}`, which turns the checks off."
+        cause += f"image are the same, or `{BY_NOTHING}`, which turns the checks off."
     else:
-        cause = f"{len(lost) - by_text} have a held-out post's picture or id. {LAXER_SPLIT}"
+        cause = f"{len(lost) - by_text} have a held-out row's image or id. {LAXER_SPLIT}"
     return UserError(
-        f"{len(lost)} of the {training} training posts, such as {lost[0]['id']}, would be left out as copies of "
+        f"{len(lost)} of the {training} training rows, such as {lost[0]['id']}, would be left out as copies of "
         f"held-out ones: {cause} Otherwise correct the split, or remove it to get one with no leak."
     )
 

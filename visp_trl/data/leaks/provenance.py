@@ -68,7 +68,7 @@ class Provenance:
             return cls(trained, tuned, through_rewards, models, unchecked, saved["seed"])
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
-                f"{folder / LEARNT} is damaged. Restore it, or delete it to go on with no check for learnt posts."
+                f"{folder / LEARNT} is damaged. Restore it, or delete it to go on without the check for seen examples."
             ) from None
 
 

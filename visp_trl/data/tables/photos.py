@@ -30,7 +30,7 @@ def read_photos(source: str | Path) -> list[Record]:
     files = _files(folder)
     photos = list(filter(is_image_file, files))
     if others := [file for file in files if not is_image_file(file)]:
-        logger.warning("%d files in %s are no pictures, and are not read: %s", len(others), folder, _listed(others))
+        logger.warning("%d files in %s are not images, and are not read: %s", len(others), folder, _listed(others))
     splits = {photo: SPLIT_NAMES.get(photo.parts[0].casefold()) for photo in photos}
     if any(splits.values()) and (unsplit := [photo for photo in photos if not splits[photo]]):
         raise UserError(

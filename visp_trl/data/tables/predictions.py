@@ -44,7 +44,7 @@ def read_predictions(path: Path, rows: Sequence[Row], left_out: Collection[str] 
         )
     if filtered := sum(str(record.cells.get("withheld") or 0) != "0" for record in records):
         logger.warning(
-            "Toxic completions were withheld in %d of the %d rows of %s, so it shows the model with its filter, and an "
+            "Toxic completions were filtered in %d of the %d rows of %s, so it shows the model with its filter, and an "
             "example with none left counts as an empty completion. For the model alone, generate with --show_toxic.",
             *(filtered, len(records), path),
         )

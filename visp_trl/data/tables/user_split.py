@@ -217,12 +217,12 @@ def _mark_by_image_paths(source: str, rows: Sequence[Cells]) -> None:
         if None in splits:
             held_out = next(file for file, split in zip(files, splits, strict=True) if split in _HELD_OUT)
             raise UserError(
-                f"In {source}, {held_out} is in a folder for held-out pictures, and {splits.count(None)} others, "
+                f"In {source}, {held_out} is in a folder for held-out images, and {splits.count(None)} others, "
                 f"such as {files[splits.index(None)]}, are in no split's. Move them into a folder named train, "
                 "or rename that one."
             )
-        _mark(rows, splits, "the pictures' folders")
+        _mark(rows, splits, "the images' folders")
         return
     splits = [split_mentioned(PurePath(*parts[shared:]).with_suffix("").as_posix()) for parts in paths]
     if all(splits) and "train" in splits and _HELD_OUT.intersection(splits):
-        _mark(rows, splits, "the pictures' names")
+        _mark(rows, splits, "the images' names")

@@ -127,7 +127,7 @@ class VispProcessor(PolicyProcessor):
         elif len(roles) > 1:
             lacking = "earlier turns, and ViSP reads one"
         elif self.sees_images and pictures != 1:
-            lacking = f"{pictures or 'no'} pictures, and ViSP needs exactly one"
+            lacking = f"{pictures or 'no'} images, and ViSP needs exactly one"
         else:
             return None
         return f"it has {lacking}. Train a chat model, with --policy_model"

@@ -47,7 +47,7 @@ class Chat:
                 raise TemplateRefusal("it leaves out the text")
         except TemplateRefusal as error:
             raise UserError(
-                f"The chat template of `{name}` cannot take a {'picture' if self.sees_images else 'question'} "
+                f"The chat template of `{name}` cannot take {'an image' if self.sees_images else 'a question'} "
                 f"({error}). Choose the model's instruction-tuned version."
             ) from None
         self._cue, self._after_answer = asked.partition(QUESTION)[2], answered.partition(_ANSWER)[2]

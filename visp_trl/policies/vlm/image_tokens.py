@@ -26,7 +26,7 @@ class ImageTokens:
         self.placeholder_id = chat.tokenizer.convert_tokens_to_ids(self.placeholder)
         before, _, after = (asked := chat.render(chat.question)).partition(self.placeholder)
         if QUESTION not in after:
-            raise UserError("The model's chat template cannot be used: it must show a picture before the text.")
+            raise UserError("The model's chat template cannot be used: it must show an image before the text.")
         bos = chat.tokenizer.bos_token
         self._start = [] if bos and asked.startswith(bos) else chat.tokenizer("")["input_ids"]
         self._before, self._after = len(self._start + chat.ids(before)), len(chat.ids(self.placeholder + after)) - 1
@@ -58,7 +58,7 @@ class ImageTokens:
         """The tokens of what `Chat.prompt` made, with each image's in place of its placeholder."""
         text, *pieces = prompt.split(self.placeholder)
         if len(pieces) != len(images):
-            raise TemplateRefusal(f"it shows {len(pieces)} of {len(images)} pictures")
+            raise TemplateRefusal(f"it shows {len(pieces)} of {len(images)} images")
         runs = []
         for image, piece in zip(images, pieces, strict=True):
             before, run, after = self._expansion(image["opening"].tolist())

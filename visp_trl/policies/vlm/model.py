@@ -339,5 +339,5 @@ class _CacheStepper:
 
 def describe(config: Any) -> str:
     state = "frozen" if config.freeze_image_encoder else "trained"
-    sight = f"with its image tower {state}" if sees_images(config) else "which reads text alone"
+    sight = f"with its vision encoder {state}" if sees_images(config) else "which reads text alone"
     return f"{config.sources['policy_model']} ({config.model_type}), {sight}"

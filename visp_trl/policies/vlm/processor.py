@@ -98,7 +98,7 @@ class VLMProcessor(PolicyProcessor):
         try:
             return self.image_tokens.preprocess(image)
         except ValueError as error:
-            raise UserError(f"The model cannot read the picture {row['image']}: {first_line(error)}") from None
+            raise UserError(f"The model cannot read the image {row['image']}: {first_line(error)}") from None
 
     def view_image(self, row: Mapping[str, Any]) -> ImageView:
         return view_of(self.chat.processor, load_image(row["image"]), self.preprocess_image(row))
@@ -129,13 +129,13 @@ class VLMProcessor(PolicyProcessor):
         is_only_described = row.get("caption") and not (images_of(row) or self.has_own_prompt(row))
         if is_only_described and "caption" not in context and set(self.prompt_columns) <= {"target"}:
             return (
-                "it has a caption and no picture, and the prompt shows no caption. Give it an `image`, or put "
+                "it has a caption and no image, and the prompt shows no caption. Give it an `image`, or put "
                 "`caption` in --prompt_parts or {caption} in --prompt_template"
             )
         if self.sees_images or context or not images_of(row):
             return None
         return (
-            "it has a picture, and the model reads text alone. Choose a vision-language model, or put {caption}, "
+            "it has an image, and the model reads text alone. Choose a vision-language model, or put {caption}, "
             "{ocr} or {objects} in --prompt_template"
         )
 

@@ -27,7 +27,7 @@ def limit_image_tokens(processor: Any, config: Any, tokens: int) -> None:
     elif tokens not in (DEFAULT_IMAGE_TOKENS, fixed := _patches_across(config) ** 2):
         side = config.vision_config.image_size
         raise UserError(
-            f"A {config.model_type} model has one resolution: it reads every picture at {side}×{side} pixels, as "
+            f"A {config.model_type} model has one resolution: it reads every image at {side}×{side} pixels, as "
             f"{fixed} tokens. Drop --max_image_tokens, or choose a LLaVA-NeXT, a SmolVLM, a Qwen-VL or a Gemma 3."
         )
 

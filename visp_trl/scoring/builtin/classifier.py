@@ -112,7 +112,7 @@ class TextClassifier(ModelReward):
             return texts
         if prompts is None:
             raise UserError(
-                f"`{self.name}` is a reward model that reads a comment with its prompt, and there is no prompt here. "
+                f"`{self.name}` is a reward model that reads a completion with its prompt, and there is none here. "
                 "Use it as a --reward, or pass it `prompts`."
             )
         if not self.tokenizer.chat_template:

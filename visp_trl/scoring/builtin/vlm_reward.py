@@ -66,14 +66,14 @@ class VLMReward(ModelReward):
         processor, name = self.scorer.processor, self.folder.absolute().name
         columns.setdefault("prompt", columns.get("prompts"))  # TRL passes that column under this name alone
         if lacking := [column for column in processor.prompt_columns if columns.get(column) is None]:
-            raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these posts lack. Add it.")
+            raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these rows lack. Add it.")
         shown = list(
             map(listed_images, images if "prompt" in processor.prompt_columns else one_image_each(name, images))
         )
         if self.scorer.prompts.collator.store:
             shown = [[getattr(image, "source", image) for image in of_row] for of_row in shown]
             if not all(isinstance(path, str) for of_row in shown for path in of_row):
-                raise UserError(f"The reward `{name}` keeps pictures on disk, so `image` must be a path in every row.")
+                raise UserError(f"The reward `{name}` caches images on disk, so `image` must be a path in every row.")
         read = [column for column in ("target", *processor.extractors, *processor.prompt_columns) if column in columns]
         rows = [
             with_images({column: columns[column][index] for column in read} | {"text": text}, of_row)

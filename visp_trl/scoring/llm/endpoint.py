@@ -172,12 +172,12 @@ class Endpoint:
 
     def _advice(self, reply: Reply, request: Request) -> str:
         if reply.status < 400:
-            return "A redirect is not followed, since the key and the pictures would go with it. Give the final `url`."
+            return "A redirect is not followed, since the key and the images would go with it. Give the final `url`."
         if reply.status in (401, 403):
             return f"Export its key as {DEFAULT_KEY_VARIABLE}, or name your own variable in the option `api_key_env`."
         if reply.refuses_images:
-            return "It reads no pictures. Serve a model with its vision part, or set the option `picture: false`."
-        blind = " If the model reads no pictures, set `picture: false`." if request.images else ""
+            return "It reads no images. Serve a model with its vision part, or set the option `picture: false`."
+        blind = " If the model reads no images, set `picture: false`." if request.images else ""
         return f"Check its `url`, which most often ends in /v1, and the model's name, `{self.model}`.{blind}"
 
 

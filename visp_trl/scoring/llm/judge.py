@@ -67,7 +67,7 @@ class LLMJudge(Reward):
         self.waits, self.served_model = bool(options.url), model if options.url else None
         self.rater = ServedModel(model, options) if options.url else _local_model(model, options, device, precision)
         if options.picture and not self.rater.sees_images:
-            raise UserError(f"`{model}` reads no pictures. Choose a vision-language judge, or drop `picture: true`.")
+            raise UserError(f"`{model}` reads no images. Choose a vision-language judge, or drop `picture: true`.")
         self.sees_images = self.rater.sees_images and options.picture is not False
         self.rubric = Rubric(options.rubric, options.scale, self.rater.reserved)
         self.reads = Reads(required=rubric_columns(options.rubric))
@@ -144,7 +144,7 @@ class LLMJudge(Reward):
         cells |= {"comment": completions} | ({"prompt": cells["prompts"]} if "prompts" in cells else {})
         if lacking := [name for name in self.rubric.fields if name not in cells]:
             raise UserError(
-                f"The rubric of `{self.display_name}` has the field {{{lacking[0]}}}, and these posts have no such "
+                f"The rubric of `{self.display_name}` has the field {{{lacking[0]}}}, and these rows have no such "
                 f"column.{did_you_mean(lacking[0], cells)} Add it, or change the rubric."
             )
         return [{name: column[index] for name, column in cells.items()} for index in range(count)]
@@ -177,7 +177,7 @@ class LLMJudge(Reward):
                 log_metric(f"{self.display_name}/unparsed", float(score is None))
         is_training = getattr(hooks.get("trainer_state"), "global_step", 0) > 0
         if None in scores and not is_training:
-            message = "`%s` has given no rating for %d of %d comments, which have no score from it."
+            message = "`%s` has given no rating for %d of %d completions, which have no score from it."
             logger.warning(message, self.display_name, self.unparsed, self.rated)
 
 
