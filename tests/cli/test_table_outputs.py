@@ -180,8 +180,8 @@ def test_a_target_too_long_for_the_prompt_is_a_bad_row(rows, visp, refused, tmp_
     write_lines("data/posts.jsonl", rows)
     command = [*GENERATE, "--output", "out.jsonl"]
     message = refused(*command)
-    assert "post 5" in message and "--skip_bad_rows" in message and not (tmp_path / "met").exists()
-    assert "post 5: its target does not fit" in visp(*command, "--skip_bad_rows").err
+    assert "\n  5: " in message and "--skip_bad_rows" in message and not (tmp_path / "met").exists()
+    assert "\n  5: its text, of 2049 tokens, does not fit" in visp(*command, "--skip_bad_rows").err
     assert [line["id"] for line in read_lines("out.jsonl")] == ["0", "1", "2", "3", "4", "6"]
 
 
