@@ -23,6 +23,12 @@ from visp_trl.scoring.ranker import SavedReward
             "comments of visp-trl's written set `posts`",
             "own comp",
         ),
+        (
+            {"data": "t.csv"},
+            {"text": "mine", "prompt": [{"role": "system", "content": "secret"}, {"role": "user", "content": "Why?"}]},
+            "3 of them had a system message",
+            "secret",
+        ),
         ({}, {"text": "demo"}, "3 examples of the synthetic demo set", "written set"),
         ({"data": "t.csv", "sft_model": "lab/sft"}, {"text": "mine"}, "taught it no reference completion", "own comp"),
     ],

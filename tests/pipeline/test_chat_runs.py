@@ -1,15 +1,23 @@
 """A run on a table with its own prompts: its task, its template, and a whole run from Python."""
 
 import json
+import shlex
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
 from files import picture, read_lines
 from PIL import Image
 from smoke_runs import FAST_METRICS
+from tiny_models import tiny_vlm
 
 from visp_trl import UserError, load_settings, train
+from visp_trl.cli.parser import parse
+from visp_trl.pipeline.export import next_steps
 from visp_trl.pipeline.task import with_table_prompts, with_task
+from visp_trl.scoring.inference import try_on
+from visp_trl.scoring.ranker import save_ranker
+from visp_trl.scoring.weighted_sum import WeightedSum
 
 TURNS = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
 
@@ -39,6 +47,39 @@ def test_a_template_or_a_system_prompt_that_the_rows_leave_no_place_for_is_refus
         fitted("Why?", tmp_path, prompt_template="Answer in a word.")
     with pytest.raises(UserError, match="--system_prompt would have no effect"):
         fitted(TURNS, tmp_path, system_prompt="Be kind.")
+
+
+def chat_processor(task="chat"):
+    return tiny_vlm("llama", prompt_template="{prompt}", task_name=task, extractors={}, needs_target=False)[1]
+
+
+def test_a_reward_that_takes_messages_for_texts_is_refused_with_the_fix():
+    def exact(completions, text, **_):
+        return [float(given == right) for given, right in zip(completions, text, strict=True)]
+
+    def short(completions, **_):
+        return [len(given.split()) for given in completions]
+
+    def wrong(completions, text, **_):
+        return [float(given[0]["content"] != right) for given, right in zip(completions, text, strict=True)]
+
+    def never(text, **_):
+        return [0.0] * len(text)
+
+    rows, processor = [{"id": "1", "prompt": TURNS, "text": "Because."}], chat_processor()
+    for reward in (exact, short):
+        with pytest.raises(UserError, match=rf'`{reward.__name__}`.*completion\[0\]\["content"\]'):
+            try_on(WeightedSum.of(reward), processor, rows)
+    try_on(WeightedSum.of([wrong, never]), processor, rows)
+    try_on(WeightedSum.of([exact, short]), chat_processor("custom"), rows)
+
+
+def test_the_next_command_has_the_rows_system_message(tmp_path):
+    splits, settings = {"test": [{"prompt": TURNS}]}, load_settings("vlm", data="chats.jsonl")
+    inputs = SimpleNamespace(settings=settings, processor=chat_processor(), splits=splits, ranker=[])
+    save_ranker(WeightedSum([]), tmp_path / "model")
+    arguments = parse(shlex.split(next_steps(tmp_path, inputs).splitlines()[-1])[2:])
+    assert (arguments.system_prompt, arguments.prompt) == ("Be brief.", "Why?")
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from visp_trl.data.examples import PAIR
+from visp_trl.data.messages import is_chat
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.task import DEFAULT_TASK, load_task, reported_task
 from visp_trl.evaluation.glossary import DETECTOR
@@ -165,6 +166,8 @@ def data_sentences(settings: Settings, training: Sequence[Row]) -> Iterator[str]
         yield f"It was trained on {len(from_table)} examples of {DEMO_SET}."
     elif from_table:
         yield f"It was trained on {len(from_table)} examples of its maker's table, which is not part of this model."
+    if instructed := sum(is_chat(row) and row["prompt"][0]["role"] == "system" for row in from_table):
+        yield f"{instructed} of them had a system message, which the code below lacks: add it to get the same answers."
     if not has_sft and (settings.ppo.skipped or not settings.ppo.ce_weight):
         yield "This run taught it no reference completion."
     elif settings.data and any(row.get("text") for row in from_table):

@@ -16,7 +16,7 @@ _MUCH = 2.0
 def describe_view(processor: PolicyProcessor, row: Mapping[str, Any]) -> tuple[float, str]:
     """How many times a row's `image` is shrunk, along the side that loses more, and a phrase with the figures."""
     (width, height), view = load_image(row["image"]).size, processor.view_image(row)
-    tiles = f", in {view.tiles} tiles with one of the whole" if view.tiles > 1 else ", in one tile"
+    tiles = f", in {view.tiles} tiles (one is the whole image)" if view.tiles > 1 else ", in one tile"
     tokens = "" if view.tokens is None else f"{tiles}, as {view.tokens} tokens"
     phrase = f"{width}×{height} pixels, read at {view.width}×{view.height}{tokens}"
     return max(width / view.width, height / view.height), phrase

@@ -67,7 +67,30 @@ def try_on(rewards: WeightedSum, processor: PolicyProcessor, rows: Sequence[Row]
     trial = [row | {name: row.get(name) or cell for name, cell in blank.items()} for row in chosen]
     shown = [_with_only(row, columns) for row in trial] if columns else trial
     texts = [row.get("text") or _SAMPLE_COMPLETION for row in trial]
-    rewards.score(shown, [processor.reward_prompt(row) for row in trial], texts, processor.tokenize_completions(texts))
+    prompts, tokens = list(map(processor.reward_prompt, trial)), processor.tokenize_completions(texts)
+    scores = rewards.score(shown, prompts, texts, tokens)
+    if not (processor.task.rewards_get_messages and trial) or columns:
+        return
+    for reward in rewards.rewards:
+        if max(scores.parts[reward.name]) <= 0 and _pays_for_texts(reward, processor, trial, texts):
+            raise UserError(
+                f"The reward `{reward.name}` pays for the reference completion only if that is a text. But the prompts "
+                'are messages, so as in TRL, each completion is [{"role": "assistant", "content": text}]. '
+                'Read completion[0]["content"], or train with --task custom to get texts.'
+            )
+
+
+def _pays_for_texts(reward: WeightedReward, processor: PolicyProcessor, rows: Sequence[Row], texts: list[str]) -> bool:
+    """Whether the user's reward checks a column and accepts these texts. Given messages, `==` would fail silently."""
+    reads = reward.function.reads.without(STANDARD_ARGUMENTS)
+    if not (reward.function.is_user_code and (reads.required or reads.optional)):
+        return False
+    prompts = list(map(processor.prompt, rows))
+    try:
+        scores = WeightedSum([reward]).score(rows, prompts, texts, processor.tokenize_completions(texts))
+    except UserError:  # it is written for messages
+        return False
+    return all(score > 0 for score in scores.parts[reward.name])
 
 
 def tokens_for_rewards(texts: Sequence[str], processor: PolicyProcessor | None) -> list[list[int]]:

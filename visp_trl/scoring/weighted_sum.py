@@ -108,11 +108,13 @@ class WeightedReward:
             raise
         except Exception as error:
             columns = ", ".join(name for name in arguments if name not in STANDARD_ARGUMENTS) or "none"
+            are_texts = all(isinstance(completion, str) for completion in arguments["completions"])
+            form = "" if are_texts else ' Each completion is a list of messages: its text is completion[0]["content"].'
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"The reward `{self.name}` raised {type(error).__name__}: {error} ({frame.filename}, line "
                 f"{frame.lineno}) on {_describe(arguments, self._first_failing(arguments))}. A reward is called as "
-                f"reward(prompts=..., completions=..., **kwargs). The columns that it gets here are: {columns}."
+                f"reward(prompts=..., completions=..., **kwargs). The columns that it gets here are: {columns}.{form}"
             ) from error
 
     def _first_failing(self, arguments: Arguments) -> int:
