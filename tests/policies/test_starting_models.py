@@ -7,13 +7,14 @@ import peft
 import pytest
 import torch
 import transformers as T
+from PIL import Image
 from tiny_models import tiny_policy, tiny_vlm
 from torch.testing import assert_close
 
 from visp_trl import UserError, VispModel, load_settings
 from visp_trl.models.pretrained import locate
 from visp_trl.pipeline.policies import check_policy, starting_policy
-from visp_trl.policies.loading import export_policy, load_policy, load_processor, policy_summary
+from visp_trl.policies.loading import export_policy, load_policy, load_processor, open_policy, policy_summary
 from visp_trl.policies.lora import add_lora, save_policy
 from visp_trl.policies.reward_model import VLMRewardModel
 from visp_trl.policies.vlm.model import VLMPolicy
@@ -88,6 +89,34 @@ def test_an_adapter_that_cannot_be_used_is_refused(base, tmp_path):
         (adapter / "adapter_config.json").write_text(json.dumps(saved | {change: value}))
         with pytest.raises(UserError, match=message):
             started(policy_model=adapter)
+
+
+def test_an_adapter_whose_base_does_not_load_says_where_that_is_named(base, tmp_path):
+    peft.get_peft_model(load(base), peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    (tmp_path / "base/config.json").unlink()
+    with pytest.raises(
+        UserError, match=r"adapter` is an adapter.*adapter_config\.json.*Cannot load the model `.*base`"
+    ):
+        started(policy_model=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("saved", ["adapter", "whole"])
+def test_a_model_tuned_elsewhere_generates_at_the_resolution_of_its_training(saved, base, tmp_path):
+    image, stock = Image.new("RGB", (200, 200)), T.AutoProcessor.from_pretrained(base)
+    image.save(path := tmp_path / "image.png")
+    model = load(base)
+    if saved == "adapter":
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / saved)
+    else:
+        T.Trainer(model, T.TrainingArguments(tmp_path / saved, use_cpu=True), processing_class=stock).save_model()
+
+    def tiles(name, **prompting):
+        return open_policy(name, "no", torch.device("cpu"), prompting)[1].view_image({"image": str(path)}).tiles
+
+    assert (
+        tiles(tmp_path / saved) == stock(text="<image>", images=[image], return_tensors="pt").pixel_values.shape[1] == 5
+    )
+    assert tiles(tmp_path / saved, max_image_tokens=256) == tiles(base) == 1
 
 
 def test_our_adapter_loads_by_its_folder_alone(base, tmp_path):

@@ -119,8 +119,15 @@ def load_config(name: str) -> Any:
         except (OSError, ValueError):
             if (base := adapted_model(name)) is None:
                 raise
-        saved = saved_config(local_folder(name))
-        return config_from_dict(saved) if saved else load_config(base)
+        if saved := saved_config(local_folder(name)):
+            return config_from_dict(saved)
+        try:
+            return load_config(base)
+        except UserError as error:
+            raise UserError(
+                f"`{name}` is an adapter, and needs the base that `base_model_name_or_path` names in its "
+                f"adapter_config.json. A path there starts from the working folder. {error}"
+            ) from None
 
 
 def saved_config(folder: Path) -> dict[str, Any]:

@@ -22,11 +22,17 @@ from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import DEFAULT_EXTRACTORS, PARTS, PolicySettings
 
 LIMITS = ("max_prompt_length", "max_new_tokens", "max_image_tokens")
+_LEFT_BY_TRAINING = ("adapter_config.json", "training_args.bin")
 _ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads images at one size. Drop it."
 
 
-def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> tuple[Policy, PolicyProcessor]:
-    """Build a policy and its processor from pretrained models. A VLM is held in `precision`, and ViSP in fp32."""
+def new_policy(
+    settings: PolicySettings, precision: str, load_in_4bit: bool, keep_resolution: bool = False
+) -> tuple[Policy, PolicyProcessor]:
+    """Build a policy and its processor from pretrained models. A VLM is held in `precision`, and ViSP in fp32.
+
+    With `keep_resolution`, a VLM reads images as its stock processor does, whatever `max_image_tokens` is.
+    """
     template = settings.prompt_template
     parts = settings.prompt_parts if template is None else [part for part in template_fields(template) if part in PARTS]
     fields = settings.model_dump(include={*LIMITS, "prompt_template", "system_prompt"})
@@ -37,7 +43,7 @@ def new_policy(settings: PolicySettings, precision: str, load_in_4bit: bool) -> 
         policy = VLMPolicy.from_base(
             name, freeze_image_encoder=settings.freeze_image_encoder, precision=precision, load_in_4bit=load_in_4bit
         )
-        return policy, VLMProcessor.for_model(policy, **fields)
+        return policy, VLMProcessor.for_model(policy, keep_resolution=keep_resolution, **fields)
     if settings.max_image_tokens != DEFAULT_IMAGE_TOKENS:
         raise UserError(_ONE_SIZE)
     model = VispModel.from_parts(
@@ -82,7 +88,10 @@ def open_policy(
         given["prompt_template"] = checked_template(given["prompt_template"])
     settings = validated(PolicySettings, {"policy_model": str(name), "prompt_parts": [], **given})
     if is_stock(name):
-        policy, processor = new_policy(settings.model_copy(update={"freeze_image_encoder": True}), precision, False)
+        # A model that was fine-tuned elsewhere has learnt at its processor's resolution, and not at our default.
+        is_tuned = any((local_folder(name) / file).exists() for file in _LEFT_BY_TRAINING)
+        frozen = settings.model_copy(update={"freeze_image_encoder": True})
+        policy, processor = new_policy(frozen, precision, False, is_tuned and "max_image_tokens" not in given)
         processor.extractors = {part: DEFAULT_EXTRACTORS[part] for part in processor.extractors}
         processor.decoding, processor.needs_target = Decoding("greedy"), False
     else:

@@ -299,6 +299,7 @@ def read_settings(folder: Path, name: object) -> tuple[dict[str, Any], dict[str,
     if not (folder / PROCESSOR_FILE).exists():
         raise UserError(
             f"{name} does not hold a saved policy. In a run's folder, that is `model`, `sft` or `ppo`. "
+            "After a TRL script, it is the folder of `save_model`, or a `checkpoint-N`. "
             "To train a model or an adapter from elsewhere, give it as --policy_model."
         )
     with loading(name):

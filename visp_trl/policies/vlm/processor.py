@@ -50,7 +50,13 @@ class VLMProcessor(PolicyProcessor):
             self.image_tokens = ImageTokens(self.chat)
 
     @classmethod
-    def for_model(cls, model: VLMPolicy, max_image_tokens: int = DEFAULT_IMAGE_TOKENS, **fields: Any) -> Self:
+    def for_model(
+        cls,
+        model: VLMPolicy,
+        max_image_tokens: int = DEFAULT_IMAGE_TOKENS,
+        keep_resolution: bool = False,
+        **fields: Any,
+    ) -> Self:
         """The processor of a policy that `VLMPolicy.from_base` has just loaded."""
         name = model.origin["policy_model"]
         chat = Chat(_stock_processor(name, sees_images(model.config)), name)
@@ -58,7 +64,8 @@ class VLMProcessor(PolicyProcessor):
         ends = dict.fromkeys([chat.end_token_id, *([eos] if isinstance(eos, int) else eos or [])])
         fields |= {"chat": chat, "ends": list(ends), "positions": positions_of(model.config)}
         processor = cls(chat.tokenizer, model.lm_head.out_features, **fields)
-        processor.set_resolution(model, max_image_tokens)
+        if not keep_resolution:
+            processor.set_resolution(model, max_image_tokens)
         return processor
 
     @classmethod
