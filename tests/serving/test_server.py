@@ -1,6 +1,7 @@
 """Where `visp serve` listens, whom it answers, and how it stops."""
 
 import base64
+import shutil
 import signal
 import socket
 from contextlib import closing
@@ -12,7 +13,8 @@ import pytest
 from servers import MODEL, served
 from tiny_models import tiny_policy
 
-from visp_trl import SarcasmGenerator
+from visp_trl import SarcasmGenerator, load_rewards
+from visp_trl.scoring.ranker import save_ranker
 from visp_trl.serving import server
 from visp_trl.serving.access import Listener
 
@@ -88,3 +90,18 @@ def test_wrong_flags_are_refused_before_the_model_loads(refused, tmp_path, monke
     for host in ("0.0.0.0", "::", "", "lab.test"):
         assert "needs a key" in refused(*command, "--host", host)
     assert "cannot be empty" in refused(*command, "--host", "0.0.0.0", "--api_key", "")
+
+
+def test_a_model_that_lacks_its_plugin_is_refused_at_the_start(run, visp, refused, tmp_path, monkeypatch):
+    model = shutil.copytree(run / "model", tmp_path / "model", ignore=shutil.ignore_patterns("ranker*"))
+    plugin = tmp_path / "brief.py"
+    plugin.write_text("def reward(completions, **_):\n    return [-len(text) for text in completions]\n")
+    save_ranker(load_rewards([str(plugin)]), model)
+    served_ks = []
+    monkeypatch.setattr(server, "serve", lambda generator, *_: served_ks.append(generator.decoding().k))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = ["serve", "--model", model, "--port", free.getsockname()[1]]
+    assert "(--reward brief), or ask for one unranked completion (--k 1)" in refused(*command)
+    visp(*command, "--reward", plugin)
+    visp(*command, "--k", 1)
+    assert served_ks == [3, 1]

@@ -3,11 +3,13 @@
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 
-from visp_trl.cli.flags import add_generator, add_prompting, add_show_toxic, port_number
+from visp_trl.cli.flags import add_generator, add_prompting, add_settings, add_show_toxic, port_number
 from visp_trl.cli.options import saved_model
 from visp_trl.errors import UserError
+from visp_trl.settings.schema import InferenceSettings
 
 
 def serve_flags(parser: ArgumentParser) -> None:
@@ -18,6 +20,7 @@ def serve_flags(parser: ArgumentParser) -> None:
     meaning = "What the API and the page then ask for. VISP_API_KEY gives it without showing it to other users."
     parser.add_argument("--api_key", default=os.environ.get("VISP_API_KEY") or None, metavar="KEY", help=meaning)
     parser.add_argument("--feedback", metavar="FILE", help="Add the page's preference pairs to this .jsonl file.")
+    add_settings(parser, {"k": InferenceSettings.model_fields["k"]}, defaults=False)
     add_show_toxic(parser)
     add_prompting(parser)
     add_generator(parser)
@@ -37,4 +40,7 @@ def serve(arguments: Namespace) -> None:
         from visp_trl.serving.prompts import as_served
         from visp_trl.serving.server import serve
 
-        serve(as_served(model).load(), arguments.model, listener, feedback)
+        generator = as_served(model).load()
+        generator.decoding(**model.decoding)  # refuses a ranker that lacks its plug-in now, and not at each request
+        generator.processor.decoding = replace(generator.processor.decoding, **model.decoding)
+        serve(generator, arguments.model, listener, feedback)
