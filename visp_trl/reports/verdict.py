@@ -101,7 +101,7 @@ def _on_purpose(report: Report) -> Iterator[Finding]:
     aside = " Matching the references, as BLEU and CIDEr measure, was no goal." * bool(report.posts_with.reference)
     if gain:
         if (outcome := outcome_of(gain)) is None:
-            effect = f"Too few examples have one to tell whether {report.algorithm} did."
+            effect = f"Too few examples were scored to tell whether {report.algorithm} did."
         else:
             change = {WIN: "raised", TIE: "did not clearly change", LOSS: "lowered"}[outcome]
             effect = f"For one unranked sample, {report.algorithm} {change} it."

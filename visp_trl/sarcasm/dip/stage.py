@@ -122,8 +122,9 @@ def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
     """The labelled data, from which the detector learns nothing of the policy's held-out `posts`, if given."""
     if settings.reward_data is None and settings.data is not None:
         raise UserError(
-            "The `dip` reward has no public weights, so it must be trained. Give --reward_data (labelled posts, such "
-            "as MMSD2.0), or --reward with a trained DIP, a text classifier or a plug-in from rewards/."
+            "The `dip` reward has no public weights, so it must be trained. Give --reward_data (a table of image, "
+            "text and label, or MMSD2.0). Or, in place of `dip`, give --reward a trained DIP's folder, a text "
+            "classifier or a plug-in from rewards/."
         )
     if settings.dip.skipped:
         raise UserError("DIP cannot be trained for 0 steps. To use a trained one, give its folder as --reward.")
@@ -139,10 +140,12 @@ def load_detector_data(settings: RunSettings, posts: Splits | None) -> Splits:
 def _without_held_out(settings: RunSettings, posts: Splits) -> Splits:
     labelled = load_labelled(settings, posts.held_out)
     train, validation = without_posts(labelled.train, posts.held_out), labelled.validation
-    logger.info("Kept %d of the generator's held-out posts out of DIP's training.", len(labelled.train) - len(train))
+    if left_out := len(labelled.train) - len(train):
+        logger.info("Left out %d of DIP's training rows, which match the policy's held-out rows.", left_out)
     if tunes_detector(settings.dip):
         validation = without_posts(validation, posts.test)
-        logger.info("Kept %d of its test posts out of DIP's validation.", len(labelled.validation) - len(validation))
+        if left_out := len(labelled.validation) - len(validation):
+            logger.info("Left out %d of DIP's validation rows, which match the policy's test rows.", left_out)
     return Splits(train, validation, labelled.test)
 
 
