@@ -61,7 +61,7 @@ def test_a_reward_model_of_trls_gets_the_prompt_and_the_comment(tmp_path, monkey
     assert mix(prompts=pairs["prompt"], completions=pairs["chosen"]) == expected
     save_ranker(mix, tmp_path / "model")
     assert load_ranker(tmp_path / "model", [], CPU, "no")(prompts=PROMPTS, completions=COMMENTS) == expected
-    with pytest.raises(UserError, match="no prompt here"):
+    with pytest.raises(UserError, match="with its prompt, and there is none here"):
         mix(completions=COMMENTS)
 
 

@@ -221,9 +221,11 @@ def _idle_in_policy(settings: Settings) -> Iterator[Idle]:
         yield Idle(["prompt_parts"], "--prompt_template names the parts. Put them there in braces", ["prompt_template"])
     if settings.policy_model:
         yield Idle(["vilt_tokenizer"], "a --policy_model has no ViLT. Train without one", ["policy_model"])
-        if is_text_only(settings.policy_model):
+        for_images = ["max_image_tokens", "freeze_image_encoder"]
+        is_asked = any(settings.given.get(name, 0) >= Source.FILE for name in for_images)
+        if is_asked and is_text_only(settings.policy_model):  # which may download the model's config
             why = "this --policy_model reads text alone. Choose a vision-language model"
-            yield Idle(["max_image_tokens", "freeze_image_encoder"], why, ["policy_model"])
+            yield Idle(for_images, why, ["policy_model"])
     else:
         yield Idle(["max_image_tokens"], "it is for a vision-language model. Give a --policy_model")
         yield Idle(["system_prompt"], "it is for a chat model. Give a --policy_model")

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 
 from visp_trl.data.task import Metric
 from visp_trl.data.text import words
@@ -49,7 +48,6 @@ def _tails(comment: str) -> list[str]:
     return [", ".join(clauses[start:]) for start in range(1, len(clauses))]
 
 
-@cache
 def _remark_uses() -> Counter[tuple[str, ...]]:
     comments = [*synthetic.comments("scenes"), *synthetic.comments("posts")]
     return Counter(tuple(words(tail)) for comment in comments for tail in _tails(comment))
