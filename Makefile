@@ -14,8 +14,8 @@ run: .venv/installed-run
 test: .venv/installed-test browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	@# mypy has one thread, so it runs beside the tests. Either one's failure fails the target.
+	$(BIN)/mypy & $(BIN)/pytest --numprocesses 2 --dist loadfile && wait $$!
 
 # Every package in under two minutes: it leaves out the type check, the browser and the tests that are marked slow.
 test-quick: .venv/installed-test

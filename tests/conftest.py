@@ -32,8 +32,14 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # every stage ends with a collection, which would walk through all the imported libraries
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Every stage ends with a garbage collection, which would walk through all that has been imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
