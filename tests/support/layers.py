@@ -23,7 +23,7 @@ LAYERS = [
     {"engine"},
     {"models", "losses"},
     {"data"},
-    {"jobs", "settings", "errors", "storage", "runtime", "launch", "gpu_support"},
+    {"jobs", "settings", "errors", "scopes", "storage", "runtime", "launch", "gpu_support"},
 ]
 # A further task's file or folder needs no line here: it stands in the row of `sarcasm`.
 ADDED_TASKS = {path.split(":")[0].split(".")[1] for path in TASKS.values() if path.startswith("visp_trl.")}

@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -16,6 +14,7 @@ from visp_trl.engine.families import DECODERS, IMAGE_LAYOUTS, TWO_WAY_IMAGES, fa
 from visp_trl.engine.images import FEATURE_BYTES, Features, SharedEncoder, features_by_image, trains
 from visp_trl.engine.modules import MethodPatch, is_main_process
 from visp_trl.models.kernels import tune_linear_layers
+from visp_trl.scopes import set_to
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +83,7 @@ def shared_decoder(model: nn.Module) -> SharedDecoder | None:
 
 def encode_images(model: Any, inputs: dict[str, Tensor]) -> list[Features]:
     """Each image's features, from a vision-language model's encoder or from its memory of them."""
-    with _holding(_WANTS_FEATURES_ONLY, True):
+    with set_to(_WANTS_FEATURES_ONLY, True):
         return features_by_image(model.get_image_features(**inputs, return_dict=True))
 
 
@@ -116,7 +115,7 @@ class _OuterForward(MethodPatch):
             outer.ids, outer.unnumbered_ids = None, None if has_other_media else ids
             if isinstance(encoded, dict) and list(encoded) == ["image"]:
                 outer.number_images(encoded["image"], self.module.config.image_token_id)
-        with _holding(OUTER_INPUTS, outer):
+        with set_to(OUTER_INPUTS, outer):
             return self.__wrapped__(*args, **inputs)
 
     def _media_have_gradients(self, named: dict[str, Any]) -> bool:
@@ -148,14 +147,5 @@ class _ImageFeatures(MethodPatch):
 
 class _Generate(MethodPatch):
     def __call__(self, *args: Any, **options: Any) -> Any:
-        with _holding(_WANTS_FEATURES_ONLY, True):
+        with set_to(_WANTS_FEATURES_ONLY, True):
             return self.__wrapped__(*args, **options)
-
-
-@contextmanager
-def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -19,6 +19,7 @@ from visp_trl.jobs.fingerprints import fingerprint_splits
 from visp_trl.pipeline.recipe import describe
 from visp_trl.pipeline.run import Run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.scopes import set_to
 from visp_trl.scoring.fingerprints import CODE_OF, code_files
 from visp_trl.scoring.reward import RewardFunction
 from visp_trl.scoring.specs import parse_spec
@@ -138,7 +139,7 @@ class Recipe:
 
         def drive(job: Callable[..., object], options_class: type | None) -> None:
             options = [options_of(settings, options_class)] if options_class else []
-            with recipes.set_to(recipes.watcher, watching):
+            with set_to(recipes.watcher, watching):
                 job(stored.model_copy(deep=True), *options)
 
         set_seed(settings.seed)  # a module that the recipe makes starts alike in every case

@@ -2,15 +2,14 @@
 
 import runpy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from visp_trl.errors import UserError
+from visp_trl.scopes import set_to
 
-Value = TypeVar("Value")
 Driver = Callable[[Callable[..., object], type | None], None]
 """Takes what a recipe gave `run_recipe`: its job, and the class of its options."""
 
@@ -43,16 +42,6 @@ def announce(step: str, run: object, **given: Any) -> None:
 def is_rehearsal() -> bool:
     """Whether the recipe is only being tried, so that nothing may be trained or written."""
     return bool((watching := watcher.get()) and watching.is_rehearsal)
-
-
-@contextmanager
-def set_to(variable: ContextVar[Value], value: Value) -> Iterator[None]:
-    """Give `driver` or `watcher` a value within the block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def options_class_of(path: Path) -> type | None:

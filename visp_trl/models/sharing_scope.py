@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from visp_trl.scopes import set_to
+
 Loaded = TypeVar("Loaded")
 
 _LOADED: ContextVar[dict[Hashable, Any] | None] = ContextVar("loaded", default=None)
@@ -13,11 +15,8 @@ _LOADED: ContextVar[dict[Hashable, Any] | None] = ContextVar("loaded", default=N
 @contextmanager
 def sharing_weights() -> Iterator[None]:
     """Let the models that are loaded within share weights. Only their adapters and heads may be changed afterwards."""
-    token = _LOADED.set({} if _LOADED.get() is None else _LOADED.get())
-    try:
+    with set_to(_LOADED, {} if _LOADED.get() is None else _LOADED.get()):
         yield
-    finally:
-        _LOADED.reset(token)
 
 
 def is_sharing() -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from visp_trl.data.tables.cells import Cells, id_key, is_blank
 from visp_trl.errors import UserError
+from visp_trl.scopes import set_to
 
 logger = logging.getLogger(__name__)
 
@@ -80,11 +81,8 @@ def split_named(name: str) -> str | None:
 @contextmanager
 def without_inferred_splits() -> Iterator[None]:
     """Within this context, only a `split` column, or a file or folder with exactly a split's name, gives a split."""
-    token = _is_inference_off.set(True)
-    try:
+    with set_to(_is_inference_off, True):
         yield
-    finally:
-        _is_inference_off.reset(token)
 
 
 def has_split(rows: Iterable[Cells]) -> bool:
