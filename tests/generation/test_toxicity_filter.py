@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fake_hub import Repo
 from files import read_lines, write_lines
 from markupsafe import Markup
 from safetensors.torch import load_file
@@ -17,12 +18,20 @@ from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, lo
 from visp_trl.cli import main
 from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import disk_space, partial_output
+from visp_trl.models.pretrained import ADAPTER_RECORD
 from visp_trl.pipeline.policies import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reward_training.reading import read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
 from visp_trl.scoring.specs import parse_specs
-from visp_trl.scoring.toxicity_filter import FILTER_FILE, FILTER_FOLDER, ToxicityFilter, load_filter, save_filter
+from visp_trl.scoring.toxicity_filter import (
+    FILTER_FILE,
+    FILTER_FOLDER,
+    ToxicityFilter,
+    classifier_place,
+    load_filter,
+    save_filter,
+)
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page, Picture, Writing
 from visp_trl.settings.reward_training import RewardTrainingSettings
@@ -264,3 +273,15 @@ def test_a_damaged_classifier_is_mended(model, toxic, visp, tmp_path):
     assert "is damaged" in visp(*command).err
     assert load_filter(copy / "model", CPU, "no").flags(MIXED) == [True, False, True]
     assert "this model withholds" in (copy / "model/README.md").read_text()
+
+
+def test_an_adapter_names_a_classifier_of_the_hub_and_any_other_model_copies_it(toxic, hub, tmp_path):
+    hub.repos["lab/toxic"] = repo = Repo(True, {path.name: path.read_bytes() for path in toxic.iterdir()})
+    for is_adapter, name, is_copied in ((True, "lab/toxic", False), (True, toxic, True), (False, "lab/toxic", True)):
+        (folder := tmp_path / f"{is_adapter}-{is_copied}").mkdir()
+        if is_adapter:
+            (folder / ADAPTER_RECORD).write_text("{}")
+        save_filter(ToxicityFilter(str(name), CPU), folder)
+        assert (folder / FILTER_FOLDER).exists() == is_copied
+        assert (classifier_place(folder) == f"lab/toxic@{repo.sha}") != is_copied
+        assert load_filter(folder, CPU, "no").flags(MIXED) == [True, False, True]

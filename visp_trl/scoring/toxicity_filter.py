@@ -12,7 +12,9 @@ from pydantic import BaseModel, NonNegativeInt, StrictBool, ValidationError
 from visp_trl import __version__
 from visp_trl.errors import UserError
 from visp_trl.migrations.formats import implied_filter_record
-from visp_trl.models.pretrained import load_config
+from visp_trl.models.hub_ids import HubId
+from visp_trl.models.pretrained import load_config, pinned
+from visp_trl.policies.lora import is_adapter
 from visp_trl.scoring.builtin.classifier import ToxicityClassifier
 from visp_trl.scoring.ranker import saved_rewards, weights_folder
 from visp_trl.settings.schema import Settings
@@ -41,9 +43,13 @@ class _Record(BaseModel):
     withholds: StrictBool
     ranker: NonNegativeInt | None = None
     """The place of the ranker's reward that holds the weights. None if they are in `FILTER_FOLDER`."""
+    hub_id: str | None = None
+    """The classifier at its commit, where the model holds no copy."""
     label: Any = None
 
     def place(self, folder: Path) -> str:
+        if self.hub_id:
+            return self.hub_id
         name = FILTER_FOLDER if self.ranker is None else f"ranker/{self.ranker}"
         return str(folder.absolute() / name)  # never taken for a Hub id
 
@@ -54,7 +60,7 @@ def withholds(folder: Path) -> bool:
 
 
 def classifier_place(folder: Path) -> str | None:
-    """Where the model's classifier is saved, if it withholds."""
+    """The folder or the Hub id of the model's classifier, if it withholds."""
     record = _record(folder)
     return record.place(folder) if record.withholds else None
 
@@ -81,9 +87,13 @@ def save_filter(classifier: ToxicityFilter | None, folder: Path) -> None:
         places = [weights_folder(folder, index) for index in range(len(saved_rewards(folder)))]
         record.ranker = next((index for index, place in enumerate(places) if _is_saved_in(place, classifier)), None)
         if record.ranker is None and not _is_saved_in(folder / FILTER_FOLDER, classifier):
-            with atomic(folder / FILTER_FOLDER) as scratch:
-                classifier.save_pretrained(scratch)
-                remove(folder / FILTER_FOLDER)
+            # An adapter names its base too, and a copy of the classifier would be many times its size.
+            if is_adapter(folder) and HubId.parse(classifier.name):
+                record.hub_id = pinned(classifier.name)
+            else:
+                with atomic(folder / FILTER_FOLDER) as scratch:
+                    classifier.save_pretrained(scratch)
+                    remove(folder / FILTER_FOLDER)
     write_json(folder / FILTER_FILE, record.model_dump(exclude_none=True))
 
 
