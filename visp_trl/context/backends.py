@@ -12,8 +12,9 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoModelForObjectDetection, AutoProcessor
 
 from visp_trl.errors import UserError
+from visp_trl.models.kernels import tune_encoder
 from visp_trl.models.pretrained import load_weights, loading
-from visp_trl.runtime import autocast, resolve_precision
+from visp_trl.runtime import DTYPES, autocast, resolve_precision
 from visp_trl.storage import cache_dir
 
 Extractor = Callable[[Sequence[Image.Image]], Sequence[str | list[str]]]
@@ -63,7 +64,9 @@ def blip(weights: str | None, device: torch.device) -> Extractor:
 
 def smolvlm(weights: str | None, device: torch.device, prompt: str | None = None) -> Extractor:
     """Captions with SmolVLM: a short sentence, or its answer to a `prompt`, which ends at a whole sentence."""
-    model, processor = _load(AutoModelForImageTextToText, weights or "HuggingFaceTB/SmolVLM-256M-Instruct", device)
+    name, dtype = weights or "HuggingFaceTB/SmolVLM-256M-Instruct", DTYPES[resolve_precision("auto", device)]
+    model, processor = _load(AutoModelForImageTextToText, name, device, dtype)
+    tune_encoder(model.config.vision_config)
     request = [{"type": "image"}, {"type": "text", "text": prompt or _SHORT_CAPTION}]
     chat = processor.apply_chat_template([{"role": "user", "content": request}], add_generation_prompt=True)
     processor.image_processor.do_image_splitting = False  # tiles cost 17 times as much, for detail a caption omits
@@ -128,12 +131,12 @@ def detr(weights: str | None, device: torch.device) -> Extractor:
     return lambda images: [detect(_pad_strip(image)) for image in images]
 
 
-def _load(model_class: Any, name: str, device: torch.device) -> tuple[Any, Any]:
+def _load(model_class: Any, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
     with loading(name):
         processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
     if not hasattr(processor, "image_processor") and not hasattr(processor, "post_process_object_detection"):
         raise UserError(f"`{name}` is not a model that reads images.")
-    return load_weights(model_class, name).to(device).eval(), processor
+    return load_weights(model_class, name, dtype=dtype).to(device).eval(), processor
 
 
 def _generate(model: Any, inputs: Any, limit: int = _CAPTION_TOKENS) -> torch.Tensor:
