@@ -15,7 +15,8 @@ test: .venv/installed-test browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@# mypy has one thread, so it runs beside the tests. Either one's failure fails the target.
-	$(BIN)/mypy & $(BIN)/pytest --numprocesses 2 --dist loadfile && wait $$!
+	@# tests/conftest.py puts the slow files first. xdist would put them last, since they have few tests.
+	$(BIN)/mypy & $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder && wait $$!
 
 # Every package in under two minutes: it leaves out the type check, the browser and the tests that are marked slow.
 test-quick: .venv/installed-test

@@ -13,26 +13,43 @@ os.environ.pop("HF_TOKEN", None)
 import gc  # noqa: E402
 import logging  # noqa: E402
 import signal  # noqa: E402
+from collections import defaultdict  # noqa: E402
+from functools import cache  # noqa: E402
+from statistics import fmean  # noqa: E402
+from unittest import mock  # noqa: E402
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from accelerate.state import AcceleratorState  # noqa: E402
 from fake_hub import hub  # noqa: E402, F401
-from files import read_lines, write_lines  # noqa: E402
+from files import ROOT, read_lines, write_lines  # noqa: E402
 from hypothesis import settings  # noqa: E402
 from smoke_runs import SMOKE  # noqa: E402
 
 from visp_trl import load_posts  # noqa: E402
 from visp_trl.cli import main  # noqa: E402
+from visp_trl.data import images  # noqa: E402
 from visp_trl.data.demo import demo_folder  # noqa: E402
 from visp_trl.sarcasm import synthetic  # noqa: E402
+from visp_trl.storage import cache_dir  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Workers take the files with the largest share of slow tests first, so that none ends long after the other."""
+    if hasattr(config, "workerinput"):
+        are_slow = defaultdict(list)
+        for item in items:
+            are_slow[item.path].append(item.get_closest_marker("slow") is not None)
+        share = {path: fmean(marks) for path, marks in are_slow.items()}
+        items.sort(key=lambda item: -share[item.path])
+
+
 def pytest_collection_finish():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with Ctrl-C ignored
+    gc.freeze()  # as below, for the session's fixtures, which come before a module's
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,6 +57,33 @@ def quick_collections():
     """Every stage ends with a garbage collection, which would walk through all that has been imported so far."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections_in_children():
+    """See the sitecustomize.py in that folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/support/startup"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def demo_pictures_decoded_once():
+    """They never change, and every run reads each several times. Any other picture is decoded at each reading."""
+    demo, decode, remembered = cache_dir("demo"), images._decode, cache(images._decode)
+
+    def decode_or_recall(path, **options):
+        return remembered(path).copy() if path.is_relative_to(demo) else decode(path, **options)
+
+    with mock.patch.object(images, "_decode", decode_or_recall):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plots_with_fixed_margins():
+    """Fitting the margins is most of a plot's time. Fixtures of a wider scope, such as `run`, still fit theirs."""
+    with mock.patch("matplotlib.figure.Figure.get_layout_engine", lambda _: None):
+        yield
 
 
 @pytest.fixture(autouse=True)

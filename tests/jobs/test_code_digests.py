@@ -1,11 +1,10 @@
 """A user's function is hashed with all that it uses, so that a job notices when it changes."""
 
-import subprocess
-import sys
 from functools import partial
 
 import pytest
 from files import ROOT
+from forks import run_python
 from tiny_trainers import length_reward
 
 from visp_trl import load_settings
@@ -57,8 +56,7 @@ def test_what_a_function_uses_is_hashed_by_name(old, new, name):
 @pytest.mark.slow
 def test_a_function_has_the_same_hashes_in_another_process():
     code = f"from visp_trl.jobs.code_digests import used_by\nexec({RECIPE!r}, space := dict(__name__='mine'))\n"
-    printed = subprocess.check_output([sys.executable, "-c", code + "print(used_by(space['loss']))"], cwd=ROOT)
-    assert printed.decode().strip() == str(hashes(RECIPE))
+    assert run_python(code + "print(used_by(space['loss']))", ROOT).strip() == str(hashes(RECIPE))
 
 
 def test_options_of_a_partial_and_of_an_object_count():

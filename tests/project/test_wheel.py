@@ -1,12 +1,12 @@
 """The built package holds all that a run needs."""
 
-import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 from files import ROOT
+from forks import run_python
 from smoke_runs import SMOKE
 
 
@@ -20,6 +20,12 @@ def test_a_built_wheel_trains_outside_the_checkout(tmp_path):
     install += ["--target", tmp_path / "site"]
     subprocess.run([*install, source], check=True, capture_output=True)
     shutil.rmtree(source)
-    code = f"import visp_trl.cli as cli; assert cli.__file__.startswith({str(tmp_path)!r}); cli.main({SMOKE!r})"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, check=True)
+    code = f"""
+import sys
+sys.path.insert(0, {str(tmp_path / "site")!r})
+import visp_trl.cli as cli
+assert cli.__file__.startswith({str(tmp_path)!r})
+cli.main({SMOKE!r})
+"""
+    run_python(code, tmp_path)
     assert (tmp_path / "runs/smoke/report.html").exists()

@@ -1,13 +1,11 @@
 """Run the command line in a child process that meets a fault at a chosen moment."""
 
-import gc
-import multiprocessing
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
 
+from forks import exit_status, start
 from transformers import Trainer
 
 from visp_trl.cli import main
@@ -15,32 +13,13 @@ from visp_trl.pipeline import export
 from visp_trl.trainers import checkpoints
 from visp_trl.trainers.base import BaseTrainer
 
-# Children fork from a server that has done the slow imports once.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "visp_trl.pipeline.train",
-        "transformers.models.bart.modeling_bart",
-        "sklearn.feature_extraction.text",
-        "rouge_score.rouge_scorer",
-    ]
-)
-
 
 def run_with_fault(arguments, log, fault=None, moment="step", stage="", step=0):
     """The child's exit status."""
-    child = _CONTEXT.Process(
-        target=_child, args=([str(argument) for argument in arguments], log, fault, moment, stage, step)
-    )
-    child.start()
-    child.join(120)
-    child.kill()
-    return child.exitcode
+    return exit_status(start(_child, list(map(str, arguments)), fault, moment, stage, step, log=log))
 
 
-def _child(arguments, log, fault, moment, stage, step):
-    gc.freeze()
-
+def _child(arguments, fault, moment, stage, step):
     def strike():
         if fault == "full disk":  # every write past this size fails, as it would with no space left
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -66,5 +45,4 @@ def _child(arguments, log, fault, moment, stage, step):
         return original(first, *others, **options)
 
     setattr(owner, name, faulty)
-    sys.stdout = sys.stderr = Path(log).open("w", buffering=1)  # noqa: SIM115
     main(arguments)

@@ -1,13 +1,11 @@
 """An algorithm is one file, and `PPOConfig` says what the settings say."""
 
 import dataclasses
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from forks import run_python
 from tiny_trainers import length_reward, one_rollout, ppo_trainer
 
 import visp_trl
@@ -40,8 +38,7 @@ def test_one_new_file_shows_in_the_help_gives_its_defaults_and_trains(tmp_path):
     (package / "trainers/algorithms/reinforce.py").write_text(REINFORCE)
 
     def train(flags):
-        command = [sys.executable, "-c", "from visp_trl.cli import main; main()", "train", *flags.split()]
-        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, text=True)
+        return run_python(f"from visp_trl.cli import main; main({['train', *flags.split()]})", tmp_path)
 
     assert "reinforce" in train("--help")
     train("--config smoke --algorithm reinforce --ppo_max_steps 2 --ppo_logging_steps 1 --output_dir run --use_cpu")

@@ -1,8 +1,6 @@
-"""Started by torchrun: each process trains with TRL's trainers and with ours, under DDP and under FSDP."""
+"""Each of two processes trains with TRL's trainers and with ours, under DDP and under FSDP."""
 
-import sys
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -60,9 +58,8 @@ def jobs():
     }
 
 
-if __name__ == "__main__":
+def train_with_both(folder):
     state, results = PartialState(cpu=True), {}
-    folder = Path(sys.argv[1])
     for launch, context in (("ddp", nullcontext), ("fsdp", fsdp_on_the_cpu)):
         with context():
             for job, (name, parts, rows, settings) in jobs().items():
