@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset
-from files import picture, read_lines
+from files import picture, read_lines, write_lines
 from PIL import Image
-from smoke_runs import FAST_METRICS
+from smoke_runs import FAST_METRICS, inputs_of
 from tiny_models import tiny_vlm
 
 from visp_trl import UserError, load_settings, train
 from visp_trl.cli.parser import parse
+from visp_trl.hub.cards import data_sentences
 from visp_trl.pipeline.export import next_steps
 from visp_trl.pipeline.task import with_table_prompts, with_task
 from visp_trl.scoring.inference import try_on
@@ -80,6 +81,21 @@ def test_the_next_command_has_the_rows_system_message(tmp_path):
     save_ranker(WeightedSum([]), tmp_path / "model")
     arguments = parse(shlex.split(next_steps(tmp_path, inputs).splitlines()[-1])[2:])
     assert (arguments.system_prompt, arguments.prompt) == ("Be brief.", "Why?")
+    inputs.processor.system_prompt = "Be brief."
+    assert "--system_prompt" not in next_steps(tmp_path, inputs)
+
+
+@pytest.mark.parametrize(("second", "saved"), [("Be brief.", "Be brief."), ("Be kind.", None), (None, None)])
+def test_a_system_message_that_all_training_rows_share_is_the_models(tmp_path, second, saved):
+    rows = [
+        {"system": system, "messages": [{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": "So."}]}
+        | {"split": "train" if n < 2 else "test"}
+        for n, system in enumerate(["Be brief.", second, "Be rude."])
+    ]
+    data = write_lines(tmp_path / "chats.jsonl", rows)
+    _, inputs = inputs_of(data=data, policy_model="tiny:llama", ppo_max_steps=0, output_dir=tmp_path / "run")
+    assert (inputs.processor.system_prompt, inputs.settings.system_prompt) == (saved, None)
+    assert ("system message" in " ".join(data_sentences(inputs.settings, inputs.splits.train, saved))) == (not saved)
 
 
 @pytest.mark.slow

@@ -44,6 +44,11 @@ def request_of(row: Mapping[str, Any]) -> Any:
     return text_of(row["prompt"][-1:]) if is_chat(row) else row.get("prompt")
 
 
+def system_message_of(row: Mapping[str, Any]) -> str:
+    """The text of the row's own system message, or "" if it has none."""
+    return text_of(row["prompt"][:1], "system") if is_chat(row) else ""
+
+
 def messages_of(row: Mapping[str, Any], text: str, system_prompt: str | None = None) -> list[Message]:
     """The conversation that the assistant continues.
 

@@ -8,7 +8,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from visp_trl.data.examples import PAIR
-from visp_trl.data.messages import is_chat
+from visp_trl.data.messages import system_message_of
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.task import DEFAULT_TASK, load_task, reported_task
 from visp_trl.evaluation.glossary import DETECTOR
@@ -86,7 +86,7 @@ def policy_card(
         if processor.prompt_template is None
         else f"Its prompt is:\n\n{code_block(processor.prompt_template, 'text')}",
         f"Its system prompt is:\n\n{code_block(processor.system_prompt, 'text')}" if processor.system_prompt else "",
-        " ".join(data_sentences(settings, training)),
+        " ".join(data_sentences(settings, training, processor.system_prompt)),
         "## Use",
         *_stock_usage(policy.stock_usage),
         code_block(usage, "python"),
@@ -153,7 +153,7 @@ def scorer_card(
     )
 
 
-def data_sentences(settings: Settings, training: Sequence[Row]) -> Iterator[str]:
+def data_sentences(settings: Settings, training: Sequence[Row], system_prompt: str | None = None) -> Iterator[str]:
     """What a policy learnt from. It goes by the rows, as bundled data that the settings name may not fit."""
     task = load_task(settings.task or DEFAULT_TASK)
     has_sft = not (settings.sft.skipped or settings.sft_model)
@@ -166,7 +166,7 @@ def data_sentences(settings: Settings, training: Sequence[Row]) -> Iterator[str]
         yield f"It was trained on {len(from_table)} examples of {DEMO_SET}."
     elif from_table:
         yield f"It was trained on {len(from_table)} examples of its maker's table, which is not part of this model."
-    if instructed := sum(is_chat(row) and row["prompt"][0]["role"] == "system" for row in from_table):
+    if instructed := sum(system_message_of(row) not in ("", system_prompt) for row in from_table):
         yield f"{instructed} of them had a system message, which the code below lacks: add it to get the same answers."
     if not has_sft and (settings.ppo.skipped or not settings.ppo.ce_weight):
         yield "This run taught it no reference completion."

@@ -13,7 +13,7 @@ import torch
 
 from visp_trl import launch
 from visp_trl.context.specs import check_usable, shareable
-from visp_trl.data.messages import is_chat, request_of, text_of
+from visp_trl.data.messages import request_of, system_message_of
 from visp_trl.data.rows import Row, images_of
 from visp_trl.data.tables.cells import as_text
 from visp_trl.data.task import brings_rows
@@ -172,7 +172,7 @@ def _generate_command(model: Path, inputs: Inputs) -> list[str]:
     words = ["visp", "generate", "--model", str(model), *(["--image", *images_of(row)] if images_of(row) else [])]
     if row.get("target") and "target" in known_columns(processor):
         words += _flag("--target", row["target"])
-    if is_chat(row) and (system_prompt := text_of(row["prompt"][:1], "system")):
+    if (system_prompt := system_message_of(row)) not in ("", processor.system_prompt):
         words += _flag("--system_prompt", system_prompt)
     for name in processor.prompt_columns:
         if name == "prompt":

@@ -10,6 +10,7 @@ from visp_trl import launch
 from visp_trl.context.extraction import fill_context
 from visp_trl.context.specs import check_usable, run_extractors, shareable
 from visp_trl.data.examples import PAIR
+from visp_trl.data.messages import system_message_of
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.run_rows import split_run_rows, starting_rows
 from visp_trl.data.splits import Splits
@@ -100,6 +101,10 @@ def load_inputs(asked: Settings, extracts_all: bool = True) -> Inputs:
     # The models, each tried on that data.
     policy, processor = starting_policy(settings)
     processor.task = run_task
+    # Not through the settings, which a resumed run must find as it recorded them.
+    system_messages = {system_message_of(row) for row in rows if row["split"] == "train"}
+    if len(system_messages) == 1 and not settings.system_prompt:
+        processor.system_prompt = system_messages.pop() or processor.system_prompt
     logger.info("Policy: %s.", policy.describe())
     check_policy(settings, policy, processor)
     _check_rows(rows, processor, settings, table.has_pairs)
