@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers as T
+from fake_hub import Repo
 from PIL import Image
 from tiny_models import tiny_policy, tiny_vlm
 from torch.testing import assert_close
@@ -101,7 +102,7 @@ def test_an_adapter_whose_base_does_not_load_says_where_that_is_named(base, tmp_
 
 
 @pytest.mark.parametrize("saved", ["adapter", "whole"])
-def test_a_model_tuned_elsewhere_generates_at_the_resolution_of_its_training(saved, base, tmp_path):
+def test_a_model_tuned_elsewhere_generates_at_the_resolution_of_its_training(saved, base, tmp_path, hub):
     image, stock = Image.new("RGB", (200, 200)), T.AutoProcessor.from_pretrained(base)
     image.save(path := tmp_path / "image.png")
     model = load(base)
@@ -117,6 +118,8 @@ def test_a_model_tuned_elsewhere_generates_at_the_resolution_of_its_training(sav
         tiles(tmp_path / saved) == stock(text="<image>", images=[image], return_tensors="pt").pixel_values.shape[1] == 5
     )
     assert tiles(tmp_path / saved, max_image_tokens=256) == tiles(base) == 1
+    hub.repos["lab/tuned"] = Repo(False, {file.name: file.read_bytes() for file in (tmp_path / saved).iterdir()})
+    assert tiles("lab/tuned") == 5
 
 
 def test_our_adapter_loads_by_its_folder_alone(base, tmp_path):

@@ -19,8 +19,10 @@ from visp_trl.storage import STAMP, check_format, read_json
 
 TINY = "tiny:"
 ADAPTER_RECORD = "adapter_base.json"
+TRAINING_ARGUMENTS = "training_args.bin"
+"""It shows that a `Trainer` saved the model. It is a pickle, and is never loaded."""
 
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", TRAINING_ARGUMENTS)
 _OTHER_MODELS = ("reward/*", "sft/*", "ppo/*", "checkpoint-*/*", "last-checkpoint/*", "onnx/*", "consolidated*")
 
 

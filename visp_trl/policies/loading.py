@@ -8,7 +8,7 @@ import torch
 
 from visp_trl.data.prompt_templates import checked_template, template_fields
 from visp_trl.errors import UserError
-from visp_trl.models.pretrained import load_config, loading, local_folder, pinned, saved_config
+from visp_trl.models.pretrained import TRAINING_ARGUMENTS, load_config, loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
 from visp_trl.policies.lora import adapter_base, attach_adapter, is_adapter, save_policy
 from visp_trl.policies.processor import DEFAULT_IMAGE_TOKENS, PROCESSOR_FILE, Decoding, PolicyProcessor, read_settings
@@ -22,7 +22,7 @@ from visp_trl.settings.loading import validated
 from visp_trl.settings.schema import DEFAULT_EXTRACTORS, PARTS, PolicySettings
 
 LIMITS = ("max_prompt_length", "max_new_tokens", "max_image_tokens")
-_LEFT_BY_TRAINING = ("adapter_config.json", "training_args.bin")
+_LEFT_BY_TRAINING = ("adapter_config.json", TRAINING_ARGUMENTS)
 _ONE_SIZE = "--max_image_tokens is for a --policy_model: ViSP's encoder reads images at one size. Drop it."
 
 
