@@ -28,6 +28,7 @@ from visp_trl.reports.report import SHUFFLED, DecodingUsed, Metadata, Report
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.reports.summary import caveats, verdict_lines
 from visp_trl.reports.verdict import verdict
+from visp_trl.sarcasm.task import Sarcasm
 from visp_trl.scoring.llm.judge import LLMJudge
 from visp_trl.scoring.weighted_sum import WeightedSum
 
@@ -198,6 +199,18 @@ def test_whether_the_picture_matters(photos, tmp_path, write, changed, fall, ton
     report = report_on(model_predictions(generator, ScoredRows(photos, "test"), seed=0), tmp_path)
     assert (report.changed_by_shuffling, report.reward.over_shuffled.difference) == (changed, fall)
     assert [finding.tone for finding in findings(report, "picture")] == [tone]
+
+
+@pytest.mark.parametrize(
+    ("dips", "is_hacking"), [([0.9] * 12, True), ([0.9] * 4, False), ([0.9] * 7 + [0.1] * 5, False)]
+)
+def test_only_clear_differences_are_a_sign_of_reward_hacking(posts, tmp_path, monkeypatch, dips, is_hacking):
+    dip = Metric(lambda texts: dips if texts[0] == "wow" else [0.5] * len(texts), "a stand-in")
+    monkeypatch.setattr(Sarcasm, "metrics", lambda *_: {"dip": dip})
+    rows = [row | {"text": f"I love {row['target']}"} for row in posts[: len(dips)]]
+    report = reported({"mine": ["wow"] * len(rows)}, rows, tmp_path)
+    assert report.metrics["dip"] > report.references["dip"]
+    assert any("reward hacking" in warning for warning in report.warnings["mine"]) == is_hacking
 
 
 @pytest.mark.slow

@@ -50,9 +50,11 @@ def test_a_reward_hacker_is_exposed_by_the_judge():
         "prompt_copying": 0.1,
         "target_words": 0.5,
     }
-    assert Sarcasm().warnings(references | {"dip": 0.95, "judge": 0.75}, references) == []
-    assert Sarcasm().warnings(references | {"dip": 0.82, "judge": 0.69}, references) == []
-    assert "reward hacking" in Sarcasm().warnings(references | {"dip": 0.95, "judge": 0.3}, references)[0]
+    hacked, sides = references | {"dip": 0.95, "judge": 0.3}, {"dip": 1, "judge": -1}
+    assert Sarcasm().warnings(references | {"dip": 0.95, "judge": 0.75}, references, {"dip": 1, "judge": 1}) == []
+    assert Sarcasm().warnings(references | {"dip": 0.82, "judge": 0.69}, references, sides) == []
+    assert Sarcasm().warnings(hacked, references, {"dip": 1}) == []
+    assert "reward hacking" in Sarcasm().warnings(hacked, references, sides)[0]
 
 
 @pytest.mark.slow

@@ -184,12 +184,16 @@ class Task:
         """
         return {}
 
-    def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
+    def warnings(
+        self, values: Mapping[str, float], references: Mapping[str, float], sides: Mapping[str, int]
+    ) -> list[str]:
         """Signs that a system has gamed the task's metrics, each as a clause for the report.
 
         Args:
             values: The system's metrics, by key. An undefined one is absent.
             references: The same for the reference completions.
+            sides: 1 for each metric that is clearly above the references', by its paired interval, and -1 for each
+                that is clearly below. The others are absent.
         """
         return []
 

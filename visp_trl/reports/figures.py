@@ -32,6 +32,7 @@ from visp_trl.evaluation.statistics import (
 from visp_trl.reports.predictions import Predictions
 from visp_trl.reports.report import REFERENCES, Answers, Coverage, Group, RewardUsed, Scores, Subset
 from visp_trl.reports.scored_rows import report_columns
+from visp_trl.reports.verdict import outcome_of
 
 _DETERMINERS = {"a", "an", "the", "this", "that", "these", "those", "my", "your", "his", "her", "its", "our", "their"}
 
@@ -131,9 +132,13 @@ def score_systems(
     if all(known_to_detector):
         missing[DETECTOR] = "The detector has learnt every one of these examples. Give another --detector."
 
-    def warnings(ours: Values, references: Values) -> list[str]:
+    def warnings(system: str) -> list[str]:
+        ours, references = values[system], values.get(REFERENCES, {})
+        leads = measured.differences(system, REFERENCES) if references else {}
+        sides = {metric: side for metric, lead in leads.items() if (side := outcome_of(lead))}
         # Right answers may well be alike, and be in the prompt or the training data.
-        return ([] if answer_columns else warnings_for(ours, references, len(rows))) + task.warnings(ours, references)
+        general = [] if answer_columns else warnings_for(ours, references, len(rows))
+        return general + task.warnings(ours, references, sides)
 
     measured = Measurements(by_system, texts, resample_counts(len(rows), seed))
     scores = Scores(
@@ -147,7 +152,7 @@ def score_systems(
         intervals=measured.intervals(),
         differences={other: measured.differences(subject, other) for other in texts if other != subject},
         subsets={label: measured.subset(chosen) for label, chosen in _subsets(predictions).items()},
-        warnings={system: warnings(values[system], values.get(REFERENCES, {})) for system in systems},
+        warnings={system: warnings(system) for system in systems},
         implementations=scorers.implementations,
         missing=missing,
         left_out_of_dip=sum(known_to_detector),

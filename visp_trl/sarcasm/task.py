@@ -1,6 +1,5 @@
 """The paper's task: a sarcastic comment on a picture, aimed at a target if the post has one."""
 
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -123,14 +122,15 @@ class Sarcasm(Task):
         comments = with_random_remarks(systems, seed)
         return {"random_remark": comments} if comments else {}
 
-    def warnings(self, values: Mapping[str, float], references: Mapping[str, float]) -> list[str]:
+    def warnings(
+        self, values: Mapping[str, float], references: Mapping[str, float], sides: Mapping[str, int]
+    ) -> list[str]:
         warnings = []
-        # Every comparison with NaN is false.
-        if (dip_above := values.get("dip", math.nan) - references.get("dip", math.nan)) > 0:
-            judged_below = references.get("judge", 0) - values.get("judge", 0)
-            if judged_below > 0 and judged_below + dip_above > _HACKING_GAP:
+        if sides.get("dip") == 1:
+            dip_above = values["dip"] - references["dip"]
+            if sides.get("judge") == -1 and references["judge"] - values["judge"] + dip_above > _HACKING_GAP:
                 warnings.append("DIP rates it above the references and the judge below them")
-            if values.get("target_words", math.nan) < references.get("target_words", math.nan) / 4:
+            if sides.get("target_words") == -1 and values["target_words"] < references["target_words"] / 4:
                 warnings.append("DIP rates it above the references though it ignores the target")
         return [f"{warning}, a sign of reward hacking" for warning in warnings]
 
