@@ -20,7 +20,7 @@ from visp_trl.evaluation.baselines import trivial_baselines
 from visp_trl.evaluation.glossary import glossary
 from visp_trl.evaluation.statistics import Difference, reward_lead
 from visp_trl.generation.completions import Completions
-from visp_trl.generation.selection import rank
+from visp_trl.generation.selection import Candidate, rank
 from visp_trl.policies.processor import Decoding
 from visp_trl.policies.vlm.model import VLMPolicy
 from visp_trl.reports.predictions import Predictions, model_predictions
@@ -130,7 +130,7 @@ def test_a_measure_that_is_not_independent_stays_out_of_the_verdict(run):
 def test_rewards_are_paired_on_the_posts_where_both_apply():
     before = [float(100 * index) for index in range(11)]
     lead = reward_lead([*(score + 1 for score in before[:10]), None, 5.0], [*before, None], seed=0)
-    assert lead.model_dump(by_alias=True) == {
+    assert lead.model_dump(by_alias=True, exclude_unset=True) == {
         "from": 450,
         "to": 451,
         "difference": 1,
@@ -211,6 +211,34 @@ def test_only_clear_differences_are_a_sign_of_reward_hacking(posts, tmp_path, mo
     report = reported({"mine": ["wow"] * len(rows)}, rows, tmp_path)
     assert report.metrics["dip"] > report.references["dip"]
     assert any("reward hacking" in warning for warning in report.warnings["mine"]) == is_hacking
+
+
+def test_each_reward_is_shown_beside_their_sum(photos, tmp_path):
+    def short(completions, **_):
+        return [float(len(text) < 5) for text in completions]
+
+    def capital(completions, **_):
+        return [float(text[0].isupper()) for text in completions]
+
+    def never(completions, **_):
+        return [None] * len(completions)
+
+    processor = SimpleNamespace(
+        extractors={}, decoding=Decoding(), prompt_template="Name it.", reward_prompt=str, task_name=None
+    )
+    processor.tokenize_completions, processor.task, processor.sees_images = lambda texts: None, Task(), True
+    generator = SimpleNamespace(
+        model=SimpleNamespace(device="cpu", describe=lambda: "A stand-in"),
+        processor=processor,
+        ranker=WeightedSum.of([short, capital, never]),
+        batch=lambda rows, seed: [[Candidate("cat")] for _ in rows],
+    )
+    report = report_on(model_predictions(generator, ScoredRows(photos, "test"), seed=0), tmp_path)
+    (finding,) = findings(report, "reward")
+    assert finding.tone == "unclear" and "never" not in finding.figures
+    assert "short 1.000 against 0.000: +1.000" in finding.figures
+    assert "capital 0.000 against 1.000: -1.000" in finding.figures
+    assert Report.model_validate_json((tmp_path / "report.json").read_text()).reward == report.reward
 
 
 @pytest.mark.slow

@@ -29,6 +29,8 @@ class RewardLead(Difference, populate_by_name=True):
 
     theirs: float = Field(validation_alias="from", serialization_alias="from")
     ours: float = Field(validation_alias="to", serialization_alias="to")
+    parts: dict[str, "RewardLead"] = {}
+    """Of a sum of several rewards: the same for each, by its name and before its weight."""
 
 
 @dataclass(frozen=True)

@@ -83,11 +83,11 @@ def _best_first(candidate: Candidate) -> tuple[bool, float]:
 
 def single_samples(
     encoder: PromptEncoder, reward: WeightedSum | None, rows: Sequence[Row], seed: int
-) -> tuple[Completions, list[float | None]]:
-    """Draw one plain sample (temperature 1, no top-k) for each row, with its reward, or None where none applies."""
+) -> tuple[Completions, list[Candidate]]:
+    """Draw one plain sample (temperature 1, no top-k) for each row, and score it."""
     samples = generate_completions(encoder, rows, Decoding(k=1), seed, encoder.precision)
     ranked = rank(reward, rows, [encoder.processor.reward_prompt(row) for row in rows], samples)
-    return samples, [candidate.score for (candidate,) in ranked]
+    return samples, [candidate for (candidate,) in ranked]
 
 
 def filter_toxic(toxicity_filter: ToxicityFilter | None, ranked: Sequence[Sequence[Candidate]]) -> list[Candidates]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,9 +20,10 @@ from visp_trl.evaluation.baselines import answer_of
 from visp_trl.evaluation.diversity import sample_metrics
 from visp_trl.evaluation.reward_metrics import RewardMetrics
 from visp_trl.evaluation.scorers import detector_in
-from visp_trl.evaluation.statistics import Values, reward_lead
+from visp_trl.evaluation.statistics import RewardLead, Values, reward_lead
+from visp_trl.generation.completions import Completions
 from visp_trl.generation.generator import SarcasmGenerator
-from visp_trl.generation.selection import Candidate, filter_toxic, single_samples
+from visp_trl.generation.selection import Candidate, filter_toxic, rank, single_samples
 from visp_trl.policies.collation import PromptEncoder
 from visp_trl.policies.interface import Policy
 from visp_trl.policies.loading import load_policy
@@ -32,7 +33,7 @@ from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.reports.screening import best_shown
 from visp_trl.scoring.reward import ModelReward
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, load_filter
-from visp_trl.scoring.weighted_sum import WeightedSum, or_none
+from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import DamagedFile, file_digest, read_json, write_json
 
@@ -162,9 +163,9 @@ def model_predictions(
     elif reward and not having(rows, "text").all():
         texts = {name: _drawn_by_lot(ranked[name], seed) for name in ranked}
         texts["fixed"] = [predictions.task.fixed_sentence] * len(rows)
-        scores = cache.get("rewards", lambda: {name: _rewards(generator, reward, rows, texts[name]) for name in texts})
+        scores = {name: _rewarded(cache, name, processor, reward, rows, texts[name]) for name in texts}
         rivals = {"over_fixed": "fixed", "over_shuffled": SHUFFLED}
-        leads = {key: reward_lead(scores["model"], scores[name], seed) for key, name in rivals.items() if name in texts}
+        leads = {key: _lead(scores["model"], scores[name], seed) for key, name in rivals.items() if name in texts}
         metadata.reward = RewardLeads(is_training_reward=training_reward is not None, **leads)
     return predictions
 
@@ -175,6 +176,12 @@ class _Samples(NamedTuple):
     values: Values
     texts: list[str]
     rewards: list[float | None]
+    parts: Sequence[dict[str, float | None]] = ()
+    """Each one's rewards by name. An earlier cache has only their sums."""
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(map(Candidate, self.texts, self.rewards, self.parts or repeat({})))
 
 
 def run_predictions(
@@ -223,8 +230,9 @@ def run_predictions(
             if (loaded := load()) is None:
                 return None
             encoder = PromptEncoder(loaded.to(device).eval(), processor, precision)
-            completions, scores = single_samples(encoder, reward, rows, settings.seed)
-            return _Samples(sample_metrics(completions, scores), completions.texts, scores)
+            completions, candidates = single_samples(encoder, reward, rows, settings.seed)
+            scores, parts = [each.score for each in candidates], [each.rewards for each in candidates]
+            return _Samples(sample_metrics(completions, scores), completions.texts, scores, parts)
 
         saved = cache.get(when, generate) if stage and not rewards else None
         return _Samples(*saved) if saved else None
@@ -254,7 +262,7 @@ def run_predictions(
     predictions.systems |= {f"one sample {when}": found.texts for when, found in samples.items()}
     metadata.single_samples = {when: found.values for when, found in samples.items()}
     metadata.examples = _examples(predictions, samples)
-    if before and after and (gain := reward_lead(after.rewards, before.rewards, settings.seed)):
+    if before and after and (gain := _lead(after.candidates, before.candidates, settings.seed)):
         metadata.reward = metadata.reward or RewardLeads(is_training_reward=True)
         metadata.reward.gain = gain
     return predictions
@@ -303,9 +311,27 @@ def _drawn_by_lot(ranked: Sequence[Sequence[Candidate]], seed: int) -> list[str]
     return [_unranked(candidates)[lot] for candidates, lot in zip(ranked, lots, strict=True)]
 
 
-def _rewards(
-    generator: SarcasmGenerator, reward: WeightedSum, rows: Sequence[Row], texts: list[str]
-) -> list[float | None]:
-    """Each text's reward beside its row's true image."""
-    prompts, ids = list(map(generator.processor.reward_prompt, rows)), generator.processor.tokenize_completions(texts)
-    return [or_none(score) for score in reward.score(rows, prompts, texts, ids).total]
+def _rewarded(
+    cache: CompletionCache,
+    system: str,
+    processor: PolicyProcessor,
+    reward: WeightedSum,
+    rows: Sequence[Row],
+    texts: list[str],
+) -> list[Candidate]:
+    """Each text with its rewards beside its row's true image."""
+    prompts, ids = list(map(processor.reward_prompt, rows)), processor.tokenize_completions(texts)
+    score = partial(rank, reward, rows, prompts, Completions(texts, ids, 1))
+    return [candidate for (candidate,) in _ranked(cache, f"rewards of {system}", score)]
+
+
+def _lead(ours: Sequence[Candidate], theirs: Sequence[Candidate], seed: int) -> RewardLead | None:
+    """The lead in the rewards' sum, and in each of them if there are several."""
+    lead = reward_lead([each.score for each in ours], [each.score for each in theirs], seed)
+    if lead and len(names := ours[0].rewards) > 1:
+        parts = {
+            name: reward_lead([each.rewards[name] for each in ours], [each.rewards.get(name) for each in theirs], seed)
+            for name in names
+        }
+        lead.parts = {name: part for name, part in parts.items() if part}
+    return lead

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from visp_trl.data.task import HIGHER
 from visp_trl.evaluation.glossary import task_metrics
-from visp_trl.evaluation.statistics import Difference, direction
+from visp_trl.evaluation.statistics import Difference, RewardLead, direction
 from visp_trl.reports.report import SHUFFLED, Answers, Finding, Report, RewardLeads, Tone, Topic
 
 # A bootstrap of fewer examples gives intervals that are far too narrow.
@@ -106,7 +106,7 @@ def _on_purpose(report: Report) -> Iterator[Finding]:
             change = {WIN: "raised", TIE: "did not clearly change", LOSS: "lowered"}[outcome]
             effect = f"For one unranked sample, {report.algorithm} {change} it."
         claim = f"The run was to raise the reward{f' ({rewards})' * bool(rewards)}. {effect}"
-        figures = f"From {number(gain.theirs)} to {number(gain.ours)}: {_figure(gain)}. {_TRAINING_REWARD}{aside}"
+        figures = f"From {_reward_figures(gain, '{theirs} to {ours}')} {_TRAINING_REWARD}{aside}"
         yield Finding(about="reward", tone=_TONES[outcome or TIE], claim=claim, figures=figures)
     elif rewards:
         claim = f"The model is meant to earn a high reward ({rewards})."
@@ -141,7 +141,7 @@ def _over_fixed(leads: RewardLeads) -> Iterator[Finding]:
     caveat = _TRAINING_REWARD if leads.is_training_reward else "It ranks the completions, so it is not independent."
     if (lead := leads.over_fixed) and (outcome := outcome_of(lead)) is not None:
         relation = {WIN: "more reward than", TIE: "about as much reward as", LOSS: "less reward than"}[outcome]
-        figures = f"{number(lead.ours)} against {number(lead.theirs)}: {_figure(lead)}. {'' if leads.gain else caveat}"
+        figures = f"{_reward_figures(lead, '{ours} against {theirs}')} {'' if leads.gain else caveat}"
         claim = f"Before ranking, its completions earn {relation} one fixed sentence for every example."
         yield Finding(about="reward", tone=_TONES[outcome], claim=claim, figures=figures.rstrip())
 
@@ -251,6 +251,16 @@ def _compare(report: Report, differences: Mapping[str, Difference]) -> _Comparis
 def _figure(difference: Difference) -> str:
     low, high = bounds = difference.interval
     return f"{number(difference.difference, bounds, '+')} ({number(low, bounds)} to {number(high, bounds)})"
+
+
+def _reward_figures(lead: RewardLead, means: str) -> str:
+    """A lead in the rewards' sum, and then in each. `means` words the two means, `{ours}` and `{theirs}`."""
+
+    def worded(part: RewardLead) -> str:
+        return f"{means.format(ours=number(part.ours), theirs=number(part.theirs))}: {_figure(part)}"
+
+    parts = "; ".join(f"{name} {worded(part)}" for name, part in lead.parts.items())
+    return f"{worded(lead)}." + f" Each reward, before its weight: {parts}." * bool(parts)
 
 
 def _listed(names: list[str]) -> str:
