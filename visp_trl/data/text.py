@@ -18,6 +18,7 @@ _UNSPACED_CHARACTER = regex.compile(_UNSPACED, regex.V1)
 _LATIN = regex.compile(r"\p{Latin}")
 _EMOJI = regex.compile(_PICTOGRAPH, regex.V1)
 _WORD = regex.compile(rf"{_LETTER}[{_LETTER}\p{{M}}]*|{_UNSPACED}\p{{M}}*|(?={_PICTOGRAPH})\X", regex.V1)
+_INSIDE_A_WORD = regex.compile(rf"(?<=[{_LETTER}\p{{M}}]){_LETTER}|\p{{M}}", regex.V1)
 # Variation selectors, and joiners inside a word, change only how it is drawn.
 _DRAWING_HINTS = regex.compile(r"[\ufe0e\ufe0f]|(?<=[\p{L}\p{M}])[\u200c\u200d](?=\p{L})")
 # In the middle of unspaced text, a # closes a topic, and the sentence goes on after it.
@@ -40,6 +41,11 @@ def words(text: str) -> list[str]:
 def spaced_words(text: str) -> list[str]:
     """Words as the paper counts them: what stands between spaces, or each character of a script without them."""
     return [word for piece in text.split() for word in (words(piece) if _UNSPACED_CHARACTER.search(piece) else [piece])]
+
+
+def splits_a_word(text: str, place: int) -> bool:
+    """Whether a cut before `place` would fall inside a word."""
+    return bool(_INSIDE_A_WORD.match(text, place))
 
 
 def is_latin(word: str) -> bool:

@@ -77,7 +77,8 @@ def test_every_kind_of_file_holds_messages_and_lists_of_images(read, tmp_path):
     pd.DataFrame(rows).map(json.dumps).to_csv(tmp_path / "json.csv", index=False)
     pd.DataFrame(rows).to_csv(tmp_path / "repr.csv", index=False)
     pd.DataFrame(rows).to_parquet(tmp_path / "padded.parquet")
-    for name in ("list.json", "json.csv", "repr.csv", "padded.parquet"):
+    pd.read_parquet(tmp_path / "padded.parquet").to_csv(tmp_path / "arrays.csv", index=False)
+    for name in ("list.json", "json.csv", "repr.csv", "padded.parquet", "arrays.csv"):
         assert read_examples(tmp_path / name) == expected, name
 
     rows[0]["images"] = images_of(expected[0])
@@ -142,6 +143,29 @@ def test_only_text_pairs_with_nothing_else_to_answer_have_an_implicit_prompt(rea
 
 
 @pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [("The sky is", " blue.", " black."), ("Rain?", " Yes", " Yes indeed"), ("天是", "蓝的", "红的")],
+)
+def test_a_text_pair_is_split_between_words(read, prompt, chosen, rejected):
+    (row,) = read({"chosen": prompt + chosen, "rejected": prompt + rejected})
+    assert (row["prompt"], row["chosen"].strip(), row["rejected"].strip()) == (prompt, chosen.strip(), rejected.strip())
+
+
+def test_a_pair_that_datasets_wrote_as_csv_is_read_as_messages(tmp_path):
+    answers = {"chosen": "It's \"blue\" } {'a' 'b'}, array(1, dtype=object)", "rejected": "Red.\n Or\\"}
+    row = {"prompt": "Sky?"} | {side: [user("Sky?"), assistant(answer)] for side, answer in answers.items()}
+    Dataset.from_list([row]).to_csv(tmp_path / "pairs.csv")
+    assert read_examples(tmp_path / "pairs.csv")[0].items() >= (answers | {"prompt": [user("Sky?")]}).items()
+
+
+def test_a_pair_that_repeats_the_question_keeps_the_prompts_system_message(read):
+    pair = {"chosen": sharegpt("Sky?", "Blue."), "rejected": sharegpt("Sky?", "Red.")}
+    prompt = [{"role": "system", "content": "Be brief."}, user("Sky?")]
+    for cells in ({"prompt": prompt}, {"system": "Be\u00a0brief.\ud83d", "conversations": sharegpt("Sky?")}):
+        assert read(pair | cells)[0]["prompt"] == prompt
+
+
+@pytest.mark.parametrize(
     ("row", "why"),
     [
         ({"messages": [user("Why?")]}, "no answer of the assistant's"),
@@ -153,6 +177,7 @@ def test_only_text_pairs_with_nothing_else_to_answer_have_an_implicit_prompt(rea
         ({"messages": [user({"type": "video"}), assistant("So.")]}, "'video'"),
         ({"messages": [user("Draw."), assistant([IMAGE])]}, "image in the assistant's turn"),
         ({"messages": '[{"role": "user", "content": "Wh'}, "not valid JSON"),
+        ({"prompt": "Why?", "completion": '[{"role": "assistant", "content": "S'}, "not valid JSON"),
         ({"messages": [{"speaker": "user", "text": "Why?"}], "image": "a.png"}, "needs `role` and `content`"),
         ({"prompt": ["Why?"], "completion": "So."}, "must be a text, or a list of messages"),
         ({"prompt": "Why?", "completion": "So.", "images": ["a.png", "z.png"]}, "z.png does not exist"),

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -31,6 +32,7 @@ from visp_trl.data.tables.cells import (
 )
 from visp_trl.data.tables.image_sources import image_file, is_url
 from visp_trl.data.tables.reading import Record
+from visp_trl.data.text import splits_a_word
 from visp_trl.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,11 @@ _ROLES = {
 _IMAGE_MARK = "<image>"
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
 _SPELT_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL)
+_SPELT_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
+# An item's end with any gap that lacks its comma, or the wrapping of an inner array. Strings are matched whole.
+_NUMPY_SPELLING = re.compile(
+    r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|\})(\s+(?=['"{]))?|array(?=\()|,\s*dtype=object"""
+)
 _PARALLEL_FETCHES = 8
 
 
@@ -137,7 +144,7 @@ def _take_prompt(cells: Cells, chats: dict[str, list[Message]], splits_text_pair
         turns = chats[name]
         del cells[name]
         if isinstance(system := cells.get("system"), str) and system and turns[0]["role"] != "system":
-            turns = [{"role": "system", "content": cells.pop("system")}, *turns]
+            turns = [{"role": "system", "content": _clean(cells.pop("system"))}, *turns]
         prompt, answer = _last_answer(name, [], turns) if turns[-1]["role"] == "assistant" else (turns, None)
     if "completion" in chats:
         prompt, answer = _last_answer("completion", prompt, chats["completion"])
@@ -149,12 +156,18 @@ def _take_prompt(cells: Cells, chats: dict[str, list[Message]], splits_text_pair
     if any(side in chats for side in PAIR):
         return _split_chat_pair(cells, chats, prompt)
     if splits_text_pairs and not prompt and all(isinstance(cells.get(side), str) for side in PAIR):
-        from trl.data_utils import extract_prompt
-
-        if all(cells[side] for side in PAIR):
-            cells |= extract_prompt({side: cells[side] for side in PAIR})
-        prompt = cells.get("prompt")
+        prompt = _shared_start([cells[side] for side in PAIR])
+        cells |= {"prompt": prompt} | {side: cells[side].removeprefix(prompt) for side in PAIR}
     return prompt
+
+
+def _shared_start(texts: list[str]) -> str:
+    """The whole words with which the texts start, leaving each an answer. TRL would cut "blue" and "black" at "bl"."""
+    shared = commonprefix(texts)  # noqa: RUF071, these are no paths
+    end = min(len(shared), *(max(len(text.rstrip()) - 1, 0) for text in texts))
+    while end and any(splits_a_word(text, end) for text in texts):
+        end -= 1
+    return shared[:end].removesuffix(" ")
 
 
 def _split_chat_pair(
@@ -173,10 +186,11 @@ def _split_chat_pair(
 
 
 def _continued(prompt: str | list[Message] | None, turns: list[Message]) -> list[Message]:
-    """The whole conversation. Turns that do not open with the assistant's are that already."""
-    if turns[0]["role"] != "assistant" or not prompt:
+    """The whole conversation. Turns that open with the user's repeat the prompt, but may lack its system message."""
+    if turns[0]["role"] == "system" or not prompt:
         return turns
-    return [*([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), *turns]
+    before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [*(turn for turn in before if turns[0]["role"] == "assistant" or turn["role"] == "system"), *turns]
 
 
 def _last_answer(name: str, prompt: str | list[Message] | None, turns: list[Message]) -> tuple[list[Message], str]:
@@ -192,7 +206,9 @@ def _last_answer(name: str, prompt: str | list[Message] | None, turns: list[Mess
 def _messages(name: str, cell: Any) -> list[Message] | None:
     """The cell as messages with TRL's roles and parts, or None if it holds something else."""
     if isinstance(cell, str) and _SPELT_MESSAGES.match(cell):
-        with suppress(*([] if name in ("prompt", *_CONVERSATIONS) else [UserError])):  # an answer may be any text
+        # An answer may be any text, but one with both keys of a message is a damaged list of them.
+        may_be_text = name not in ("prompt", *_CONVERSATIONS) and not _SPELT_CONTENT.search(cell)
+        with suppress(*([UserError] if may_be_text else [])):
             cell = _parsed(name, cell)
     if isinstance(cell, dict) and is_message(cell):
         # Older `datasets` stored a list of objects as an object of lists.
@@ -216,11 +232,15 @@ def _messages(name: str, cell: Any) -> list[Message] | None:
 
 
 def _parsed(name: str, text: str) -> Any:
-    """The value of a CSV cell that spells a list: in JSON, or as Python prints it, which is what pandas writes."""
-    for parse in (json.loads, ast.literal_eval):
+    """The value of a CSV cell that spells a list: in JSON, or as pandas writes a list or a NumPy array."""
+    for parse in (json.loads, _printed_list):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     raise UserError(f"`{name}` starts like a list, but is not valid JSON")
+
+
+def _printed_list(text: str) -> Any:
+    return ast.literal_eval(_NUMPY_SPELLING.sub(lambda found: (found[1] or "") + "," * bool(found[2]), text))
 
 
 def _message(name: str, turn: Message) -> Message:
