@@ -1,13 +1,17 @@
 """Intervals over seeds and examples: against values worked out by hand, and on simulated studies."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from visp_trl.evaluation.diversity import variety, variety_statistics
 from visp_trl.evaluation.overlap import overlap_metrics
-from visp_trl.evaluation.statistics import MetricStats, mean
+from visp_trl.evaluation.statistics import MetricStats, mean, mean_of_known
+from visp_trl.experiments.comparison import RunOutput, Yardstick
 from visp_trl.experiments.seeds import difference_over_seeds, mean_over_seeds
+from visp_trl.reports.scored_rows import ScoredRows
 
 
 def runs(table, first_seed=0):
@@ -46,6 +50,19 @@ def test_no_difference_is_real_from_one_seed_or_one_example():
     assert difference_over_seeds(runs(better), runs(worse)).real
     for ours, theirs in [(better[:1], worse[:1]), (better, worse[:1]), (better[:, :1], worse[:, :1])]:
         assert not difference_over_seeds(runs(ours), runs(theirs)).real
+
+
+def test_examples_that_a_reward_does_not_apply_to_are_no_evidence():
+    def measured(*scores):
+        ids, known = tuple("abcdefgh"), mean_of_known([*[None] * (8 - len(scores)), *scores])
+        yardstick = Yardstick(*[None] * 8, {ids: SimpleNamespace(measure=lambda _: {"reward": known})})
+        run = RunOutput(ScoredRows([{"id": name} for name in ids], "test"), dict.fromkeys(ids, ""), [])
+        return dict.fromkeys((1, 2), yardstick._measure(run, [*ids, "z"])["reward"])
+
+    expected = pytest.approx(list(stats.ttest_1samp([0.5, 0.9, 1.3], 0).confidence_interval()))
+    assert mean_over_seeds(measured(0.5, 0.9, 1.3))[1] == expected
+    assert difference_over_seeds(measured(0.5, 0.9, 1.3), measured(0, 0, 0)).interval == expected
+    assert not difference_over_seeds(measured(1), measured(0)).real
 
 
 def test_a_difference_must_survive_both_kinds_of_variation():

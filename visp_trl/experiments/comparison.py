@@ -154,13 +154,15 @@ class Yardstick:
         )
 
     def _measure(self, run: RunOutput, all_ids: Sequence[str]) -> Measured:
-        """The run's metrics within all the examples, of which it covers its own."""
+        """The run's metrics within all the examples, of which each covers those of the run that it applies to."""
         rows = sorted(run.scored.rows, key=lambda row: row["id"])
         texts = tuple(run.completions[row["id"]] for row in rows)
         if (ids := tuple(row["id"] for row in rows)) not in self._by_rows:
             self._by_rows[ids] = _RowScorer(self._scorers(rows, run.scored.training, texts))
-        covered = np.isin(all_ids, ids)
-        return {metric: stats.spread(covered) for metric, stats in self._by_rows[ids].measure(texts).items()}
+        return {
+            metric: stats.among(stats.covered).spread(np.isin(all_ids, np.array(ids)[stats.covered]))
+            for metric, stats in self._by_rows[ids].measure(texts).items()
+        }
 
     def _scorers(self, rows: list[Row], training: Sequence[Row], texts: Sequence[str]) -> Scorers:
         if processor := self.processor:

@@ -49,11 +49,13 @@ class _Runs(NamedTuple):
 
 def mean_over_seeds(by_seed: BySeed) -> tuple[float, Interval]:
     """A metric's mean over the seeds, and its 95% interval. That of one seed holds the examples' variation alone."""
+    (by_seed,) = _on_covered(by_seed)
     return _estimate(_Runs.of(list(by_seed.values())))
 
 
 def difference_over_seeds(ours: BySeed, theirs: BySeed) -> SeedDifference:
     """`ours` minus `theirs`. The examples are paired, and so are the seeds if the two share at least two."""
+    ours, theirs = _on_covered(ours, theirs)
     shared = [seed for seed in ours if seed in theirs]
     paired = shared if len(shared) > 1 else []
     added, taken = (_Runs.of([side[seed] for seed in paired or side]) for side in (ours, theirs))
@@ -64,6 +66,12 @@ def difference_over_seeds(ours: BySeed, theirs: BySeed) -> SeedDifference:
     can_vary = min(len(ours), len(theirs), *(run.covered.sum() for run in (*ours.values(), *theirs.values()))) > 1
     real = bool(can_vary and direction(bounds))
     return SeedDifference(difference=difference, interval=bounds, real=real, paired_seeds=paired)
+
+
+def _on_covered(*cases: BySeed) -> list[BySeed]:
+    """Drop the examples that no run covers, which would otherwise count as evidence."""
+    covered = np.any([run.covered for by_seed in cases for run in by_seed.values()], axis=0)
+    return [{seed: run.among(covered) for seed, run in by_seed.items()} for by_seed in cases]
 
 
 def _estimate(*groups: _Runs) -> tuple[float, Interval]:
