@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from visp_trl.data.leaks.left_out import LeftOut
+from visp_trl.data.leaks.left_out import LeftOut, without_learnt
 from visp_trl.data.rows import Row
 from visp_trl.data.run_rows import starting_rows
 from visp_trl.data.task import DEFAULT_TASK, Task, load_task
@@ -251,7 +251,7 @@ def _outputs(
         completions = {row["id"]: text for row, text in zip(scored.rows, texts, strict=True)}
         outputs[run.path] = RunOutput(scored, completions, [run.folder / "metrics.jsonl"])
         by_run |= set((scored.without(policy_provenance(run.model)) if run.model else scored).left_out.ids)
-        by_reward |= set(scored.without(provenance).left_out.ids)
+        by_reward |= set(without_learnt(scored.rows, provenance, scored.split)[1].ids)
     ids = sorted(by_run | by_reward)
     left_out = LeftOut(posts=len(ids), learnt_by_a_system=len(by_run), learnt_by_a_reward=len(by_reward), ids=ids)
     for folder, output in outputs.items():
