@@ -35,8 +35,8 @@ from visp_trl.scoring.loading import load_specs
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.specs import option_names, parse_specs, unique_names
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
-from visp_trl.settings.loading import flatten, load_settings
-from visp_trl.settings.reward_options import refuse_unknown_rewards
+from visp_trl.settings.loading import flat_fields, flatten, load_settings
+from visp_trl.settings.reward_options import deciding, refuse_unknown_rewards
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import digest, read_json
 
@@ -158,6 +158,7 @@ def _identity(folder: Path) -> dict[str, Any]:
         return {"folder": str(folder)}
     record, values = run_record.read_record(folder), flatten(load_settings(None, **recorded))
     identity = {name: value for name, value in values.items() if name not in {*run_record.FREE, "seed"}}
+    identity["reward_options"] = f"(hash {digest(deciding(values['reward_options']))[:8]})"  # they may hold a secret
     if values["sft_model"] and (start := run_of(values["sft_model"])):  # each seed may go on from its own
         identity["sft_model"] = f"{Path(values['sft_model']).name} of a run like {digest(_identity(start))[:8]}"
     code = {name: hashed for name, hashed in record.get("facts", {}).items() if name.startswith(CODE_OF)}
@@ -166,7 +167,9 @@ def _identity(folder: Path) -> dict[str, Any]:
 
 
 def _unlike(ours: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in ours.items() if value != first.get(name) and name != "reward_options"}
+    """What differs from the first case. What only that has, such as a recipe's loss, is None."""
+    names = [*ours, *(name for name in first if name not in flat_fields())]
+    return {name: ours.get(name) for name in names if ours.get(name) != first.get(name)}
 
 
 def _grouped(runs: Sequence[_Run]) -> dict[str, list[_Run]]:
