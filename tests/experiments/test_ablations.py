@@ -1,12 +1,14 @@
 """`visp ablations` trains each case, sharing the stages that cases have in common."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from files import read_lines, same_weights, write_lines
 from smoke_runs import SMOKE
 
 from visp_trl.data.demo import demo_folder
+from visp_trl.experiments import ablations
 
 SHORT = [
     "--sft_max_steps",
@@ -166,3 +168,12 @@ def test_a_wrong_case_is_refused_before_any_training(refused, command, tmp_path,
     (tmp_path / "cases.yaml").write_text(text)
     assert message in refused(*command, "--cases_file", tmp_path / "cases.yaml")
     assert not (tmp_path / "study").exists()
+
+
+def test_an_earlier_case_does_not_take_up_a_policy_that_replaced_its_own(tmp_path):
+    for seed in (1, 2, 3):
+        (tmp_path / f"{seed}/ppo").mkdir(parents=True)
+        (tmp_path / f"{seed}/ppo/result.json").write_text(json.dumps({"seconds": seed}))
+    study = SimpleNamespace(policy_folder=lambda _, seed: tmp_path / f"{seed}/ppo", trained={tmp_path / "3"})
+    entry = {"changes": {}, "seeds": list("1234"), "stages": {seed: {"seconds": 1} for seed in "1234"}}
+    assert list(ablations._kept_models(study, entry)) == [1, 3]  # this command has checked the third's settings

@@ -220,8 +220,14 @@ def _is_current(study: Study, entry: Mapping[str, Any], saved: _Saved) -> bool:
 
 
 def _kept_models(study: Study, entry: Mapping[str, Any]) -> dict[int, Path]:
-    models = {int(seed): study.policy_folder(entry["changes"], int(seed)) for seed in entry["seeds"]}
-    return {seed: model for seed, model in models.items() if is_finished(model)}
+    """The entry's policies that are still there. Another case, with other settings, may have overwritten one."""
+    models = {}
+    for seed in entry["seeds"]:
+        if is_finished(model := study.policy_folder(entry["changes"], int(seed))):
+            now = {seed: read_json(model / RESULT)}
+            if model.parent in study.trained or recorded_or_current(entry.get("stages", {}), now) == now:
+                models[int(seed)] = model
+    return models
 
 
 def _saved_results(job: JobFolder) -> _Saved:
