@@ -7,7 +7,9 @@ import pytest
 from files import read_lines, same_weights, write_lines
 from smoke_runs import SMOKE
 
+from visp_trl import UserError, load_settings
 from visp_trl.data.demo import demo_folder
+from visp_trl.data.task import Task
 from visp_trl.experiments import ablations
 
 SHORT = [
@@ -177,3 +179,21 @@ def test_an_earlier_case_does_not_take_up_a_policy_that_replaced_its_own(tmp_pat
     study = SimpleNamespace(policy_folder=lambda _, seed: tmp_path / f"{seed}/ppo", trained={tmp_path / "3"})
     entry = {"changes": {}, "seeds": list("1234"), "stages": {seed: {"seconds": 1} for seed in "1234"}}
     assert list(ablations._kept_models(study, entry)) == [1, 3]  # this command has checked the third's settings
+
+
+def study_in(folder, **flags):
+    settings = load_settings("smoke", output_dir=folder, use_cpu=True, threads=1, **flags)
+    return ablations.Ablations(settings, {"p": {"usual": {}}})
+
+
+def test_a_refused_command_leaves_the_split(tmp_path, monkeypatch):
+    def with_other_data(*_):
+        table.write_text("other rows")
+        raise UserError("The data has changed.")
+
+    (table := tmp_path / "split.jsonl").write_text("the study's rows")
+    monkeypatch.setattr(ablations, "Plan", lambda *_: SimpleNamespace(task=Task()))
+    monkeypatch.setattr(ablations, "Study", with_other_data)
+    with pytest.raises(UserError, match="has changed"):
+        study_in(tmp_path).run()
+    assert table.read_text() == "the study's rows"

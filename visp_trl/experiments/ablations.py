@@ -1,8 +1,8 @@
 """Run a study: train the cases that are asked for, take up those of earlier calls, and compare them all."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from visp_trl.experiments.export import export_case
 from visp_trl.experiments.page import comparison_folder, write_comparison
 from visp_trl.experiments.plan import Plan, label
 from visp_trl.experiments.recipe import Recipe
-from visp_trl.experiments.study import Study, check_study_outputs
+from visp_trl.experiments.study import SPLIT, Study, check_study_outputs
 from visp_trl.hub.cards import public_settings
 from visp_trl.jobs.folder import JobFolder
 from visp_trl.migrations.formats import recorded_or_current
@@ -30,7 +30,7 @@ from visp_trl.policies.loading import load_processor
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.settings.ablations import Cases, Changes
 from visp_trl.settings.schema import Settings
-from visp_trl.storage import DamagedFile, read_json
+from visp_trl.storage import DamagedFile, atomic, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Ablations:
 
     def run(self, columns: Sequence[str] = ()) -> Comparison | None:
         """Train the cases, and write their tables with the metrics `columns`. Only the main process gets a result."""
-        with self.job.locked() if launch.state().is_main_process else nullcontext():
+        with self._locked() if launch.state().is_main_process else nullcontext():
             saved, study = _saved_results(self.job), Study(self._plan(columns), self.machine)
             # Seed by seed, so that a study which is cut short has every case.
             trained = {
@@ -116,7 +116,7 @@ class Ablations:
         """Write the model of the case `PART:CASE`, trained with the first of the seeds, and return its folder."""
         if launch.state().num_processes > 1:
             raise UserError("--export needs one process. Launch it with --num_processes 1.")
-        with self.job.locked():
+        with self._locked():
             record, saved = self.job.read_record(), _saved_results(self.job)
             keys = {
                 ":".join(key): key for key, entry in by_key(record.get("parts", {})).items() if "intervals" in entry
@@ -136,6 +136,20 @@ class Ablations:
             folder = self.job.path / "models" / label("-".join(keys[name]), {"seed": seed})
             export_case(study, Comparison.model_validate(record), keys[name], seed, folder)
         return folder
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Lock the folder. A refused command, such as one with the wrong data, leaves the split as it was."""
+        with self.job.locked():
+            table = self.job.path / SPLIT
+            before = table.read_bytes() if table.exists() else None
+            try:
+                yield
+            except UserError:
+                if before and table.read_bytes() != before:
+                    with atomic(table) as scratch:
+                        scratch.write_bytes(before)
+                raise
 
     def _seeds(self) -> list[int]:
         return list(dict.fromkeys(self.seeds or [self.settings.seed]))
