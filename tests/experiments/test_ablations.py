@@ -197,3 +197,10 @@ def test_a_refused_command_leaves_the_split(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="has changed"):
         study_in(tmp_path).run()
     assert table.read_text() == "the study's rows"
+
+
+def test_a_case_is_not_exported_with_another_decoding_than_its_figures_had(tmp_path):
+    study = study_in(tmp_path, k=2)
+    study.job.write_record(parts={"p": {"usual": {"intervals": {}}}}, cases={"p": {"usual": {}}}, settings={"k": 8})
+    with pytest.raises(UserError, match="--k: was 8, now 2"):
+        study.export("p:usual")

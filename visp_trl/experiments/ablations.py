@@ -21,14 +21,14 @@ from visp_trl.experiments.plan import Plan, label
 from visp_trl.experiments.recipe import Recipe
 from visp_trl.experiments.study import SPLIT, Study, check_study_outputs
 from visp_trl.hub.cards import public_settings
-from visp_trl.jobs.folder import JobFolder
+from visp_trl.jobs.folder import JobFolder, differences
 from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
 from visp_trl.policies.loading import load_processor
 from visp_trl.reports.scored_rows import ScoredRows
-from visp_trl.settings.ablations import Cases, Changes
+from visp_trl.settings.ablations import CHANGE_INFERENCE, Cases, Changes
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import DamagedFile, atomic, read_json
 
@@ -125,6 +125,13 @@ class Ablations:
                 advice = f"It has {', '.join(keys)}." if keys else "Run the command without --export first."
                 raise UserError(
                     f"The table in {self.job.path} has no case `{name}`.{did_you_mean(name, keys)} {advice}"
+                )
+            now = public_settings(self.machine)
+            deciding = {flag: now[flag] for flag in sorted({*CHANGE_INFERENCE, "reward"})}  # rewards rank by default
+            if changed := differences(recorded_or_current(saved.settings, deciding), deciding, "--"):
+                raise UserError(
+                    f"The table was scored with other settings ({'; '.join(changed.values())}). Repeat its command "
+                    "with --export, or run this one without --export first."
                 )
             study = Study(self._plan(), self.machine)
             try:
