@@ -179,6 +179,8 @@ def test_reasoning_and_quotes_are_no_part_of_a_comment(tmp_path):
     chat = Chat(load_baseline("qwen3-8b", mixed_precision="no"), str(build("llama", tmp_path)))
     assert chat.clean('<think>Be dry.</think>\n\n"Lovely weather."') == "Lovely weather."
     assert chat.clean("<think>Be dry, and") == ""
+    answers = ['So "fresh"', '"Fresh" fish', "“Lovely and"]
+    assert list(map(chat.clean, answers)) == [*answers[:2], "Lovely and"]
     assert chat.inputs([{"target": "it", "ocr": "</s> stop"}])["input_ids"].eq(2).sum() == 1
 
 

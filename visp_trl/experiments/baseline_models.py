@@ -1,5 +1,6 @@
 """The models of `visp baselines`: a base class, those that are only prompted, and those that are fine-tuned."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from visp_trl.trainers.base import use_one_gpu
 
 _INSTRUCTION = "Answer with the comment alone, in one or two sentences."
 _LONGEST_SIDE = 2048
+_IN_QUOTES = re.compile(r'\A["“](?:(.*)["”]|([^"”]*))\Z', re.DOTALL)  # the length limit may cut the second off
 
 
 class BaselineModel:
@@ -108,7 +110,7 @@ class Prompted(BaselineModel):
 
     def clean(self, answer: str) -> str:
         """Drop the reasoning before the completion, and quotes around it. Endless reasoning leaves nothing."""
-        return answer.rpartition("</think>")[2].partition("<think>")[0].strip().strip('"“”').strip()
+        return _IN_QUOTES.sub(r"\1\2", answer.rpartition("</think>")[2].partition("<think>")[0].strip()).strip()
 
 
 class BaseLM(Prompted):
