@@ -33,7 +33,7 @@ from visp_trl.reports.predictions import CompletionCache
 from visp_trl.sarcasm.dip.stage import train_dip
 from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
 from visp_trl.scoring.inference import as_at_inference, usable_ranker
-from visp_trl.scoring.specs import parse_spec, parse_specs, unique_names
+from visp_trl.scoring.specs import parse_spec, parse_specs
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.scoring.weighted_sum import WeightedReward, WeightedSum
 from visp_trl.settings.ablations import CHANGE_RL_STAGE, Changes
@@ -164,9 +164,7 @@ class Study:
             for code, reward in observed.functions.items():
                 is_taken = any(other.name == reward.name for other in functions.values())
                 functions.setdefault(code, replace(reward, name=f"{reward.name} ({name})") if is_taken else reward)
-        rewards = [*rewards_of_run(list(specs.values()), self.machine).rewards, *functions.values()]
-        names = unique_names([reward.name for reward in rewards])
-        return WeightedSum([replace(reward, name=name) for name, reward in zip(names, rewards, strict=True)])
+        return rewards_of_run([*specs.values(), WeightedSum(list(functions.values()))], self.machine)
 
     def _rank(self, model: Path, changes: Changes, seed: int, candidates: Path) -> list[list[Candidate]]:
         (processor, ranker), device = self.inference(model, changes), launch.state().device
