@@ -102,6 +102,14 @@ def test_usage_and_finish_reasons(client, generator, name, limit):
     assert reply.usage.total_tokens == read + reply.usage.completion_tokens
 
 
+def test_choices_with_the_same_text_keep_their_own_tokens(client, generator, monkeypatch):
+    options = {"seed": 1, "n": 16, "max_tokens": 4}
+    distinct = ask(client, **options)
+    monkeypatch.setattr(generator.processor, "decode", lambda ids: ["Yes."] * len(ids))
+    same = ask(client, **options)
+    assert same.usage == distinct.usage and {choice.finish_reason for choice in same.choices} == {"stop", "length"}
+
+
 def test_max_tokens_ends_at_the_models_last_position_and_beams_are_served():
     generator = lively(decoding=Decoding("beam", k=2))
     generator.model.text_model.final_logits_bias[0, 2], generator.processor.positions = -100, 14

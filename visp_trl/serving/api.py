@@ -116,18 +116,22 @@ class ChatApi:
 
     def _choices(self, candidates: Candidates, completions: Completions, n: int) -> tuple[list[dict[str, Any]], int]:
         """The best n candidates as OpenAI's `choices`, and the count of their tokens."""
-        ids, ends = dict(zip(completions.texts, completions.ids, strict=True)), self.generator.processor.end_token_ids()
+        by_text: dict[str, list[list[int]]] = {}  # equal texts may differ in tokens, as after a dropped thought
+        for text, ids in zip(completions.texts, completions.ids, strict=True):
+            by_text.setdefault(text, []).append(ids)
+        best = [(candidate, by_text[candidate.text].pop(0)) for candidate in candidates[:n]]
+        ends = self.generator.processor.end_token_ids()
         choices: list[dict[str, Any]] = [
             {
                 "message": {"role": "assistant", "content": candidate.text},
-                "finish_reason": "stop" if ids[candidate.text][-1] in ends else "length",
+                "finish_reason": "stop" if ids[-1] in ends else "length",
                 "score": candidate.score,
                 "rewards": candidate.rewards,
             }
-            for candidate in candidates[:n]
+            for candidate, ids in best
         ]
         choices += [_FILTERED] * (n - len(choices))
-        tokens = sum(len(ids[candidate.text]) for candidate in candidates[:n])
+        tokens = sum(len(ids) for _, ids in best)
         return [{"index": index, "logprobs": None} | choice for index, choice in enumerate(choices)], tokens
 
 
