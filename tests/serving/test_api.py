@@ -340,6 +340,7 @@ def test_what_cannot_be_done_is_refused_in_openais_form(client, options, message
 
 def test_the_defaults_that_clients_send_are_taken(client):
     defaults = {"top_p": 1.0, "frequency_penalty": 0, "stop": None, "tools": [], "user": "me", "max_tokens": None}
+    defaults |= {"parallel_tool_calls": True, "service_tier": "auto"}
     message = user()
     message["content"][0]["image_url"]["detail"] = "auto"
     assert texts(ask(client, message, seed=1, **defaults)) == texts(ask(client, seed=1))

@@ -25,6 +25,8 @@ _DEFAULTS = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
     "tool_choice": "none",
+    "parallel_tool_calls": True,
+    "service_tier": "auto",
     "detail": "auto",
 }
 _IMAGE = {"type": "image"}
