@@ -57,7 +57,9 @@ class MetricStats:
         """The same metric within a larger set, in which `mask` marks its examples."""
         statistics = np.zeros((len(mask), self.statistics.shape[1]))
         statistics[mask] = self.statistics
-        return MetricStats(statistics, self.combine, mask)
+        covered = mask.copy()
+        covered[mask] = self.covered
+        return MetricStats(statistics, self.combine, covered)
 
     def among(self, chosen: np.ndarray) -> "MetricStats":
         """The same metric within the smaller set that `chosen` marks."""

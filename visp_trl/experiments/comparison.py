@@ -159,10 +159,8 @@ class Yardstick:
         texts = tuple(run.completions[row["id"]] for row in rows)
         if (ids := tuple(row["id"] for row in rows)) not in self._by_rows:
             self._by_rows[ids] = _RowScorer(self._scorers(rows, run.scored.training, texts))
-        return {
-            metric: stats.among(stats.covered).spread(np.isin(all_ids, np.array(ids)[stats.covered]))
-            for metric, stats in self._by_rows[ids].measure(texts).items()
-        }
+        of_run = np.isin(all_ids, ids)
+        return {metric: stats.spread(of_run) for metric, stats in self._by_rows[ids].measure(texts).items()}
 
     def _scorers(self, rows: list[Row], training: Sequence[Row], texts: Sequence[str]) -> Scorers:
         if processor := self.processor:
