@@ -15,7 +15,15 @@ from visp_trl.data.rows import Row
 from visp_trl.data.text import as_read_by, judge_spelling
 from visp_trl.errors import UserError
 from visp_trl.models.adapters import StockAdapter
-from visp_trl.models.pretrained import load_tokenizer, load_weights, local_folder, public_name
+from visp_trl.models.pretrained import (
+    TRAINING_ARGUMENTS,
+    load_tokenizer,
+    load_weights,
+    local_folder,
+    locate,
+    pinned,
+    public_name,
+)
 from visp_trl.models.sharing_scope import once_in_scope
 from visp_trl.models.texts import SAMPLE_TEXTS, Encoded, encode_each, longest_whole_input, run_unpadded, trying_out
 from visp_trl.runtime import autocast
@@ -101,9 +109,10 @@ class TextClassifier(ModelReward):
         config = self.model.config
         if dict(config.id2label) != {0: "LABEL_0"} or hasattr(config, "plain_text"):
             return False
-        arguments = Path(self.name, "training_args.bin")  # a pickle, so it is searched and never loaded
-        is_from_trl = arguments.is_file() and b"RewardConfig" in arguments.read_bytes()
-        return bool(getattr(config, "reads_prompt", self.tokenizer.chat_template or is_from_trl))
+        if hasattr(config, "reads_prompt") or self.tokenizer.chat_template:
+            return bool(getattr(config, "reads_prompt", True))
+        arguments = Path(locate(pinned(self.name), weights=False), TRAINING_ARGUMENTS)
+        return arguments.is_file() and b"RewardConfig" in arguments.read_bytes()
 
     def _texts(self, completions: list[Any], prompts: Sequence[Any] | None) -> list[str]:
         """A reward model gets what TRL's GRPO gives it: the prompt and the completion, in its chat template if any."""
