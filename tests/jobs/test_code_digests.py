@@ -1,8 +1,10 @@
 """A user's function is hashed with all that it uses, so that a job notices when it changes."""
 
+import sys
 from functools import partial
 
 import pytest
+import transformers
 from files import ROOT
 from forks import run_python
 from tiny_trainers import length_reward
@@ -67,3 +69,12 @@ def test_options_of_a_partial_and_of_an_object_count():
 
     same, other = load_settings("smoke", threads=3), load_settings("smoke", ppo_kl_coef=1)
     assert used_by(reading(load_settings("smoke"))) == used_by(reading(same)) != used_by(reading(other))
+
+
+def test_a_framework_that_is_installed_from_a_clone_is_not_the_users_code(monkeypatch):
+    class Mine(transformers.TrainerCallback):
+        def on_log(self, *_, **__):
+            return 1
+
+    monkeypatch.setattr(sys.modules["transformers.trainer_callback"], "__file__", "/clone/src/transformers/callback.py")
+    assert list(used_by(Mine)) == ["Mine.on_log"]

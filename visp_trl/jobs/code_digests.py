@@ -18,7 +18,9 @@ import numpy as np
 from visp_trl.storage import digest
 
 _PLAIN = (str, bytes, Number, type(None), PurePath, re.Pattern, Enum, range)
-_PACKAGE = Path(__file__).parent.parent
+# Researchers install these from a clone, so their folder does not tell that they are libraries.
+_FRAMEWORKS = {"accelerate", "datasets", "numpy", "peft", "torch", "transformers", "trl", "visp_trl"}
+_LIBRARIES = sys.stdlib_module_names | _FRAMEWORKS
 
 _Names = tuple[str, ...]
 # The value is held too, so that no other takes its id.
@@ -155,7 +157,7 @@ def _is_written(name: str, member: Any) -> bool:
 
 
 def _is_users(module: str) -> bool:
-    if module.partition(".")[0] in sys.stdlib_module_names:
+    if module.partition(".")[0] in _LIBRARIES:
         return False
     path = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    return not ({"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_PACKAGE))
+    return not {"site-packages", "dist-packages"} & set(path.parts)

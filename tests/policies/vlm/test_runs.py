@@ -122,7 +122,7 @@ def test_4_bits_with_checkpointing_and_the_shared_prompt(posts, tmp_path):
     tiny_vlm()[1].chat.processor.save_pretrained(tmp_path / "base")
 
     def trained(recompute):
-        policy = VLMPolicy.from_base(str(tmp_path / "base"), load_in_4bit=True)
+        policy = VLMPolicy.from_base(str(tmp_path / "base"), load_in_4bit=True, device=torch.device("cpu"))
         pair = policy, VLMProcessor.for_model(policy, max_new_tokens=6)
         options = {"activation_checkpointing": recompute, "learning_rate": 0.02}
         trainer = ppo_trainer(tmp_path / "ppo", posts, length_reward, pair, LORA, **options)
