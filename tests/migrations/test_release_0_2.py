@@ -12,6 +12,7 @@ import pytest
 import yaml
 from files import ROOT, read_lines
 from pytest import approx
+from transformers.utils import is_torchvision_greater_or_equal
 
 import visp_trl
 from visp_trl import SarcasmGenerator, load_posts, load_rewards
@@ -22,6 +23,9 @@ from visp_trl.serving.feedback import FeedbackFile
 STORED = ROOT / "tests/fixtures/release_0_2"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 MACHINE = ["--use_cpu", "--threads", "1", "--mixed_precision", "no"]
+resizes_as_then = pytest.mark.skipif(
+    not is_torchvision_greater_or_equal("0.27"), reason="Transformers then resizes with Pillow, a little differently"
+)
 
 
 @pytest.fixture
@@ -66,16 +70,19 @@ def run_outputs(work, run):
     }
 
 
+@resizes_as_then
 @pytest.mark.parametrize("name", ["model", "adapter"])
 def test_a_vision_language_model_writes_and_ranks_as_it_did(work, name):
     assert_close(policy_outputs(work, work / name), EXPECTED[name])
 
 
+@resizes_as_then
 @pytest.mark.parametrize("name", ["text_reward", "picture_reward", "stopped/reward"])
 def test_a_learnt_reward_gives_the_same_scores(work, name):
     assert reward_outputs(work, name) == approx(EXPECTED[name], abs=1e-4)
 
 
+@resizes_as_then
 @pytest.mark.slow
 def test_a_run_that_stopped_in_grpo_ends_as_it_would_have(work, visp):
     visp("train", "--config", "stopped/config.yaml")
