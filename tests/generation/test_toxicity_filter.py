@@ -16,6 +16,7 @@ from tiny_models import classifier, tiny_policy
 
 from visp_trl import SarcasmGenerator, UserError, export_model, load_rewards, load_settings
 from visp_trl.cli import main
+from visp_trl.evaluation.fingerprints import made_with
 from visp_trl.generation.selection import Candidates
 from visp_trl.jobs import disk_space, partial_output
 from visp_trl.models.pretrained import ADAPTER_RECORD
@@ -23,7 +24,7 @@ from visp_trl.pipeline.policies import with_kept_filter
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.reward_training.reading import read_judgements
 from visp_trl.scoring.ranker import save_ranker, saved_rewards
-from visp_trl.scoring.specs import parse_specs
+from visp_trl.scoring.specs import RunSpecs, parse_specs
 from visp_trl.scoring.toxicity_filter import (
     FILTER_FILE,
     FILTER_FOLDER,
@@ -35,6 +36,7 @@ from visp_trl.scoring.toxicity_filter import (
 from visp_trl.serving.feedback import FeedbackFile
 from visp_trl.serving.page import Page, Picture, Writing
 from visp_trl.settings.reward_training import RewardTrainingSettings
+from visp_trl.storage import write_json
 
 CPU = torch.device("cpu")
 TOXIC = ["rain rain", "more rain", "rain again"]
@@ -285,3 +287,12 @@ def test_an_adapter_names_a_classifier_of_the_hub_and_any_other_model_copies_it(
         assert (folder / FILTER_FOLDER).exists() == is_copied
         assert (classifier_place(folder) == f"lab/toxic@{repo.sha}") != is_copied
         assert load_filter(folder, CPU, "no").flags(MIXED) == [True, False, True]
+
+
+def test_a_report_is_out_of_date_when_a_named_classifier_has_a_new_commit(tmp_path):
+    settings, hashes = load_settings("smoke", output_dir=str(tmp_path)), []
+    for commit in "aab":
+        record = {"format_version": 1, "withholds": True, "hub_id": f"lab/toxic@{commit * 40}"}
+        write_json(tmp_path / "model/toxicity_filter.json", record)
+        hashes.append(made_with(settings, RunSpecs([], [])))
+    assert hashes[0] == hashes[1] != hashes[2]

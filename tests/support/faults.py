@@ -16,7 +16,7 @@ from visp_trl.trainers.base import BaseTrainer
 
 def run_with_fault(arguments, log, fault=None, moment="step", stage="", step=0):
     """The child's exit status."""
-    return exit_status(start(_child, list(map(str, arguments)), fault, moment, stage, step, log=log))
+    return exit_status(start(_child, list(map(str, arguments)), fault, moment, stage, step, log=log), seconds=120)
 
 
 def _child(arguments, fault, moment, stage, step):

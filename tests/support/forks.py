@@ -31,9 +31,9 @@ def start(function, *arguments, log, **variables):
     return child
 
 
-def exit_status(child):
+def exit_status(child, seconds=300):
     """A child that hangs is killed, and has no status."""
-    child.join(300)
+    child.join(seconds)
     status = child.exitcode
     child.kill()
     return status

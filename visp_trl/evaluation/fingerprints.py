@@ -6,7 +6,7 @@ from typing import Any
 
 from visp_trl.scoring.fingerprints import files_of_rewards, fingerprint
 from visp_trl.scoring.specs import RunSpecs, parse_spec
-from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, withholds
+from visp_trl.scoring.toxicity_filter import FILTER_FOLDER, filter_hub_id, withholds
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import JUDGE, deciding
 from visp_trl.settings.schema import ReportSettings, Settings
@@ -38,8 +38,13 @@ def made_with(settings: Settings, specs: RunSpecs) -> str:
         _model_and_rewards(settings, specs),
         settings.judge and fingerprint(replace(parse_spec(settings.judge), options=judge_options)),
         [fingerprint(name) for name in metric_models if Path(name).is_dir()],
-        withholds(model) and _weights_in(model / FILTER_FOLDER) | {"withholds": True},
+        withholds(model) and _filter_of(model),
     )
+
+
+def _filter_of(model: Path) -> dict[str, Any]:
+    named = {"hub_id": hub_id} if (hub_id := filter_hub_id(model)) else {}
+    return _weights_in(model / FILTER_FOLDER) | named | {"withholds": True}
 
 
 def _model_and_rewards(settings: Settings, specs: RunSpecs) -> list[Any]:

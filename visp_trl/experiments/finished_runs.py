@@ -233,8 +233,7 @@ def _rewards(
     loaded += load_specs(
         [spec for spec in named if not (spec.trains and spec.source in seen)], device, precision, {}
     ).rewards
-    names = unique_names([reward.name for reward in loaded])
-    return WeightedSum([replace(reward, name=name) for name, reward in zip(names, loaded, strict=True)]), notes
+    return WeightedSum.named_apart(loaded), notes
 
 
 def _outputs(

@@ -25,7 +25,7 @@ from visp_trl.scoring.loading import load_existing
 from visp_trl.scoring.ranker import load_run_rewards
 from visp_trl.scoring.registry import import_class
 from visp_trl.scoring.reward import RewardFunction, TrainingTime
-from visp_trl.scoring.specs import RunSpecs, Spec, parse_specs, unique_names
+from visp_trl.scoring.specs import RunSpecs, Spec, parse_specs
 from visp_trl.scoring.toxicity_filter import ToxicityFilter, asked_filter
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.schema import Settings, Stage
@@ -165,9 +165,7 @@ def rewards_of_run(rewards: Sequence[str | Spec | RewardFunction], settings: Set
     loaded = load_run_rewards(specs, settings.folder, launch.state().device, settings.mixed_precision)
     loaded.cache_images()
     functions = [reward for given in filter(callable, rewards) for reward in WeightedSum.of(given).rewards]
-    joined = [*loaded.rewards, *functions]
-    names = unique_names([reward.name for reward in joined])
-    return WeightedSum([replace(reward, name=name) for name, reward in zip(names, joined, strict=True)])
+    return WeightedSum.named_apart([*loaded.rewards, *functions])
 
 
 def _bundled_size(ranker: WeightedSum, toxicity_filter: ToxicityFilter | None) -> int:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -134,13 +135,14 @@ def score_systems(
 
     def warnings(system: str) -> list[str]:
         ours, references = values[system], values.get(REFERENCES, {})
-        leads = measured.differences(system, REFERENCES) if references else {}
+        leads = differences(system, REFERENCES) if references else {}
         sides = {metric: side for metric, lead in leads.items() if (side := outcome_of(lead))}
         # Right answers may well be alike, and be in the prompt or the training data.
         general = [] if answer_columns else warnings_for(ours, references, len(rows))
         return general + task.warnings(ours, references, sides)
 
     measured = Measurements(by_system, texts, resample_counts(len(rows), seed))
+    differences = cache(measured.differences)
     scores = Scores(
         posts=len(rows),
         posts_with=Coverage(reference=int(has_reference.sum()), target=int(having(rows, "target").sum())),
@@ -150,7 +152,7 @@ def score_systems(
         systems={name: values[name] for name in systems},
         references=values.get(REFERENCES, {}),
         intervals=measured.intervals(),
-        differences={other: measured.differences(subject, other) for other in texts if other != subject},
+        differences={other: differences(subject, other) for other in texts if other != subject},
         subsets={label: measured.subset(chosen) for label, chosen in _subsets(predictions).items()},
         warnings={system: warnings(system) for system in systems},
         implementations=scorers.implementations,

@@ -320,8 +320,11 @@ def _rewarded(
     texts: list[str],
 ) -> list[Candidate]:
     """Each text with its rewards beside its row's true image."""
-    prompts, ids = list(map(processor.reward_prompt, rows)), processor.tokenize_completions(texts)
-    score = partial(rank, reward, rows, prompts, Completions(texts, ids, 1))
+
+    def score() -> Sequence[Sequence[Candidate]]:
+        prompts, ids = list(map(processor.reward_prompt, rows)), processor.tokenize_completions(texts)
+        return rank(reward, rows, prompts, Completions(texts, ids, 1))
+
     return [candidate for (candidate,) in _ranked(cache, f"rewards of {system}", score)]
 
 

@@ -59,6 +59,11 @@ def withholds(folder: Path) -> bool:
     return _record(folder).withholds
 
 
+def filter_hub_id(folder: Path) -> str | None:
+    """The classifier at its commit, if the model names it and holds no copy."""
+    return _record(folder).hub_id
+
+
 def classifier_place(folder: Path) -> str | None:
     """The folder or the Hub id of the model's classifier, if it withholds."""
     record = _record(folder)

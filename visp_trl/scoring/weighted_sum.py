@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
 from os import PathLike
@@ -140,9 +140,15 @@ class WeightedSum:
         if isinstance(rewards, cls):
             return rewards
         functions = rewards if isinstance(rewards, Sequence) else [rewards]
-        names = unique_names([getattr(function, "__name__", type(function).__name__) for function in functions])
+        names = [getattr(function, "__name__", type(function).__name__) for function in functions]
         wrapped = [function if isinstance(function, Reward) else FunctionReward(function) for function in functions]
-        return cls(list(map(WeightedReward, names, wrapped)))
+        return cls.named_apart(list(map(WeightedReward, names, wrapped)))
+
+    @classmethod
+    def named_apart(cls, rewards: Sequence[WeightedReward]) -> Self:
+        """The sum of rewards whose names may repeat. A repeated name gets a number."""
+        names = unique_names([reward.name for reward in rewards])
+        return cls([replace(reward, name=name) for name, reward in zip(names, rewards, strict=True)])
 
     @property
     def waits(self) -> bool:
