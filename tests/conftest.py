@@ -30,7 +30,7 @@ from visp_trl import load_posts  # noqa: E402
 from visp_trl.cli import main  # noqa: E402
 from visp_trl.data import images  # noqa: E402
 from visp_trl.data.demo import demo_folder  # noqa: E402
-from visp_trl.sarcasm import synthetic  # noqa: E402
+from visp_trl.sarcasm import similar_jokes, synthetic  # noqa: E402
 from visp_trl.storage import cache_dir  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -104,8 +104,10 @@ def small_written_sets(tmp_path_factory):
         lines = read_lines(path)
         write_lines(folder / path.name, lines[14:18] + lines[-8:] if path.stem == "scenes" else lines[:10])
     (folder / "witty.txt").write_text("\n\n".join((synthetic.FOLDER / "witty.txt").read_text().split("\n\n")[:12]))
+    (folder / "jokes.txt").write_text("S: A cat.\n- Lazy cat.\n\nS: A bus.\n- Late bus.")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(synthetic, "FOLDER", folder)
+        patch.setattr(similar_jokes, "SENTENCE_MODEL", "tiny:bert")
         yield
 
 

@@ -42,6 +42,7 @@ def test_cross_validation_finds_a_signal_and_is_not_fooled_by_a_picture_met_twic
 
     def first_choice(signal):
         ratings = torch.where(signal > 0, 5.0, 1.0)[..., None].expand(-1, -1, 4)
+        ratings = torch.cat([ratings, torch.ones(60, 6, 1)], 2)  # good, though none is sharp
         return cross_validate(list(features), list(ratings), pictures)["first_choice"]
 
     assert first_choice(features[..., 3]) > 0.9

@@ -18,6 +18,16 @@ def test_a_stock_ending_is_four_words_that_end_three_training_comments():
     assert Sarcasm().copying_metrics([{"image": "photo.jpg"}]) == {}
 
 
+def test_the_jokes_in_a_models_prompts_count_as_copied(monkeypatch):
+    monkeypatch.setattr(synthetic, "FOLDER", ROOT / "visp_trl/sarcasm/synthetic")
+    edit = "Sure, cat, that should take a whole second."  # one bundled joke ends so
+    lesson = {"caption": synthetic.read_scenes(synthetic.FOLDER / "witty.txt")[0]["description"], "text": edit}
+    metrics = Sarcasm().copying_metrics([lesson, lesson])
+    assert [metric.score([edit, "A bus of my very own making."]) for metric in metrics.values()] == [[1, 0], [1, 0]]
+    (without,) = Sarcasm().copying_metrics([{"text": edit}] * 2).values()
+    assert without.score([edit]) == [0]
+
+
 def test_the_random_remark_joins_a_sheet_with_a_systems_subjects(visp, posts, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "FOLDER", ROOT / "visp_trl/sarcasm/synthetic")
     rows = [{"id": str(number), "image": row["image"]} for number, row in enumerate(posts[:3])]

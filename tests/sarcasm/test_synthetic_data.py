@@ -37,16 +37,33 @@ def photos_run(tmp_path_factory):
 
 def test_the_sets_are_whole_and_no_picture_is_both_written_and_rated():
     sets = {path.stem: read_lines(path) for path in REAL.glob("*.jsonl")}
-    assert sets.keys() == {"scenes", "posts", "scenes_ratings", "posts_ratings"}
+    assert sets.keys() == {"scenes", "posts", "scenes_ratings", "posts_ratings", "witty_ratings"}
     assert all(len(entry["comments"]) > 1 and all(entry["comments"]) for entry in sets["scenes"] + sets["posts"])
     for entry in sets["scenes_ratings"] + sets["posts_ratings"]:
         assert entry["description"] and bool(entry.get("target")) == bool(entry.get("aimed"))
         assert all(text and len(counts) == 4 and set(counts) <= {1, 2, 3, 4, 5} for text, *counts in entry["rated"])
+    assert {len(rated) for entry in sets["witty_ratings"] for rated in entry["rated"]} == {1 + 5}
+    written = {scene["description"] for scene in synthetic.read_scenes(REAL / "witty.txt")}
+    assert written.isdisjoint(entry["description"] for entry in sets["witty_ratings"])
     for names in combinations(("posts", "posts_ratings", "scenes_ratings"), 2):
         assert not set.intersection(*({entry["picture"] for entry in sets[name]} for name in names))
 
 
-def test_the_witty_set_has_no_stock_endings_and_trains_on_nothing_that_it_holds_out():
+@pytest.mark.parametrize("name", ["scenes", "witty"])
+def test_no_rated_picture_is_taken_for_a_scene_of_its_set(name, monkeypatch):
+    monkeypatch.setattr(synthetic, "FOLDER", REAL)
+    monkeypatch.setattr(synthetic, "description_card", str)
+    prompts = synthetic.rated_prompts(name, synthetic.scene_posts(name))
+    rated = read_lines(REAL / f"{name}_ratings.jsonl")
+    assert [prompt["caption"] for prompt in prompts] == [entry["description"] for entry in rated]
+
+
+def test_the_jokes_have_no_stock_endings():
+    jokes = [joke for scene in synthetic.read_scenes(REAL / "jokes.txt") for joke in scene["comments"]]
+    assert sum(stock_endings(jokes).score(jokes)) < len(jokes) / 10
+
+
+def test_the_witty_set_trains_on_nothing_that_it_holds_out():
     scenes = synthetic.read_scenes(REAL / "witty.txt")
     assert {scene["split"] for scene in scenes} == {"train", "validation", "test"}
     training, held_out = (
@@ -54,7 +71,6 @@ def test_the_witty_set_has_no_stock_endings_and_trains_on_nothing_that_it_holds_
         for trains in (True, False)
     )
     assert len(training) > 10 * len(held_out) and set(training).isdisjoint(held_out)
-    assert sum(stock_endings(training).score(training)) < len(training) / 10
 
 
 def test_a_scene_keeps_its_split_as_lines_are_deleted(tmp_path):
@@ -204,7 +220,6 @@ def test_the_users_photos_join_the_scenes(visp, tmp_path):
     [
         ([*SMOKE, "--reward", "reader"], "--written_set"),
         ([*SMOKE, "--reward", "reader", "--written_set", "posts"], "--policy_model"),
-        ([*PHOTOS, "--written_set", "witty"], "no ratings"),
         ([*PHOTOS, "--reward", "reader", "dip"], "not both"),
         ([*PHOTOS, "--prompt_template", "Describe it."], "pays for sarcasm"),
     ],

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pkgutil import resolve_name
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from visp_trl.data.messages import OWN_PROMPT
 from visp_trl.data.rows import Row
@@ -63,11 +63,13 @@ class BundledData:
         description: What a model card calls it.
         add_to: Takes the split rows of a table, and returns the rows that the run uses.
         rows: Returns its own split rows, whose images are descriptions. None if it only adds to a table's rows.
+        examples: Takes a row, and returns the text that follows its prompt in a model that learns this data.
     """
 
     description: str
     add_to: Callable[[Sequence[Row]], list[Row]]
     rows: Callable[[], list[Row]] | None = None
+    examples: Callable[[Mapping[str, Any]], str] | None = None
 
 
 class Task:

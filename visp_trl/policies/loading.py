@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from visp_trl.data.prompt_templates import checked_template, template_fields
+from visp_trl.data.task import bundled_source
 from visp_trl.errors import UserError
 from visp_trl.models.pretrained import TRAINING_ARGUMENTS, load_config, loading, local_folder, pinned, saved_config
 from visp_trl.policies.interface import Policy, PolicySummary
@@ -38,6 +39,8 @@ def new_policy(
     fields = settings.model_dump(include={*LIMITS, "prompt_template", "system_prompt"})
     fields |= {"extractors": dict.fromkeys(parts, ""), "controls": sorted(set(settings.controls))}
     fields["task_name"] = settings.task
+    if (source := bundled_source(settings)) and source.examples:
+        fields["examples_from"] = settings.written_set
     fields["needs_target"] = template is None or "target" in template_fields(template)
     if name := settings.policy_model:
         policy = VLMPolicy.from_base(

@@ -34,7 +34,7 @@ KEEPS_TEMPLATE = "keeps_template"
 _PLAIN_FIELDS = (
     *("extractors", "max_prompt_length", "max_new_tokens", "vocabulary_size"),
     *("controls", "prompt_template", "needs_target", "max_image_tokens", "task_name"),
-    *("system_prompt", "limits_own_prompts"),
+    *("system_prompt", "limits_own_prompts", "examples_from"),
 )
 
 Rows = Sequence[Mapping[str, Any]]
@@ -92,6 +92,8 @@ class PolicyProcessor(PushToHubMixin):
     """Opens each conversation that has none of its own."""
     limits_own_prompts: bool = field(default=False, kw_only=True)
     """Whether the user set `max_prompt_length`, so that it also holds for the rows' own prompts to a chat model."""
+    examples_from: str | None = field(default=None, kw_only=True)
+    """The task's bundled data whose examples follow the task's own prompt, if any."""
     positions: int = field(default=DEFAULT_POSITIONS, kw_only=True)
     """Those of the model's decoder, without any that open every completion."""
 
@@ -200,7 +202,16 @@ class PolicyProcessor(PushToHubMixin):
 
     def prompt(self, row: Mapping[str, Any]) -> str:
         """The text of a row's prompt, which is a conversation's last turn, before any cut."""
+        return self._request(row) + self._examples(row)
+
+    def _request(self, row: Mapping[str, Any]) -> str:
         return build_prompt(row, self.extractors, self.controls, self.template_of(row), self.task)
+
+    def _examples(self, row: Mapping[str, Any]) -> str:
+        if self.examples_from is None or self.template_of(row) is not None:
+            return ""
+        find = self.task.bundled_data[self.examples_from].examples
+        return find(row) if find else ""
 
     def messages(self, row: Mapping[str, Any]) -> list[Message]:
         """The conversation that the model continues."""
@@ -223,7 +234,8 @@ class PolicyProcessor(PushToHubMixin):
         return self._with_context_cut(row, bisect_left(range(1, len(whole)), True, key=is_long))
 
     def _with_context_cut(self, row: Mapping[str, Any], characters: int) -> str:
-        return self.prompt({**row, **{part: as_text(row.get(part) or "")[:characters] for part in self.extractors}})
+        cut = {part: as_text(row.get(part) or "")[:characters] for part in self.extractors}
+        return self._request({**row, **cut}) + self._examples(row)
 
     def unfit(self, rows: Rows) -> dict[int, str]:
         """By index, why the model cannot take a row. Only what was read from an image is ever cut to fit."""

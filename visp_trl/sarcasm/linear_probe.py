@@ -33,6 +33,7 @@ from visp_trl.policies.probe import LIKELIHOODS, LinearProbeModel
 from visp_trl.policies.processor import PolicyProcessor
 from visp_trl.sarcasm import synthetic
 from visp_trl.sarcasm.migrations import resumed_rated_prompts
+from visp_trl.sarcasm.task import Sarcasm
 from visp_trl.settings.schema import Settings
 from visp_trl.storage import STAMP, atomic, digest, remove, write_json, write_text
 from visp_trl.trainers.checkpoints import flush
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDS = 5
 _GOOD = 4
+_GOOD_MARKS = len(Sarcasm.rating_marks.good)  # a fifth mark says whether a good comment is sharp
 _PENALTY = 2.0
 
 
@@ -55,10 +57,6 @@ class LinearProbeStage(RewardStage):
         if settings.written_set == "none":
             raise UserError(
                 f"`reader` is learnt from the ratings of a --written_set, for the default prompt. {NAME_A_REWARD}"
-            )
-        if settings.written_set not in synthetic.RATED_SETS:
-            raise UserError(
-                f"--written_set {settings.written_set} has no ratings to learn `reader` from. {NAME_A_REWARD}"
             )
         return cls(settings, {"train": synthetic.rated_prompts(settings.written_set, table_rows)})
 
@@ -162,7 +160,7 @@ def cross_validate(features: Sequence[Tensor], ratings: Sequence[Tensor], pictur
         others = [place for place, its_fold in enumerate(folds) if its_fold != fold]
         head = _fit_to_ratings([features[place] for place in others], [ratings[place] for place in others])
         for place in (place for place, its_fold in enumerate(folds) if its_fold == fold):
-            comments, is_good = features[place], (ratings[place].amin(1) >= _GOOD).float()
+            comments, is_good = features[place], (ratings[place][:, :_GOOD_MARKS].amin(1) >= _GOOD).float()
             rows.append([is_good[(comments @ head).argmax()], is_good[comments[:, 0].argmax()], is_good.mean()])
     return dict(zip(("first_choice", "likeliest", "any"), torch.tensor(rows).mean(0).tolist(), strict=True))
 

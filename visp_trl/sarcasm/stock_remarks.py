@@ -23,6 +23,15 @@ def stock_endings(training_comments: Iterable[str]) -> Metric:
     return Metric(score, "share of completions whose last four words end three or more training examples")
 
 
+def borrowed_endings(jokes: Iterable[str]) -> Metric:
+    """The share of comments whose last four words end one of the jokes."""
+    endings = set(map(_ending, jokes))
+    return Metric(
+        lambda comments: [float(_ending(comment) in endings) for comment in comments],
+        "share of completions whose last four words end a bundled joke",
+    )
+
+
 def with_random_remarks(systems: Mapping[str, Sequence[str]], seed: int) -> list[str] | None:
     """Each comment's subject with a common remark drawn at random, of the system that has the most stock remarks.
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from string import Formatter
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from visp_trl.data.prompt_templates import on_one_line
 from visp_trl.data.rows import OTHER_TEXTS, Row
 from visp_trl.data.splits import Splits
 from visp_trl.data.task import HIGHER, LOWER, NEITHER, BundledData, Metric, RatingMarks, Task, Term
 from visp_trl.sarcasm import synthetic
-from visp_trl.sarcasm.stock_remarks import stock_endings, with_random_remarks
+from visp_trl.sarcasm.stock_remarks import borrowed_endings, stock_endings, with_random_remarks
 from visp_trl.settings.schema import Settings
 
 TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
@@ -19,6 +19,14 @@ TEMPLATE_BASELINE = "i just love {}. thanks <user> for the great day!"
 _PAPERS_MODELS = {"facebook/bart-base", "dandelin/vilt-b32-mlm"}
 # On a few hundred posts, chance alone parts the two detectors by a few hundredths.
 _HACKING_GAP = 0.1
+
+
+def _similar_jokes(row: Mapping[str, Any]) -> str:
+    from visp_trl.sarcasm.similar_jokes import similar_jokes  # here, so that choosing a task loads no torch
+
+    caption = on_one_line(row.get("caption"))
+    jokes = similar_jokes(caption, on_one_line(row.get("target"))) if caption else []
+    return "\n- ".join(["\nChoose one of these jokes, and tailor it to the picture:", *jokes]) if jokes else ""
 
 
 class Sarcasm(Task):
@@ -37,6 +45,7 @@ class Sarcasm(Task):
             "visp-trl's written set `witty`: descriptions that stand in for photos, with model-written jokes",
             add_to=partial(synthetic.with_scenes, name="witty"),
             rows=partial(synthetic.scene_posts, "witty"),
+            examples=_similar_jokes,
         ),
         "posts": BundledData(
             "its maker's table, with the model-written comments of visp-trl's written set `posts` for their own",
@@ -61,6 +70,12 @@ class Sarcasm(Task):
             "Stock endings",
             "The share of completions whose last four words end three or more training examples.",
             LOWER,
+            is_goal=False,
+        ),
+        "borrowed_endings": Term(
+            "Borrowed endings",
+            "The share of completions whose last four words end a bundled joke, such as the prompt shows.",
+            NEITHER,
             is_goal=False,
         ),
     }
@@ -111,6 +126,8 @@ class Sarcasm(Task):
 
     def copying_metrics(self, training: Sequence[Row]) -> dict[str, Metric]:
         comments = [text for row in training for text in (row.get("text"), *(row.get(OTHER_TEXTS) or ())) if text]
+        if jokes := synthetic.jokes_shown_with(training):
+            return {"stock_endings": stock_endings(comments + jokes), "borrowed_endings": borrowed_endings(jokes)}
         return {"stock_endings": stock_endings(comments)} if comments else {}
 
     def baselines(self, rows: Sequence[Row], training: Sequence[Row]) -> dict[str, list[str]]:

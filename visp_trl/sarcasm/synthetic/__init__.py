@@ -10,13 +10,14 @@ from typing import Any
 
 from visp_trl.data.descriptions import description_card
 from visp_trl.data.rows import OTHER_TEXTS, Row
+from visp_trl.data.tables.cells import as_text
 from visp_trl.storage import DamagedFile, digest
 
 logger = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
-RATED_SETS = ("scenes", "posts")
 
+_SETS_WITH_STOCK_REMARKS = ("scenes", "posts")
 _SCENE = re.compile(r"S: (.+)(?:\nT: (.+))?((?:\n- .+)*)")
 _SPLITS = ("validation", "test", *["train"] * 38)
 
@@ -71,9 +72,15 @@ def comments(name: str) -> list[str]:
     return [comment for record in _records(name) for comment in record["comments"]]
 
 
+def jokes_shown_with(training: Sequence[Row]) -> list[str]:
+    """The jokes that a model's prompts draw on: all of them if it learnt scenes of `witty`, and else none."""
+    lessons = {scene["description"] for scene in _records("witty")}
+    return comments("jokes") if any(as_text(row.get("caption")) in lessons for row in training) else []
+
+
 def rated_comments() -> Iterator[list[list[str]]]:
-    """For each set, the comments that a policy wrote on each picture."""
-    for name in RATED_SETS:
+    """For each set with stock remarks, the comments that a policy wrote on each picture."""
+    for name in _SETS_WITH_STOCK_REMARKS:
         by_picture: dict[str, list[str]] = defaultdict(list)
         for record in _records(f"{name}_ratings"):
             by_picture[record["picture"]] += [text for text, *_ in record["rated"]]

@@ -67,9 +67,11 @@ class VLMReward(ModelReward):
         columns.setdefault("prompt", columns.get("prompts"))  # TRL passes that column under this name alone
         if lacking := [column for column in processor.prompt_columns if columns.get(column) is None]:
             raise UserError(f"The reward `{name}` reads the column `{lacking[0]}`, which these rows lack. Add it.")
-        shown = list(
-            map(listed_images, images if "prompt" in processor.prompt_columns else one_image_each(name, images))
+        is_told = not processor.sees_images and all(
+            None not in columns.get(part, [None]) for part in processor.extractors
         )
+        needs_images = not (is_told or "prompt" in processor.prompt_columns)
+        shown = list(map(listed_images, one_image_each(name, images) if needs_images else images))
         if self.scorer.prompts.collator.store:
             shown = [[getattr(image, "source", image) for image in of_row] for of_row in shown]
             if not all(isinstance(path, str) for of_row in shown for path in of_row):
