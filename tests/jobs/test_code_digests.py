@@ -78,3 +78,14 @@ def test_a_framework_that_is_installed_from_a_clone_is_not_the_users_code(monkey
 
     monkeypatch.setattr(sys.modules["transformers.trainer_callback"], "__file__", "/clone/src/transformers/callback.py")
     assert list(used_by(Mine)) == ["Mine.on_log"]
+
+
+def test_a_library_that_pip_put_beside_the_users_package_is_not_the_users_code(tmp_path, monkeypatch):
+    for name in ("vendored", "my_package"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("class Scorer:\n    def score(self):\n        return 1\n")
+    (tmp_path / "vendored-1.0.dist-info").mkdir()
+    (tmp_path / "vendored-1.0.dist-info/RECORD").write_text("vendored/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not used_by(__import__("vendored").Scorer)
+    assert list(used_by(__import__("my_package").Scorer)) == ["Scorer.score"]

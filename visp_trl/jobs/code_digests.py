@@ -7,7 +7,8 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import distributions
 from numbers import Number
 from pathlib import Path, PurePath
 from types import CodeType, ModuleType, SimpleNamespace
@@ -160,4 +161,12 @@ def _is_users(module: str) -> bool:
     if module.partition(".")[0] in _LIBRARIES:
         return False
     path = Path(getattr(sys.modules.get(module), "__file__", None) or "")
-    return not {"site-packages", "dist-packages"} & set(path.parts)
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(_is_installed, path.parents))
+    return not is_installed
+
+
+@cache
+def _is_installed(folder: Path) -> bool:
+    """Whether pip made this folder, as `pip install --target` does anywhere."""
+    installed = distributions(path=[str(folder.parent)])
+    return any(f"\n{folder.name}/" in f"\n{each.read_text('RECORD')}" for each in installed)
