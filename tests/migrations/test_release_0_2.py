@@ -70,19 +70,19 @@ def run_outputs(work, run):
     }
 
 
-@resizes_as_then
-@pytest.mark.parametrize("name", ["model", "adapter"])
+@pytest.mark.parametrize("name", ["model", pytest.param("adapter", marks=resizes_as_then)])
 def test_a_vision_language_model_writes_and_ranks_as_it_did(work, name):
     assert_close(policy_outputs(work, work / name), EXPECTED[name])
 
 
-@resizes_as_then
-@pytest.mark.parametrize("name", ["text_reward", "picture_reward", "stopped/reward"])
+@pytest.mark.parametrize(
+    "name",
+    ["text_reward", *(pytest.param(name, marks=resizes_as_then) for name in ("picture_reward", "stopped/reward"))],
+)
 def test_a_learnt_reward_gives_the_same_scores(work, name):
     assert reward_outputs(work, name) == approx(EXPECTED[name], abs=1e-4)
 
 
-@resizes_as_then
 @pytest.mark.slow
 def test_a_run_that_stopped_in_grpo_ends_as_it_would_have(work, visp):
     visp("train", "--config", "stopped/config.yaml")

@@ -29,7 +29,7 @@ def test_a_task_that_only_the_pixels_answer(tmp_path, text, fusion, frozen, accu
         tmp_path,
         coloured_posts(tmp_path, 16, 0),
         policy,
-        max_steps=300,
+        max_steps=300 if (fusion, frozen) == ("cls", False) else 200,
         learning_rate=2e-3,
         lr_scheduler_type="constant",
     ).train()
