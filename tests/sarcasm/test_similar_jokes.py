@@ -67,6 +67,7 @@ def test_the_preset_trains_every_stage_and_its_ranker_sees_the_same_jokes(visp, 
     flags += ["--sft_max_steps", 1, "--ppo_max_steps", 1, "--ppo_k", 2, "--k", 2, "--max_new_tokens", 4]
     visp("train", *flags, "--use_cpu", "--threads", 1, "--mixed_precision", "no", "--output_dir", tmp_path)
     assert any("loss/grpo" in line for line in read_lines(tmp_path / "metrics.jsonl"))
+    assert "# Replace the listed examples" in (tmp_path / "model/README.md").read_text()
     generator = SarcasmGenerator.from_pretrained(tmp_path / "model", device="cpu", precision="no")
     ranker = generator.ranker.rewards[0].function.scorer
     prompt = generator.processor.prompt({"caption": "A bus."})

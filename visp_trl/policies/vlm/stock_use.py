@@ -55,6 +55,8 @@ def summarise(folder: Path) -> PolicySummary:
         call = "text=chat, generate_kwargs=settings"
     else:
         turns, call = [turn | {"content": text_of([turn])} for turn in turns], "chat, **settings"
+    if processor.examples_from:
+        lines.append("# Replace the listed examples with some that suit your caption, as visp-trl does for each image.")
     lines += [
         *["chat = [", *(f"    {turn!r}," for turn in turns), "]"],
         "settings = {'generation_config': GenerationConfig.from_pretrained('path/to/model')}",
