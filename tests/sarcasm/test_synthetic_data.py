@@ -220,6 +220,7 @@ def test_the_users_photos_join_the_scenes(visp, tmp_path):
     [
         ([*SMOKE, "--reward", "reader"], "--written_set"),
         ([*SMOKE, "--reward", "reader", "--written_set", "posts"], "--policy_model"),
+        ([*PHOTOS, "--written_set", "witty", "--max_prompt_length", "256"], "finds its examples by a caption"),
         ([*PHOTOS, "--reward", "reader", "dip"], "not both"),
         ([*PHOTOS, "--prompt_template", "Describe it."], "pays for sarcasm"),
     ],

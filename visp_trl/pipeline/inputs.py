@@ -142,6 +142,10 @@ def _check_rows(rows: Sequence[Row], processor: PolicyProcessor, settings: Setti
         raise UserError(task.NEEDS_A_VLM)
     if brings_rows(settings) and not (processor.sees_images or "caption" in processor.extractors):
         raise UserError("A text-only model reads a described scene as its caption. Add `caption` to --prompt_parts.")
+    if processor.examples_from and "caption" not in processor.extractors:
+        raise UserError(
+            f"`{processor.examples_from}` finds its examples by a caption. Add `caption` to --prompt_parts."
+        )
     log_shrinking(processor, rows)
 
 

@@ -18,13 +18,13 @@ sft_learning_rate: 1.0e-3
 
 reward: [reader]
 algorithm: grpo
-# With no KL penalty and a higher rate, the samples of a prompt are nearly all alike by step 10.
 ppo_max_steps: 16
 ppo_per_device_train_batch_size: 4
 ppo_k: 8
 ppo_temperature: 0.8
 ppo_learning_rate: 2.0e-4
 ppo_warmup_steps: 1
+# The ranker needs samples that differ. With no penalty and a higher rate, they were alike by step 10.
 ppo_kl_coef: 0.1
 ppo_logging_steps: 2
 ppo_save_steps: 4
