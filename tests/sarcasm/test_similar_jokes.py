@@ -39,6 +39,13 @@ def test_the_opening_sentence_and_the_target_lead_the_search(book):
     assert book.find("A cat in the rain.", "the rain")[0] == "Dry rain."
 
 
+def test_a_joke_that_needs_a_detail_which_the_photo_lacks_comes_later(book, tmp_path):
+    (tmp_path / "jokes.txt").write_text("S: A cat in boots.\n- Nice boot, cat.\n- Hard work, cat.\n")
+    book = JokeBook(tmp_path / "jokes.txt", "words")
+    assert book.find("A cat.", "") == ["Hard work, cat.", "Nice boot, cat."]
+    assert book.find("A cat with Boots.", "")[0] == book.find("A cat.", "its boot")[0] == "Nice boot, cat."
+
+
 def writer(**settings):
     given = {"policy_model": "tiny:llama", "prompt_parts": ["caption"], "written_set": "witty", **settings}
     return new_policy(PolicySettings(**given), "no", False)

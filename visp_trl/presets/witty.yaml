@@ -19,7 +19,8 @@ sft_learning_rate: 1.0e-3
 reward: [reader]
 algorithm: grpo
 ppo_max_steps: 16
-ppo_per_device_train_batch_size: 4
+ppo_per_device_train_batch_size: 2
+ppo_gradient_accumulation_steps: 2
 ppo_k: 8
 ppo_temperature: 0.8
 ppo_learning_rate: 2.0e-4

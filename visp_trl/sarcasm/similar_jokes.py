@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from visp_trl.models.embedders import SentenceEmbedder
@@ -15,6 +16,7 @@ from visp_trl.settings.schema import SENTENCE_MODEL
 from visp_trl.storage import digest
 
 _SCENES, _JOKES = 5, 6
+_COST_OF_AN_ABSENT_DETAIL = 0.3
 
 
 class JokeBook:
@@ -26,14 +28,21 @@ class JokeBook:
         self.vectors = self._cached_vectors([scene["description"] for scene in self.scenes])
 
     def find(self, caption: str, target: str) -> list[str]:
-        """The jokes that are nearest by their scene and their own words together, the nearest first."""
+        """The jokes that are nearest by their scene and their own words together, the nearest first.
+
+        The words that a joke shares with its scene are the details that it needs. Each that the photo lacks costs it.
+        """
         # A caption names its subject first, and then drifts into the background.
         opening = re.split(r"(?<=[.!?])\s", caption, maxsplit=1)[0]
         query = self.embedder.texts(list(filter(None, (caption, opening, target)))).sum(0)
         nearness, places = (self.vectors @ query).topk(min(_SCENES, len(self.scenes)))
-        groups = [self.scenes[place]["comments"] for place in places]
-        jokes = [joke for group in groups for joke in group]
-        scores = nearness.repeat_interleave(torch.tensor(list(map(len, groups)))) + self.embedder.texts(jokes) @ query
+        jokes, scores_by_scene, shown = [], [], _details(f"{caption} {target}")
+        for near, place in zip(nearness, places, strict=True):
+            absent = _details(self.scenes[place]["description"]) - shown
+            for joke in self.scenes[place]["comments"]:
+                jokes.append(joke)
+                scores_by_scene.append(near - _COST_OF_AN_ABSENT_DETAIL * len(_details(joke) & absent))
+        scores = torch.stack(scores_by_scene) + self.embedder.texts(jokes) @ query
         return [jokes[place] for place in scores.argsort(descending=True, stable=True)[:_JOKES]]
 
     def _cached_vectors(self, texts: Sequence[str]) -> Tensor:
@@ -41,6 +50,10 @@ class JokeBook:
         if (entry := store.read(key)) is None:
             store.write(key, entry := {"vectors": self.embedder.texts(texts)})
         return entry["vectors"]
+
+
+def _details(text: str) -> set[str]:
+    return {word.removesuffix("s") for word in re.findall("[a-z]{3,}", text.lower()) if word not in ENGLISH_STOP_WORDS}
 
 
 @lru_cache(maxsize=4096)
