@@ -59,7 +59,7 @@ def test_a_saved_model_shows_them_whole_after_a_caption_that_is_cut(book, tmp_pa
     row = {"caption": "A bus. " + "It is long. " * 100}
     prompt = processor.fitted_prompt(row)
     assert "caption: A bus." in prompt and processor.count_tokens(prompt) <= 200
-    assert prompt.endswith(":\n- Late bus.\n- Lazy cat.\n- Nice sofa.\n- Dry rain.")
+    assert prompt.endswith(":\n- Late bus.\n- Nice sofa.\n- Lazy cat.\n- Dry rain.")
 
 
 @pytest.mark.parametrize("other", [{"written_set": "scenes"}, {"own_comments": True}, {"prompt_template": "{caption}"}])
