@@ -7,7 +7,7 @@ from tiny_models import tiny_policy
 
 from visp_trl import load_settings
 from visp_trl.data.rows import OTHER_TEXTS
-from visp_trl.hub.cards import data_sentences, policy_card
+from visp_trl.hub.cards import data_sentences, policy_card, public_settings
 from visp_trl.policies.interface import PolicySummary
 from visp_trl.policies.loading import policy_summary
 from visp_trl.scoring.ranker import SavedReward
@@ -36,6 +36,18 @@ from visp_trl.scoring.ranker import SavedReward
 def test_a_card_tells_its_data_by_the_rows_that_were_learnt(flags, row, said, unsaid):
     told = " ".join(data_sentences(load_settings("vlm", **flags), [row] * 3))
     assert said in told and unsaid not in told and "model-labelled ratings" in told
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("blip", "blip"),
+        ("smolvlm:lab/captioner?prompt=Who and/or what?", "smolvlm:lab/captioner?prompt=Who and/or what?"),
+        ("smolvlm:/home/me/captioner?prompt=What?", "smolvlm:captioner?prompt=What?"),
+    ],
+)
+def test_a_card_names_an_extractor_whole_but_for_its_folder(given, shown):
+    assert public_settings(load_settings(caption_extractor=given))["caption_extractor"] == shown
 
 
 def test_the_card_of_a_stock_model():

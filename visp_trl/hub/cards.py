@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
+from visp_trl.context.specs import ExtractorSpec
 from visp_trl.data.examples import PAIR
 from visp_trl.data.messages import system_message_of
 from visp_trl.data.rows import OTHER_TEXTS, Row
@@ -246,10 +247,14 @@ def public_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value if name.endswith(("_template", "_prompt")) else _without_path(value)
-        for name, value in settings.items()
-    }
+    return {name: _shown(name, value) for name, value in settings.items()}
+
+
+def _shown(name: str, value: Any) -> Any:
+    if name.endswith("_extractor") and value:
+        spec = ExtractorSpec.parse(value)
+        return spec.with_weights(_without_path(spec.weights)) if spec.weights else value
+    return value if name.endswith(("_template", "_prompt")) else _without_path(value)
 
 
 def _without_path(value: Any) -> Any:
