@@ -18,7 +18,7 @@ sft_learning_rate: 1.0e-3
 
 reward: [reader]
 algorithm: grpo
-ppo_max_steps: 16
+ppo_max_steps: 32
 ppo_per_device_train_batch_size: 2
 ppo_gradient_accumulation_steps: 2
 ppo_k: 8
