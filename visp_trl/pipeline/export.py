@@ -152,8 +152,8 @@ def _export(run: Run, stage: Path, folder: Path) -> None:
 
 
 def _save_ranker(run: Run, folder: Path) -> None:
-    """Copy the ranker into a model's folder, which needs no GPU."""
-    save_ranker(load_run_rewards(run.inputs.ranker, run.folder, torch.device("cpu")), folder)
+    """Copy the ranker into a model's folder. It scores nothing here, so a chat model's base need not grow to fp32."""
+    save_ranker(load_run_rewards(run.inputs.ranker, run.folder, torch.device("cpu"), "bf16"), folder)
 
 
 def next_steps(folder: Path, inputs: Inputs) -> str:
