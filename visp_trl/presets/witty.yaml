@@ -30,5 +30,7 @@ ppo_kl_coef: 0.1
 ppo_logging_steps: 2
 ppo_save_steps: 4
 
+# GRPO has learnt what the reader can tell, so alone it chooses no better than chance among the samples.
+ranker: [reader, cider_consensus]
 k: 8
 temperature: 0.6
