@@ -9,6 +9,8 @@ from visp_trl import SarcasmGenerator
 from visp_trl.policies.loading import load_processor, new_policy
 from visp_trl.sarcasm import similar_jokes
 from visp_trl.sarcasm.similar_jokes import JokeBook
+from visp_trl.scoring.ranker import inspect_run_rewards
+from visp_trl.scoring.specs import parse_spec
 from visp_trl.settings.schema import PolicySettings
 
 WORDS = ("cat", "bus", "sofa", "rain")
@@ -80,3 +82,6 @@ def test_the_preset_trains_every_stage_and_its_ranker_sees_the_same_jokes(visp, 
     prompt = generator.processor.prompt({"caption": "A bus."})
     assert "\n- Late bus." in prompt and prompt == ranker.processor.prompt({"caption": "A bus."})
     assert all(candidate.score is not None for candidate in generator.candidates(caption="A bus."))
+    inspected = inspect_run_rewards([parse_spec("reader")], tmp_path)
+    assert inspected.rewards[0].function.scorer.policy.lm_head.weight.dtype == torch.bfloat16
+    assert inspected.provenance().reward_models == generator.ranker.provenance().reward_models

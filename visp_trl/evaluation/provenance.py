@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from visp_trl.data.leaks.provenance import Provenance
 from visp_trl.migrations.provenance import provenance_from_settings
 from visp_trl.models.pretrained import local_folder
-from visp_trl.scoring.ranker import load_run_rewards
+from visp_trl.scoring.ranker import inspect_run_rewards
 from visp_trl.scoring.specs import parse_specs
 from visp_trl.scoring.weighted_sum import WeightedSum
 from visp_trl.settings.reward_options import RewardOptions
@@ -32,7 +30,7 @@ def rewards_provenance(sums: Sequence[WeightedSum | None]) -> Provenance:
 def specs_provenance(specs: Sequence[str], run: Path, options: RewardOptions) -> Provenance:
     """What a run's SPECs add to a policy's record. No plug-in is run, and nothing is known of one."""
     models = [spec for spec in parse_specs(specs, options) if not spec.plugin]
-    return load_run_rewards(models, run, torch.device("cpu")).provenance()
+    return inspect_run_rewards(models, run).provenance()
 
 
 def training_rewards(settings: Settings, stage: str) -> list[str]:

@@ -9,8 +9,6 @@ from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
 from visp_trl import launch
 from visp_trl.context.specs import check_usable, shareable
 from visp_trl.data.messages import request_of, system_message_of
@@ -31,7 +29,7 @@ from visp_trl.policies.loading import export_policy, load_processor, policy_summ
 from visp_trl.reports.report import Report
 from visp_trl.scoring.fingerprints import files_of_rewards
 from visp_trl.scoring.inference import known_columns
-from visp_trl.scoring.ranker import RANKER_FILE, load_run_rewards, save_ranker, saved_rewards
+from visp_trl.scoring.ranker import RANKER_FILE, inspect_run_rewards, save_ranker, saved_rewards
 from visp_trl.scoring.toxicity_filter import asked_filter, save_filter, update_filter, withholds
 from visp_trl.storage import DamagedFile, atomic, remove, write_text
 from visp_trl.trainers.checkpoints import flush
@@ -152,8 +150,8 @@ def _export(run: Run, stage: Path, folder: Path) -> None:
 
 
 def _save_ranker(run: Run, folder: Path) -> None:
-    """Copy the ranker into a model's folder. It scores nothing here, so a chat model's base need not grow to fp32."""
-    save_ranker(load_run_rewards(run.inputs.ranker, run.folder, torch.device("cpu"), "bf16"), folder)
+    """Copy the ranker into a model's folder."""
+    save_ranker(inspect_run_rewards(run.inputs.ranker, run.folder), folder)
 
 
 def next_steps(folder: Path, inputs: Inputs) -> str:
