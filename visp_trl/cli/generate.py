@@ -34,7 +34,8 @@ _LOCAL_SETTINGS = ("decoding", "top_k", "length", "strength", "max_image_tokens"
 
 
 def generate_flags(parser: ArgumentParser) -> None:
-    meaning = f"A run's model, a stock one, or a teacher at --reward_options '{{{TEACHER}: {{url: URL}}}}'."
+    endpoint = f"--reward_options '{{{TEACHER}: {{url: URL}}}}'"
+    meaning = f"A run's model, bundled:witty, a stock one, or a teacher at {endpoint}."
     parser.add_argument("--model", required=True, metavar=f"DIR|HUB_ID|{TEACHER}:MODEL", help=meaning)
     add_list(parser, "--image", "FILE", help="One image, or several.")
     asking = parser.add_mutually_exclusive_group()

@@ -18,6 +18,8 @@ from visp_trl.models.hub_ids import HubId
 from visp_trl.storage import STAMP, check_format, read_json
 
 TINY = "tiny:"
+BUNDLED = "bundled:"
+BUNDLED_FOLDER = Path(__file__).parents[1] / "trained"
 ADAPTER_RECORD = "adapter_base.json"
 TRAINING_ARGUMENTS = "training_args.bin"
 """It shows that a `Trainer` saved the model. It is a pickle, and is never loaded."""
@@ -32,6 +34,11 @@ def locate(name: str, weights: bool = True) -> str:
         from visp_trl.models.tiny import tiny_model
 
         return str(tiny_model(name.removeprefix(TINY)))
+    if name.startswith(BUNDLED):
+        folders = {f"{BUNDLED}{folder.name}": folder for folder in BUNDLED_FOLDER.glob("*/")}
+        if name not in folders:
+            raise UserError(f"`{name}` does not come with the package, which has {', '.join(folders)}.")
+        return str(folders[name])
     hub_id = HubId.parse(name)
     if not hub_id or not (hub_id.subfolder or hub_id.revision):
         return name
@@ -46,7 +53,7 @@ def local_folder(name: str | Path) -> Path:
     """The folder of a saved model, downloaded first if `name` is a Hub id."""
     if Path(name).is_dir():
         return Path(name)
-    if str(name).startswith(TINY):
+    if str(name).startswith((TINY, BUNDLED)):
         return Path(locate(str(name)))
     hub_id = HubId.parse(name)
     if not hub_id or Path(hub_id.repo).parent.exists():
@@ -57,7 +64,7 @@ def local_folder(name: str | Path) -> Path:
 
 def pinned(name: str) -> str:
     """Pin a name to its absolute path or its commit, so that it means the same model anywhere and later."""
-    if name.startswith(TINY):
+    if name.startswith((TINY, BUNDLED)):
         return name
     hub_id = HubId.parse(name)
     if not hub_id:

@@ -1,4 +1,4 @@
-# Jokes on ordinary photos: one model describes the photo, and a larger one tailors a bundled joke to that caption.
+# Jokes on ordinary photos: one model describes the photo, and a larger one chooses a bundled joke for that caption.
 extends: photos
 policy_model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 written_set: witty

@@ -72,7 +72,8 @@ class VLMProcessor(PolicyProcessor):
     def from_pretrained(cls, name: str | Path) -> Self:
         folder = local_folder(name)
         shared, saved = read_settings(folder, name)
-        chat = Chat(_load_processor(str(folder), saved.get("sees_images", True)), folder)
+        # A bundled adapter names its base's tokenizer, which is nearly as large as itself.
+        chat = Chat(_load_processor(saved.get("tokenizer_of", str(folder)), saved.get("sees_images", True)), folder)
         if config := saved_config(folder):
             shared["positions"] = positions_of(config_from_dict(config))
         return cls(chat.tokenizer, chat=chat, ends=saved["end_token_ids"], **shared)
