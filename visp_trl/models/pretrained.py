@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
+from huggingface_hub.utils import tqdm as hub_tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 from transformers.utils import logging as transformers_logging
@@ -83,12 +84,20 @@ def _download(hub_id: HubId, weights: bool) -> Path:
     return folder
 
 
+class _LateBar(hub_tqdm):
+    """Shows a download, and not each of the many times that cached files are looked up."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1})
+
+
 def _snapshot(hub_id: HubId, patterns: Sequence[str]) -> Path:
     """The cache's folder for the repository, which is named after the commit."""
     prefix = f"{hub_id.subfolder}/".lstrip("/")
     wanted = [prefix + pattern for pattern in patterns]
     others = [prefix + pattern for pattern in _OTHER_MODELS]
-    return Path(snapshot_download(hub_id.repo, revision=hub_id.revision, allow_patterns=wanted, ignore_patterns=others))
+    files: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": others}
+    return Path(snapshot_download(hub_id.repo, revision=hub_id.revision, tqdm_class=_LateBar, **files))
 
 
 def public_name(name: str) -> str:
