@@ -57,8 +57,8 @@ def load_rewards(
     return load_specs(parsed, device or default_device(), precision, trained)
 
 
-def load_specs(specs: Sequence[Spec], device: torch.device, precision: str, trained: Trained) -> WeightedSum:
-    """`load_rewards` for SPECs that are parsed already."""
+def load_specs(specs: Sequence[Spec], device: torch.device, precision: str | None, trained: Trained) -> WeightedSum:
+    """`load_rewards` for SPECs that are parsed already. With no precision, each is loaded as its `inspected_in`."""
     loaded = [(spec, _load_spec(spec, trained, device, precision)) for spec in specs]
     # A folder of a kind that has a name goes by that name.
     names = unique_names([reward.kind if reward.kind in registry.NAMES else spec.name for spec, reward in loaded])
@@ -87,19 +87,20 @@ def load_judge(name: str, options: RewardOptions, device: torch.device, precisio
     return TextClassifier.load_checked(name, options.get(JUDGE, {}), JUDGE, device, precision)
 
 
-def _load_spec(spec: Spec, trained: Trained, device: torch.device, precision: str) -> Reward:
+def _load_spec(spec: Spec, trained: Trained, device: torch.device, precision: str | None) -> Reward:
     if spec.plugin:
-        return FunctionReward.load(spec.location, spec.options, device, precision)
+        return FunctionReward.load(spec.location, spec.options, device, precision or FunctionReward.inspected_in)
     if named := spec.reward_class:
         model = trained.get(spec.trained_as) if spec.trained_as else spec.location or named.default_model
         if model is None:
             raise UserError(named.untrained_message)
         if not model and issubclass(named, ModelReward):
             raise UserError(f"The reward `{spec.name}` has no default model. Name one, as in {spec.name}:MODEL.")
-        return named.load_checked(str(model), spec.options, spec.name, device, precision)
+        return named.load_checked(str(model), spec.options, spec.name, device, precision or named.inspected_in)
     if "/" in spec.source or Path(spec.source).is_dir():
         model = str(inside_run(spec.source, "reward"))
-        return _recognise(model).load_checked(model, spec.options, model, device, precision)
+        found = _recognise(model)
+        return found.load_checked(model, spec.options, model, device, precision or found.inspected_in)
     names = [*registry.NAMES, *sorted(path.stem for path in PLUGIN_FOLDER.glob("[!_]*.py"))]
     raise UserError(
         f"There is no reward `{spec.source}`.{did_you_mean(spec.source, names)} Choose from {', '.join(names)}, "

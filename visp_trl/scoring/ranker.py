@@ -211,11 +211,11 @@ def own_reward(run: Path) -> Path:
     return next(iter(saved_trained_models(run / "model").values()), run / "reward")
 
 
-def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str) -> WeightedSum:
+def load_run_rewards(specs: Sequence[Spec], run: Path, device: torch.device, precision: str | None) -> WeightedSum:
     """Load SPECs, with the run's own model for those that it trains."""
     return load_specs(specs, device, precision, {spec.trained_as: own_reward(run) for spec in specs if spec.trained_as})
 
 
 def inspect_run_rewards(specs: Sequence[Spec], run: Path) -> WeightedSum:
-    """Load them to be named or copied, and not to score. In fp32, a chat model's base would be read and doubled."""
-    return load_run_rewards(specs, run, torch.device("cpu"), "bf16")
+    """Load them to be named or copied, and not to score."""
+    return load_run_rewards(specs, run, torch.device("cpu"), None)

@@ -52,6 +52,8 @@ class Reward(ABC):
     takes_model: ClassVar[bool] = False
     """Whether its SPEC may be `NAME:MODEL`."""
     default_model: ClassVar[str] = ""
+    inspected_in: ClassVar[str] = "no"
+    """The precision in which it is loaded only to be named or copied. It must change nothing that is saved."""
     is_reserved: ClassVar[bool] = False
     """Whether its name means this reward even where the user has a file or a folder of that name."""
 

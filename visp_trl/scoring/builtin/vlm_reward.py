@@ -31,6 +31,7 @@ class VLMReward(ModelReward):
 
     kind = "learnt"
     takes_model = False
+    inspected_in = "bf16"  # its files are copied, and fp32 would read and double a base of gigabytes
     folder: Path
 
     def __init__(self, name: str | Path, device: torch.device, precision: str = "no") -> None:
