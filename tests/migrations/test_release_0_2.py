@@ -118,7 +118,8 @@ def test_a_copied_recipe_trains_a_reader_and_then_the_policy(work, monkeypatch, 
     ratings.mkdir()
     for path in synthetic.FOLDER.glob("posts*.jsonl"):
         (ratings / path.name).write_text("".join(path.read_text().splitlines(keepends=True)[:10]))
-    shutil.copy(synthetic.FOLDER / "scenes_ratings.jsonl", ratings)
+    for name in ("scenes_ratings.jsonl", "witty.txt"):
+        shutil.copy(synthetic.FOLDER / name, ratings)
     monkeypatch.setattr(synthetic, "FOLDER", ratings)
     flags = "--config vlm --policy_model base --data posts.jsonl --withhold_toxic false --max_new_tokens 6 --k 2"
     flags += " --sft_max_steps 1 --ppo_max_steps 1 --ppo_k 2 --aux_loss programs/imitate.py=0.1 --output_dir run"
