@@ -15,7 +15,7 @@ from visp_trl.data.rows import Row
 from visp_trl.data.splits import Splits
 from visp_trl.data.task import bundled_source, load_task, with_bundled_rows
 from visp_trl.errors import UserError
-from visp_trl.jobs.fingerprints import fingerprint_splits
+from visp_trl.migrations.fingerprints import run_fingerprint
 from visp_trl.migrations.splits import released_splits, split_rows_0_2, splits_0_1
 from visp_trl.migrations.tables import JobSettings, read_rows_0_1, read_rows_0_2
 from visp_trl.settings.loading import column_map
@@ -78,7 +78,7 @@ def as_recorded(recorded: str | None, data: _Data, *earlier: Callable[[], _Data]
     """`data`, unless the `recorded` fingerprint is that of what an `earlier` release made of the same source."""
 
     def is_recorded(rows: Splits | list[Row]) -> bool:
-        return fingerprint_splits(rows if isinstance(rows, Splits) else {"train": rows}) == recorded
+        return run_fingerprint(rows if isinstance(rows, Splits) else {"train": rows}, recorded) == recorded
 
     if recorded is None or is_recorded(data):
         return data

@@ -13,7 +13,8 @@ from visp_trl.errors import UserError
 from visp_trl.hub.upload import Uploader
 from visp_trl.jobs import disk_space, recipes
 from visp_trl.jobs.disk_space import Need, Size
-from visp_trl.jobs.fingerprints import fingerprint_splits, images_of
+from visp_trl.jobs.fingerprints import images_of
+from visp_trl.migrations.fingerprints import run_fingerprint
 from visp_trl.pipeline import idle_settings, recipe, run_folder, run_record
 from visp_trl.pipeline.inputs import DataByFlag, Inputs, load_inputs
 from visp_trl.pipeline.rewards import RewardStage
@@ -157,7 +158,7 @@ class RunSetup(ExitStack):
         if state.is_main_process:
             self._check_outputs(data, policy, reward_stage)
             self.enter_context(run_folder.job_folder(self.folder).locked())
-            hashes = {name: fingerprint_splits(splits) for name, splits in data.items()}
+            hashes = self._fingerprints(data)
             run_record.check_claim(settings, hashes, self.precision_was_auto)
             if run_record.trains_on(settings):
                 self.enter_context(run_folder.restored_if_refused(self.folder))
@@ -168,8 +169,11 @@ class RunSetup(ExitStack):
         """Refuse what `claim` would, and write nothing. Rows that still lack their context cannot be compared."""
         self._check_outputs(inputs.data, inputs.policy_size, inputs.reward_stage)
         compared = {flag: splits for flag, splits in inputs.data.items() if flag != "data" or not inputs.unextracted}
-        hashes = {flag: fingerprint_splits(splits) for flag, splits in compared.items()}
-        run_record.check_claim(self.settings, hashes, self.precision_was_auto)
+        run_record.check_claim(self.settings, self._fingerprints(compared), self.precision_was_auto)
+
+    def _fingerprints(self, data: DataByFlag) -> dict[str, str | None]:
+        recorded = {flag: run_record.recorded_content(self.settings, flag) for flag in data}
+        return {flag: run_fingerprint(splits, recorded[flag]) for flag, splits in data.items()}
 
     def _check_outputs(self, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None) -> None:
         run_folder.protect_inputs(self.settings, [image for splits in data.values() for image in images_of(splits)])
