@@ -19,7 +19,7 @@ from visp_trl.policies.lora import ADAPTER_WEIGHTS, adapter_base
 from visp_trl.policies.processor import PROCESSOR_FILE
 from visp_trl.storage import read_json, write_json, write_text
 
-_LEFT_OUT = ("tokenizer*", "chat_template.jinja", "README.md", "result.json")
+_LEFT_OUT = ("tokenizer*", "chat_template.jinja", "README.md")
 _CARD = """# {name}
 
 A LoRA adapter for `{base}`, with its ranker. It learnt from model-written comments and model-labelled ratings. It can

@@ -172,8 +172,10 @@ class RunSetup(ExitStack):
         run_record.check_claim(self.settings, self._fingerprints(compared), self.precision_was_auto)
 
     def _fingerprints(self, data: DataByFlag) -> dict[str, str | None]:
-        recorded = {flag: run_record.recorded_content(self.settings, flag) for flag in data}
-        return {flag: run_fingerprint(splits, recorded[flag]) for flag, splits in data.items()}
+        return {
+            flag: run_fingerprint(splits, run_record.recorded_content(self.settings, flag))
+            for flag, splits in data.items()
+        }
 
     def _check_outputs(self, data: DataByFlag, policy: Size | None, reward_stage: RewardStage | None) -> None:
         run_folder.protect_inputs(self.settings, [image for splits in data.values() for image in images_of(splits)])
