@@ -79,7 +79,7 @@ def test_a_run_keeps_the_rewards_that_can_rank_with_their_options(asking, rows, 
     options = {"coverage": {"column": "answer"}, "coverage_3": {"column": "question"}, "mine": {"answer": "fixed"}}
     options["llm_judge"] = JUDGE | {"rubric": "Is {comment} {answer}?"}
     parsed = parse_specs(specs, options)
-    ranker = choose_ranker(parsed, load_existing(parsed, CPU), asking, rows, is_named=False)
+    ranker = choose_ranker(parsed, load_existing(parsed, CPU, "no"), asking, rows, is_named=False)
     assert [spec.text for spec in ranker] == ["dip", "coverage=2", given, "sentiment_incongruity"]
     assert [spec.options for spec in ranker] == [{}, {"column": "question"}, {"answer": "fixed"}, {}]
 

@@ -182,7 +182,7 @@ class Plan:
         if late := [spec.name for specs in sums.values() for spec in specs if spec.trains == "after_sft"]:
             advice = "Train the preset once, then give its reward/ as --reward."
             raise UserError(f"The cases must share one `{late[0]}`. {advice}")
-        mixes = {texts: load_existing(specs, torch.device("cpu")) for texts, specs in sums.items()}
+        mixes = {texts: load_existing(specs, torch.device("cpu"), precision=None) for texts, specs in sums.items()}
         check_judge(settings.judge, list(mixes.values()), options=options)
         by_build = {
             digest(case.model_dump(include=POLICY_SETTINGS), case.ranker and [case.ranker, case.prompt_parts]): case

@@ -69,7 +69,7 @@ def load_specs(specs: Sequence[Spec], device: torch.device, precision: str | Non
     return WeightedSum(rewards)
 
 
-def load_existing(specs: Sequence[Spec], device: torch.device, precision: str = "no") -> WeightedSum:
+def load_existing(specs: Sequence[Spec], device: torch.device, precision: str | None) -> WeightedSum:
     """Load the rewards that need no training, and check the options of the others."""
     for spec in specs:
         if spec.reward_class and spec.trains:
