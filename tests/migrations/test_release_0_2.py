@@ -179,3 +179,20 @@ def test_a_study_trains_its_next_case_on_the_sft_that_it_has(visp, work):
     assert "GRPO against" in log and "Supervised fine-tuning" not in log
     assert [file.read_bytes() for file in kept] == before
     assert list(json.loads((folder / "ablations.json").read_text())["parts"]["stages"]) == ["sft", "grpo"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "run"), [("train", "."), ("ablations", "seed-42/ppo")])
+def test_what_began_with_the_shorter_vlm_preset_is_not_trained_on_unasked(visp, work, command, run):
+    flags = [command, "--config", "vlm", "--policy_model", work / "base", "--output_dir", work / "run"]
+    flags += ["--reward", "variety", "--ranker", "--withhold_toxic", "false", "--written_set", "none", "--k", 2]
+    flags += ["--sft_max_steps", 1, "--ppo_k", 2, *experiment_flags(work)]
+    flags += ["--cases_file", work / "cases.yaml", "--cases", "stages:grpo"] if command == "ablations" else []
+    visp(*flags, "--ppo_max_steps", 14)  # which stores what the preset did
+    weights = work / "run" / run / "ppo/adapter_model.safetensors"
+    before = weights.read_bytes()
+    assert "began here with 14 steps" in visp(*flags).err
+    assert weights.read_bytes() == before
+    if command == "train":
+        assert "56 steps of" in visp(*flags, "--dry_run", "--ppo_max_steps", 56).out
+        assert "56 steps of" in visp(*flags, "--dry_run", "--overwrite_output_dir").out

@@ -26,6 +26,7 @@ from visp_trl.migrations.formats import recorded_or_current
 from visp_trl.pipeline.idle_settings import check_for_runs
 from visp_trl.pipeline.rewards import rewards_of_run
 from visp_trl.pipeline.run_folder import RESULT, is_finished
+from visp_trl.pipeline.run_record import with_steps_as_begun
 from visp_trl.policies.loading import load_processor
 from visp_trl.reports.scored_rows import ScoredRows
 from visp_trl.settings.ablations import CHANGE_INFERENCE, Cases, Changes
@@ -69,7 +70,9 @@ class Ablations:
 
     def __post_init__(self) -> None:
         self.asked, self.job = by_key(self.cases), comparison_folder(self.settings.folder, "study")
-        self.settings = settings = check_for_runs(self.settings, list(self.asked.values()))
+        with_common_steps = (run for run in self.job.path.glob("seed-*/ppo*/") if "ppo_max_steps" not in run.name)
+        settings = with_steps_as_begun(self.settings, with_common_steps)
+        self.settings = settings = check_for_runs(settings, list(self.asked.values()))
         check_study_outputs(settings.folder, [*self.config_files, self.recipe])
         if settings.sft_model:
             raise UserError("A study trains its own SFT stage. Drop --sft_model.")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ACCURACY_BY_SOURCE = re.compile(rb"(?<=%\)\n)  .*?, \d+ pairs: reward [^\n]*\n", re.DOTALL)
+_EARLIER_VLM_STEPS, _VLM_STEPS = 14, 56
 
 
 def unheeded_settings(values: Mapping[str, Any], version: int | None) -> list[str]:
@@ -27,6 +28,11 @@ def unheeded_settings(values: Mapping[str, Any], version: int | None) -> list[st
 def updated_config(values: dict[str, Any], version: int) -> dict[str, Any]:
     """A `config.yaml` without its `unheeded_settings`."""
     return {name: value for name, value in values.items() if name not in unheeded_settings(values, version)}
+
+
+def earlier_preset_steps(preset_steps: int, recorded: Collection[int]) -> int | None:
+    """The earlier steps of RL in `vlm`, if the preset has today's and all the `recorded` runs began with those."""
+    return _EARLIER_VLM_STEPS if (preset_steps, set(recorded)) == (_VLM_STEPS, {_EARLIER_VLM_STEPS}) else None
 
 
 def omits_recipe(config_name: str, names: Collection[str]) -> bool:

@@ -131,7 +131,8 @@ class RunSetup(ExitStack):
     def __init__(self, asked: Settings, uploads: bool = True) -> None:
         super().__init__()
         self.precision_was_auto = asked.mixed_precision == "auto"
-        self.settings = launch.start(idle_settings.with_given_epochs(asked))
+        as_begun = run_record.with_steps_as_begun(asked, [asked.folder])
+        self.settings = launch.start(idle_settings.with_given_epochs(as_begun))
         self.folder = asked.folder
         kept = None if asked.overwrite_output_dir else self.folder
         self.identity = (run_record.read_record(kept).get("id") if kept else None) or uuid.uuid4().hex

@@ -1,7 +1,7 @@
 """A run's `run.json` and `config.yaml`: read and write them, and refuse to resume with other settings or data."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from visp_trl.errors import UserError
 from visp_trl.jobs.disk_space import rows_per_step
 from visp_trl.jobs.folder import differences
 from visp_trl.jobs.versions import with_current_versions
-from visp_trl.migrations.formats import recorded_or_current, unheeded_settings
+from visp_trl.migrations.formats import earlier_preset_steps, recorded_or_current, unheeded_settings
 from visp_trl.pipeline import run_folder
 from visp_trl.pipeline.run_folder import RECORD, job_folder, starts_again
 from visp_trl.scoring.fingerprints import CODE_OF, MODEL_IN, files_of_rewards, files_of_spec
@@ -80,6 +80,17 @@ def settings_so_far(settings: Settings) -> dict[str, Any]:
 def unheeded_so_far(settings: Settings) -> list[str]:
     """Name those of the `settings_so_far` that say nothing of how the run was trained."""
     return unheeded_settings(settings_so_far(settings), read_record(settings.folder).get("format_version"))
+
+
+def with_steps_as_begun(settings: Settings, runs: Iterable[Path]) -> Settings:
+    """Keep the steps of RL that these runs took from an earlier preset, or today's would replace a finished model."""
+    if "ppo_max_steps" in settings.given or settings.overwrite_output_dir:
+        return settings
+    recorded = [recorded_settings(run).get("ppo_max_steps", 0) for run in runs if run_folder.rl_has_begun(run)]
+    if not (steps := earlier_preset_steps(settings.ppo.max_steps, recorded)):
+        return settings
+    logger.info("RL began here with %d steps, and keeps them. To train on, raise --ppo_max_steps.", steps)
+    return settings.model_copy(update={"ppo": settings.ppo.model_copy(update={"max_steps": steps})})
 
 
 def trains_on(settings: Settings) -> bool:

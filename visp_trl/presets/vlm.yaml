@@ -9,7 +9,7 @@ report_posts: 48
 # Without `variety`, which compares the posts of a micro-batch, one remark takes over within a dozen steps.
 reward: [reader, freshness=0.2, variety=1.5]
 algorithm: grpo
-ppo_max_steps: 14
+ppo_max_steps: 56
 ppo_per_device_train_batch_size: 4
 ppo_k: 8
 ppo_temperature: 0.8
