@@ -187,7 +187,7 @@ def _on_coverage(report: Report) -> Iterator[str]:
     if not targets and report.sarcasm:
         yield "The examples have no target, so the baselines and metrics that need one are left out."
     elif 0 < targets < report.posts:
-        yield f"Only {targets} examples have a target. Its metrics are on those, and its baselines are left out."
+        yield f"Only {targets} of the examples had a target. Its metrics are on those, and its baselines are left out."
 
 
 def _on_exclusions(report: Report) -> Iterator[str]:
